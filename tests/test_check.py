@@ -46,6 +46,35 @@ def test_an_old_driver_is_read_through_its_older_calls():
     assert skipped(report, "row-remapping") == ["NVML says: Insufficient Permissions. It takes root."]
 
 
+@pytest.mark.parametrize(
+    ("driver", "fields"),
+    [
+        ("570.172.08", [None] * 3),
+        ("575.57.08", [251, 252, 253]),
+        ("580.65.06", [251, 252, 253]),
+        ("580.105.08", [269, 270, 271]),
+    ],
+)
+def test_the_times_of_slowdowns_are_read_from_the_fields_that_each_driver_has_them_in(driver, fields):
+    node = Node({f"field {number}": number for number in range(251, 274)})
+    [gpu] = node.document("check", env={"STAND_IN_DRIVER": driver})["machine"]["gpus"]
+    assert [gpu["readings"][name] for name in ("sw_thermal_ns", "hw_thermal_ns", "power_brake_ns")] == fields
+
+
+def test_answers_that_are_easily_misread():
+    mps = {"pids": [7], "mps_pids": [999_999_999]}
+    refused_then_zero = {"TemperatureThreshold 1": {"error": 4}, "TemperatureThreshold 2": 0}
+    joining = {"GpuFabricInfoV": {"state": 2}, "ComputeRunningProcesses": {"error": 13}}
+    node = Node(mps | refused_then_zero, joining)
+    node.write({"proc/7/comm": "nvidia-cuda-mps"})
+    first, second = node.document("check")["machine"]["gpus"]
+    assert (first["processes"], first["readings"]["unread"]["max_memory_temperature"]) == (
+        [999_999_999],
+        "Not Supported",
+    )
+    assert (second["processes"], second["readings"]["fabric_status"]) == (None, None)
+
+
 def test_a_lost_gpu_is_named_by_the_serial_it_had_and_hides_no_other():
     node = Node({}, {}, {})
     node.linproof("check")

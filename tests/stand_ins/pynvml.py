@@ -106,7 +106,7 @@ def _write(place, value):
     if isinstance(value, dict):
         for name, member in value.items():
             assert hasattr(place, name), name
-            setattr(place, name, member)
+            setattr(place, name, tuple(member) if isinstance(member, list) else member)
     else:
         place.value = value.encode() if isinstance(value, str) else value
 
@@ -160,7 +160,7 @@ class _Library:
         return self._status(error if error == "hang" else {"error": _START_ERRORS.get(error, 0)})
 
     def _DriverVersion(self, place, size):
-        return _write(place, "580.1") or 0
+        return _write(place, os.environ.get("STAND_IN_DRIVER", "580.95.05")) or 0
 
     def _CudaDriverVersion(self, place):
         return _write(place, int(os.environ.get("STAND_IN_CUDA", "13000"))) or 0
@@ -183,7 +183,9 @@ class _Library:
 
     def _P2PStatus(self, one, other, kind, place):
         one, other = self._device(one), self._device(other)
-        linked = one.get("island", -1) == other.get("island", -2) if kind == 2 else one.get("p2p", True)
+        linked = (
+            one.get("island", -1) == other.get("island", -2) if ctypes.c_uint(kind).value == 2 else one.get("p2p", True)
+        )
         return _write(place, int(not linked)) or 0
 
     def _listed(self, items, count, array):
@@ -198,6 +200,9 @@ class _Library:
 
     def _ComputeRunningProcesses(self, handle, count, array):
         return self._listed(self._device(handle)["ComputeRunningProcesses"], count, array)
+
+    def _MPSComputeRunningProcesses(self, handle, count, array):
+        return self._listed([{"pid": pid} for pid in self._device(handle).get("mps_pids", ())], count, array)
 
     def _AccountingPids(self, handle, count, array):
         return self._listed(self._device(handle)["AccountingPids"], count, array)

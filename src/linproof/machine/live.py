@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,7 +61,7 @@ def with_cuda_order(machine: Machine, seconds: float | None = None) -> Machine:
 def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     if gpu.processes:
         ours = limits.ancestors(root)
-        strangers = (pid for pid in gpu.processes if pid not in ours and not _is_mps_server(root, pid))
+        strangers = (pid for pid in without_mps_server(root, gpu.processes) if pid not in ours)
         gpu = replace(gpu, processes=tuple(strangers))
     if gpu.pci_address is None:
         return gpu
@@ -70,5 +71,5 @@ def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)
 
 
-def _is_mps_server(root: Path, pid: int) -> bool:
-    return (sysfs.read(root / f"proc/{pid}/comm") or "").startswith("nvidia-cuda-mps")
+def without_mps_server(root: Path, pids: Iterable[int]) -> list[int]:
+    return [pid for pid in pids if not (sysfs.read(root / f"proc/{pid}/comm") or "").startswith("nvidia-cuda-mps")]

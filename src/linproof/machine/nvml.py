@@ -11,17 +11,21 @@ from msgspec.structs import replace
 from linproof.machine.topology import link_domains, pci_address
 from linproof.records.machine import Gpu, MigDevice
 
-NO_PERMISSION = 4
-# Too little power, a lost interrupt, a lost GPU, and one that must be reset.
-_FATAL = (8, 11, 15, 16)
-_P2P_READ, _P2P_NVLINK, _P2P_OK = 0, 2, 0
+NO_PERMISSION = pynvml.NVML_ERROR_NO_PERMISSION
+_FATAL = (
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER,
+    pynvml.NVML_ERROR_IRQ_ISSUE,
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+)
+# pynvml's constant for it is a tuple, by a stray comma.
+_P2P_READ = 0
 # The member of a field's value for each of NVML's types.
 _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _COMPUTE_MODES: dict[int, Literal["default", "exclusive", "prohibited"]] = {
-    0: "default",
-    1: "exclusive",
-    2: "prohibited",
-    3: "exclusive",
+    pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
 }
 
 
@@ -45,8 +49,9 @@ class Asker:
     """Answers None where a GPU or driver cannot say, which is routine on GeForce, vGPU and MIG, and keeps why."""
 
     def __init__(self) -> None:
-        # Of the latest refusal, and of one that means that the GPU is out of order.
+        # Of the latest call.
         self.code = 0
+        # Of any refusal that means that the GPU is out of order.
         self.fatal: str | None = None
 
     def call(self, function: str, *arguments: object) -> Any:
@@ -56,6 +61,7 @@ class Asker:
         except pynvml.NVMLError as error:
             self._refused(error.value)
             return None
+        self.code = 0
         return True if answer is None else answer
 
     def _refused(self, code: int) -> None:
@@ -84,11 +90,26 @@ class Device(Asker):
         function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
         return None if function(self.handle, ctypes.c_uint(pid), ctypes.byref(stats)) else stats
 
-    def field(self, number: int, *scopes: int) -> int | None:
-        """Summed over the scopes, which are links."""
+    def field(self, which: str | int, *scopes: int) -> int | None:
+        """By number, or by a name that lacks its `NVML_FI_DEV_`. Summed over the scopes, which are links."""
+        number = which if isinstance(which, int) else getattr(pynvml, f"NVML_FI_DEV_{which}")
         fields = self.get("FieldValues", [(number, scope) for scope in scopes or (0,)]) or ()
         values = [value for value in map(self.value_of, fields) if value is not None]
         return sum(values) if values else None
+
+    def processes(self) -> tuple[int, ...] | None:
+        """Those that compute. The clients of an MPS server are on a list of their own."""
+        # By version: pynvml's plain calls raise another kind of error where the driver lacks them.
+        direct, clients = (self.get(f"{kind}ComputeRunningProcesses_v3") for kind in ("", "MPS"))
+        return None if direct is None else tuple(dict.fromkeys(each.pid for each in (*direct, *(clients or ()))))
+
+    def fabric(self) -> Any:
+        """In the newest structure that the driver fills."""
+        for version, call in (("_v3", "V"), ("_v2", "V"), ("", "")):
+            fabric = structure(f"GpuFabricInfo{version}")
+            if self.get(f"GpuFabricInfo{call}", ctypes.byref(fabric)) is not None:
+                return fabric
+        return None
 
 
 @cache
@@ -114,23 +135,29 @@ def open_gpu(index: int) -> Device:
     return device
 
 
+def open_by_uuid(uuid: str) -> Device | None:
+    handle = None if start() else Asker().call("DeviceGetHandleByUUID", uuid)
+    return Device(handle) if handle else None
+
+
 def read_driver() -> Driver:
     if error := start():
         return Driver(error=error)
     count = gpu_count()
     devices = {index: device for index in range(count) if (device := open_gpu(index)).handle}
-    domains = link_domains(count, (pair for pair in combinations(devices, 2) if has_nvlink(*map(devices.get, pair))))
+    linked = ((one, other) for one, other in combinations(devices, 2) if has_nvlink(devices[one], devices[other]))
+    domains = link_domains(count, linked)
     gpus = tuple(replace(identify(index, device), nvlink_domain=domains[index]) for index, device in devices.items())
     return versions()._replace(gpus=gpus)
 
 
-def _reaches(one: Any, other: Any, kind: int) -> bool | None:
+def _reaches(one: Device, other: Device, kind: int) -> bool | None:
     status = one.get("P2PStatus", other.handle, kind)
-    return None if status is None else bool(status == _P2P_OK)
+    return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
-def has_nvlink(one: Device | None, other: Device | None) -> bool | None:
-    return _reaches(one, other, _P2P_NVLINK)
+def has_nvlink(one: Device, other: Device) -> bool | None:
+    return _reaches(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
 
 
 def has_p2p(one: Device, other: Device) -> bool | None:
@@ -144,7 +171,7 @@ def _memory(device: Device) -> tuple[int | None, int | None]:
 
 def identify(index: int, device: Device) -> Gpu:
     total, free = _memory(device)
-    pci, processes = device.get("PciInfo"), device.get("ComputeRunningProcesses")
+    pci = device.get("PciInfo")
     return Gpu(
         index=index,
         uuid=device.get("UUID"),
@@ -158,7 +185,7 @@ def identify(index: int, device: Device) -> Gpu:
         memory_bytes=total,
         free_bytes=free,
         compute_mode=_COMPUTE_MODES.get(device.get("ComputeMode")),
-        processes=None if processes is None else tuple(process.pid for process in processes),
+        processes=device.processes(),
         mig_devices=_mig_devices(device),
     )
 
@@ -181,6 +208,6 @@ def _mig_devices(board: Device) -> tuple[MigDevice, ...] | None:
 
 def energy_joules(uuid: str) -> float | None:
     """What the board has used since the driver was loaded. It has no such counter before Volta."""
-    handle = None if start() else Asker().call("DeviceGetHandleByUUID", uuid)
-    millijoules = handle and Device(handle).get("TotalEnergyConsumption")
+    device = open_by_uuid(uuid)
+    millijoules = device and device.get("TotalEnergyConsumption")
     return millijoules / 1000 if millijoules else None

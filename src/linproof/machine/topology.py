@@ -40,6 +40,11 @@ def link_domains(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
     return domains
 
 
+def fabric_name(cluster: str, clique: int | str) -> str | None:
+    """NVLink joins the GPUs of one clique of one cluster. A fabric that ends at the node has a cluster of zeros."""
+    return f"{cluster}.{clique}" if cluster.strip("0-") else None
+
+
 def pci_address(text: str) -> str:
     """In sysfs's spelling: NVML writes `00000000:3B:00.0` for `0000:3b:00.0`."""
     domain, _, rest = text.lower().partition(":")

@@ -67,10 +67,9 @@ def _host_bandwidth(step: Step, devices: list[int]) -> Measurement:
 
 def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
     host, words = _pinned(step.gpus[0].cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
-    handle = None if nvml.start() else nvml.Asker().call("DeviceGetHandleByUUID", step.keys[0])
-    if not handle:
+    if (device := nvml.open_by_uuid(step.keys[0])) is None:
         return step.gave()
-    device, generation, end = nvml.Device(handle), None, time.monotonic() + 2
+    generation, end = None, time.monotonic() + 2
     most = device.get("MaxPcieLinkGeneration")
     # A link may take a moment to come up to speed.
     while time.monotonic() < end:
@@ -85,25 +84,19 @@ def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
     return step.gave(value=generation, unit="generation")
 
 
-@cache
-def _can_reach(source: int, target: int) -> bool:
-    """With `source` current. Access may be enabled only once."""
-    if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
-        return False
-    cupy.cuda.runtime.deviceEnablePeerAccess(target)
-    return True
-
-
 def _peer_bandwidth(step: Step, devices: list[int]) -> Measurement:
     source, target = devices
-    if not _can_reach(source, target):
+    if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
         return step.gave(skipped=f"It has no peer access {step.detail}.")
+    cupy.cuda.runtime.deviceEnablePeerAccess(target)
     sent = cupy.empty(_COPY_WORDS, np.uint64)
     fill(sent, 1 + source)
     with cupy.cuda.Device(target):
         received = cupy.zeros(_COPY_WORDS, np.uint64)
         cupy.cuda.runtime.deviceSynchronize()
     rate = _best_rate(4 * sent.nbytes, _copier(received.data.ptr, sent.data.ptr, sent.nbytes, 4), 0.01)
+    # Without an NVSwitch, a GPU may have only eight peers at a time.
+    cupy.cuda.runtime.deviceDisablePeerAccess(target)
     with cupy.cuda.Device(target):
         return _gave(step, rate, count_wrong(received, 1 + source).words)
 

@@ -11,6 +11,7 @@ from linproof.fleet.on_node.checkup import blames_of
 from linproof.fleet.orders import Points, Stored, Watch
 from linproof.fleet.records import Incident, Point
 from linproof.machine import kernel_log, nvml
+from linproof.machine.live import without_mps_server
 from linproof.machine.nvml_readings import read_vital_signs
 from linproof.machine.system import sysroot
 from linproof.records.kernel_log import KernelLog
@@ -31,7 +32,7 @@ Tell = Callable[[object], None]
 def _watch_gpu(order: Watch, key: str, gpu: Gpu, tell: Tell) -> None:
     device, danger = nvml.open_gpu(gpu.index), 0
     while device.handle:
-        signs, processes = read_vital_signs(device), device.get("ComputeRunningProcesses")
+        signs, processes = read_vital_signs(device), device.processes()
         point = Point(
             key,
             signs.temperature,
@@ -42,7 +43,7 @@ def _watch_gpu(order: Watch, key: str, gpu: Gpu, tell: Tell) -> None:
             signs.corrected_errors,
             signs.uncorrected_errors,
             # A board does not say on which of its MIG devices they are.
-            None if processes is None or key != gpu.key else len(processes),
+            None if processes is None or key != gpu.key else len(without_mps_server(sysroot(), processes)),
         )
         tell(Points((point,)))
         danger = danger + 1 if (signs.clock_events or 0) & _DANGER else max(danger - 1, 0)

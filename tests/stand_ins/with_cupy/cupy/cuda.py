@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 _MEMORY_BYTES = 100 << 20
-_current, _used, _grouped = [0], [0], []
+_current, _used, _grouped, _peers = [0], [0], [], []
 
 
 def fault():
@@ -56,13 +56,21 @@ def _copy(target, source, size, kind, stream):
         ctypes.memset(target + 64, 0xA5, 1)
 
 
+def _enable_peer(target):
+    """CUDA allows a GPU eight peers. One shows the same on a node of three."""
+    if any(source == _current[-1] for source, _ in _peers):
+        raise RuntimeError("cudaErrorTooManyPeers: peer mapping resources exhausted")
+    _peers.append((_current[-1], target))
+
+
 runtime = SimpleNamespace(
     memcpyDefault=4,
     memcpyAsync=_copy,
     memGetInfo=lambda: (_MEMORY_BYTES - sum(_used), _MEMORY_BYTES),
     deviceSynchronize=lambda: None,
     deviceCanAccessPeer=lambda source, target: True,
-    deviceEnablePeerAccess=lambda target: None,
+    deviceEnablePeerAccess=_enable_peer,
+    deviceDisablePeerAccess=lambda target: _peers.remove((_current[-1], target)),
     CUDARuntimeError=RuntimeError,
 )
 
