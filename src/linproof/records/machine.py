@@ -92,6 +92,8 @@ class Gpu(msgspec.Struct, frozen=True):
     # Why it is out of order, and whether that is a call that never returned.
     error: str | None = None
     stuck: bool = False
+    # The cluster and clique of an NVLink fabric that reaches beyond the node. Its GPUs have the same text here.
+    nvlink_fabric: str | None = None
 
     @property
     def key(self) -> str:
