@@ -1,48 +1,49 @@
-"""CUDA kernels without shared memory, compiled as C++ and run one thread after another."""
+"""CUDA kernels compiled as C++, and run on the stand-in for CUDA's threads."""
 
 import ctypes
 import re
 import subprocess
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-PRELUDE = """
-#include <cmath>
-using std::isfinite, std::isnan;
-#define __global__
-#define __device__
-struct Dim { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
-"""
+KERNELS, STAND_IN = files("linproof.devices") / "kernels", Path(__file__).parent / "stand_ins" / "cuda"
 RUNNER = """
-extern "C" void run_{name}(unsigned grid_x, unsigned grid_y, unsigned threads, {parameters}) {{
-    gridDim = {{grid_x, grid_y}}, blockDim = {{threads, 1}};
-    for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++)
-        for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++)
-            for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {name}({names});
+extern "C" void run_{name}(unsigned grid_x, unsigned grid_y, unsigned threads, bool cooperative, {parameters}) {{
+    run_grid({{grid_x, grid_y}}, threads, cooperative, [&] {{ {name}({names}); }});
 }}
 """
+FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pthread", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error")
 
 
-def launcher(compiler, source, folder):
-    code = (files("linproof.devices") / "kernels" / f"{source}.cu").read_text()
-    kernels = {name: listed.split(",") for name, listed in re.findall(r"__global__ void (\w+)\((.*?)\)", code, re.S)}
-    runners = (
-        RUNNER.format(name=name, parameters=",".join(each), names=",".join(word.split()[-1] for word in each))
-        for name, each in kernels.items()
-    )
-    Path(folder, "kernels.cpp").write_text(PRELUDE + code + "".join(runners))
-    flags = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error")
-    subprocess.run([compiler, *flags, "kernels.cpp", "-o", "kernels.so"], cwd=folder, check=True)
-    library = ctypes.CDLL(str(Path(folder, "kernels.so")))
+def loader(compiler, folder):
+    @cache
+    def built(source, options):
+        code = (KERNELS / f"{source}.cu").read_text()
+        declared = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s*)?(\w+)\((.*?)\)", code, re.S)
+        kernels = {name: listed.split(",") for name, listed in declared}
+        for name, each in kernels.items():
+            code += RUNNER.format(name=name, parameters=",".join(each), names=",".join(p.split()[-1] for p in each))
+        library = Path(folder, f"{source}{''.join(options)}.so")
+        headers = "-include", STAND_IN / "runtime.h", "-I", STAND_IN, "-I", KERNELS
+        subprocess.run(
+            [compiler, *FLAGS, *options, *headers, "-xc++", "-", "-o", library], input=code.encode(), check=True
+        )
+        return kernels, ctypes.CDLL(str(library))
 
-    def launch(name, grid, block, *arguments):
-        """CuPy passes an int as 64 bits and a float as a double, whatever the kernel expects."""
-        values = []
-        for parameter, value in zip(kernels[name], arguments, strict=True):
-            is_array = hasattr(value, "ctypes")
-            assert ("*" if is_array else {int: "Index ", float: "double "}[type(value)]) in parameter, parameter
-            kind = ctypes.c_void_p if is_array else ctypes.c_int64 if isinstance(value, int) else ctypes.c_double
-            values.append(kind(value.ctypes.data if is_array else value))
-        getattr(library, f"run_{name}")(*grid, *block, *values)
+    def load(source, name, *options, shared_bytes=0, cooperative=False):
+        kernels, library = built(source, options)
 
-    return launch
+        def launch(grid, block, *arguments):
+            """CuPy passes an int as 64 bits and a float as a double, whatever the kernel expects."""
+            values = []
+            for parameter, value in zip(kernels[name], arguments, strict=True):
+                is_array = hasattr(value, "ctypes")
+                assert ("*" if is_array else {int: "Index ", float: "double "}[type(value)]) in parameter, parameter
+                kind = ctypes.c_void_p if is_array else ctypes.c_int64 if isinstance(value, int) else ctypes.c_double
+                values.append(kind(value.ctypes.data if is_array else value))
+            getattr(library, f"run_{name}")(*(*grid, 1)[:2], *block, cooperative, *values)
+
+        return launch
+
+    return load

@@ -10,9 +10,9 @@ from linproof.layout.workspace import tiling
 from linproof.solver.emulation import Emulation
 
 
-def emulated(device, c, a, b, moduli=14, kernels=None):
-    """C - A B. Its tiles are so small that every border is crossed."""
-    tiles = tiling(moduli, *c.shape, a.shape[1])._replace(tile_rows=16, tile_columns=16, strip_columns=32)
+def emulated(device, c, a, b, moduli=14, kernels=None, tiles=None):
+    """C - A B. By default its tiles are so small that every border is crossed."""
+    tiles = tiles or tiling(moduli, *c.shape, a.shape[1])._replace(tile_rows=16, tile_columns=16, strip_columns=32)
     scratch, views = device.allocate(sum(tiles.sizes)), []
     device.kernels.fill(scratch, math.nan)
     for host in (c, a.T, b):

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from cuda_on_host import launcher
+from cuda_on_host import loader
 from exact_products import assert_products_are_right, emulated, operands
 from support import ON_CPU, XHPL, assert_netlib_norms, command, document, finding, linproof, write_dat
 
@@ -29,9 +29,9 @@ def test_the_product_agrees_with_exact_arithmetic():
 def test_so_do_the_gpus_kernels_when_they_run_on_the_host(program, tmp_path):
     """All but cuBLAS's integer product."""
     device = CpuDevice(1)
-    kernels = CudaIntegerKernels(launcher(program("g++"), "emulation", tmp_path), device.kernels.integers.multiply)
+    kernels = CudaIntegerKernels(loader(program("g++"), tmp_path), lambda to, a, b: np.matmul(a, b.T, to, dtype="i4"))
     assert_products_are_right(device, kernels)
-    problem = np.ones((140, 150)), *operands(3, 140, 150, 70)
+    problem = np.ones((40, 50)), *operands(3, 40, 50, 150)
     assert np.array_equal(emulated(device, *problem, kernels=kernels), emulated(device, *problem))
 
 

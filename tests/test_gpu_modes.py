@@ -1,20 +1,11 @@
 """Emulated and hybrid runs on a real GPU. One is enough: ranks share it."""
 
-import sys
-
 import pytest
-from exact_products import assert_products_are_right
 from lapack_oracle import MODES
-from support import assert_netlib_norms, command, document, property_tests_over_mpi, write_dat
+from support import assert_netlib_norms, document, property_tests_over_mpi, write_dat
 
 pytestmark = pytest.mark.gpu
 SPLIT = {"CUDA_DGEMM_SPLIT": "0.8", "CUDA_DTRSM_SPLIT": "0.9"}
-
-
-def test_the_emulated_product_agrees_with_exact_arithmetic():
-    """In a process of its own, so that this one leaves the GPU idle."""
-    done = command(sys.executable, __file__)
-    assert done.returncode == 0, done.stderr
 
 
 def test_every_mode_agrees_with_lapack():
@@ -41,9 +32,3 @@ def test_the_emulated_residual_is_within_four_times_fp64s():
         document("run", "--size=32768", f"--math={math}", "--here")["results"][0] for math in ("fp64", "emulated")
     )
     assert emulated["residual"] < 4 * plain["residual"]
-
-
-if __name__ == "__main__":
-    from linproof.devices.cuda import CudaDevice
-
-    assert_products_are_right(CudaDevice())

@@ -7,7 +7,10 @@ import pytest
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from support import missing
 
-SOURCES = [each for each in (files("linproof.devices") / "kernels").iterdir() if each.name.endswith(".cu")]
+KERNELS = files("linproof.devices") / "kernels"
+SOURCES = sorted(each.name.removesuffix(".cu") for each in KERNELS.iterdir() if each.name.endswith(".cu"))
+# The oldest GPUs that get each source, and the newest. The others are for all.
+TARGETS = {"hopper_product": ["sm_90a"], "triangle": ["sm_80", "sm_100"], "panel": ["sm_80", "sm_100"]}
 
 
 @pytest.fixture(scope="module")
@@ -18,17 +21,17 @@ def nvrtc():
         return missing("NVRTC")
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
-def test_every_kernel_compiles_without_a_warning(nvrtc, architecture):
-    assert SOURCES
-    options = (ctypes.c_char_p * 2)(f"--gpu-architecture={architecture}".encode(), b"--std=c++17")
-    for source in SOURCES:
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_kernel_compiles_without_a_warning(nvrtc, source):
+    for target in TARGETS.get(source, ["sm_75", "sm_100"]):
+        words = f"-arch={target}", "--std=c++17", "-default-device", f"-I{KERNELS}", "-DROWS=1", "-DWIDTH=32"
+        options = (ctypes.c_char_p * len(words))(*map(str.encode, words))
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), (KERNELS / f"{source}.cu").read_bytes(), None, 0, None, None)
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)
         nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
         log = ctypes.create_string_buffer(size.value)
         nvrtc.nvrtcGetProgramLog(program, log)
-        assert (status, log.value.decode()) == (0, ""), source.name
+        assert (status, log.value.decode()) == (0, ""), target
         nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
         assert size.value > 0

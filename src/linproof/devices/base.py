@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 HostArray: TypeAlias = NDArray[Any]
 
-
 # Pairwise coprime, and the largest whose residues fit in a byte. With more, an operand would not fit in 64 bits.
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193)
 
@@ -21,15 +20,15 @@ class IntegerKernels(Protocol):
         """The largest e with 2^e ||line|| <= most. It is 0 for a line of zeros, and NaN for one that is not finite."""
 
     def residues(self, to: Array, lines: Array, exponents: Array) -> None:
-        """to[m, i] = round(2^exponents[i] lines[i]) mod MODULI[m], from -128 up. The rest of `to` is zeros."""
+        """to[m, i] = round(2^exponents[i] lines[i]) mod MODULI[m], in a byte that `multiply` takes. The rest is 0."""
 
-    def multiply(self, to: Array, a: Array, b: Array) -> None:
-        """to[m] = a[m] b[m]^T, exactly."""
+    def multiply(self, to: Array, a: Array, b: Array, sums: Array) -> None:
+        """to[m] = a[m] b[m]^T mod MODULI[m], from 0 up. `sums` is scratch for one product in 32 bits."""
 
     def subtract_rebuilt(
         self, c: Array, products: Array, weights: Array, unit: float, of_rows: Array, of_columns: Array
     ) -> None:
-        """C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^32)) / 2^(of_rows + of_columns).
+        """C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^20)) / 2^(of_rows + of_columns).
 
         The sum is taken modulo 2^64, about zero.
         """

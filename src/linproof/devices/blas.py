@@ -9,8 +9,6 @@ from linproof.layout.workspace import WORD
 
 
 class Option(Enum):
-    """Each value is the code in CBLAS, then in cuBLAS."""
-
     PLAIN = (111, 0)
     TRANSPOSED = (112, 1)
     UPPER = (121, 1)
@@ -19,6 +17,9 @@ class Option(Enum):
     UNIT = (132, 1)
     LEFT = (141, 0)
     RIGHT = (142, 1)
+
+    def __init__(self, in_cblas: int, in_cublas: int) -> None:
+        self.in_cblas, self.in_cublas = in_cblas, in_cublas
 
 
 Argument: TypeAlias = Option | int | float | Array
@@ -77,7 +78,10 @@ class BlasKernels(ABC):
             self.solve_lower(lower[:half, :half], b[:half])
             self.subtract_product(b[half:], lower[half:, :half], b[:half])
             self.solve_lower(lower[half:, half:], b[half:])
-            return
+        else:
+            self._solve_leaf(lower, b)
+
+    def _solve_leaf(self, lower: Array, b: Array) -> None:
         if is_column_major(b):
             side, triangle = Option.LEFT, _triangle(lower, lower=True)
         else:

@@ -25,7 +25,7 @@ _WORDS_A_THREAD = 1 << 18
 
 def _to_c(argument: Argument) -> object:
     if isinstance(argument, Option):
-        return argument.value[0]
+        return argument.in_cblas
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, float):

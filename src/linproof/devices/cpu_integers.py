@@ -27,18 +27,19 @@ class CpuIntegerKernels:
         for residues, modulus in zip(to, MODULI, strict=False):
             residues[:] = integers - (integers + 128) // modulus * modulus
 
-    def multiply(self, to: Array, a: Array, b: Array) -> None:
-        to[:] = 0
-        for first in range(0, a.shape[2], _EXACT_DEPTH):
-            for product, *operands in zip(to, a, b, strict=True):
+    def multiply(self, to: Array, a: Array, b: Array, sums: Array) -> None:
+        for product, modulus, *operands in zip(to, MODULI, a, b, strict=False):
+            sums[:] = 0
+            for first in range(0, a.shape[2], _EXACT_DEPTH):
                 left, right = (each[:, first : first + _EXACT_DEPTH].astype(np.float32) for each in operands)
-                product += (left @ right.T).astype(np.int32)
+                sums += (left @ right.T).astype(np.int32)
+            product[:] = sums - sums // modulus * modulus
 
     def subtract_rebuilt(
         self, c: Array, products: Array, weights: Array, unit: float, of_rows: Array, of_columns: Array
     ) -> None:
         head, tail = np.einsum("mw,mij->wij", weights.reshape(-1, 2), products[:, : len(c), : c.shape[1]])
-        fraction = (head + (tail >> 32)) + (tail & 0xFFFFFFFF) * 2.0**-32
+        fraction = (head + (tail >> 20)) + (tail & 0xFFFFF) * 2.0**-20
         exponents = of_rows[:, None] + of_columns
         with np.errstate(over="ignore", invalid="ignore"):
             c -= np.where(np.isnan(exponents), np.nan, np.ldexp(fraction * unit, -_integral(exponents)))

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU: cuBLAS, cuSOLVER for the panel, and our own kernels compiled at start by NVRTC."""
+"""An NVIDIA GPU: cuBLAS, our own kernels compiled at start by NVRTC, and cuSOLVER for panels that those cannot take."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,22 +11,30 @@ import numpy as np
 
 from linproof.devices.base import Array, Device, HostArray, Job, Kernels
 from linproof.devices.blas import Argument, BlasKernels, is_column_major, leading_dimension_of
+from linproof.devices.cuda_hopper import HOPPER, HopperIntegerKernels
 from linproof.devices.cuda_integers import CudaIntegerKernels
+from linproof.devices.cuda_launch import MAX_GRID_ROWS, strides_of
 from linproof.devices.cuda_libraries import Cublas, Cusolver, address
-from linproof.devices.cuda_sources import compiled_kernel
+from linproof.devices.cuda_panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, solve_leaf
+from linproof.devices.cuda_sources import loader_for
 from linproof.layout.workspace import ALIGNMENT, WORD
 
-_THREADS = 256
 # As in kernels/matrix.cu.
-_PER_THREAD = 4
-_TILE = 32
-_MAX_GRID_ROWS = 65535
+_THREADS, _PER_THREAD, _TILE = 256, 4, 32
 # For an update that is not much taller than wide, cuBLAS picks a kernel that is a tenth slower at the power limit.
 _UPDATE_COLUMNS = 4096
+_AMPERE = 80
 
 
-def _strided(a: Array) -> tuple[int, int, int]:
-    return address(a), a.strides[0] // WORD, a.strides[1] // WORD
+def _allocate(words: int) -> Array:
+    # Past CuPy's pool, which would keep the memory of one test from the next.
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(words * WORD), 0)
+    vector: Array = cupy.ndarray(words, np.float64, memory)
+    return vector
+
+
+def _strided(a: Array) -> tuple[Array | int, ...]:
+    return a, *strides_of(a)
 
 
 def _tiles(length: int, most: int) -> list[slice]:
@@ -36,48 +44,57 @@ def _tiles(length: int, most: int) -> list[slice]:
 
 
 class CudaKernels(BlasKernels):
-    triangle_leaf = 512
+    triangle_leaf = TRIANGLE_LEAF
 
     def __init__(self, priority: int) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
-        self.cublas = Cublas(self.stream)
-        self.cusolver = Cusolver(self.stream)
-        self.integers = CudaIntegerKernels(self._launch_emulating, self.cublas.multiply_bytes)
+        self.cublas, self._load = Cublas(self.stream), loader_for(self.stream)
+        gpu = cupy.cuda.Device()
+        self._capability, self._multiprocessors = int(gpu.compute_capability), gpu.attributes["MultiProcessorCount"]
+        self.integers = (
+            HopperIntegerKernels(self._load, self.cublas.multiply_bytes, self._multiprocessors)
+            if self._capability == HOPPER
+            else CudaIntegerKernels(self._load, self.cublas.multiply_bytes)
+        )
+        self._panel: PanelFactor | None = None
+
+    @cached_property
+    def cusolver(self) -> Cusolver:
+        return Cusolver(self.stream)
 
     def blas(self, routine: str, *arguments: Argument) -> None:
         self.cublas.blas(routine, *arguments)
 
     def subtract_product(self, c: Array, a: Array, b: Array) -> None:
-        for rows, columns in product(_tiles(c.shape[0], c.shape[0]), _tiles(c.shape[1], _UPDATE_COLUMNS)):
+        height, width = c.shape
+        if width <= _UPDATE_COLUMNS and height % ALIGNMENT == width % ALIGNMENT == 0:
+            super().subtract_product(c, a, b)
+            return
+        for rows, columns in product(_tiles(height, height), _tiles(width, _UPDATE_COLUMNS)):
             super().subtract_product(c[rows, columns], a[rows], b[:, columns])
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], block: tuple[int, ...], *arguments: float) -> None:
-        if all(grid):
-            with self.stream:
-                kernel(grid, block, arguments)
+    def _solve_leaf(self, lower: Array, b: Array) -> None:
+        if self._capability >= _AMPERE and is_column_major(lower):
+            solve_leaf(self._load, lower, b)
+        else:
+            super()._solve_leaf(lower, b)
 
-    def _launch_emulating(self, name: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> None:
-        plain = (each if isinstance(each, int | float) else address(each) for each in arguments)
-        self._launch(compiled_kernel("emulation", name), grid, block, *plain)
-
-    def _on_elements(self, name: str, shape: tuple[int, ...], *arguments: float) -> None:
+    def _on_elements(self, name: str, shape: tuple[int, ...], *arguments: float | Array) -> None:
         rows, columns = shape
-        grid = -(-columns // (_THREADS * _PER_THREAD)), min(rows, _MAX_GRID_ROWS)
-        self._launch(compiled_kernel("matrix", name), grid, (_THREADS,), rows, columns, *arguments)
+        grid = -(-columns // (_THREADS * _PER_THREAD)), min(rows, MAX_GRID_ROWS)
+        self._load("matrix", name)(grid, (_THREADS,), rows, columns, *arguments)
 
-    def _on_pivots(self, name: str, pivots: Array, *arguments: int) -> None:
-        grid = (-(-len(pivots) // _THREADS),)
-        self._launch(compiled_kernel("pivots", name), grid, (_THREADS,), len(pivots), address(pivots), *arguments)
+    def _on_pivots(self, name: str, pivots: Array, *arguments: int | Array) -> None:
+        self._load("pivots", name)((-(-len(pivots) // _THREADS),), (_THREADS,), len(pivots), pivots, *arguments)
 
     def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
-        streams = map(address, (states, multipliers, increments))
-        self._on_elements("generate", a.shape, address(a), a.strides[0] // WORD, *streams)
+        self._on_elements("generate", a.shape, a, a.strides[0] // WORD, states, multipliers, increments)
 
     def fill(self, vector: Array, value: float) -> None:
-        self._on_elements("fill", (1, len(vector)), address(vector), value)
+        self._on_elements("fill", (1, len(vector)), vector, value)
 
     def absolute(self, a: Array) -> None:
-        self._on_elements("absolute", a.shape, address(a), a.strides[0] // WORD)
+        self._on_elements("absolute", a.shape, a, a.strides[0] // WORD)
 
     def copy(self, to: Array, a: Array) -> None:
         if is_column_major(a):
@@ -86,9 +103,9 @@ class CudaKernels(BlasKernels):
             self._on_elements("move_rows", a.shape, *_strided(to), 0, *_strided(a), 0)
             return
         rows, columns = a.shape
-        grid = -(-columns // _TILE), min(-(-rows // _TILE), _MAX_GRID_ROWS)
-        views = address(to), leading_dimension_of(to), address(a), leading_dimension_of(a)
-        self._launch(compiled_kernel("matrix", "transpose"), grid, (_TILE, _THREADS // _TILE), rows, columns, *views)
+        grid, block = (-(-columns // _TILE), min(-(-rows // _TILE), MAX_GRID_ROWS)), (_TILE, _THREADS // _TILE)
+        transpose = self._load("matrix", "transpose")
+        transpose(grid, block, rows, columns, to, leading_dimension_of(to), a, leading_dimension_of(a))
 
     def transfer(self, to: Array, a: Array) -> None:
         if a.size:
@@ -97,21 +114,34 @@ class CudaKernels(BlasKernels):
             runtime.memcpy2DAsync(*views, row_bytes, len(a), runtime.memcpyDefault, self.stream.ptr)
 
     def gather_rows(self, to: Array, a: Array, rows: Array) -> None:
-        self._on_elements("move_rows", to.shape, *_strided(to), 0, *_strided(a), address(rows))
+        self._on_elements("move_rows", to.shape, *_strided(to), 0, *_strided(a), rows)
 
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
-        self._on_elements("move_rows", a.shape, *_strided(to), address(rows), *_strided(a), 0)
+        self._on_elements("move_rows", a.shape, *_strided(to), rows, *_strided(a), 0)
+
+    def prepare_factor(self, rows: int, columns: int) -> None:
+        if self._capability >= _AMPERE and self._panel is None:
+            scratch = _allocate(SCRATCH_WORDS)
+            self.fill(scratch, 0.0)
+            self._panel = PanelFactor(self._load, self, self._multiprocessors, scratch)
+        if self._panel:
+            self._panel.prepare(rows)
+        self.cusolver.reserve(rows, columns)
 
     def factor(self, a: Array, pivots: Array, first: int) -> None:
-        self.cusolver.getrf(a, pivots)
-        self._on_pivots("renumber_pivots", pivots, len(a), first)
+        if self._panel and len(a) <= self._panel.most_rows:
+            self._panel.factor(a, pivots, first)
+        else:
+            self.cusolver.getrf(a, pivots)
+            self._on_pivots("renumber_pivots", pivots, len(a), first)
 
     def trace_swaps(self, pivots: Array, first: int, sources: Array, targets: Array) -> None:
-        self._on_pivots("trace_swaps", pivots, first, address(sources), address(targets))
+        self._on_pivots("trace_swaps", pivots, first, sources, targets)
 
 
-def _mark(stream: Any) -> Any:
-    return stream.record(cupy.cuda.Event(disable_timing=True))
+def _mark(stream: Any, *, sleeping: bool = False) -> Any:
+    """A host thread that waits for it spins, unless it is `sleeping`."""
+    return stream.record(cupy.cuda.Event(block=sleeping, disable_timing=True))
 
 
 class CudaDevice:
@@ -128,10 +158,7 @@ class CudaDevice:
         self._last_pace = _mark(self.stream)
 
     def allocate(self, words: int) -> Array:
-        # Past CuPy's pool, which would keep the memory of one test from the next.
-        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(words * WORD), 0)
-        vector: Array = cupy.ndarray(words, np.float64, memory)
-        return vector
+        return _allocate(words)
 
     def allocate_pinned(self, words: int) -> HostArray:
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(words * WORD), np.float64, words)
@@ -148,7 +175,7 @@ class CudaDevice:
         self._lanes += (CudaKernels(priority=-1) for _ in range(len(self._lanes), count))
 
     def prepare_factor(self, rows: int, columns: int) -> None:
-        self.kernels.cusolver.reserve(rows, columns)
+        self.kernels.prepare_factor(rows, columns)
 
     def upload(self, to: Any, host: HostArray) -> None:
         if host.size:
@@ -173,7 +200,7 @@ class CudaDevice:
         return CpuDevice(self._cpu_threads)
 
     def fork_on_cpu(self, work: Callable[[Kernels], None]) -> Job:
-        ready = _mark(self.stream)
+        ready = _mark(self.stream, sleeping=True)
 
         def when_ready() -> None:
             ready.synchronize()

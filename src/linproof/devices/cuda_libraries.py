@@ -13,6 +13,7 @@ from linproof.devices.blas import Argument, Option, leading_dimension_of
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _CUDA_R_64F, _CUDA_R_8I, _CUDA_R_32I = 1, 3, 10
 _COMPUTE_32I, _DEFAULT_ALGORITHM = 72, -1
+_ALLOCATION_FAILED = {"cublas": 3, "cusolver": 2}
 
 
 def address(array: Any) -> int:
@@ -29,7 +30,8 @@ class _Library:
 
     def call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, self._name + function)(*arguments):
-            raise RuntimeError(f"{self._name}{function} failed with status {status}")
+            error = MemoryError if status == _ALLOCATION_FAILED[self._name] else RuntimeError
+            raise error(f"{self._name}{function} failed with status {status}")
 
     def version(self) -> str:
         parts = [c_int() for _ in range(3)]
@@ -39,10 +41,10 @@ class _Library:
 
 
 def _to_c(argument: Argument) -> object:
-    if isinstance(argument, Option):
-        return argument.value[1]
     if isinstance(argument, int):
         return c_int64(argument)
+    if isinstance(argument, Option):
+        return argument.in_cublas
     if isinstance(argument, float):
         return byref(ctypes.c_double(argument))
     return c_void_p(address(argument))
@@ -62,21 +64,20 @@ class Cublas(_Library):
         self.call(f"D{routine}_v2_64", self._handle, *map(_to_c, arguments))
 
     def multiply_bytes(self, to: Any, a: Any, b: Any) -> None:
-        """to[m] = a[m] b[m]^T, all row-major. To cuBLAS that is the TN form, which its INT8 tensor kernels need."""
+        """to = a b^T, all row-major. To cuBLAS that is the TN form, which its INT8 tensor kernels need."""
 
-        def stack(array: Any, kind: int) -> tuple[object, ...]:
-            between, stride = (each // array.itemsize for each in array.strides[:2])
-            return c_void_p(address(array)), kind, stride, c_int64(between)
+        def matrix(array: Any, kind: int) -> tuple[object, ...]:
+            return c_void_p(address(array)), kind, array.strides[0] // array.itemsize
 
-        count, rows, columns = to.shape
+        rows, columns = to.shape
         self.call(
-            "GemmStridedBatchedEx",
+            "GemmEx",
             self._handle,
             *map(_to_c, (Option.TRANSPOSED, Option.PLAIN)),
-            *(columns, rows, a.shape[2]),
-            *(byref(c_int(1)), *stack(b, _CUDA_R_8I), *stack(a, _CUDA_R_8I)),
-            *(byref(c_int(0)), *stack(to, _CUDA_R_32I)),
-            *(count, _COMPUTE_32I, _DEFAULT_ALGORITHM),
+            *(columns, rows, a.shape[1]),
+            *(byref(c_int(1)), *matrix(b, _CUDA_R_8I), *matrix(a, _CUDA_R_8I)),
+            *(byref(c_int(0)), *matrix(to, _CUDA_R_32I)),
+            *(_COMPUTE_32I, _DEFAULT_ALGORITHM),
         )
 
 

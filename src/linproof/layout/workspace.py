@@ -61,17 +61,18 @@ class Tiling(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """In words: the weights, then the exponents and the residues of A and of B, and the integer products."""
+        """In words: the weights, then the exponents and the residues of A and of B, the products, and their sums."""
         residues = (self.moduli * lines * self.depth // WORD for lines in (self.tile_rows, self.strip_columns))
-        products = self.moduli * self.tile_rows * self.tile_columns // 2
-        return tuple(map(aligned, (2 * self.moduli, self.rows, self.strip_columns, *residues, products)))
+        tile = self.tile_rows * self.tile_columns
+        products = self.moduli * tile // WORD, tile // 2
+        return tuple(map(aligned, (2 * self.moduli, self.rows, self.strip_columns, *residues, *products)))
 
 
 def tiling(moduli: int, rows: int, columns: int, depth: int) -> Tiling:
     """For products up to this size."""
     rows, columns, depth = (aligned(max(length, 1)) for length in (rows, columns, min(depth, EMULATED_DEPTH)))
     side = min(4 * depth, 4096)
-    return Tiling(moduli, depth, min(side, rows), min(side, columns), min(4 * side, columns), rows)
+    return Tiling(moduli, depth, min(2 * side, rows), min(side, columns), min(4 * side, columns), rows)
 
 
 class LaneLayout(NamedTuple):

@@ -3,7 +3,7 @@
 Each row of A and column of B is scaled by a power of two and rounded, to integers of a norm below sqrt(M/2), where
 M is the product of the moduli. Their product X then lies within M/2, and so is fixed by its residues:
 X/M = sum(C[i] * inverse[i] / moduli[i]) mod 1, where C[i] is the product of the operands' residues. That sum is
-taken in fixed point with 96 bits, in which overflow does the reduction, so it needs next to no FP64.
+taken in fixed point with 84 bits, in which overflow does the reduction, so it needs next to no FP64.
 """
 
 import math
@@ -19,12 +19,11 @@ _MARGIN = 0.999
 
 
 def _weights(moduli: tuple[int, ...]) -> HostArray:
-    """For each modulus 2^96 inverse / modulus, as a head of 64 bits and a signed tail of 32."""
-    whole, pairs = math.prod(moduli), []
+    """For each modulus 2^84 inverse / modulus, as a head of 64 bits and a tail of 20."""
+    whole, pairs = math.prod(moduli), list[int]()
     for modulus in moduli:
-        weight = ((pow(whole // modulus, -1, modulus) << 96) + modulus // 2) // modulus
-        head = (weight + (1 << 31)) >> 32
-        pairs += [head, (weight - (head << 32)) % (1 << 64)]
+        weight = ((pow(whole // modulus, -1, modulus) << 84) + modulus // 2) // modulus
+        pairs += divmod(weight, 1 << 20)
     return np.array(pairs, np.uint64).view(np.int64)
 
 
@@ -34,9 +33,10 @@ def _stack(memory: Array, *shape: int) -> Array:
 
 class Emulation:
     def __init__(self, device: Device, tiling: Tiling, scratch: Array) -> None:
-        weights, self._of_rows, self._of_columns, a, b, products = carve(scratch, tiling.sizes)
+        weights, self._of_rows, self._of_columns, a, b, products, sums = carve(scratch, tiling.sizes)
         self._tiling, self._whole = tiling, float(math.prod(MODULI[: tiling.moduli]))
-        self._a, self._b, self._products = a.view(np.int8), b.view(np.int8), products.view(np.int32)
+        self._a, self._b = a.view(np.int8), b.view(np.int8)
+        self._products, self._sums = products.view(np.uint8), sums.view(np.int32)
         self._weights = weights[: 2 * tiling.moduli].view(np.int64)
         device.upload(self._weights, _weights(MODULI[: tiling.moduli]))
 
@@ -55,7 +55,7 @@ class Emulation:
             for tile in cuts(c.shape[1], self._tiling.tile_columns):
                 b_tile = b_residues[:, tile.start : aligned(tile.stop)]
                 products = _stack(self._products, self._tiling.moduli, a_residues.shape[1], b_tile.shape[1])
-                kernels.multiply(products, a_residues, b_tile)
+                kernels.multiply(products, a_residues, b_tile, _stack(self._sums, *products.shape[1:]))
                 exponents = of_rows[rows], of_columns[tile]
                 kernels.subtract_rebuilt(c[rows, tile], products, self._weights, self._whole * 2.0**-64, *exponents)
 

@@ -40,6 +40,9 @@ class SplitMatrix:
         assert stop <= self.border
         return self._left[rows, first:stop]
 
+    def is_left(self, columns: slice) -> bool:
+        return bool(columns.start < self.border)
+
     def sides(self, first: int, stop: int) -> list[slice]:
         """The columns [first, stop), as one slice or two."""
         if first < self.border < stop:

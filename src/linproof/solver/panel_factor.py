@@ -15,7 +15,7 @@ def factor_panel(system: System, panel: Panel) -> None:
     kernels = system.kernels
     columns = system.columns.local(panel.first, panel.stop)
     in_matrix = system.a[panel.active, columns]
-    if columns.start < system.a.border:
+    if system.a.is_left(columns):
         for rows, tile in system.lanes[FOREGROUND].staged(kernels, in_matrix):
             kernels.copy(panel.mine[rows], tile)
     else:

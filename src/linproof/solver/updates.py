@@ -15,7 +15,7 @@ from linproof.solver.system import System
 def _update(system: System, panel: Panel, columns: slice, lane: Lane, kernels: Kernels) -> None:
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
     kernels.solve_lower(panel.top, u12)  # U12 = L11^-1 A12
-    is_on_host = columns.start < system.a.border
+    is_on_host = system.a.is_left(columns)
     if panel.is_root:
         (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
     if not is_on_host:
@@ -55,7 +55,7 @@ class Updates:
         if self._cpu.takes(panel, columns):
             self._jobs[chunk] = self._cpu.start(panel, columns)
             return
-        lane = STREAMING[chunk % len(STREAMING)] if columns.start < system.a.border else BACKGROUND
+        lane = STREAMING[chunk % len(STREAMING)] if system.a.is_left(columns) else BACKGROUND
         self._jobs[chunk] = system.device.fork(partial(_update, system, panel, columns, system.lanes[lane]), lane)
 
     def finish(self, columns: slice) -> None:

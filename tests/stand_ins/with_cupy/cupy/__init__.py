@@ -48,10 +48,14 @@ def _verify_pattern(address, count, first, seed, mask, tally):
     _words(tally, 2)[1] |= np.bitwise_or.reduce(difference)
 
 
-class RawModule:
-    def __init__(self, code, options):
-        self.code = code
+class _Module:
+    def load(self, binary):
+        self.code = binary.decode()
 
     def get_function(self, name):
         assert f"void {name}(" in self.code
         return lambda grid, block, arguments: globals()[f"_{name}"](*arguments)
+
+
+cuda.Module, cuda.Device.compute_capability = _Module, "90"
+cuda.runtime.getDevice = lambda: 0

@@ -1,0 +1,50 @@
+// Instructions that C++ has no words for. They need Ampere or later.
+
+// The same pointer, which the compiler cannot work out in advance and keep in a register.
+template <typename T> __device__ T* opaque(T* pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// As __syncthreads, but warps may come to it from different places.
+__device__ inline void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// Written and read whole, so a reader that sees the tag has the rest too, with no fence.
+struct alignas(16) Packet {
+    unsigned long long payload;
+    unsigned place, tag;
+};
+
+__device__ inline void post(Packet* to, Packet packet) {
+    asm volatile("{ .reg .b64 h; .reg .b128 p; mov.b64 h, {%2, %3}; mov.b128 p, {%1, h};"
+                 "  st.relaxed.gpu.global.b128 [%0], p; }"
+                 :
+                 : "l"(to), "l"(packet.payload), "r"(packet.place), "r"(packet.tag)
+                 : "memory");
+}
+
+__device__ inline Packet peek(const Packet* from) {
+    Packet packet;
+    asm volatile("{ .reg .b64 h; .reg .b128 p; ld.relaxed.gpu.global.b128 p, [%3];"
+                 "  mov.b128 {%0, h}, p; mov.b64 {%1, %2}, h; }"
+                 : "=l"(packet.payload), "=r"(packet.place), "=r"(packet.tag)
+                 : "l"(from)
+                 : "memory");
+    return packet;
+}
+
+// C += A B on the tensor cores, for a warp's A of 16 x 4 and B of 4 x 8. Lane 4g + t holds A[g][t] and A[g + 8][t],
+// B[t][g], and the columns 2t and 2t + 1 of C's rows g and g + 8.
+__device__ inline void multiply_add(double (&c)[2], double (&c8)[2], double a, double a8, double b) {
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(c[0]), "+d"(c[1]), "+d"(c8[0]), "+d"(c8[1])
+        : "d"(a), "d"(a8), "d"(b));
+#else
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%4}, {%6}, {%0, %1};"
+        "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%2, %3}, {%5}, {%6}, {%2, %3};"
+        : "+d"(c[0]), "+d"(c[1]), "+d"(c8[0]), "+d"(c8[1])
+        : "d"(a), "d"(a8), "d"(b));
+#endif
+}

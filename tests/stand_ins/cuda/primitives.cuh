@@ -1,0 +1,38 @@
+// What the kernels' own primitives.cuh asks of the GPU, for the host.
+
+#include <mutex>
+
+struct alignas(16) Packet {
+    unsigned long long payload;
+    unsigned place, tag;
+};
+
+static std::mutex packets;
+
+template <typename T> T* opaque(T* pointer) { return pointer; }
+
+inline void meet_block() { __syncthreads(); }
+
+inline void post(Packet* to, Packet packet) {
+    std::lock_guard held(packets);
+    *to = packet;
+}
+
+inline Packet peek(const Packet* from) {
+    give_way();
+    std::lock_guard held(packets);
+    return *from;
+}
+
+inline void multiply_add(double (&c)[2], double (&c8)[2], double a, double a8, double b) {
+    struct Operands {
+        double a, a8, b;
+    };
+    const auto lanes = of_lanes(Operands{a, a8, b});
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int j = 0; j < 2; j++)
+        for (int k = 0; k < 4; k++) {
+            c[j] += lanes[4 * g + k].a * lanes[4 * (2 * t + j) + k].b;
+            c8[j] += lanes[4 * g + k].a8 * lanes[4 * (2 * t + j) + k].b;
+        }
+}

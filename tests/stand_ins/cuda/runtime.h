@@ -1,0 +1,113 @@
+// Enough of CUDA to run our kernels on the host. A block is a thread of the system, and its threads are fibers.
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+using std::isfinite, std::isnan, std::min;
+#define __global__
+#define __device__
+#define __shared__ static thread_local
+#define __launch_bounds__(...)
+
+struct Dim {
+    unsigned x, y;
+};
+static Dim gridDim, blockDim;
+static thread_local Dim blockIdx, threadIdx;
+
+struct Barrier {
+    unsigned expected = 0, arrived = 0, round = 0;
+    void open_if_complete() {
+        if (arrived == expected) arrived = 0, round++;
+    }
+};
+
+struct Fiber {
+    static constexpr int STACK = 1 << 16;
+    std::unique_ptr<char[]> stack{new char[STACK]};
+    ucontext_t context;
+    Barrier* awaited;
+    unsigned round;
+    bool is_done;
+};
+
+static thread_local std::vector<Fiber> fibers;
+static thread_local ucontext_t scheduler;
+static thread_local Barrier of_block, of_warps[32];
+static std::function<void()> kernel;
+
+inline void give_way() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
+
+inline void wait_at(Barrier& barrier) {
+    fibers[threadIdx.x].awaited = &barrier, fibers[threadIdx.x].round = barrier.round;
+    barrier.arrived++, barrier.open_if_complete();
+    give_way();
+}
+
+inline void run_thread() {
+    kernel();
+    fibers[threadIdx.x].is_done = true;
+    for (Barrier* barrier : {&of_block, &of_warps[threadIdx.x / 32]}) barrier->expected--, barrier->open_if_complete();
+}
+
+inline void run_block(Dim which) {
+    blockIdx = which, of_block.expected = blockDim.x;
+    fibers.resize(blockDim.x);
+    for (unsigned i = 0; i < blockDim.x; i++) {
+        of_warps[i / 32].expected++, fibers[i].awaited = nullptr, fibers[i].is_done = false;
+        getcontext(&fibers[i].context);
+        fibers[i].context.uc_stack = {fibers[i].stack.get(), 0, Fiber::STACK}, fibers[i].context.uc_link = &scheduler;
+        makecontext(&fibers[i].context, run_thread, 0);
+    }
+    // Forwards and backwards in turn, so that a missing barrier shows.
+    for (unsigned pass = 0; of_block.expected; pass++, std::this_thread::yield())
+        for (unsigned i = 0; i < blockDim.x; i++) {
+            Fiber& fiber = fibers[threadIdx.x = pass % 2 ? i : blockDim.x - 1 - i];
+            if (fiber.is_done || (fiber.awaited && fiber.awaited->round == fiber.round)) continue;
+            fiber.awaited = nullptr;
+            swapcontext(&scheduler, &fiber.context);
+        }
+}
+
+inline void run_grid(Dim grid, unsigned threads, bool cooperative, std::function<void()> body) {
+    gridDim = grid, blockDim = {threads, 1}, kernel = body;
+    std::vector<std::thread> blocks;
+    for (unsigned y = 0; y < grid.y; y++)
+        for (unsigned x = 0; x < grid.x; x++) cooperative ? (void)blocks.emplace_back(run_block, Dim{x, y}) : run_block({x, y});
+    for (std::thread& block : blocks) block.join();
+}
+
+inline void __syncthreads() { wait_at(of_block); }
+inline void __syncwarp() { wait_at(of_warps[threadIdx.x / 32]); }
+inline void __threadfence() {}
+
+// Every lane's value.
+template <typename T> std::vector<T> of_lanes(T mine) {
+    static thread_local T values[1024];
+    values[threadIdx.x] = mine, __syncwarp();
+    std::vector<T> all(&values[threadIdx.x / 32 * 32], &values[threadIdx.x / 32 * 32] + 32);
+    return __syncwarp(), all;
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned mine) {
+    auto all = of_lanes(mine);
+    return *std::max_element(all.begin(), all.end());
+}
+inline unsigned __reduce_min_sync(unsigned lanes, unsigned mine) { return ~__reduce_max_sync(lanes, ~mine); }
+inline bool __any_sync(unsigned lanes, bool mine) { return __reduce_max_sync(lanes, mine); }
+
+inline double __ldcg(const double* from) { return *from; }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xff) * (b >> shift & 0xff);
+    return sum;
+}
