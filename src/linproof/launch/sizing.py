@@ -26,11 +26,12 @@ LOW_EFFICIENCY = 0.85
 _PANEL_BOUND_RANKS = 64
 # NB by the order of the matrix on one rank. Deep updates are faster, but take memory and lengthen the tail.
 _CPU_BLOCKS = ((4_000, 256), (1_000, 128), (0, 64))
-_ONE_GPU_BLOCKS = ((14_000, 2048), (6_000, 1024), (0, 512))
+_ONE_GPU_BLOCKS = ((24_000, 2048), (10_000, 1024), (0, 512))
 # On one GPU, where its panels fit beside the matrix.
 _DEEP_BLOCK, _DEEP_FROM = 4096, 60_000
 _GPU_GRID_BLOCKS = ((6_000, 1024), (0, 512))
 _MODELLED_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)
+_AS_GOOD = 0.97
 _COSTLY, _LEAST_ADVISED_SECONDS = 0.05, 0.5
 
 
@@ -64,10 +65,16 @@ class Sizer:
         ns = (request.n,) if request.n is not None else () if sized else self._dat.ns
         nbs = (request.nb,) if request.nb else self._dat.nbs
         if not nbs:
-            guess = ns[0] if ns else self._choose_n(self._block_size(None, grids[0]), grids[0])
-            nbs = (self._block_size(guess, grids[0]),)
+            nbs = (self._block_size(ns[0], grids[0]) if ns else self._block_size_for_any_n(grids[0]),)
         ns = ns or (min(self._choose_n(nb, grid) for nb in nbs for grid in grids),)
         return replace(self._dat, ns=ns, nbs=nbs, grids=grids)
+
+    def _block_size_for_any_n(self, grid: tuple[int, int]) -> int:
+        if self._request.moduli and self._on_gpus and self.rates(grid):
+            # Emulation gains more from a deep update than it loses by the smaller N that is left room for.
+            shapes = [Problem(self._choose_n(nb, grid), nb, *grid) for nb in _MODELLED_BLOCKS]
+            return self._fastest(shapes).nb
+        return self._block_size(self._choose_n(self._block_size(None, grid), grid), grid)
 
     def _block_size(self, n: int | None, grid: tuple[int, int]) -> int:
         ranks, room = grid[0] * grid[1], self.capacity(grid)
@@ -78,11 +85,16 @@ class Sizer:
         usual = self._arranged(Problem(n, nb, *grid))
         if (usual.moduli or usual.host_blocks) and self._on_gpus and self.rates(grid):
             # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
-            fitting = (each for each in _MODELLED_BLOCKS if each <= n and room.holds(Problem(n, each, *grid)))
-            return min(fitting, key=lambda each: self._seconds(Problem(n, each, *grid)), default=nb)
+            shapes = (Problem(n, each, *grid) for each in _MODELLED_BLOCKS if each <= n)
+            return self._fastest([*filter(room.holds, shapes)] or [usual]).nb
         if table is _ONE_GPU_BLOCKS and n >= _DEEP_FROM and room.holds_as_it_is(Problem(n, _DEEP_BLOCK)):
             return _DEEP_BLOCK
         return nb
+
+    def _fastest(self, shapes: Sequence[Problem]) -> Problem:
+        """Of those that the model cannot tell apart the first, which takes least memory."""
+        rates = [shape.flops / self._seconds(shape) for shape in shapes]
+        return next(shape for shape, rate in zip(shapes, rates, strict=True) if rate >= _AS_GOOD * max(rates))
 
     def _arranged(self, shape: Problem) -> Problem:
         """With its arithmetic, and the host's part."""

@@ -1,5 +1,6 @@
 """How long a solve should take: a model of the loop in `solver.lu`, step by step."""
 
+import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,10 +15,10 @@ _SAMPLED_STEPS = 128
 class Rates(NamedTuple):
     """Of one rank, in seconds, bytes and operations."""
 
-    # dgemm tends to `flops` as the update gets deeper, and has half of it at `half_depth`.
+    # dgemm tends to `flops` as the update gets deeper, and has half of it at `half_depth`. So does trsm.
     flops: float
     half_depth: float
-    triangular_flops: float
+    triangular_half_depth: float
     memory_bandwidth: float
     # getrf takes `pivot_seconds + rows * pivot_seconds_a_row` for each column, beside its arithmetic.
     pivot_seconds: float
@@ -31,6 +32,9 @@ class Rates(NamedTuple):
     # Of a hybrid run: each way at once, and the dgemm of the rank's cores.
     host_bandwidth: float = 1.0
     cpu_flops: float = 0.0
+    # A taller panel goes to a slower getrf.
+    tall_rows: float = math.inf
+    pivot_seconds_a_tall_row: float = 0.0
 
     def gemm_flops(self, depth: float) -> float:
         return self.flops * depth / (depth + self.half_depth)
@@ -47,18 +51,20 @@ def _step_seconds(problem: Problem, rates: Rates, order: float) -> float:
     p, q, width = problem.p, problem.q, min(problem.width, order)
     rows, columns = (order - width) / p, (order - width) / q
     gemm, update_flops = rates.gemm_flops(width), rates.update_flops(replace(problem, nb=int(width)))
+    triangular_flops = rates.flops * width / (width + rates.triangular_half_depth)
     on_host = max(problem.host_blocks * problem.nb - (problem.n - order) - width, 0) / q
     on_cpu = min(problem.cpu_share * columns, on_host) if rates.cpu_flops else 0
 
     def update(of_columns: float) -> float:
         moves = 6 * WORD * width * of_columns / rates.memory_bandwidth
-        return 2 * rows * of_columns * width / update_flops + width**2 * of_columns / rates.triangular_flops + moves
+        return 2 * rows * of_columns * width / update_flops + width**2 * of_columns / triangular_flops + moves
 
     def exchange(of_columns: float) -> float:
         """U is gathered and the displaced rows are scattered."""
         return 0 if p == 1 else rates.latency + 2 * WORD * width * of_columns * (p - 1) / p / rates.column_bandwidth
 
-    panel = width * (rates.pivot_seconds + order * rates.pivot_seconds_a_row) + order / p * width**2 / gemm
+    a_row = rates.pivot_seconds_a_tall_row if order > rates.tall_rows else rates.pivot_seconds_a_row
+    panel = width * (rates.pivot_seconds + order * a_row) + order / p * width**2 / gemm
     if p > 1:
         gathered = 2 * WORD * order * width * (p - 1) / p
         panel += gathered / rates.column_bandwidth + 5 * rates.latency * width / STRIP

@@ -12,20 +12,22 @@ _ETHERNET_GIGABITS = 25
 _H100_PEAK = 66_900
 # On the data sheets INT8 is some 30 times FP64, but 512 times on the GPUs that are not made for FP64.
 _WEAK_FP64_PEAK, _WEAK_FP64_FACTOR = 2_500, 17
-# cuBLAS and cuSOLVER on an H100 SXM at 700 W.
+# On an H100 SXM at 700 W.
 _H100 = Rates(
-    flops=56.7e12,
-    half_depth=75,
-    triangular_flops=25e12,
+    flops=56.2e12,
+    half_depth=110,
+    triangular_half_depth=1700,
     memory_bandwidth=2.8e12,
-    pivot_seconds=3.1e-6,
-    pivot_seconds_a_row=1.1e-10,
+    pivot_seconds=1.9e-6,
+    pivot_seconds_a_row=3.6e-11,
     row_bandwidth=NVLINK,
     column_bandwidth=NVLINK,
     latency=50e-6,
-    int8_operations=1315e12,
-    rebuilding_seconds=5 / 2.8e12,
+    int8_operations=1420e12,
+    rebuilding_seconds=1.5e-12,
     host_bandwidth=28.5e9,
+    tall_rows=202_752,
+    pivot_seconds_a_tall_row=1.1e-10,
 )
 
 
@@ -38,7 +40,6 @@ def gpu_rates(peak_gflops: float) -> Rates:
     scale = peak_gflops / _H100_PEAK
     return _H100._replace(
         flops=_H100.flops * scale,
-        triangular_flops=_H100.triangular_flops * scale,
         int8_operations=_H100.int8_operations * scale * (_WEAK_FP64_FACTOR if peak_gflops < _WEAK_FP64_PEAK else 1),
     )
 
@@ -48,7 +49,7 @@ def cpu_rates(core_gflops: float, cores: float) -> Rates:
     return Rates(
         flops=flops,
         half_depth=24,
-        triangular_flops=flops / 2,
+        triangular_half_depth=256,
         memory_bandwidth=min(15e9 * cores, 100e9),
         pivot_seconds=1e-6,
         pivot_seconds_a_row=8e-9,
