@@ -1,7 +1,7 @@
 """linproof against netlib HPL on this node's cores, in alternating runs: python benchmarks/cpu.py
 
 netlib HPL is the one inside Debian's hpcc, under Open MPI with one rank a core, at the best of a few block
-sizes. linproof runs as it does by default. Needs: apt-get install hpcc libopenblas0-pthread
+sizes. A shim gives it linproof's own BLAS. linproof runs as it does by default. Needs: apt-get install hpcc gcc
 """
 
 import argparse
@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import scipy_openblas64
 
 from linproof.devices.cpu import CpuKernels
 from linproof.formats.dat_writer import format_dat
@@ -28,6 +29,35 @@ from linproof.records.dat import Dat
 
 BLOCK_SIZES = (128, 192, 256, 384)
 DGEMM_ORDER = 6000
+# What HPL calls, and the kinds of the arguments: an option, a count, a double, a pointer.
+ROUTINES = {
+    "daxpy": "ndpnpn",
+    "dcopy": "npnpn",
+    "dgemm": "ooonnndpnpndpn",
+    "dgemv": "oonndpnpndpn",
+    "dger": "onndpnpnpn",
+    "dscal": "ndpn",
+    "dtrsm": "ooooonndpnpn",
+    "dtrsv": "oooonpnpn",
+    "idamax": "npn",
+}
+C_TYPES = {"o": "int", "n": "int", "d": "double", "p": "void*"}
+
+
+def build_shim(shim: Path) -> None:
+    """CBLAS with 32-bit counts, as hpcc calls it, on our OpenBLAS, whose counts have 64 bits and whose names differ."""
+    code = ""
+    for name, kinds in ROUTINES.items():
+        theirs = ", ".join(f"{C_TYPES[kind]} a{index}" for index, kind in enumerate(kinds))
+        ours = ", ".join("long" if kind == "n" else C_TYPES[kind] for kind in kinds)
+        arguments = ", ".join(f"a{index}" for index in range(len(kinds)))
+        code += f"long scipy_cblas_{name}64_({ours});\n"
+        code += f"long cblas_{name}({theirs}) {{ return scipy_cblas_{name}64_({arguments}); }}\n"
+    folder = scipy_openblas64.get_lib_dir()
+    linking = f"-L{folder}", f"-Wl,-rpath,{folder}", f"-l:{scipy_openblas64.get_library(True)}"
+    subprocess.run(
+        ["gcc", "-O2", "-shared", "-fPIC", "-xc", "-", *linking, "-o", shim], input=code.encode(), check=True
+    )
 
 
 def netlib_gflops(n: int, nb: int, cores: int) -> float:
@@ -49,15 +79,9 @@ def netlib_gflops(n: int, nb: int, cores: int) -> float:
         folder, output = Path(name), Path(name, "hpccoutf.txt")
         # hpcc's other tests grow with N and cannot be skipped, but its HPL reads the input afresh.
         write_input(folder, 1000)
-        launcher = [
-            "mpirun.openmpi",
-            "--allow-run-as-root",
-            "--bind-to",
-            "core",
-            "--mca",
-            "btl",
-            "self,vader",
-        ]
+        build_shim(folder / "shim.so")
+        launcher = ["mpirun.openmpi", "--allow-run-as-root", "--bind-to", "core", "--mca", "btl", "self,vader"]
+        launcher += ["-x", f"LD_PRELOAD={folder / 'shim.so'}"]
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMPI_MCA_pml": "ob1"}
         with subprocess.Popen([*launcher, "-n", str(cores), "hpcc"], cwd=folder, env=environment) as hpcc:
             while hpcc.poll() is None and not (output.exists() and "Begin of" in output.read_text()):
@@ -108,9 +132,8 @@ def main() -> None:
     arguments = parser.parse_args()
     n, seat = arguments.size, own_seat(os.environ)
     cores = len(cores_within(seat, seat.cpus))
-    hpcc = shutil.which("hpcc")
-    if not hpcc or "libopenblas" not in subprocess.check_output(["ldd", hpcc], text=True):
-        sys.exit("hpcc on OpenBLAS is needed: apt-get install hpcc libopenblas0-pthread")
+    if not (shutil.which("hpcc") and shutil.which("gcc")):
+        sys.exit("hpcc and gcc are needed: apt-get install hpcc gcc")
 
     nb = max(BLOCK_SIZES, key=lambda nb: netlib_gflops(n, nb, cores))
     ours, theirs, products, memory = [], [], [], 0

@@ -19,7 +19,7 @@ from linproof.machine.visibility import visible_gpus
 from linproof.records.problem import Problem
 
 WARM_UP_ORDER = 16384
-HELD_ORDER, HELD_SECONDS = 32768, 3
+HELD_ORDER, HELD_SECONDS = 32768, 1.5
 HYBRID_ORDER = 114_688
 
 
@@ -34,7 +34,7 @@ def cusolver_gflops(n: int) -> float:
     # The transpose, with the contiguous columns that cuSOLVER wants.
     matrix, pivots = system.a[:, :n].T, device.allocate(n).view(np.int64)
     for order in (min(n, WARM_UP_ORDER), n):
-        device.prepare_factor(order, order)
+        device.kernels.cusolver.reserve(order, order)
         system.generate()
         device.synchronize()
         start = time.perf_counter()
@@ -56,12 +56,15 @@ def dgemm_gflops(n: int, nb: int) -> float:
     rest, kernels = slice(nb, system.problem.n), system.kernels
     l21, u12, a22 = Panel(system, 0).below, system.a[:nb, rest], system.a[rest, rest]
     kernels.copy(l21, system.a[rest, :nb])
+    # Waiting after each small product would leave the card idle.
+    batch = max(HELD_ORDER**2 // a22.size, 1)
     for _ in ("warming up", "timed"):
         start, products = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < HELD_SECONDS:
-            kernels.subtract_product(a22, l21, u12)
+            for _ in range(batch):
+                kernels.subtract_product(a22, l21, u12)
             system.device.synchronize()
-            products += 1
+            products += batch
     return 2 * a22.size * nb * products / seconds / 1e9
 
 
@@ -74,18 +77,19 @@ def compare_modes() -> None:
     """One run each, beside FP64 in the GPU's own memory."""
     cases = [{"size": "max"}, {"size": HYBRID_ORDER, "hybrid": True}]
     cases += ({"size": "max", "math": "emulated", "moduli": moduli} for moduli in range(12, 16))
-    print("| Options | N | NB | TFLOP/s | Residual |\n|---|---|---|---|---|")
+    print("| Options | N | NB | TFLOP/s | Residual | GFLOP/s per watt |\n|---|---|---|---|---|---|")
     for options in cases:
         [result] = linproof.run(**options, here=True)
         print(
-            f"| {options} | {result.n:,} | {result.nb} | {result.gflops / 1e3:.1f} | {result.residual:.4f} |",
+            f"| {options} | {result.n:,} | {result.nb} | {result.gflops / 1e3:.1f} | {result.residual:.4f} "
+            f"| {result.gflops_per_watt:.1f} |",
             flush=True,
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sizes", nargs="*", default=["32768", "92160", "max"], metavar="N|max")
+    parser.add_argument("sizes", nargs="*", default=["4096", "8192", "16384", "32768", "92160"], metavar="N|max")
     parser.add_argument("--repeats", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--modes", action="store_true", help="compare emulated and hybrid runs with FP64 instead")
     arguments = parser.parse_args()
