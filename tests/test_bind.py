@@ -136,10 +136,19 @@ def test_on_a_large_machine_it_is_the_binding_that_run_would_give():
     }
     task = bind_task(seat(server(4)), TaskOptions(Affinity(), 1, False, ""), environment)
     assert (task.placement.rank, task.placement.cpus[0], task.placement.numa) == (6, 16, 1)
-    assert (
-        task.variables.items()
-        >= {"UCX_NET_DEVICES": "mlx5_2:1", "NCCL_IB_HCA": "=mlx5_2:1", "OMP_NUM_THREADS": "8"}.items()
-    )
+    assert task.variables.items() >= {"UCX_NET_DEVICES": "mlx5_2:1", "OMP_NUM_THREADS": "8"}.items()
+
+
+def test_nccl_gets_the_same_adapters_in_all_tasks_unless_the_site_has_chosen():
+    def adapters(nics=None, **variables):
+        options = TaskOptions(Affinity(nics=nics), 1, False, "")
+        tasks = ({"PMI_RANK": task, "MPI_LOCALRANKID": task, "MPI_LOCALNRANKS": "2"} for task in "01")
+        return {bind_task(seat(server(4)), options, each | variables).variables.get("NCCL_IB_HCA") for each in tasks}
+
+    assert adapters() == {"=mlx5_0:1,mlx5_1:1,mlx5_2:1,mlx5_3:1"}
+    Path("nccl.conf").write_text("# Ours\nNCCL_IB_HCA=^mlx5_3\n")
+    assert adapters(NCCL_CONF_FILE="nccl.conf") == adapters(NCCL_IB_HCA="mlx5") == {None}
+    assert adapters(("mlx5_3", "mlx5_1"), NCCL_IB_HCA="mlx5") == {"=mlx5_1:1,mlx5_3:1"}
 
 
 def test_memory_is_bound_and_a_refusal_is_only_a_warning():

@@ -49,6 +49,20 @@ def test_a_burn_that_is_killed_resumes_with_nothing_lost_or_counted_twice():
     assert {host for each in works(load="pair") for host in each["hosts"]} == set(HOSTS)
 
 
+def test_it_stops_before_slurms_limit_on_steps(cluster):
+    configuration = Path(cluster).read_text()
+    try:
+        Path(cluster).write_text(f"{configuration}MaxStepCount=4\n")
+        command("scontrol", "reconfigure")
+        with burning("--device=cpu", "--duration=1h", launcher=("salloc", "--quiet", "-N2")) as burn:
+            report = burn.report(1)
+    finally:
+        Path(cluster).write_text(configuration)
+        command("scontrol", "reconfigure")
+    evidence = finding(report, "incomplete")["evidence"]
+    assert (failures(report), "(MaxStepCount)" in evidence, "Health was not" in evidence) == ([], True, False)
+
+
 def cmdline(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_bytes()

@@ -52,7 +52,10 @@ def test_real_mpis_say_whether_they_are_cuda_aware(program):
     Path("mpirun").symlink_to(program("mpirun.openmpi"))
     mpi = document("inventory", env={"PATH": f"{Path.cwd()}:/usr/bin"})["mpi"]
     assert (mpi["name"].startswith("Open MPI "), type(mpi["cuda_aware"])) == (True, bool)
-    assert document("inventory", env={"PATH": f"{BIN}:/usr/bin"})["mpi"]["name"].startswith("MPICH ")
+    assert document("inventory", env={"PATH": f"{BIN}:{Path.cwd()}:/usr/bin"})["mpi"] == mpi
+    Path("mpirun").unlink()
+    Path("mpirun").symlink_to(BIN / "mpirun")
+    assert document("inventory", env={"PATH": f"{Path.cwd()}:/usr/bin"})["mpi"]["name"].startswith("MPICH ")
 
 
 @pytest.mark.parametrize(("options", "aware"), [("--with-cuda=/opt", True), ("--without-cuda", False), ("", None)])

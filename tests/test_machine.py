@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from machines import server, stand_in_gpus, with_gpu
+from machines import seat, server, stand_in_gpus, with_gpu
 from msgspec.structs import replace
 from support import TESTS, command, document, finding, linproof, shared
 
 from linproof import UsageError
+from linproof.launch.options import make_request
+from linproof.launch.planner import plan_for_nodes
+from linproof.launch.seats import copies_of
 from linproof.machine import limits
 from linproof.machine.saved import load_machine
 from linproof.machine.visibility import visible_gpus
@@ -321,3 +324,25 @@ def test_a_dgx_preset_on_a_four_gpu_node():
     [test] = document("plan", dat, *machine, *options)["tests"]
     assert (test["p"], test["q"], test["fits"]) == (2, 2, True)
     assert 0.85 * 160e9 < 8 * test["n"] ** 2 < 160e9
+
+
+def test_an_nvlink_fabric_beyond_the_node_is_named_by_its_cluster_and_clique():
+    joined = {"state": 3, "clusterUuid": [0] * 15 + [0xAB], "cliqueId": 2}
+    fabrics = joined, joined | {"state": 2}, joined | {"status": 999}, {"state": 3}
+    plan = document("plan", "--device=cpu", env=stand_in_gpus(*({"GpuFabricInfoV": each} for each in fabrics)))
+    named = [gpu["nvlink_fabric"] for gpu in plan["machine"]["gpus"]]
+    assert named == ["00000000-0000-0000-0000-0000000000ab.2", None, None, None]
+
+
+def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
+    def in_rack(rack, node):
+        return seat(replace(four := server(4), gpus=tuple(replace(gpu, nvlink_fabric=rack) for gpu in four.gpus)), node)
+
+    def plan(seats):
+        return plan_for_nodes(make_request(size=500_000), seats)
+
+    apart, joined = (plan([in_rack(rack, node) for node in range(18)]) for rack in (None, "a"))
+    assert (apart.dat.grids, joined.dat.grids) == (((4, 18),), ((8, 9),))
+    assert joined.forecasts[0].efficiency > apart.forecasts[0].efficiency
+    assert plan([in_rack("ab"[node // 5], node) for node in range(9)]).dat.grids == ((4, 9),)
+    assert plan(copies_of(in_rack("a", 0), 18)).dat.grids == apart.dat.grids

@@ -1,8 +1,10 @@
 """On a real Slurm of two nodes on loopback, each with 8 cores and 4 GPUs that exist only for Slurm."""
 
 import os
+import re
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from support import (
     finding,
     linproof,
     strict_json,
+    wait_for,
     write_dat,
 )
 
@@ -37,9 +40,12 @@ def slurm(cluster, own_folder_and_no_job, monkeypatch):
 
 
 def batch(script, *options, env=None):
+    """Not by sbatch --wait, which looks after 2 s and then after 10."""
     Path("job.sh").write_text(script)
-    done = command("sbatch", "--wait", "--output=out", "--error=err", *options, "job.sh", env=env)
-    return done.returncode, Path("out").read_text(), Path("err").read_text()
+    job = command("sbatch", "--parsable", "--output=out", "--error=err", *options, "job.sh", env=env).stdout.strip()
+    wait_for(lambda: not command("squeue", "--noheader", f"--jobs={job}").stdout)
+    status = re.search(r" ExitCode=(\S+)", command("scontrol", "show", "job", job).stdout)[1]
+    return int(status != "0:0"), Path("out").read_text(), Path("err").read_text()
 
 
 def solved(text):
@@ -91,7 +97,7 @@ def test_a_lone_task_starts_its_own_ranks(protocol):
 
 @pytest.mark.parametrize(
     "request_",
-    ["--gpus-per-node=3", "--ntasks-per-node=3 --gpus-per-task=1", "--ntasks-per-node=1 --gpus-per-task=3"],
+    ["--gpus-per-node=4", "--ntasks-per-node=4 --gpus-per-task=1", "--exclusive"],
 )
 def test_a_bare_run_takes_every_gpu_of_the_allocation(request_):
     # The ranks agree on their plan, and then fail to open GPUs that are not there.
@@ -99,7 +105,36 @@ def test_a_bare_run_takes_every_gpu_of_the_allocation(request_):
     env = stand_in_gpus({}, {}, {}, {})
     env["PYTHONPATH"] += f":{Path.cwd()}"
     _, out, err = batch(f"#!/bin/sh\n{LINPROOF} run --json=-", "-N2", *request_.split(), env=env)
-    assert len({(rank["host"], rank["gpu_uuid"]) for rank in strict_json(out)["ranks"]}) == 6, err
+    assert len({(rank["host"], rank["gpu_uuid"]) for rank in strict_json(out)["ranks"]}) == 8, err
+
+
+STEPS = """import os, subprocess
+from linproof.fleet.burning.nodes import find_nodes
+from linproof.launch.sites import start_command
+from linproof.launch.slurm_grant import slurm_seconds_left
+from linproof.records.request import Request
+nodes, _ = find_nodes(Request(), os.environ)
+show = ["sh", "-c", "printf $SLURM_GPUS_ON_NODE"]
+steps = start_command(nodes.site, 2, 2, show, os.environ), *(nodes.launch((host,), 1, show) for host in nodes.hosts)
+gpus = (subprocess.check_output(step.arguments, env=step.environment, text=True) for step in steps)
+print(*("".join(sorted(each)) for each in gpus), slurm_seconds_left(os.environ))
+"""
+
+
+@pytest.mark.parametrize(
+    ("request_", "variables", "gpus"),
+    [
+        ("--exclusive", {"SLURM_EXACT": "1", "SLURM_STDOUTMODE": "none", "SLURM_LABELIO": "1"}, ["44", "4", "4"]),
+        ("--exclusive --gres=gpu:2", {}, ["22", "2", "2"]),
+        ("--gpus=5", {}, ["23", "3", "2"]),
+        ("--ntasks-per-node=1 --gpus-per-task=3", {}, ["33", "3", "3"]),
+        ("--gpus-per-node=1 --mem=100 --array=1-2", {}, ["11", "1", "1"]),
+    ],
+)
+def test_steps_have_the_jobs_gpus_however_it_asked_for_them(request_, variables, gpus):
+    _, out, err = batch(f"#!{sys.executable}\n{STEPS}", "-N2", "--open-mode=append", *request_.split(), env=variables)
+    # It has no time limit, though the other job of an array has a time of its own.
+    assert set(out.splitlines()) == {" ".join([*gpus, "None"])}, err
 
 
 def test_a_small_grid_runs_on_some_of_the_jobs_nodes():
@@ -197,4 +232,4 @@ def test_killing_one_rank_leaves_no_process_behind(launcher):
         os.kill(job.rank(2), signal.SIGKILL)
         status, messages = job.ending()
     assert status != 0
-    assert "rank 2 on n2" in messages or "n2: task 2" in messages, messages
+    assert ("rank 2 on n2: It has died" if "srun" in launcher else "n2: task 2") in messages, messages

@@ -14,7 +14,7 @@ from linproof.benchmark.engine import CpuEngine, Engine, GpuEngine, open_grid
 from linproof.benchmark.watchdog import Watchdog
 from linproof.comm.base import Team
 from linproof.launch.options import with_dat
-from linproof.launch.pinning import nic_variables, pin, thread_variables
+from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
 from linproof.launch.planner import make_plan
 from linproof.launch.seats import host_name, own_seat
 from linproof.records.errors import LinproofError, bad_usage
@@ -118,13 +118,8 @@ def _failure(error: Exception, subject: str) -> Finding:
 
 class _Rank:
     def __init__(self, world: Team, plan: Plan, seat: Seat, watchdog: Watchdog, listener: Listener) -> None:
-        self._world, self._plan, self._seat, self._watchdog, self._listener = (
-            world,
-            plan,
-            seat,
-            watchdog,
-            listener,
-        )
+        self._world, self._plan, self._seat = world, plan, seat
+        self._watchdog, self._listener = watchdog, listener
         self._said: set[tuple[str, str]] = set()
         self._stage: Stage | None = None
         self._stage_began = self._last_told = time.monotonic()
@@ -145,8 +140,8 @@ class _Rank:
             return None
         placement = plan.placements[self._world.rank]
         os.environ.update(thread_variables(placement))
-        for name, value in nic_variables(placement.nic, seat.machine).items():
-            os.environ.setdefault(name, value)
+        of_node = (each.nic for each in plan.placements if each.node == placement.node)
+        os.environ.update(not_set_yet(nic_variables(placement.nic, of_node, seat.machine), os.environ))
         refusal = pin(placement, seat.machine)
         self._engine = GpuEngine(placement, plan) if plan.device == "gpu" else CpuEngine(placement)
         self._watchdog.before_ending = self._engine.pass_on_logs

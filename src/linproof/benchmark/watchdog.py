@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from linproof.comm.base import Team
+from linproof.machine.processes import start_of
 from linproof.records.events import Listener, Stopped
 from linproof.records.finding import Finding
 from linproof.records.notation import format_seconds
@@ -19,13 +20,29 @@ _TICK_SECONDS = 0.5
 SILENCE_SECONDS = 15
 # The last word may have to load the doctor, on a busy node.
 _LAST_WORD_SECONDS, _ABORT_SECONDS = 10, 3
+# A launcher that ends the job when a rank dies has done so by then.
+_GONE_SECONDS = 2
+_LOOK_THERE = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
+
+
+class _Process(NamedTuple):
+    host: str
+    pid: int
+    # Tells it from a process with its number in another container.
+    started: float | None
+
+    def is_here(self) -> bool:
+        return start_of(self.pid) == self.started
 
 
 class Watchdog:
     def __init__(self, world: Team, host: str, timeout: float, listener: Listener) -> None:
-        self._rank, self._timeout, self._listener = world.rank, timeout, listener
+        self._world, self._rank, self._timeout, self._listener = world, world.rank, timeout, listener
         self._turn = min(world.rank, 3)
-        self._hosts = world.gather_all(host)
+        self._processes = world.gather_all(_Process(host, os.getpid(), start_of(os.getpid())))
+        near = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_here()]
+        # Its death shows at once, where its silence must be waited out. A rank that is alone here has itself.
+        self._neighbour = near[near.index(world.rank) - 1]
         self._pulse = None
         if world.size > 1:
             from linproof.comm.pulse import Pulse
@@ -60,23 +77,27 @@ class Watchdog:
         self._thread.join()
         if self._pulse:
             self._pulse.close()
+        # No rank leaves while another still watches it.
+        self._world.barrier()
 
     def name(self, rank: int) -> str:
-        return f"rank {rank} on {self._hosts[rank]}"
+        return f"rank {rank} on {self._processes[rank].host}"
 
     def _watch(self) -> None:
-        parent, silent_seconds = os.getppid(), 0.0
+        parent, silent_seconds, gone_seconds = os.getppid(), 0.0, 0.0
         # A lost rank stalls all the others too. Whoever hears its silence knows more, and must speak first.
         patience = self._timeout + (8 + self._turn) * _TICK_SECONDS
         while not self._done.wait(_TICK_SECONDS):
             silent_seconds = 0.0 if self._pulse is None or self._pulse.beat() else silent_seconds + _TICK_SECONDS
             self._stalled_seconds += 0.0 if self._waiting else _TICK_SECONDS
+            gone_seconds += 0.0 if self._processes[self._neighbour].is_here() else _TICK_SECONDS
             if os.getppid() != parent:
                 self.end_job(Finding("launcher-lost", "fail", self.name(self._rank), "Its launcher has gone."))
+            if gone_seconds >= _GONE_SECONDS:
+                self.end_job(Finding("rank-lost", "fail", self.name(self._neighbour), "It has died.", _LOOK_THERE))
             if self._pulse and silent_seconds > max(self._silence_allowed, 3 * _TICK_SECONDS):
                 evidence = f"It has given no sign of life for {format_seconds(silent_seconds)}: it is dead or stopped."
-                fix = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
-                self.end_job(Finding("rank-lost", "fail", self.name(self._pulse.watched), evidence, fix))
+                self.end_job(Finding("rank-lost", "fail", self.name(self._pulse.watched), evidence, _LOOK_THERE))
             if self._stalled_seconds > patience:
                 evidence = (
                     f"It has made no progress for {format_seconds(self._timeout)}. No rank has died, "

@@ -81,8 +81,7 @@ def _start_in_time(launcher: Launcher, timeout: float, listener: Listener) -> No
 
 def _prepare(request: Request, launcher: Launcher) -> None:
     """All that MPI reads as it starts."""
-    if library := library_for(os.environ):
-        os.environ["MPI4PY_LIBMPI"] = library
+    os.environ["MPI4PY_LIBMPI"] = library_for(os.environ)
     # MPICH's waiting ranks spin. Napping is slow, and pays only where they take a core from one that works.
     if (launcher.local_size or 1) > len(launcher_daemon(os.environ).cpus):
         for name, value in NAP_WHILE_WAITING.items():
@@ -92,7 +91,7 @@ def _prepare(request: Request, launcher: Launcher) -> None:
     nics, me = request.affinity.nics or (), launcher.local_rank or 0
     # An adapter that is not there would abort MPI before the check that says so.
     if me < len(nics) and os.path.exists(f"/sys/class/infiniband/{nics[me]}"):
-        os.environ.update(nic_variables(nics[me], Machine()))
+        os.environ.update(nic_variables(nics[me], nics, Machine()))
 
 
 def _refuse(launcher: Launcher, finding: Finding) -> NoReturn:

@@ -103,6 +103,7 @@ class Children:
         self._selector = selectors.DefaultSelector()
         self._live: list[Child] = []
         self._ticked = time.monotonic()
+        self.started = 0
 
     def start(self, command: Command, child: Child) -> Child:
         """Its stdin is open only if it has been told something already."""
@@ -122,6 +123,7 @@ class Children:
             return child
         assert process.stdout and process.stderr
         self._live.append(child)
+        self.started += 1
         self.listen(process.stdout, child.hear_messages)
         self.listen(process.stderr, child.hear_words)
         if process.stdin:

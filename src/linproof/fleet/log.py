@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from linproof.fleet.records import Blame, Campaign, Checkup, Ending, Entry, Incident, Load, Trace, UnitName, Work
+from linproof.machine.visibility import board_of
 from linproof.records.finding import Finding, Severity
 from linproof.records.machine import Gpu
 from linproof.records.notation import describe_gpu, format_rate, format_seconds
@@ -78,11 +79,7 @@ class Log:
         return next((gpu for machine in seen for gpu in machine.gpus if gpu.key == unit[1]), None)
 
     def board_of(self, unit: UnitName) -> UnitName:
-        """Itself, unless it is a MIG device."""
-        if unit not in self.gpus or not self.gpus[unit].is_mig_device:
-            return unit
-        boards = (gpu for gpu in self.first[unit[0]].machine.gpus if gpu.index == self.gpus[unit].index)
-        return next(((unit[0], board.key) for board in boards), unit)
+        return (unit[0], board_of(self.first[unit[0]].machine, self.gpus[unit]).key) if unit in self.gpus else unit
 
     def share_a_machine(self, hosts: Iterable[str]) -> bool:
         """As containers do, or one host under two names."""

@@ -9,13 +9,12 @@ from linproof.fleet.children import Child, Children
 from linproof.fleet.orders import Task
 from linproof.fleet.records import Work
 from linproof.launch.sites import Command
+from linproof.launch.supervisor import LAST_RESORT_SECONDS
 from linproof.records.events import Ended, Event, Planned, Solved, Stopped
 from linproof.records.finding import failures
 from linproof.records.request import Request
 from linproof.records.result import Result
 
-# Time for the ranks' own watchdogs, which know more, to speak first.
-LAST_RESORT_SECONDS = 20
 # As a limit it takes nothing away, and lets the run go on beside a process that has come to share its GPU.
 _ALL_MEMORY = 1 << 60
 

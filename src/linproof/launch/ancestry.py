@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from linproof.launch.launchers import Environment, detect_launcher
+from linproof.machine.processes import ancestors
 
 
 class Daemon(NamedTuple):
@@ -28,7 +29,7 @@ def _environment(pid: int) -> dict[str, str]:
 
 def launcher_daemon(environment: Environment) -> Daemon:
     """The nearest process above this one that is not itself this rank."""
-    me, pid = detect_launcher(environment), os.getppid()
-    while me is not None and detect_launcher(_environment(pid)) == me:
-        pid = int(Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[1])
-    return Daemon(pid, _environment(pid))
+    me = detect_launcher(environment)
+    above = (Daemon(pid, _environment(pid)) for pid in ancestors()[1:])
+    # A container's first process has none.
+    return next((each for each in above if me is None or detect_launcher(each.environment) != me), Daemon(0, {}))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from linproof.launch.grids import domains
+from linproof.launch.grids import nvlink_of
 from linproof.layout.cost import Rates
 from linproof.policy import rates as reference
 from linproof.policy.gpus import estimated_peak_gflops
@@ -27,16 +27,14 @@ def rates_for(
         row, column = shape.position(rank)
         rows.setdefault(row, []).append(rank)
         columns.setdefault(column, []).append(rank)
-    places, network = domains(ranks), min(map(_network_bandwidth, by_node(ranks)))
+    network = min(map(_network_bandwidth, by_node(ranks)))
 
     def bandwidth(line: list[int]) -> float:
+        if transport == "nccl" and len({nvlink_of(ranks[rank]) for rank in line}) == 1:
+            return reference.NVLINK
         if len({ranks[rank].seat.node for rank in line}) > 1:
             return network if transport == "nccl" else min(network, reference.SHARED_MEMORY)
-        if transport != "nccl":
-            return reference.SHARED_MEMORY
-        known = {gpu.nvlink_domain for rank in line if (gpu := ranks[rank].gpu)}
-        linked = len({places[rank] for rank in line}) == 1 and len(known) == 1
-        return reference.NVLINK if linked else reference.PCIE
+        return reference.PCIE if transport == "nccl" else reference.SHARED_MEMORY
 
     return rates._replace(
         row_bandwidth=min(map(bandwidth, rows.values())),

@@ -12,14 +12,20 @@ def grids_for(ranks: int) -> list[tuple[int, int]]:
     return list(dict.fromkeys(grid for p, q in wide for grid in ((p, q), (q, p))))
 
 
-def domains(ranks: Sequence[Rank]) -> list[Hashable]:
+def nvlink_of(rank: Rank) -> Hashable:
+    """The same for GPUs that NVLink joins, in a node or across a rack. Those of which nothing is known are alike."""
+    gpu = rank.gpu
+    return (gpu and gpu.nvlink_fabric) or (rank.seat.node, gpu and gpu.nvlink_domain)
+
+
+def _domains(ranks: Sequence[Rank]) -> list[Hashable]:
     """Ranks with the same value have a fast link: NVLink or, on a node without any, the node itself."""
-    boards: dict[tuple[int, int], set[str]] = {}
-    for seat, _, gpu in ranks:
-        if gpu and gpu.nvlink_domain is not None:
-            boards.setdefault((seat.node, gpu.nvlink_domain), set()).add(gpu.key)
-    linked_nodes = {node for (node, _), members in boards.items() if len(members) > 1}
-    return [(seat.node, gpu.nvlink_domain if gpu and seat.node in linked_nodes else None) for seat, _, gpu in ranks]
+    boards: dict[Hashable, set[tuple[int, str]]] = {}
+    for rank in ranks:
+        if rank.gpu:
+            boards.setdefault(nvlink_of(rank), set()).add((rank.seat.node, rank.gpu.key))
+    linked_nodes = {node for members in boards.values() if len(members) > 1 for node, _ in members}
+    return [nvlink_of(rank) if rank.seat.node in linked_nodes else rank.seat.node for rank in ranks]
 
 
 def automatic_grid(ranks: Sequence[Rank]) -> tuple[int, int]:
@@ -27,5 +33,5 @@ def automatic_grid(ranks: Sequence[Rank]) -> tuple[int, int]:
     wide = [(p, q) for p, q in grids_for(len(ranks)) if p <= q]
     if ranks[0].gpu is None:
         return wide[0]
-    places = domains(ranks)
+    places = _domains(ranks)
     return next((p, q) for p, q in wide if all(len(set(places[at : at + p])) == 1 for at in range(0, p * q, p)))

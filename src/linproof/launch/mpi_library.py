@@ -20,16 +20,23 @@ def launcher_family(environment: Environment) -> Literal["Open MPI", "MPICH"] | 
     return "MPICH" if "PMI_FD" in environment or "PMI_PORT" in environment else None
 
 
-def embedded_program(name: str) -> str:
-    """From the `mpich` wheel. Never from PATH, where another MPI's program of that name may come first."""
+def _embedded_file(name: str) -> str | None:
     from importlib import metadata  # Slow to load, and `bind` needs only the rest of this module.
 
     for distribution in metadata.distributions(name="mpich"):
         for file in distribution.files or ():
-            if file.name == name:
+            if file.name == name and os.path.exists(file.locate()):
                 return os.path.normpath(str(file.locate()))
+    return None
+
+
+def embedded_program(name: str) -> str:
+    """From the `mpich` wheel. Never from PATH, where another MPI's program of that name may come first."""
+    if path := _embedded_file(name):
+        return path
     evidence = f"The embedded MPI, which starts the ranks, has no {name}."
-    raise LinproofError(Finding("mpi-missing", "fail", "linproof", evidence, "Run: pip install mpich"))
+    fix = "Install linproof in a virtual environment, not with --target, or there run: pip install mpich"
+    raise LinproofError(Finding("mpi-missing", "fail", "linproof", evidence, fix))
 
 
 def _library_beside_hydra(environment: Environment) -> Path | None:
@@ -44,11 +51,10 @@ def _library_beside_hydra(environment: Environment) -> Path | None:
     return next(filter(Path.exists, libraries), None)
 
 
-def library_for(environment: Environment) -> str | None:
-    """A value for MPI4PY_LIBMPI, or None for the embedded MPICH."""
+def library_for(environment: Environment) -> str:
+    """A value for MPI4PY_LIBMPI. The embedded one is named too: it may lie outside this environment's prefix."""
     if chosen := environment.get("MPI4PY_LIBMPI"):
         return chosen
     if launcher_family(environment) == "Open MPI":
         return OPEN_MPI_LIBRARY
-    library = _library_beside_hydra(environment)
-    return str(library) if library else None
+    return str(_library_beside_hydra(environment) or _embedded_file(MPICH_LIBRARY) or MPICH_LIBRARY)

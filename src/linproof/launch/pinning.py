@@ -4,7 +4,11 @@ import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterable
+from pathlib import Path
 
+from linproof.launch.launchers import Environment
+from linproof.machine.sysfs import read
 from linproof.records.finding import Finding
 from linproof.records.machine import Machine
 from linproof.records.plan import Placement
@@ -19,11 +23,20 @@ def thread_variables(placement: Placement) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
 
 
-def nic_variables(nic: str | None, machine: Machine) -> dict[str, str]:
-    if nic is None:
+def nic_variables(own: str | None, of_node: Iterable[str | None], machine: Machine) -> dict[str, str]:
+    """NCCL needs the same adapters in all ranks of a node, and takes the nearest of them by itself."""
+    if own is None:
         return {}
-    port = next((each.port for each in machine.nics if each.name == nic), 1)
-    return {"UCX_NET_DEVICES": f"{nic}:{port}", "NCCL_IB_HCA": f"={nic}:{port}"}
+    ports = {each.name: each.port for each in machine.nics}
+    named = {nic: f"{nic}:{ports.get(nic, 1)}" for nic in (own, *of_node) if nic}
+    return {"UCX_NET_DEVICES": named[own], "NCCL_IB_HCA": f"={','.join(sorted(named.values()))}"}
+
+
+def not_set_yet(variables: dict[str, str], environment: Environment) -> dict[str, str]:
+    """By the user, or in one of NCCL's files, which a variable would overrule."""
+    files = (environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf")
+    in_files = {line.partition("=")[0] for file in files for line in (read(Path(file)) or "").splitlines()}
+    return {name: value for name, value in variables.items() if name not in environment and name not in in_files}
 
 
 def pin(placement: Placement, machine: Machine) -> Finding | None:

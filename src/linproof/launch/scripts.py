@@ -57,7 +57,7 @@ class _Job(NamedTuple):
     def on_host(self) -> str:
         """This very installation, so that the script needs no environment to be activated."""
         path = self.request.dat_path and os.path.abspath(self.request.dat_path)
-        return shlex.join([sys.executable, "-m", "linproof", *self.arguments(path, launched=True)])
+        return shlex.join([sys.executable, "-P", "-m", "linproof", *self.arguments(path, launched=True)])
 
     def in_container(self, *, launched: bool) -> str:
         path = self.request.dat_path and f"./{os.path.basename(self.request.dat_path)}"

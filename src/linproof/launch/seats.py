@@ -69,6 +69,14 @@ def own_seat(environment: Environment, node: int = 0, machine: Machine | None = 
     return replace(seat, node=node, software=gpu_software() if seat.machine.gpus else None)
 
 
+def copies_of(seat: Seat, count: int) -> list[Seat]:
+    """So many like nodes. One node does not show how many others its NVLink fabric reaches."""
+    if count == 1:
+        return [seat]
+    gpus = tuple(replace(gpu, nvlink_fabric=None) for gpu in seat.gpus)
+    return [replace(seat, host=f"node{node + 1}", node=node, gpus=gpus) for node in range(count)]
+
+
 def saved_seat(machine: Machine) -> Seat:
     """What was running when the machine was saved will not be running then. A lost GPU will not be back."""
     working = (gpu for gpu in machine.gpus if not gpu.error)

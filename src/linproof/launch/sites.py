@@ -8,21 +8,24 @@ from linproof.formats.hostfile import read_hostfile
 from linproof.launch import launchers
 from linproof.launch.launchers import Environment
 from linproof.launch.mpi_library import embedded_program
+from linproof.launch.slurm_grant import gpus_for_steps
 from linproof.records.finding import Finding
 from linproof.records.notation import run_command
 from linproof.records.request import Request
 
 # What an outer launcher left behind would mislead, or abort, the embedded MPI.
 _INHERITED = ("PMI_", "PMIX_", "FLUX_TASK_", "FLUX_PMI", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
-# srun takes these as its own options, and they describe the tasks that the job asked for, not ours.
-_JOB_SHAPE = (
-    "SLURM_NTASKS",
-    "SLURM_NPROCS",
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
-    "SLURM_DISTRIBUTION",
+# srun takes variables that begin so as its own options. They describe the job's or the user's tasks, not ours.
+_NOT_FOR_OUR_STEPS = tuple(
+    f"{program}_{option}"
+    for program in ("SLURM", "SRUN")
+    for options in (
+        "NTASKS NPROCS CPUS_PER_TASK DISTRIBUTION HOSTFILE EXACT EXCLUSIVE",
+        "GPUS_PER_TASK GPUS_PER_SOCKET GPU_BIND TRES_PER_TASK TRES_BIND",
+        "STDINMODE STDOUTMODE STDERRMODE INPUT OUTPUT ERROR LABELIO",
+    )
+    for option in options.split()
 )
-_JOB_GPU_SHAPE = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
 
 
 class Site(NamedTuple):
@@ -32,6 +35,8 @@ class Site(NamedTuple):
     slurm_nodes: int = 0
     # Those nodes by name, for a step that runs beside others of the job.
     slurm_names: tuple[str, ...] = ()
+    # The GPUs that a step asks for on all of them together. With 0 it inherits the job's request.
+    slurm_gpus: int = 0
 
     @property
     def is_here(self) -> bool:
@@ -54,7 +59,9 @@ def find_site(request: Request, environment: Environment) -> Site:
     if request.here or not nodes or "SLURM_JOB_ID" not in environment or launchers.in_slurm_step(environment):
         return Site()
     # salloc leaves its shell on the login node.
-    return Site() if nodes == 1 and "SLURMD_NODENAME" in environment else Site(slurm_nodes=nodes)
+    if nodes == 1 and "SLURMD_NODENAME" in environment:
+        return Site()
+    return Site(slurm_nodes=nodes, slurm_gpus=sum(gpus_for_steps(environment).values()))
 
 
 def site_finding(request: Request, environment: Environment) -> Finding | None:
@@ -83,25 +90,19 @@ def start_command(
     clean = {name: value for name, value in environment.items() if not name.startswith(_INHERITED)}
     per_node = -(-ranks // nodes)
     if site.slurm_nodes:
+        total = site.slurm_gpus * nodes // site.slurm_nodes
+        gpus = [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else [f"--gpus={total}"] if total else []
         arguments = [
-            *(
-                "srun",
-                "--quiet",
-                "--mpi=pmi2",
-                "--kill-on-bad-exit=1",
-                "--export=ALL",
-                "--distribution=block",
-            ),
+            *("srun", "--quiet", "--mpi=pmi2", "--kill-on-bad-exit=1", "--export=ALL", "--distribution=block"),
             *(f"--nodes={nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),
             # However few CPUs the job has, and all of them, for linproof to share out.
             *("--overcommit", "--whole", "--cpu-bind=none"),
             *(["--overlap", f"--nodelist={','.join(site.slurm_names)}"] if site.slurm_names else []),
-            *([f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else _all_gpus_of_job(environment)),
         ]
-        if gpus_per_node:
+        if gpus:
             clean.pop("SLURM_GPUS", None)
-        shape = _JOB_SHAPE + _JOB_GPU_SHAPE
-        return Command([*arguments, *program], {k: v for k, v in clean.items() if not k.startswith(shape)})
+        clean = {name: value for name, value in clean.items() if not name.startswith(_NOT_FOR_OUR_STEPS)}
+        return Command([*arguments, *gpus, *program], clean)
     if site.hosts:
         hosts = ",".join(f"{host}:{per_node}" for host in site.hosts[:nodes])
         # Or Hydra would start its proxies through srun, and the ranks would take this node's name.
@@ -113,10 +114,3 @@ def start_command(
     clean |= {"UCX_TLS": "self,sm", "MPIR_CVAR_CH4_NETMOD": "ucx"}
     clean.pop("UCX_NET_DEVICES", None)
     return Command([embedded_program("mpiexec.gforker"), "-n", str(ranks), *program], clean)
-
-
-def _all_gpus_of_job(environment: Environment) -> list[str]:
-    """A job that asked for GPUs by the task would give a step as many for each of the step's tasks."""
-    per_task = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    tasks = launchers.slurm_counts(environment.get("SLURM_TASKS_PER_NODE", ""))
-    return [f"--gpus-per-node={int(per_task) * min(tasks)}"] if per_task.isdigit() and tasks else []

@@ -1,4 +1,4 @@
-"""What Slurm gave this job: nodes, time, and GPUs where no variable says which and no cgroup hides the others."""
+"""What Slurm gave this job: nodes, time, steps and GPUs, where its variables do not say."""
 
 import re
 import subprocess
@@ -13,32 +13,63 @@ _NONE = "NoDevFiles"
 
 def _scontrol(*arguments: str) -> str:
     try:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=5, check=False).stdout
+        return subprocess.run(["scontrol", *arguments], capture_output=True, errors="replace", timeout=5).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
 
+def _own_job(environment: Environment) -> str:
+    """Under its number, Slurm may show the rest of an array or of a heterogeneous job too."""
+    job = environment.get("SLURM_JOB_ID")
+    shown = _scontrol("--details", "show", "job", job) if job else ""
+    return next((each for each in re.split(r"(?m)^JobId=", shown) if each.startswith(f"{job} ")), "")
+
+
 def slurm_hostnames(node_list: str) -> list[str]:
     """`n[1-3]` written out; nothing if Slurm does not answer."""
-    return _scontrol("show", "hostnames", node_list).split()
+    return _scontrol("show", "hostnames", node_list).split() if set(node_list) & set("[,") else node_list.split()
 
 
 def slurm_seconds_left(environment: Environment) -> float | None:
     """Until the job's time limit, if it has one. Slurm is asked first, since a limit can be changed."""
-    job = environment.get("SLURM_JOB_ID")
-    shown = _scontrol("show", "job", job) if job else ""
-    times = re.findall(r"\b(?:RunTime|TimeLimit)=(?:([0-9]+)-)?([0-9]+):([0-9]+):([0-9]+)", shown)
-    if len(times) >= 2:
-        run, limit = (((int(d or 0) * 24 + int(h)) * 60 + int(m)) * 60 + int(s) for d, h, m, s in times[:2])
+    times = re.findall(r"\b(?:RunTime|TimeLimit)=(?:([0-9]+)-)?([0-9]+):([0-9]+):([0-9]+)", _own_job(environment))
+    if len(times) == 2:
+        run, limit = (((int(d or 0) * 24 + int(h)) * 60 + int(m)) * 60 + int(s) for d, h, m, s in times)
         return limit - run
     end = number(environment, "SLURM_JOB_END_TIME")
     return end - time.time() if end else None
 
 
+def slurm_step_limit() -> int | None:
+    """How often a job may call srun."""
+    found = re.search(r"(?m)^MaxStepCount *= *([0-9]+)", _scontrol("show", "config"))
+    return int(found[1]) if found else None
+
+
+def _gpus_by_node(job: str) -> dict[str, tuple[int, ...]]:
+    """A node has a list of numbers for each type of GPU."""
+    gpus: dict[str, tuple[int, ...]] = {}
+    for nodes, resources in re.findall(r"(?m)^ *Nodes=(\S+) .*\bGRES=(\S+)", job):
+        if lists := re.findall(r"(?:^|,)gpu\b[^,(]*\(IDX:([0-9,-]+)\)", resources):
+            gpus |= dict.fromkeys(slurm_hostnames(nodes), parse_cpus(",".join(lists)))
+    return gpus
+
+
+def gpus_for_steps(environment: Environment) -> dict[str, int]:
+    """How many a step must ask for, by node, to have all of the job's.
+
+    It inherits the job's request, which does that only if it was by the node. One by the task or for the whole job
+    does not fit another shape, and what came unasked with --exclusive is not inherited at all.
+    """
+    job = _own_job(environment)
+    requests = re.findall(r"\bTresPer(Node|Job|Socket|Task)=\S*gpu", job)
+    return {} if requests == ["Node"] else {node: len(gpus) for node, gpus in _gpus_by_node(job).items()}
+
+
 def granted_gpus(environment: Environment, on_node: int) -> str | None:
-    """As a value for CUDA_VISIBLE_DEVICES. None where all `on_node` GPUs may be used."""
-    node, job = environment.get("SLURMD_NODENAME"), environment.get("SLURM_JOB_ID")
-    if node is None or job is None:
+    """As a value for CUDA_VISIBLE_DEVICES, where no cgroup hides the others. None where all `on_node` may be used."""
+    node = environment.get("SLURMD_NODENAME")
+    if node is None or "SLURM_JOB_ID" not in environment:
         return None
     if gpu_grant(environment) is None:
         # Some sites give whole nodes, and do not have Slurm count their GPUs.
@@ -47,8 +78,5 @@ def granted_gpus(environment: Environment, on_node: int) -> str | None:
         return None
     if listed := environment.get("SLURM_STEP_GPUS"):
         return listed
-    shares = re.findall(r"\bNodes=(\S+) .*gpu\S*\(IDX:([0-9,-]+)\)", _scontrol("--details", "show", "job", job))
-    for nodes, indices in shares:
-        if len(shares) == 1 or node in slurm_hostnames(nodes):
-            return ",".join(map(str, parse_cpus(indices)))
-    return environment.get("SLURM_JOB_GPUS", _NONE)
+    gpus = _gpus_by_node(_own_job(environment)).get(node)
+    return ",".join(map(str, gpus)) if gpus else environment.get("SLURM_JOB_GPUS", _NONE)

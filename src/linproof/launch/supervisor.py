@@ -18,7 +18,7 @@ from linproof.records.notation import format_seconds
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3
 # Beyond the timeout: time for ranks to start, and for their own watchdogs, which know more, to speak first.
-_LAST_RESORT_SECONDS = 20
+LAST_RESORT_SECONDS = 20
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -33,7 +33,7 @@ def supervise(command: Command, on_line: Callable[[str], None], timeout: float) 
     """
     with stderr_for_launcher() as stderr, _start(command, stderr) as process:
         try:
-            for line in _lines(process, timeout + _LAST_RESORT_SECONDS):
+            for line in _lines(process, timeout + LAST_RESORT_SECONDS):
                 on_line(line)
             return process.wait()
         finally:

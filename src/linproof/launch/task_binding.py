@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from linproof.launch import binding
 from linproof.launch.ancestry import Daemon, launcher_daemon
 from linproof.launch.launchers import Environment, detect_launcher, number
-from linproof.launch.pinning import nic_variables, thread_variables
+from linproof.launch.pinning import nic_variables, not_set_yet, thread_variables
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.finding import Finding
 from linproof.records.machine import Gpu
@@ -87,10 +87,8 @@ def bind_task(seat: Seat, options: TaskOptions, environment: Environment) -> Tas
         findings += binding.binding_warnings([seat] * tasks, gpus, node)
 
     # What the user has set stays, but a GPU list can only narrow.
-    defaults = thread_variables(placement) | nic_variables(placement.nic, seat.machine)
-    variables = {name: value for name, value in defaults.items() if name not in environment}
-    if options.affinity.nics:
-        variables |= nic_variables(placement.nic, seat.machine)
+    nics = nic_variables(placement.nic, options.affinity.nics or binding.main_fabric(seat.machine), seat.machine)
+    variables = not_set_yet(thread_variables(placement) | nics, environment) | (nics if options.affinity.nics else {})
     if gpu and options.show_all_gpus:
         variables["CUDA_VISIBLE_DEVICES"] = _in_rank_order(seat, gpus, sees_a_part)
     elif gpu:

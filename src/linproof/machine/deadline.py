@@ -19,11 +19,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from linproof.machine.processes import Status, status_of
+
 T = TypeVar("T")
 Send: TypeAlias = Callable[[object], None]
 WHOLE_DRIVER = -1
 MOST_SECONDS = 9999
-_NAME = re.compile(r"\(lp:([0-9]+):(-?[0-9]+)\) (.*)")
+_NAME = re.compile("lp:([0-9]+):(-?[0-9]+)")
 # The time that a killed process may take to go.
 _DYING_SECONDS = 2
 
@@ -58,37 +60,28 @@ def name_thread(seconds: float, gpu: int = WHOLE_DRIVER) -> None:
         Path("/proc/thread-self/comm").write_text(f"lp:{min(math.ceil(seconds), MOST_SECONDS)}:{gpu}")
 
 
-def _age(fields: list[str]) -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+def _age(status: Status) -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - status.started
 
 
 def renew(seconds: float, gpu: int) -> None:
     """For the main thread of a child whose messages renew its deadline, before each step."""
     signal.alarm(math.ceil(seconds) + 1)
-    if own := _status("/proc/self"):
-        name_thread(_age(own[2]) + seconds, gpu)
-
-
-def _status(task: str) -> tuple[int, int, list[str]] | None:
-    """A probe's deadline, its GPU, and the fields after its name."""
-    try:
-        with open(f"{task}/stat", errors="replace") as file:
-            match = _NAME.search(file.read())
-        # Any user can give a process such a name.
-        trusted = match and os.stat(task).st_uid in (0, os.geteuid())
-    except OSError:
-        return None
-    return (int(match[1]), int(match[2]), match[3].split()) if match and trusted else None
+    if own := status_of("self"):
+        name_thread(_age(own) + seconds, gpu)
 
 
 def _overdue(process: str) -> Iterator[int]:
-    leader = _status(process)
-    if leader is None or _age(leader[2]) <= leader[0] + _DYING_SECONDS:
+    leader = status_of(process)
+    if not (leader and (named := _NAME.fullmatch(leader.name))) or _age(leader) <= int(named[1]) + _DYING_SECONDS:
         return
-    for task in Path(process).glob("task/*"):
+    # Any user can give a process such a name.
+    if os.stat(f"/proc/{process}").st_uid not in (0, os.geteuid()):
+        return
+    for thread in (status_of(f"{process}/task/{task}") for task in os.listdir(f"/proc/{process}/task")):
         # Neither one that has ended nor one that was suspended is stuck.
-        if (thread := _status(str(task))) and thread[2][0] not in "ZXTt":
-            yield thread[1]
+        if thread and thread.state not in "ZXTt" and (named := _NAME.fullmatch(thread.name)):
+            yield int(named[2])
 
 
 def still_stuck() -> dict[int, int]:
@@ -96,7 +89,7 @@ def still_stuck() -> dict[int, int]:
     stuck: dict[int, int] = {}
     for process in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            stuck |= dict.fromkeys(_overdue(f"/proc/{process}"), int(process))
+            stuck |= dict.fromkeys(_overdue(process), int(process))
     return stuck
 
 

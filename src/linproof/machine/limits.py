@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from linproof.machine.sysfs import read, read_number
-from linproof.records.notation import parse_cpus
 
 # cgroup v1 writes "no limit" as a huge number.
 _UNLIMITED = 1 << 60
@@ -69,18 +68,3 @@ def memlock_bytes(root: Path) -> int | None:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     exempt = int(_field(root / "proc/self/status", "CapEff") or "0", 16) >> _CAP_IPC_LOCK & 1
     return None if exempt or limit == resource.RLIM_INFINITY else limit
-
-
-def allowed_cpus(root: Path, pid: int) -> tuple[int, ...]:
-    listed = re.search(r"^Cpus_allowed_list:\s+(\S+)", read(root / f"proc/{pid}/status") or "", re.MULTILINE)
-    return parse_cpus(listed[1]) if listed else ()
-
-
-def ancestors(root: Path) -> set[int]:
-    """This process and those that started it."""
-    found: set[int] = set()
-    process = _field(root / "proc/self/status", "Pid")
-    while process and int(process) not in {0, *found}:
-        found.add(int(process))
-        process = _field(root / "proc" / process / "status", "PPid")
-    return found

@@ -2,12 +2,11 @@
 
 import os
 import socket
-from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from linproof.machine import cuda_order, limits, nvml, sysfs
+from linproof.machine import cuda_order, limits, nvml, processes, sysfs
 from linproof.machine.topology import PciPlace, distance
 from linproof.records.machine import Core, Gpu, Machine
 
@@ -60,8 +59,8 @@ def with_cuda_order(machine: Machine, seconds: float | None = None) -> Machine:
 
 def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     if gpu.processes:
-        ours = limits.ancestors(root)
-        strangers = (pid for pid in without_mps_server(root, gpu.processes) if pid not in ours)
+        ours = processes.ancestors()
+        strangers = (pid for pid in processes.without_mps_server(root, gpu.processes) if pid not in ours)
         gpu = replace(gpu, processes=tuple(strangers))
     if gpu.pci_address is None:
         return gpu
@@ -69,7 +68,3 @@ def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     place = sysfs.pci_place(device)
     distances = {nic.name: distance(place, PciPlace(nic.bridges, nic.numa)) for nic in host.nics}
     return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)
-
-
-def without_mps_server(root: Path, pids: Iterable[int]) -> list[int]:
-    return [pid for pid in pids if not (sysfs.read(root / f"proc/{pid}/comm") or "").startswith("nvidia-cuda-mps")]

@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import msgspec
@@ -33,7 +35,10 @@ def mpi_on_path() -> MpiBuild | None:
     if cray := os.environ.get("CRAY_MPICH_VERSION"):
         has_layer = any(name.startswith("PE_MPICH_GTL_LIBS_nvidia") for name in os.environ)
         return MpiBuild("srun", f"Cray MPICH {cray}", has_layer or None, "MPICH_GPU_SUPPORT_ENABLED=1")
-    if not (launcher := shutil.which("mpirun") or shutil.which("mpiexec")):
+    # The embedded MPI is on PATH while linproof's environment is active, and would hide the site's.
+    own = os.path.realpath(sysconfig.get_path("scripts")) if sys.prefix != sys.base_prefix else None
+    path = os.pathsep.join(folder for folder in os.get_exec_path() if os.path.realpath(folder) != own)
+    if not (launcher := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)):
         return None
     # The tools of the same installation, and not those of another that is on PATH.
     folder, version = Path(launcher).resolve().parent, _output(launcher, "--version")

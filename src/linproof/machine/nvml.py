@@ -4,11 +4,12 @@ import ctypes
 from functools import cache
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
+from uuid import UUID
 
 import pynvml
 from msgspec.structs import replace
 
-from linproof.machine.topology import link_domains, pci_address
+from linproof.machine.topology import fabric_name, link_domains, pci_address
 from linproof.records.machine import Gpu, MigDevice
 
 NO_PERMISSION = pynvml.NVML_ERROR_NO_PERMISSION
@@ -169,6 +170,12 @@ def _memory(device: Device) -> tuple[int | None, int | None]:
     return (memory.total, memory.free) if memory else (None, None)
 
 
+def _nvlink_fabric(device: Device) -> str | None:
+    fabric = device.fabric()
+    has_joined = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
+    return fabric_name(str(UUID(bytes=bytes(fabric.clusterUuid))), fabric.cliqueId) if has_joined else None
+
+
 def identify(index: int, device: Device) -> Gpu:
     total, free = _memory(device)
     pci = device.get("PciInfo")
@@ -187,6 +194,7 @@ def identify(index: int, device: Device) -> Gpu:
         compute_mode=_COMPUTE_MODES.get(device.get("ComputeMode")),
         processes=device.processes(),
         mig_devices=_mig_devices(device),
+        nvlink_fabric=_nvlink_fabric(device),
     )
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.machine import deadline, kernel_log, limits, live, nvml
+from linproof.machine import deadline, kernel_log, live, nvml
 from linproof.machine.deadline import WHOLE_DRIVER, Send
 from linproof.machine.nvml_readings import read_readings
+from linproof.machine.processes import allowed_cpus
 from linproof.machine.system import read_system
 from linproof.machine.topology import PciPlace, distance, link_domains
 from linproof.records.kernel_log import KernelLog
@@ -118,7 +119,7 @@ def _with_host_readings(root: Path, machine: Machine, gpu: Gpu) -> Gpu:
     readings = _with_pci_errors(gpu.readings, machine.pci_path(gpu))
     # In a container the driver's process numbers are not ours.
     if gpu.cpus and gpu.processes is not None and not machine.in_container:
-        remote = (pid for pid in gpu.processes if set(limits.allowed_cpus(root, pid) or gpu.cpus).isdisjoint(gpu.cpus))
+        remote = (pid for pid in gpu.processes if set(allowed_cpus(root, pid) or gpu.cpus).isdisjoint(gpu.cpus))
         readings = replace(readings, remote_processes=tuple(remote))
     return replace(gpu, readings=readings)
 

@@ -9,7 +9,9 @@ def _devices(board: Gpu) -> list[Gpu]:
     """A board in MIG mode computes only through its MIG devices."""
     if board.mig_devices is None:
         return [board]
-    slices = replace(board, mig_devices=None, is_mig_device=True, processes=None, nvlink_domain=None)
+    slices = replace(
+        board, mig_devices=None, is_mig_device=True, processes=None, nvlink_domain=None, nvlink_fabric=None
+    )
     return [
         replace(
             slices,
@@ -19,6 +21,11 @@ def _devices(board: Gpu) -> list[Gpu]:
         )
         for number, device in enumerate(board.mig_devices)
     ]
+
+
+def board_of(machine: Machine, gpu: Gpu) -> Gpu:
+    """Itself, unless it is a MIG device."""
+    return next((board for board in machine.gpus if gpu.is_mig_device and board.index == gpu.index), gpu)
 
 
 def _named(machine: Machine, word: str) -> list[Gpu]:

@@ -15,7 +15,7 @@ from linproof.fleet.records import LOAD_TITLES, Ending, Entry, Load
 from linproof.fleet.store import Sitting
 from linproof.fleet.verdicts.judge import suspects_of
 from linproof.fleet.verdicts.peers import LEAST_RUNS
-from linproof.launch.slurm_grant import slurm_seconds_left
+from linproof.launch.slurm_grant import slurm_seconds_left, slurm_step_limit
 from linproof.records.errors import LinproofError
 
 # In their order, with their weights in a round.
@@ -26,7 +26,8 @@ _PASSES_OVER_SUSPECTS = 2
 _POINTS, _LEAST_SECONDS_A_POINT = 240, 2
 # Left before the job's time limit, to halt the loads and check health: a tenth of the time, within these bounds.
 _MARGIN_SECONDS = (15, 180)
-TIME_LIMIT = "the job's time limit"
+# The rest are left for what the job ran before.
+_OF_STEP_LIMIT = 0.95
 
 
 class Standing(NamedTuple):
@@ -37,14 +38,20 @@ class Standing(NamedTuple):
     nodes_alive: int
 
 
-class _OutOfTime(Exception):
-    pass
+class _AtLimit(Exception):
+    """Its text names the limit."""
 
 
 def _deadline(nodes: Nodes) -> float:
     if (left := slurm_seconds_left(nodes.environment)) is None:
         return math.inf
     return time.monotonic() + left - min(max(left / 10, _MARGIN_SECONDS[0]), _MARGIN_SECONDS[1])
+
+
+def _most_steps(nodes: Nodes) -> float:
+    """Past Slurm's limit every pair would fail. One wave of them takes fewer steps than there are nodes."""
+    limit = slurm_step_limit() if nodes.site.slurm_nodes else None
+    return _OF_STEP_LIMIT * limit - len(nodes.hosts) if limit else math.inf
 
 
 class Burn:
@@ -57,18 +64,22 @@ class Burn:
         self._sitting, self._listener, self._duration = sitting, listener, campaign.duration
         self._crew = Crew(nodes, terms, sitting, self._tick)
         self._phases = Phases(self._crew, sitting)
-        self._stage, self._deadline, self._is_loading = "Checking health", _deadline(nodes), False
+        self._round_seconds = min(campaign.duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS)
+        self._stage, self._is_loading = "Checking health", False
+        self._deadline, self._most_steps = _deadline(nodes), _most_steps(nodes)
 
     def _tick(self, entries: Sequence[Entry]) -> None:
         crew = self._crew
         self._listener(Standing(self._stage, crew.spent, sum(each.is_alive for each in crew.members.values())), entries)
         if self._is_loading and time.monotonic() > self._deadline:
-            raise _OutOfTime
+            raise _AtLimit("the job's time limit")
+        if self._is_loading and crew.children.started > self._most_steps:
+            raise _AtLimit("Slurm's limit on the steps of one job (MaxStepCount)")
 
     def run(self, stagger: float) -> None:
-        # Three pipes for each agent, and two for each pair.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        crew = self._crew
+        crew, (files, most) = self._crew, resource.getrlimit(resource.RLIMIT_NOFILE)
+        # Three pipes for each agent, and two for each pair. No more, since srun hands the limit to its tasks.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(files + 4 * len(crew.members), most), most))
         try:
             crew.muster()
             crew.examine()
@@ -97,8 +108,8 @@ class Burn:
             self._rounds(stagger)
             self._top_up()
             self._retry_suspects()
-        except _OutOfTime:
-            return TIME_LIMIT
+        except _AtLimit as limit:
+            return str(limit)
         finally:
             self._is_loading = False
             self._crew.run_clock(False)
@@ -109,14 +120,13 @@ class Burn:
         if self._sitting.log.campaign.command:
             return {"command": self._duration} if self._phases.has_work("command") else {}
         weights = {phase: weight for phase, weight in _PHASES.items() if self._phases.has_work(phase)}
-        seconds = min(self._duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS)
-        return {phase: seconds * weight / sum(weights.values()) for phase, weight in weights.items()}
+        return {phase: self._round_seconds * weight / sum(weights.values()) for phase, weight in weights.items()}
 
     def _rounds(self, stagger: float) -> None:
         """Every load has at least one turn, however short the duration."""
         had = {work.load for work in self._sitting.log.works}
         # So that a later sitting does not begin with the same pairs.
-        number = int(self._crew.spent / min(self._duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS))
+        number = int(self._crew.spent / self._round_seconds)
         while shares := self._shares():
             for phase, seconds in shares.items():
                 left = self._duration - self._crew.spent

@@ -14,6 +14,7 @@ from linproof.fleet.on_node.agent import PROGRAM
 from linproof.fleet.orders import Answer, Done, Examine, Examined, Points, Start, Stored, Task, Terms
 from linproof.fleet.records import Entry, Incident, Load, Point, Trace, Work
 from linproof.fleet.store import Sitting
+from linproof.machine.visibility import board_of
 from linproof.records.machine import Gpu
 from linproof.records.seat import Seat
 
@@ -48,8 +49,7 @@ class Member:
         """One GPU, or else the node."""
         if self.seat and gpu:
             # A board's fault is that of its MIG devices too.
-            boards = {each.index for each in self.seat.machine.gpus if each.key == gpu}
-            fit = (each for each in self.seat.gpus if each.key != gpu and each.index not in boards)
+            fit = (each for each in self.seat.gpus if gpu not in (each.key, board_of(self.seat.machine, each).key))
             self.seat = replace(self.seat, gpus=tuple(fit))
         else:
             self.seat = None

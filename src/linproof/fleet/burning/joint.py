@@ -11,9 +11,10 @@ from linproof.fleet.children import Child
 from linproof.fleet.on_node.link import End, LinkOrder
 from linproof.fleet.orders import Stored, Task
 from linproof.fleet.records import Work
-from linproof.fleet.solving import LAST_RESORT_SECONDS, start_linpack
+from linproof.fleet.solving import start_linpack
 from linproof.launch.binding import main_fabric
 from linproof.launch.pinning import nic_variables
+from linproof.launch.supervisor import LAST_RESORT_SECONDS
 from linproof.records.machine import Distance
 from linproof.records.seat import Seat
 
@@ -63,7 +64,8 @@ def fabric_of(seats: Sequence[Seat]) -> dict[str, float | None]:
 
 
 def _end(seat: Seat, nic: str, over_nccl: bool) -> End:
-    variables = nic_variables(nic or None, seat.machine)
+    # Its one adapter for NCCL too, since no other rank of its node is in its communicator.
+    variables = nic_variables(nic or None, (), seat.machine)
     if not over_nccl:
         return End(None, variables)
     # MPI only brings the ranks together, by whatever route it likes.

@@ -1,11 +1,12 @@
 """The nodes of a burn, and the commands that start something on a few of them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from linproof.launch.launchers import Environment, number, world_to_join
+from linproof.launch.launchers import Environment, world_to_join
 from linproof.launch.seats import host_name
 from linproof.launch.sites import Command, Site, find_site, site_finding, start_command
-from linproof.launch.slurm_grant import slurm_hostnames
+from linproof.launch.slurm_grant import gpus_for_steps, slurm_hostnames
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.finding import Finding
 from linproof.records.request import Request
@@ -15,14 +16,15 @@ class Nodes(NamedTuple):
     site: Site
     hosts: tuple[str, ...]
     environment: Environment
+    # What a step of Slurm must ask for, by host.
+    gpus: Mapping[str, int] = {}
 
     def launch(self, hosts: tuple[str, ...], ranks: int, program: list[str]) -> Command:
         site = Site(hosts=hosts) if self.site.hosts else Site()
         if self.site.slurm_nodes:
-            site = Site(slurm_nodes=len(hosts), slurm_names=hosts)
-        # A step on some of the job's nodes cannot have all of the job's GPUs.
-        of_job = number({"count": self.environment.get("SLURM_GPUS", "").rpartition(":")[2]}, "count") or 0
-        return start_command(site, ranks, len(hosts), program, self.environment, of_job // len(self.hosts))
+            gpus = sum(self.gpus.get(host, 0) for host in hosts)
+            site = Site(slurm_nodes=len(hosts), slurm_names=hosts, slurm_gpus=gpus)
+        return start_command(site, ranks, len(hosts), program, self.environment)
 
 
 def find_nodes(request: Request, environment: Environment) -> tuple[Nodes, Finding | None]:
@@ -43,4 +45,4 @@ def find_nodes(request: Request, environment: Environment) -> tuple[Nodes, Findi
         if len(hosts) != site.slurm_nodes:
             evidence = f"The job has {site.slurm_nodes} nodes, and `scontrol show hostnames` names {len(hosts)}."
             raise LinproofError(Finding("launch-failed", "fail", "the job", evidence, "Put scontrol on PATH."))
-    return Nodes(site, hosts, environment), caution
+    return Nodes(site, hosts, environment, gpus_for_steps(environment) if site.slurm_nodes else {}), caution

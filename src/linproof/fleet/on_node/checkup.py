@@ -12,6 +12,7 @@ from linproof.launch.planner import choose_device
 from linproof.launch.seats import own_seat
 from linproof.machine.live import with_cuda_order
 from linproof.machine.snapshot import Wanted
+from linproof.machine.visibility import board_of
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS
 from linproof.probes import passive
 from linproof.probes.active import in_use
@@ -88,9 +89,8 @@ def examine(terms: Terms, since: Machine | None) -> Examined:
     gpus = seat.gpus if on_gpus else ()
     checkup = Checkup(host, "before", _stored(machine), tuple(map(_slim, gpus)), tuple(blames))
 
-    boards = {gpu.index: gpu.key for gpu in machine.gpus}
     barred = {each.gpu for each in obstacles} | {each.gpu for each in blames if each.gpu and drains(each.finding)}
     if None in barred or machine.stuck:
         return Examined(checkup, None)
-    fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, boards[gpu.index])))
+    fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))
     return Examined(checkup, _with_measured_speed(replace(seat, gpus=fit, launcher=None)))

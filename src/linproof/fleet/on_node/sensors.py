@@ -11,8 +11,8 @@ from linproof.fleet.on_node.checkup import blames_of
 from linproof.fleet.orders import Points, Stored, Watch
 from linproof.fleet.records import Incident, Point
 from linproof.machine import kernel_log, nvml
-from linproof.machine.live import without_mps_server
 from linproof.machine.nvml_readings import read_vital_signs
+from linproof.machine.processes import without_mps_server
 from linproof.machine.system import sysroot
 from linproof.records.kernel_log import KernelLog
 from linproof.records.machine import Gpu, Machine

@@ -1,5 +1,6 @@
 """A report as one HTML page that needs no other file, no network and no script."""
 
+import logging
 import shlex
 
 import jinja2
@@ -11,6 +12,8 @@ from linproof.records.notation import format_seconds
 
 
 def report_page(report: Report, version: str) -> str:
+    # Where the home is read-only it warns of its cache, which only makes it start sooner.
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
     from linproof.fleet.page.charts import charts_of
 
     templates = jinja2.Environment(
