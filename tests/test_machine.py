@@ -346,3 +346,11 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
     assert joined.forecasts[0].efficiency > apart.forecasts[0].efficiency
     assert plan([in_rack("ab"[node // 5], node) for node in range(9)]).dat.grids == ((4, 9),)
     assert plan(copies_of(in_rack("a", 0), 18)).dat.grids == apart.dat.grids
+
+
+def test_a_driver_that_never_answers_stops_a_run_with_the_cause():
+    script = (
+        "import linproof.machine.live as live, linproof.cli.main as main; live._PATIENCE_SECONDS = 0.2; main.linproof()"
+    )
+    done = command(sys.executable, "-c", script, "run", "--here", env=stand_in_gpus({}, STAND_IN_ERROR="hang"))
+    assert (done.returncode, "driver gave no answer" in done.stderr) == (1, True), done.stderr

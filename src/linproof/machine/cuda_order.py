@@ -28,7 +28,7 @@ def visible_uuids() -> list[str]:
     return found
 
 
-def all_uuids(seconds: float | None = None) -> list[str]:
+def all_uuids(seconds: float) -> list[str]:
     """The order to which the numbers in CUDA_VISIBLE_DEVICES refer; empty if CUDA does not start.
 
     It takes a process of its own, since CUDA reads that variable once.

@@ -2,20 +2,48 @@
 
 import os
 import socket
+import threading
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from linproof.machine import cuda_order, limits, nvml, processes, sysfs
 from linproof.machine.topology import PciPlace, distance
+from linproof.records.errors import LinproofError
+from linproof.records.finding import Finding
 from linproof.records.machine import Core, Gpu, Machine
+from linproof.records.notation import format_seconds
 
+# Without persistence mode, the driver takes seconds for each GPU.
+_PATIENCE_SECONDS = 120
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "ENROOT_PID", "KUBERNETES_SERVICE_HOST")
 
 
 def read_machine(root: Path = Path("/")) -> Machine:
-    return with_cuda_order(with_driver(root, read_host(root), nvml.read_driver()))
+    return with_cuda_order(with_driver(root, read_host(root), _driver_in_time()), _PATIENCE_SECONDS)
+
+
+def _driver_in_time() -> nvml.Driver:
+    """By a thread, since a rank should not fork once MPI has started. This one then stays open to signals."""
+    answers: list[nvml.Driver | Exception] = []
+
+    def ask() -> None:
+        try:
+            answers.append(nvml.read_driver())
+        except Exception as error:
+            answers.append(error)
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_PATIENCE_SECONDS)
+    if not answers:
+        evidence = f"NVIDIA's driver gave no answer within {format_seconds(_PATIENCE_SECONDS)}."
+        fix = "`linproof check` names the GPU. Drain and reboot the node."
+        raise LinproofError(Finding("driver-stuck", "fail", socket.gethostname(), evidence, fix))
+    if isinstance(answers[0], Exception):
+        raise answers[0]
+    return answers[0]
 
 
 def read_host(root: Path) -> Machine:
@@ -49,7 +77,7 @@ def with_driver(root: Path, host: Machine, driver: nvml.Driver) -> Machine:
     )
 
 
-def with_cuda_order(machine: Machine, seconds: float | None = None) -> Machine:
+def with_cuda_order(machine: Machine, seconds: float) -> Machine:
     """Among like GPUs CUDA follows the bus, as NVML does. Among unlike ones it puts the fastest first."""
     if len({gpu.name for gpu in machine.gpus}) < 2:
         return machine
