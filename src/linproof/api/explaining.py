@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from linproof.formats.log_text import Block
 from linproof.launch.overhearing import Transcript, overhearing
 from linproof.records.errors import LinproofError, UsageError
-from linproof.records.events import Event, Listener, Noted, Stopped
+from linproof.records.events import Event, Listener, Stopped
 from linproof.records.finding import Finding
 
 # Endings that do not name their own cause.
@@ -43,8 +43,7 @@ def explaining_failure(listener: Listener) -> Iterator[Listener]:
 
     def explain(event: Event) -> None:
         if isinstance(event, Stopped):
-            for cause in news(event.finding):
-                listener(Noted(cause))
+            event = Stopped(event.finding, (*news(event.finding), *event.causes))
         listener(event)
 
     with overhearing() as transcript:

@@ -26,8 +26,8 @@ class Outcome:
                 self.skipped += 1
             case Noted(finding):
                 self.findings.append(finding)
-            case Stopped(finding):
-                self.findings.append(finding)
+            case Stopped():
+                self.findings += event.findings
                 self.stopped = True
             case Ended():
                 self.ended = True

@@ -17,6 +17,7 @@ from linproof.records.events import Event, Stopped
 def main() -> int:
     die_with_parent(signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     order, launcher = read_order(sys.argv[1]), detect_launcher(os.environ)
     rank = launcher.rank if launcher else 0
 

@@ -1,5 +1,6 @@
 """The commands as typer knows them."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from linproof import __version__
 from linproof.cli import bind
+from linproof.cli.streams import put
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = (
@@ -33,7 +35,7 @@ def _application() -> typer.Typer:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"linproof {__version__}")
+        put(sys.stdout, f"linproof {__version__}\n")
         raise typer.Exit
 
 

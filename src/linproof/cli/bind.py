@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 
-from linproof.cli.outputs import put, say
+from linproof.cli.streams import put, say
 from linproof.cli.text import printable
 from linproof.launch.launchers import detect_launcher
 from linproof.launch.linkage import check_linkage

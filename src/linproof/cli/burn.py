@@ -7,8 +7,9 @@ from typing import Annotated, get_args
 import typer
 
 from linproof.cli import node_options, options
-from linproof.cli.outputs import say
+from linproof.cli.outputs import Outputs
 from linproof.cli.signals import Interrupted, raise_on_signal
+from linproof.cli.streams import say
 from linproof.launch.options import choice, seconds_of
 from linproof.records.errors import bad_usage
 from linproof.records.finding import Finding
@@ -53,7 +54,8 @@ def burn(
     """Burn in this node, this Slurm allocation or a file's hosts, and name what is faulty."""
     from linproof.api import burning
     from linproof.cli.burn_display import BurnDisplay
-    from linproof.cli.report import ReportOutput
+    from linproof.cli.report import give_report
+    from linproof.fleet.store import campaign_file
 
     node_options.refuse_together({"--hostfile": hostfile, "--here": here})
     if command and not hostfile and not shutil.which(command[0]):
@@ -70,7 +72,8 @@ def burn(
         policy=policy,
         command=tuple(command or ()),
     )
-    output, display = ReportOutput(json, html, policy, hostfile, to_come=out), BurnDisplay()
+    outputs = Outputs(policy, hostfile, campaign_file(out), to_come=out, json=json, html=html)
+    display = BurnDisplay()
     raise_on_signal()
     try:
         report = burning.burn(request, say, display)
@@ -80,5 +83,5 @@ def burn(
         raise
     finally:
         display.clear()
-    output.give(report)
+    give_report(outputs, report)
     raise typer.Exit(int(report.verdict != "passed"))

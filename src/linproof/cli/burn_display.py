@@ -1,11 +1,10 @@
 """A burn as it goes, on stderr: how far it is, and each fault at once."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from linproof.cli.outputs import put, say
 from linproof.cli.progress import ProgressDisplay
+from linproof.cli.streams import say, tell
 from linproof.cli.text import printable
 from linproof.fleet.burning.campaign import Standing
 from linproof.fleet.log import format_load_rate, name_hosts
@@ -27,7 +26,7 @@ class BurnDisplay(ProgressDisplay):
     def __call__(self, campaign: Campaign, standing: Standing, entries: Sequence[Entry]) -> None:
         if self._stage is None:
             hosts = f"{count_of(len(campaign.hosts), 'node')} ({printable(name_hosts(campaign.hosts))})"
-            put(sys.stderr, f"A burn of {format_seconds(campaign.duration)} on {hosts}.\n")
+            tell(f"A burn of {format_seconds(campaign.duration)} on {hosts}.\n")
         is_news, self._stage = standing.stage != self._stage, standing.stage
         self._rate = "" if is_news else self._rate
         for entry in entries:

@@ -1,22 +1,20 @@
 """`linproof check`."""
 
 import os
-import sys
 from typing import Annotated, get_args
 
 import typer
 
-from linproof import __version__
 from linproof.api import checking
 from linproof.api.draining import drain as drain_node
 from linproof.api.draining import drain_reason
 from linproof.api.site_policy import site_policy
 from linproof.cli import health_text, node_options, options, unattended
-from linproof.cli.outputs import JsonOutput, put, say
+from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.streams import say
 from linproof.launch.options import choice
 from linproof.machine import naming
 from linproof.records.errors import LinproofError
-from linproof.records.files import document
 from linproof.records.finding import failures
 from linproof.records.health import Health, Level
 
@@ -50,7 +48,7 @@ def check(
     node_options.refuse_together(
         {"--load-sensor": load_sensor, "--acknowledge, --drain or --json": acknowledge or drain or json}
     )
-    json_output = None if json is None else JsonOutput(json, machine, kernel_log, policy)
+    outputs = Outputs(machine, kernel_log, policy, json=json)
     names = naming.split_names(gpus) if gpus is not None else naming.names_of_job(os.environ) if prolog else None
     request = checking.CheckRequest(
         level=choice("--level", level, get_args(Level)),
@@ -75,21 +73,24 @@ def check(
         say(*health.findings)
         status, text = int(reason is not None), f"{reason}\n" if reason else ""
     else:
-        text = "" if json == "-" else health_text.report(health, verbose=verbose)
+        text = health_text.report(health, verbose=verbose)
     if drain and reason:
         try:
             say(drain_node(reason))
         except LinproofError as error:
             say(*error.findings)
-    put(sys.stdout, text)
-    if json_output:
-        json_output.save(_document(health))
+    try:
+        outputs.give(text, json=lambda: _document(health))
+    except LinproofError as error:
+        # Their status tells of the GPUs alone: a full disk must neither hide a fault nor pass for one.
+        if not (nagios or prolog):
+            raise
+        say(*error.findings)
     raise typer.Exit(status)
 
 
 def _document(health: Health) -> str:
-    return document(
-        version=__version__,
+    return json_text(
         level=health.level,
         findings=health.findings,
         skipped=health_text.skipped_entries(health.verdicts),

@@ -1,18 +1,17 @@
 """`linproof config`."""
 
 import os
-import sys
 from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 from msgspec.structs import asdict
 
-from linproof import __version__
 from linproof.api import checking
 from linproof.api.site_policy import site_policy
 from linproof.cli import health_text, node_options, options
-from linproof.cli.outputs import JsonOutput, put, say
+from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.streams import say
 from linproof.cli.text import finding_text, printable
 from linproof.launch.options import choice
 from linproof.machine import naming
@@ -22,7 +21,6 @@ from linproof.nodeconfig.comparing import Comparison, compare
 from linproof.nodeconfig.gpu_settings import out_of_range
 from linproof.policy.site import Policy
 from linproof.records.errors import LinproofError
-from linproof.records.files import document
 from linproof.records.finding import Finding, failures
 from linproof.rules.health.settings import CONFIG
 
@@ -48,7 +46,7 @@ def config(
     node_options.refuse_together({"--emit": emit, "--json or --gpus": json or gpus})
     choice("--emit", emit, emitting.KINDS)
     applying.point_file(name)
-    json_output = None if json is None else JsonOutput(json, machine, policy)
+    outputs = Outputs(machine, policy, json=json)
     request = checking.CheckRequest(
         # A policy that has since been spoilt must not keep the old values from coming back.
         site=Policy() if restore else site_policy(policy),
@@ -57,7 +55,7 @@ def config(
         timeout=node_options.duration("--timeout", timeout),
     )
     if emit:
-        return put(sys.stdout.buffer, os.fsencode(_emitted(emit, request, policy)))
+        return outputs.give(os.fsencode(_emitted(emit, request, policy)))
 
     node = checking.view_of(request)
     chosen = checking.chosen_gpus(node, request)
@@ -81,19 +79,12 @@ def config(
     done = {(change.setting, change.gpu) for change in made if change.needs}
     left = [change for change in comparison.changes if (change.setting, change.gpu) not in done]
 
-    if json != "-":
-        last = _last_word(made, left, comparison, restore=restore, failed=bool(failures(findings)))
-        put(sys.stdout, _text(made, findings, left) + last)
-    if json_output:
-        json_output.save(
-            document(
-                version=__version__,
-                findings=findings,
-                changes=_entries(left),
-                made=_entries(made),
-                skipped=health_text.skipped_entries(comparison.verdicts),
-            )
-        )
+    last = _last_word(made, left, comparison, restore=restore, failed=bool(failures(findings)))
+    skipped = health_text.skipped_entries(comparison.verdicts)
+    outputs.give(
+        _text(made, findings, left) + last,
+        json=lambda: json_text(findings=findings, changes=_entries(left), made=_entries(made), skipped=skipped),
+    )
     raise typer.Exit(int(bool(failures(findings))))
 
 

@@ -1,22 +1,19 @@
 """`linproof doctor`."""
 
-import sys
 from typing import Annotated
 
 import typer
 from msgspec.structs import asdict
 
-from linproof import __version__
 from linproof.cli import options
 from linproof.cli.inputs import files_or_stdin
-from linproof.cli.outputs import JsonOutput, put
+from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.text import printable
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.examination import Examination, examine
 from linproof.doctor.papers import Papers
 from linproof.doctor.signs import Quote
 from linproof.formats.log_text import read_blocks, shown_name
-from linproof.records.files import document
 
 _HEADINGS = {"fail": "Cause", "warn": "Advice", "info": "Can be ignored"}
 
@@ -31,22 +28,23 @@ Files = Annotated[
 def doctor(files: Files = None, *, json: options.Json = None) -> None:
     """Explain a failed or slow HPL or multi-GPU job from its log, job script and HPL.dat. Nothing in them is run."""
     paths = files_or_stdin(files, "doctor")
-    output = None if json is None else JsonOutput(json, *paths)
+    outputs = Outputs(*paths, json=json)
     papers = Papers()
     for path in paths:
         papers.add(shown_name(path), read_blocks(path))
     examination = examine(papers)
-
-    if output:
-        findings = [
-            asdict(each.finding) | {"proved": not each.is_guess, "lines": [quote._asdict() for quote in each.quotes]}
-            for each in examination.diagnoses
-        ]
-        read = [{"file": name, "holds": kinds} for name, kinds in papers.kinds.items()]
-        output.save(document(version=__version__, findings=findings, files=read, collect=examination.next_steps))
-    if json != "-":
-        put(sys.stdout, "\n".join((*_opening(examination), *map(_paragraph, examination.diagnoses))))
+    text = "\n".join((*_opening(examination), *map(_paragraph, examination.diagnoses)))
+    outputs.give(text, json=lambda: _document(papers, examination))
     raise typer.Exit(int(any(each.severity == "fail" for each in examination.diagnoses)))
+
+
+def _document(papers: Papers, examination: Examination) -> str:
+    findings = [
+        asdict(each.finding) | {"proved": not each.is_guess, "lines": [quote._asdict() for quote in each.quotes]}
+        for each in examination.diagnoses
+    ]
+    read = [{"file": name, "holds": kinds} for name, kinds in papers.kinds.items()]
+    return json_text(findings=findings, files=read, collect=examination.next_steps)
 
 
 def _opening(examination: Examination) -> list[str]:

@@ -11,7 +11,8 @@ import typer
 from linproof.api import checking
 from linproof.api.site_policy import site_policy
 from linproof.cli import health_text
-from linproof.cli.outputs import put, refuse_to_overwrite, say, writing_to
+from linproof.cli.outputs import Outputs
+from linproof.cli.streams import put, say
 from linproof.cli.text import table
 from linproof.machine.naming import split_names
 from linproof.policy.healthmon_file import Link, load_healthmon_file
@@ -45,8 +46,7 @@ def healthmon(
 ) -> None:
     """Check the health of this node's GPUs within 20 s. Without an INI file, the site's policy holds."""
     end = time.monotonic() + _ALL_SECONDS
-    if log_file:
-        refuse_to_overwrite(log_file, config)
+    outputs = Outputs(config, log_file=log_file)
     file = None if config is None else load_healthmon_file(config)
     for key, fix in file.ignored if file else ():
         say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
@@ -64,8 +64,6 @@ def healthmon(
         put(sys.stdout, table(("GPU", "model", "serial", "PCI", "UUID"), rows, None))
         raise typer.Exit(int(bool(machine.stuck or any(each.error for each in machine.gpus))))
     health = checking.check(request)
-    put(sys.stdout, text := health_text.report(health, verbose=verbose))
-    if log_file:
-        with writing_to(log_file), open(log_file, "w", encoding="utf-8") as log:
-            log.write(text)
+    text = health_text.report(health, verbose=verbose)
+    outputs.give(text, log_file=lambda: text)
     raise typer.Exit(int(bool(failures(health.findings))))

@@ -13,7 +13,8 @@ import typer
 from linproof.api import checking
 from linproof.api.site_policy import site_policy
 from linproof.cli import node_options
-from linproof.cli.outputs import put, refuse_to_overwrite, say, writing_to
+from linproof.cli.outputs import refuse_to_overwrite
+from linproof.cli.streams import put, say, writing_to
 from linproof.monitor import ganglia as to_ganglia
 from linproof.monitor.exposition import Latest
 from linproof.monitor.sampling import sample, ticks
@@ -63,7 +64,7 @@ def monitor(
 
     if once:
         publish(time.monotonic())
-        return put(sys.stdout.buffer, b"" if textfile or ganglia else latest.text())
+        return put(sys.stdout, b"" if textfile or ganglia else latest.text())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         for number, began in enumerate(ticks(seconds)):

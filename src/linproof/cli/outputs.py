@@ -1,57 +1,37 @@
-"""Where a command's report and JSON go. A file that cannot be written is found out before the work."""
+"""The files that a command writes. One that cannot be written is found out before the work, and costs no other."""
 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import IO, AnyStr, TextIO
+from typing import TextIO
 
-from linproof.cli.text import finding_text
+from linproof import __version__
+from linproof.cli.streams import put, writing_to
 from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import write_atomically
+from linproof.records.files import document, is_taken, write_atomically
 from linproof.records.finding import Finding
 
+STDOUT = "-"
 # Saving may take this share of a run's time. It matters only where tests take milliseconds.
 _SAVING_SHARE = 0.1
 
 
-@contextmanager
-def writing_to(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        evidence = f"It cannot be written: {error.strerror}."
-        fix = "" if isinstance(error, BrokenPipeError) else "Make room, or write to another place."
-        raise LinproofError(Finding("write-failed", "fail", name, evidence, fix)) from None
+def json_text(**fields: object) -> str:
+    return document(version=__version__, **fields)
 
 
-def put(stream: IO[AnyStr], text: AnyStr) -> None:
-    with writing_to(str(stream.name).strip("<>")):
+def attempt_each(*writes: Callable[[], object]) -> None:
+    failures: list[Finding] = []
+    for write in writes:
         try:
-            stream.write(text)
-            stream.flush()
-        except OSError:
-            # What is still buffered would fail again, with a traceback, as Python exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            raise
-
-
-def say(*findings: Finding) -> None:
-    put(sys.stderr, "".join(map(finding_text, findings)))
-
-
-def open_report(output: str, dat_path: str | None) -> TextIO:
-    """HPL.dat's output device."""
-    if output in ("stdout", "stderr"):
-        return sys.stdout if output == "stdout" else sys.stderr
-    refuse_to_overwrite(output, dat_path)
-    try:
-        return open(output, "w", encoding="utf-8")
-    except OSError as error:
-        fix = "Name another file on line 3 of the HPL.dat, or write 6 on line 4 for stdout."
-        raise bad_usage(output, f"cannot open file {output}. {error.strerror}.", fix) from None
+            write()
+        except LinproofError as error:
+            failures += error.findings
+    if failures:
+        raise LinproofError(*dict.fromkeys(failures))
 
 
 def refuse_to_overwrite(output: str, *inputs: str | None) -> None:
@@ -63,41 +43,109 @@ def refuse_to_overwrite(output: str, *inputs: str | None) -> None:
         )
 
 
-class DocumentOutput:
-    """A file is kept up to date as a run goes. Stdout, a pipe or a device gets the final document alone."""
+def _claimed(name: str) -> TextIO:
+    """Open, and ours until it is closed: two runs that write one file would lose the results of one."""
+    file = open(name, "a", encoding="utf-8")  # noqa: SIM115
+    if os.path.isfile(name) and is_taken(file):
+        file.close()
+        raise bad_usage(name, "Another run is writing it.", "Wait for that one, or name another file or folder.")
+    return file
+
+
+def open_report(output: str, *inputs: str | None) -> TextIO:
+    """HPL.dat's output device."""
+    if output in ("stdout", "stderr"):
+        return sys.stdout if output == "stdout" else sys.stderr
+    refuse_to_overwrite(output, *inputs)
+    try:
+        report = _claimed(output)
+        if os.path.isfile(output):
+            report.truncate(0)
+    except OSError as error:
+        fix = "Name another file on line 3 of the HPL.dat, or write 6 on line 4 for stdout."
+        raise bad_usage(output, f"cannot open file {output}. {error.strerror}.", fix) from None
+    return report
+
+
+class Destination:
+    """A file is replaced whole. Stdout, a pipe or a device is written to."""
 
     def __init__(self, flag: str, name: str, *inputs: str | None, to_come: str | None = None) -> None:
         """`to_come` is a folder that the command will make."""
-        self._name, self._path = name, Path(name)
-        self._next_save = 0.0
-        self._is_file = (
-            name != "-" and not name.startswith("/dev/std") and (os.path.isfile(name) or not os.path.exists(name))
-        )
+        self.name = name
+        is_stream = name == STDOUT or name.startswith(("/dev/std", "/dev/fd/"))
+        self._is_file = not is_stream and (os.path.isfile(name) or not os.path.exists(name))
+        self._is_replaced = self._is_file and _has_open_folder(name, to_come)
         if self._is_file:
             refuse_to_overwrite(name, *inputs)
-        folder = self._path.resolve().parent
-        is_open = (to_come and Path(to_come).resolve() == folder) or (
-            os.path.isdir(folder) and os.access(folder, os.W_OK)
-        )
-        if os.path.isdir(name or ".") or (self._is_file and not is_open):
+        if os.path.isdir(name or ".") or not (name == STDOUT or self._is_replaced or os.access(name, os.W_OK)):
             raise bad_usage(flag, f"{name} cannot be written.", "Name a file in a folder that you may write to.")
 
-    def save_so_far(self, document: Callable[[], str]) -> None:
-        if self._is_file and (start := time.monotonic()) >= self._next_save:
-            self.save(document())
+    def save(self, text: str) -> None:
+        with writing_to(self.name):
+            if self.name == STDOUT:
+                put(sys.stdout, text)
+            elif self._is_replaced:
+                write_atomically(Path(self.name), text)
+            else:
+                with open(self.name, "w" if self._is_file else "a", encoding="utf-8") as stream:
+                    put(stream, text)
+
+
+def _has_open_folder(name: str, to_come: str | None) -> bool:
+    try:
+        folder = os.path.dirname(os.path.realpath(name))
+    except OSError:  # The working folder has been removed.
+        return False
+    if to_come and os.path.realpath(to_come) == folder and not os.path.exists(folder):
+        return True
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+class RunDestination(Destination):
+    """A file is kept up to date as a run goes. Anything else gets the final document alone."""
+
+    _next_save = 0.0
+    _claim: TextIO | None = None
+
+    def save_so_far(self, text: Callable[[], str]) -> None:
+        if self._is_replaced and (start := time.monotonic()) >= self._next_save:
+            self.save(text())
             self._next_save = start + (time.monotonic() - start) / _SAVING_SHARE
 
-    def save(self, document: str) -> None:
-        with writing_to(self._name):
-            if self._name == "-":
-                put(sys.stdout, document)
-            elif self._is_file:
-                write_atomically(self._path, document)
-            else:
-                with self._path.open("a", encoding="utf-8") as stream:
-                    stream.write(document)
+    def save(self, text: str) -> None:
+        self._renew_claim()
+        super().save(text)
+        self._renew_claim()
+
+    def _renew_claim(self) -> None:
+        """A lock is on a file and not on its name, and each save makes a new file."""
+        if self._claim:
+            self._claim.close()
+        if self._is_file and os.path.isfile(self.name) and os.access(self.name, os.W_OK):
+            with writing_to(self.name):
+                self._claim = _claimed(self.name)
 
 
-class JsonOutput(DocumentOutput):
-    def __init__(self, name: str, *inputs: str | None, to_come: str | None = None) -> None:
-        super().__init__("--json", name, *inputs, to_come=to_come)
+class Outputs:
+    """A command's text for stdout, and its documents by the names of their options: `json`, `html`."""
+
+    def __init__(self, *inputs: str | None, to_come: str | None = None, **names: str | None) -> None:
+        self._destinations: dict[str, Destination] = {}
+        flags: dict[str, str] = {}
+        for kind, name in names.items():
+            if name is not None:
+                flag = f"--{kind.replace('_', '-')}"
+                self._destinations[kind] = Destination(flag, name, *inputs, to_come=to_come)
+                if (other := flags.setdefault(os.path.normpath(name), flag)) != flag:
+                    raise bad_usage(flag, f"It would go to the same place as {other}.", "Name another file for one.")
+        self.shows_text = STDOUT not in names.values()
+
+    def give(self, text: str | bytes, **documents: Callable[[], str]) -> None:
+        """The text comes last: a pager may hold it up, or end without reading it."""
+
+        def save(kind: str) -> None:
+            self._destinations[kind].save(documents[kind]())
+
+        saves = (partial(save, kind) for kind in self._destinations)
+        attempt_each(*saves, partial(put, sys.stdout, text if self.shows_text else ""))

@@ -1,19 +1,19 @@
 """`linproof plan`."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
-from linproof import __version__
 from linproof.cli import options, text
 from linproof.cli.node_options import MachineFile
-from linproof.cli.outputs import JsonOutput, put, say
+from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.request import takes_request
+from linproof.cli.streams import say
 from linproof.launch.options import choice, with_dat
 from linproof.records.errors import bad_usage
-from linproof.records.files import document
+from linproof.records.machine import Machine
+from linproof.records.plan import Plan
 from linproof.records.request import Request
 
 _MOST_NODES = 16384
@@ -42,34 +42,37 @@ def plan(
     choice("--emit", emit, scripts.KINDS)
     if emit and json == "-":
         raise bad_usage("--json", "It would share stdout with --emit.", "Name a file for the JSON.")
-    json_output = None if json is None else JsonOutput(json, request.dat_path, machine, request.hostfile)
+    outputs = Outputs(request.dat_path, machine, request.hostfile, json=json)
     request = with_dat(request)
     made, seen = planning.plan(request, machine, nodes)
-
-    if json_output:
-        dat = {"dat": {key: getattr(request.dat, key) for key in _STORED_DAT_KEYS}} if request.dat else {}
-        json_output.save(
-            document(
-                version=__version__,
-                **dat,
-                device=made.device,
-                math="emulated" if request.moduli else "fp64",
-                transport=made.transport,
-                tests=made.forecasts,
-                ranks=made.placements,
-                findings=made.findings,
-                machine=seen,
-            )
-        )
+    shown: str | bytes
     if emit:
         say(*made.findings)
         # As bytes, so that a file's name stays what it is in any locale.
-        put(sys.stdout.buffer, b"" if made.refused else os.fsencode(scripts.emit(emit, request, made)))
-    elif json != "-":
-        tables = (
-            (text.headline(made), text.forecast_table(made.forecasts), text.binding_table(made.placements))
-            if made.dat
-            else ()
-        )
-        put(sys.stdout, "\n".join((*tables, "".join(map(text.finding_text, made.findings)))))
+        shown = b"" if made.refused else os.fsencode(scripts.emit(emit, request, made))
+    else:
+        shown = _text(made)
+    outputs.give(shown, json=lambda: _document(request, made, seen))
     raise typer.Exit(int(made.failed))
+
+
+def _text(made: Plan) -> str:
+    findings = "".join(map(text.finding_text, made.findings))
+    if made.dat is None:
+        return findings
+    tables = text.forecast_table(made.forecasts), text.binding_table(made.placements)
+    return "\n".join((text.headline(made), *tables, findings))
+
+
+def _document(request: Request, made: Plan, machine: Machine) -> str:
+    dat = {"dat": {key: getattr(request.dat, key) for key in _STORED_DAT_KEYS}} if request.dat else {}
+    return json_text(
+        **dat,
+        device=made.device,
+        math="emulated" if request.moduli else "fp64",
+        transport=made.transport,
+        tests=made.forecasts,
+        ranks=made.placements,
+        findings=made.findings,
+        machine=machine,
+    )

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from linproof.cli.streams import tell
 from linproof.records.events import ANNOUNCED_ORDER, Progress
 from linproof.records.notation import format_seconds
 
@@ -44,7 +45,7 @@ class ProgressDisplay:
             bar.update(bar.task_ids[0], description=title, completed=done, state=state)
         elif is_news or time.monotonic() - self._last_line >= max(_FEWEST_SECONDS_BETWEEN_LINES, pause):
             self._last_line = time.monotonic()
-            print(f"{title}: {state}", file=sys.stderr, flush=True)
+            tell(f"{title}: {state}\n")
 
     def clear(self) -> None:
         """Before anything else is printed."""

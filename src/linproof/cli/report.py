@@ -6,33 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from linproof import __version__
-from linproof.cli import node_options, options
-from linproof.cli.outputs import DocumentOutput, JsonOutput, put, writing_to
+from linproof.cli import options
+from linproof.cli.outputs import Outputs, attempt_each
+from linproof.cli.streams import put, writing_to
 
 if TYPE_CHECKING:
     from linproof.fleet.reporting.report import Report
 
 
-class ReportOutput:
-    """`to_come` is a folder that will be there by the time of writing."""
+def give_report(outputs: Outputs, report: "Report") -> None:
+    from linproof.cli.report_text import report_text
+    from linproof.fleet.page.page import report_page
+    from linproof.fleet.reporting.document import report_document
 
-    def __init__(self, json: str | None, html: str | None, *inputs: str | None, to_come: str | None = None) -> None:
-        node_options.refuse_together({"--json": json is not None and json == html, "the same --html": True})
-        self._json = None if json is None else JsonOutput(json, *inputs, to_come=to_come)
-        self._html = None if html is None else DocumentOutput("--html", html, *inputs, to_come=to_come)
-        self.text_stream = sys.stderr if "-" in (json, html) else sys.stdout
-
-    def give(self, report: "Report") -> None:
-        from linproof.cli.report_text import report_text
-        from linproof.fleet.page.page import report_page
-        from linproof.fleet.reporting.document import report_document
-
-        if self.text_stream is sys.stdout:
-            put(sys.stdout, report_text(report))
-        if self._json:
-            self._json.save(report_document(report, __version__))
-        if self._html:
-            self._html.save(report_page(report, __version__))
+    outputs.give(
+        report_text(report),
+        json=lambda: report_document(report, __version__),
+        html=lambda: report_page(report, __version__),
+    )
 
 
 def report(
@@ -52,12 +43,16 @@ def report(
     from linproof.api import reporting
     from linproof.api.site_policy import site_policy
     from linproof.cli.report_text import learned_text
+    from linproof.fleet.store import campaign_file
 
-    output = ReportOutput(json, html, policy, learn, *(f"{folder}/campaign.json" for folder in folders))
+    outputs = Outputs(policy, learn, *map(campaign_file, folders), json=json, html=html)
     found = reporting.read_report(folders, None if policy is None else site_policy(policy))
-    output.give(found)
-    if learn is not None:
-        with writing_to(learn):
-            limits = reporting.learn_into(learn, found)
-        put(output.text_stream, learned_text(learn, limits))
+
+    def learn_limits() -> None:
+        if learn is not None:
+            with writing_to(learn):
+                limits = reporting.learn_into(learn, found)
+            put(sys.stdout if outputs.shows_text else sys.stderr, learned_text(learn, limits))
+
+    attempt_each(lambda: give_report(outputs, found), learn_limits)
     raise typer.Exit(int(found.verdict != "passed"))

@@ -1,23 +1,20 @@
 """`linproof results`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 from msgspec.structs import asdict
 
-from linproof import __version__
 from linproof.cli import options
 from linproof.cli.csv_text import csv_text
 from linproof.cli.inputs import files_or_stdin
-from linproof.cli.outputs import DocumentOutput, JsonOutput, put, say
+from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.streams import say
 from linproof.cli.text import printable, table
 from linproof.doctor.ranking import best_of, verdict
 from linproof.formats.log_text import shown_name
 from linproof.formats.report_reader import Reported, read_report
-from linproof.records.errors import bad_usage
-from linproof.records.files import document
 from linproof.records.finding import Finding
 from linproof.records.notation import format_rate
 
@@ -39,10 +36,7 @@ Csv = Annotated[
 def results(files: Files = None, *, csv: Csv = None, json: options.Json = None) -> None:
     """Tabulate the results in any HPL's output, and mark the best valid run."""
     paths = files_or_stdin(files, "results")
-    if csv is not None and csv == json:
-        raise bad_usage("--csv", "It would go to the same place as --json.", "Name another file for one of them.")
-    json_output = None if json is None else JsonOutput(json, *paths)
-    csv_output = None if csv is None else DocumentOutput("--csv", csv, *paths)
+    outputs = Outputs(*paths, json=json, csv=csv)
 
     by_file = {shown_name(path): read_report(path) for path in paths}
     reports = [each for found in by_file.values() for each in found]
@@ -53,15 +47,13 @@ def results(files: Files = None, *, csv: Csv = None, json: options.Json = None) 
         if not found
     ]
 
-    if json_output:
-        records = [_record(each, best) for each in reports]
-        json_output.save(document(version=__version__, results=records, findings=findings))
-    if csv_output:
-        rows = ([record[key] for key in _CSV_KEYS] for record in (_record(each, best) for each in reports))
-        csv_output.save(csv_text(_CSV_KEYS, rows))
     say(*findings)
-    if reports and "-" not in (csv, json):
-        put(sys.stdout, _table(reports, best) + "\n" + _closing(best))
+    records = [_record(each, best) for each in reports]
+    outputs.give(
+        _table(reports, best) + "\n" + _closing(best) if reports else "",
+        json=lambda: json_text(results=records, findings=findings),
+        csv=lambda: csv_text(_CSV_KEYS, ([record[key] for key in _CSV_KEYS] for record in records)),
+    )
 
 
 def _record(report: Reported, best: Reported | None) -> dict[str, Any]:

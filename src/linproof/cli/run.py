@@ -6,12 +6,12 @@ import typer
 from msgspec.structs import replace
 
 from linproof.cli import options
-from linproof.cli.outputs import say
 from linproof.cli.request import takes_request
 from linproof.cli.signals import exit_on_signal, raise_on_signal
+from linproof.cli.streams import say
 from linproof.launch.launchers import world_to_join
 from linproof.records.errors import LinproofError, UsageError
-from linproof.records.events import Event, Listener, Noted, Stopped
+from linproof.records.events import Event, Listener, Stopped
 from linproof.records.request import Request
 
 
@@ -39,14 +39,11 @@ def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
 
     def quietly(event: Event) -> None:
         outcome(event)
-        # Rank 0 tells of results. Only this rank knows why it ends the job, and what the doctor makes of that.
-        match event:
-            case Stopped(finding):
-                say(finding)
-            case Noted(finding) if finding.severity == "fail" and finding.id != "residual-failed":
-                say(finding)
+        # Rank 0 tells of results. Only this rank knows why it ends the job.
+        if isinstance(event, Stopped):
+            say(*event.findings)
 
-    listener: Listener = RunDisplay(outcome, request.dat_path, json, drop_in=drop_in) if speaks else quietly
+    listener: Listener = RunDisplay(outcome, request, json, drop_in=drop_in) if speaks else quietly
     if launcher is None:
         raise_on_signal()
     else:
@@ -59,8 +56,6 @@ def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
         raise typer.Exit(error.exit_status) from None
     except LinproofError as error:
         if speaks:
-            for cause in error.findings[:-1]:
-                listener(Noted(cause))
-            listener(Stopped(error.findings[-1]))
+            listener(Stopped(error.findings[-1], error.findings[:-1]))
         raise typer.Exit(error.exit_status) from None
     raise typer.Exit(0 if outcome.passed else 1)

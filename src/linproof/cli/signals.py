@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -26,6 +27,11 @@ def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) 
         # nohup has SIGHUP ignored, and means it.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)
+
+
+def unwind_on_signal() -> None:
+    """For a command with no results to tell of. On the way out its children are ended and its drafts removed."""
+    _handle(lambda number, frame: sys.exit(128 + number))
 
 
 def raise_on_signal() -> None:

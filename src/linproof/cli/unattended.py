@@ -1,11 +1,12 @@
 """A check's answer to a program: Nagios, a prolog, Grid Engine. To each, exit statuses and stdout mean other things."""
 
+import contextlib
 import socket
 import sys
 from collections.abc import Callable, Iterator
 
 from linproof.cli import health_text
-from linproof.cli.outputs import put, say
+from linproof.cli.streams import put, say, tell
 from linproof.cli.text import finding_text, printable
 from linproof.records.errors import LinproofError
 from linproof.records.health import Health
@@ -25,18 +26,17 @@ _PERFORMANCE = (
 )
 
 
-def check_unattended() -> None:
+def check_unattended(application: Callable[..., int | None]) -> None:
     """A typo or a crash must not look like a fault: 2 is CRITICAL to Nagios, and anything but 0 drains in a prolog."""
     try:
-        from linproof.cli.applications import linproof_application
-
-        sys.exit(linproof_application("check")(prog_name="linproof", standalone_mode=False))
+        sys.exit(application(prog_name="linproof", standalone_mode=False))
     except Exception as error:
         cause = error.format_message() if hasattr(error, "format_message") else str(error)
         if "--nagios" in sys.argv:
-            put(sys.stdout, f"GPU UNKNOWN: {_plain(cause)}\n")
+            with contextlib.suppress(LinproofError):
+                put(sys.stdout, f"GPU UNKNOWN: {_plain(cause)}\n")
             sys.exit(_UNKNOWN)
-        put(sys.stderr, f"error: the GPUs were not checked: {printable(cause)}\n")
+        tell(f"error: the GPUs were not checked: {printable(cause)}\n")
 
 
 def _plain(text: str) -> str:

@@ -1,6 +1,5 @@
 """`linproof usage`."""
 
-import sys
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated
@@ -8,17 +7,16 @@ from typing import Annotated
 import typer
 from msgspec.structs import astuple
 
-from linproof import __version__
 from linproof.api import checking
 from linproof.cli import node_options, options
 from linproof.cli.csv_text import csv_text
-from linproof.cli.outputs import JsonOutput, put, say
+from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.streams import say
 from linproof.cli.text import table
 from linproof.machine import naming
 from linproof.machine.accounting import Account, Process, read_accounts
 from linproof.policy.site import Policy
 from linproof.records.errors import bad_usage
-from linproof.records.files import document
 from linproof.records.finding import Finding, failures
 from linproof.records.machine import Machine
 from linproof.records.notation import describe_gpu, format_bytes, format_seconds
@@ -78,7 +76,7 @@ def usage(
 ) -> None:
     """List the processes that have used this node's GPUs, from the driver's accounting."""
     node_options.refuse_together({"--csv": csv, "--json -": json == "-"})
-    json_output, first = None if json is None else JsonOutput(json), 0 if since is None else _moment(since)
+    outputs, first = Outputs(json=json), 0 if since is None else _moment(since)
     seconds = checking.patience(Policy(), node_options.duration("--timeout", timeout))
     request = checking.CheckRequest(Policy(), gpus=None if gpus is None else naming.split_names(gpus), timeout=seconds)
     node = checking.view_of(request)
@@ -89,8 +87,6 @@ def usage(
     findings = list(_findings(node.machine, accounts))
 
     say(*findings)
-    if json != "-" and not failures(findings):
-        put(sys.stdout, csv_text(Process.__struct_fields__, map(astuple, processes)) if csv else _table(processes))
-    if json_output:
-        json_output.save(document(version=__version__, processes=processes, findings=findings))
+    text = csv_text(Process.__struct_fields__, map(astuple, processes)) if csv else _table(processes)
+    outputs.give("" if failures(findings) else text, json=lambda: json_text(processes=processes, findings=findings))
     raise typer.Exit(int(bool(failures(findings))))

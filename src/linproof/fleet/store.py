@@ -5,7 +5,6 @@ kill nor a shared file system can leave half an entry, or count one twice.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -18,41 +17,37 @@ import msgspec
 from linproof.fleet.log import Log
 from linproof.fleet.records import Campaign, Entry
 from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import FORMAT, to_json, write_atomically
+from linproof.records.files import FORMAT, converted, is_taken, read_stored, to_json, write_atomically
 from linproof.records.finding import Finding
 
 _CAMPAIGN = "campaign.json"
 _A_FOLDER = 1000
 _WRITERS = 16
-LIMIT_BYTES = 64 << 20
-_UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
 
 
-class _Version(msgspec.Struct):
-    format: int
+class _Stored(msgspec.Struct, array_like=True):
+    """msgspec prepares a struct's types once, and a bare union's again for each of a million entries."""
+
+    entry: Entry
 
 
-def _bytes_of(path: str | Path) -> bytes:
-    if (size := os.stat(path).st_size) > LIMIT_BYTES:
-        raise ValueError(f"it is over {LIMIT_BYTES >> 20} MiB")
-    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        return (file.read(size) or b"").removeprefix(b"\xef\xbb\xbf")
+def campaign_file(folder: str) -> str:
+    return os.path.join(folder, _CAMPAIGN)
 
 
 def holds_campaign(folder: str) -> bool:
-    return os.path.lexists(Path(folder, _CAMPAIGN))
+    return os.path.lexists(campaign_file(folder))
 
 
 def read_campaign(folder: str) -> Campaign:
-    path = Path(folder, _CAMPAIGN)
     if not holds_campaign(folder):
         raise bad_usage(folder, f"It holds no {_CAMPAIGN}.", "Name the folder that `linproof burn --out` was given.")
     try:
-        if (version := msgspec.json.decode(data := _bytes_of(path), type=_Version).format) == FORMAT:
-            return msgspec.json.decode(data, type=Campaign)
-    except _UNREADABLE as error:
-        raise bad_usage(str(path), f"It cannot be read: {error}.", "Restore it from a copy.") from None
-    raise bad_usage(str(path), f"It has format {version}, and this linproof reads {FORMAT}.", "Upgrade linproof.")
+        campaign: Campaign = read_stored(campaign_file(folder), Campaign)
+    except (OSError, ValueError) as error:
+        fix = "Upgrade linproof if it is newer, or else restore it from a copy."
+        raise bad_usage(campaign_file(folder), f"It cannot be read: {error}.", fix) from None
+    return campaign
 
 
 def _numbered(folder: str, pattern: str) -> list[tuple[int, str]]:
@@ -79,15 +74,15 @@ def _entry_files(sitting: str, damaged: list[str]) -> Iterator[str]:
 
 
 def load(folder: str) -> Log:
-    log, decoder = Log(read_campaign(folder), folder), msgspec.json.Decoder(Entry, strict=False)
+    log = Log(read_campaign(folder), folder)
     try:
         for expected, (number, sitting) in enumerate(_sittings(folder), 1):
             if number != expected:
                 log.damaged.append(f"the sitting before {sitting}")
             for path in _entry_files(sitting, log.damaged):
                 try:
-                    log.add(decoder.decode(_bytes_of(path)))
-                except _UNREADABLE:
+                    log.add(converted([read_stored(path, dict)], _Stored).entry)
+                except (OSError, ValueError):
                     log.damaged.append(path)
     except OSError as error:
         raise bad_usage(str(error.filename), f"It cannot be read: {error.strerror}.", "Check its rights.") from None
@@ -111,12 +106,8 @@ def held(folder: str) -> Iterator[None]:
         with _writing_to(Path(folder)):
             Path(folder).mkdir(parents=True, exist_ok=True)
             lock = closing.enter_context(open(Path(folder, "lock"), "a"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise bad_usage(folder, "Another burn is running in it.", "Wait for it, or name another folder.") from None
-        except OSError:
-            pass
+        if is_taken(lock):
+            raise bad_usage(folder, "Another burn is running in it.", "Wait for it, or name another folder.")
         yield
 
 

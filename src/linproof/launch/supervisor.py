@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from linproof.launch.overhearing import stderr_for_launcher
 from linproof.launch.sites import Command
@@ -41,6 +40,12 @@ def supervise(command: Command, on_line: Callable[[str], None], timeout: float) 
                 _end(process)
 
 
+def _prepare_child() -> None:
+    die_with_parent(signal.SIGTERM)
+    # gforker ends a dead rank's peers by SIGINT, which is a traceback in a Python that is still starting.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+
 def _start(command: Command, stderr: int | None) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
@@ -51,7 +56,7 @@ def _start(command: Command, stderr: int | None) -> subprocess.Popen[bytes]:
             stderr=stderr,
             # Ctrl-C then comes to us alone, and we end the ranks in order.
             start_new_session=True,
-            preexec_fn=partial(die_with_parent, signal.SIGTERM),
+            preexec_fn=_prepare_child,
         )
     except OSError as error:
         evidence = f"It cannot be started: {error.strerror}."

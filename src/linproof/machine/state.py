@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from linproof.records.errors import LinproofError
-from linproof.records.files import document, write_atomically
+from linproof.records.files import document, read_stored, write_atomically
 from linproof.records.finding import Finding
 from linproof.records.history import Acknowledgement, History
 
@@ -43,8 +43,8 @@ def save(name: str, record: msgspec.Struct) -> None:
 
 def _of_boot(path: Path, kind: type[Remembered], boot_id: str | None) -> Remembered:
     """Counters start again with each boot, and so does a file that is damaged."""
-    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
-        stored = msgspec.json.decode(path.read_bytes(), type=kind)
+    with contextlib.suppress(OSError, ValueError):
+        stored: Remembered = read_stored(path, kind)
         if stored.boot_id == boot_id:
             return stored
     return kind(boot_id)

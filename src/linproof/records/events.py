@@ -43,6 +43,12 @@ class Stopped(msgspec.Struct, frozen=True, tag=True):
     """The last word of a process that is about to end the job. Any rank may send it, from any thread."""
 
     finding: Finding
+    # What led to it, where that is known.
+    causes: tuple[Finding, ...] = ()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return *self.causes, self.finding
 
 
 class Ended(msgspec.Struct, frozen=True, tag=True):

@@ -1,21 +1,24 @@
-"""Users' text files in, versioned JSON documents out."""
+"""Users' text files in, versioned JSON documents in and out."""
 
 import contextlib
+import fcntl
 import json
 import math
 import os
+import stat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
 from linproof.records.errors import bad_usage
 
 FORMAT = 1
+STORED_LIMIT_BYTES = 64 << 20
 
 
-def read_text(path: str, limit_bytes: int, kind: str) -> str:
-    """`kind` names what the file should be, for the error: "an HPL.dat"."""
+def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False) -> str:
+    """`kind` names what the file should be, for the error: "an HPL.dat". `exactly`: for writing it back."""
     try:
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
@@ -25,7 +28,7 @@ def read_text(path: str, limit_bytes: int, kind: str) -> str:
         raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
     if b"\0" in data:
         raise bad_usage(path, "Not plain text: it is binary, or UTF-16.", f"Save {kind} as UTF-8 or ASCII.")
-    return data.decode("utf-8-sig", errors="replace")
+    return data.decode("utf-8-sig", errors="surrogateescape" if exactly else "replace")
 
 
 def _strict(value: Any) -> Any:
@@ -43,20 +46,61 @@ def to_json(value: object, indent: int | None = None) -> str:
     return json.dumps(_strict(msgspec.to_builtins(value)), indent=indent, allow_nan=False)
 
 
+def converted(fields: object, kind: Any) -> Any:
+    """Raises ValueError. It is lax, so that "nan" is a number again."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
 def from_json(text: str, kind: Any) -> Any:
-    return msgspec.convert(json.loads(text), kind, strict=False)
+    return converted(json.loads(text), kind)
 
 
 def document(**fields: object) -> str:
     return to_json({"format": FORMAT, **fields}, indent=2) + "\n"
 
 
+def parse_stored(text: str, kind: Any) -> Any:
+    """A document that linproof has written. Raises ValueError, with words that follow a colon."""
+    try:
+        fields = json.loads(text)
+    except RecursionError:
+        raise ValueError("its parts are nested too deeply") from None
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise ValueError('it has no "format", so linproof did not write it')
+    if version > FORMAT:
+        raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {FORMAT}")
+    return converted(fields, kind)
+
+
+def read_stored(path: str | Path, kind: Any) -> Any:
+    """Raises OSError or ValueError."""
+    status = os.stat(path)
+    # Opening a FIFO would never return.
+    if not stat.S_ISREG(status.st_mode) or status.st_size > STORED_LIMIT_BYTES:
+        raise ValueError(f"it is no plain file of at most {STORED_LIMIT_BYTES >> 20} MiB, the limit")
+    with open(path, "rb", buffering=0) as file:
+        return parse_stored(file.read().decode("utf-8-sig"), kind)
+
+
+def is_taken(file: IO[str]) -> bool:
+    """Whether another process has locked it. If not, this one now has, where the file system has locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    path = Path(os.path.realpath(path))
+    draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "x", encoding="utf-8", errors="surrogateescape") as file:
             with contextlib.suppress(OSError):
                 os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
             file.write(text)
