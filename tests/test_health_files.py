@@ -11,6 +11,7 @@ from nodes import Node, faults, policy, xid
 from support import TESTS, document
 
 from linproof import UsageError
+from linproof.api.checking import saved_log
 from linproof.machine import kernel_log
 from linproof.policy.healthmon_file import load_healthmon_file
 from linproof.policy.site import Floor
@@ -22,7 +23,7 @@ POLICY = (TESTS / "stored/policy-format-1.toml").read_text()
 INI = "[global]\ndevices.tesla.count = 4\ndrivers.blacklist = nouveau\n; site\n[Tesla K20m]\nbandwidth.warn = 5000\n"
 LOG = f"NVRM: GPU at PCI:0000:e0:00: GPU-12ab\nNVRM: GPU Board Serial Number: 77\n{xid(0, 48)}\n"
 READERS = [(POLICY, lambda: load_policy("file", CHECKS)), (INI, lambda: load_healthmon_file("file"))]
-READERS += [(LOG, lambda: kernel_log.read_saved("file"))]
+READERS += [(LOG, lambda: saved_log("file"))]
 
 
 def read(reader, content):
@@ -67,7 +68,7 @@ def test_a_restore_point_of_format_1():
         ("[gpu]\npower_limit_watts = nan", "cannot be"),
         ("[node]\ngpus = \u201c8\u201d", "straight"),
         ("format = 2", "Write one of: 1"),
-        ("a = " + "[" * 100_000, "Not TOML"),
+        ("a = " + "[" * 100_000, "nested too deeply"),
         ("#" * (2 << 20), "limit"),
     ],
     ids=lambda text: text[:30],

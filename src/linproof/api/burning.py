@@ -81,6 +81,8 @@ def burn(
     campaign = _new_campaign(request) if is_new else _resumed_campaign(request)
     found = _nodes(request, campaign) if is_new else None
     with store.held(request.folder):
+        if is_new and store.holds_campaign(request.folder):
+            raise bad_usage(request.folder, "Another burn has just run in it.", "Name another folder.")
         log = Log(campaign, request.folder) if is_new else store.load(request.folder)
         if report := _nothing_left(log, campaign.duration):
             fix = "To go on, give a longer --duration."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from linproof.formats.log_text import read_blocks, unpasted
 from linproof.machine import kernel_log, live, naming
 from linproof.machine.saved import load_machine
 from linproof.machine.snapshot import Wanted
@@ -78,8 +79,12 @@ def _judged(request: CheckRequest, log: KernelLog | None) -> tuple[NodeView, lis
     return node, verdicts + passive.remember(seen)
 
 
+def saved_log(path: str) -> KernelLog:
+    return kernel_log.tally(line for block in read_blocks(path) for line in unpasted(block.text).split("\n"))
+
+
 def check(request: CheckRequest) -> Health:
-    log = None if request.kernel_log is None else kernel_log.read_saved(request.kernel_log)
+    log = None if request.kernel_log is None else saved_log(request.kernel_log)
     node, verdicts = _judged(request, log)
     tests = LEVELS[request.level]
     gpus = node.machine.gpus if request.gpus is None else naming.named_gpus(node.machine, request.gpus)

@@ -13,7 +13,7 @@ from linproof.fleet.reporting.report import Report
 from linproof.policy.learned_file import policy_text, tightened, with_learned
 from linproof.policy.site import Learned, Policy
 from linproof.policy.site_file import LIMIT_BYTES
-from linproof.records.errors import LinproofError
+from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.files import read_text, write_atomically
 from linproof.records.finding import Finding
 
@@ -26,17 +26,19 @@ def read_report(folders: Sequence[str], policy: Policy | None) -> Report:
     return Report(logs)
 
 
-def policy_to_learn_into(path: str, report: Report) -> tuple[str, Policy]:
+def _policy_to_learn_into(path: str, report: Report) -> tuple[str, Policy]:
     """Its text too. A new file starts from the settings that the last campaign ran under."""
     if os.path.lexists(path):
-        return read_text(path, LIMIT_BYTES, "a policy"), site_policy(path)
+        if not os.path.isfile(path):
+            raise bad_usage("--learn", f"{path} is not a plain file.", "Name a policy, or a new file.")
+        return read_text(path, LIMIT_BYTES, "a policy", exactly=True), site_policy(path)
     policy = report.chapters[-1].log.campaign.policy
     return policy_text(policy), policy
 
 
 def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
     """Each limit as it now stands, and whether it has changed."""
-    text, policy = policy_to_learn_into(path, report)
+    text, policy = _policy_to_learn_into(path, report)
     known = {(each.hardware, each.n): each for each in policy.learned}
     limits = [tightened(known.get((each.hardware, each.n)), each) for each in learn(report)]
     if not limits:

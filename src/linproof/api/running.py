@@ -111,7 +111,8 @@ def _supervise_ranks(site: Site, plan: Plan, order: Order, listener: Listener) -
     status = supervise(command, on_line, order.request.timeout)
     if not (heard.ended or heard.stopped or (heard.plan and heard.plan.refused)):
         subject = plan.placements[0].host if site.is_here else "the job"
-        ending = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-        evidence = f"A rank died, and the run ended {ending} before its tests were done."
+        # gforker's status is 0 where a rank was killed.
+        ending = f" by {signal.Signals(-status).name}" if status < 0 else f" with status {status}" if status else ""
+        evidence = f"A rank died, and the run ended{ending} before its tests were done."
         fix = "See any message above, and look for an out-of-memory kill or a hardware error (dmesg)."
         listener(Stopped(Finding("rank-lost", "fail", subject, evidence, fix)))

@@ -14,12 +14,11 @@ from linproof.launch.options import choice, with_dat
 from linproof.records.errors import bad_usage
 from linproof.records.machine import Machine
 from linproof.records.plan import Plan
-from linproof.records.request import Request
+from linproof.records.request import MOST_NODES, Request
 
-_MOST_NODES = 16384
 _STORED_DAT_KEYS = ("ns", "nbs", "grids", "threshold", "pmap", "output")
 
-Nodes = Annotated[int | None, typer.Option(metavar="K", min=1, max=_MOST_NODES, help="Plan for K such nodes.")]
+Nodes = Annotated[int | None, typer.Option(metavar="K", min=1, max=MOST_NODES, help="Plan for K such nodes.")]
 Emit = Annotated[
     str | None,
     typer.Option(metavar="KIND", help="Write the plan as: dat, sbatch, pbs, lsf, sge, docker, enroot or apptainer."),

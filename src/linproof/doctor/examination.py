@@ -76,8 +76,9 @@ _FOLLOWS_FROM = {
     "pcie-acs": _DEAD_RANK,
 }
 _ERROR = re.compile(r"\b(?:ERROR|Error|FATAL|Fatal|Segmentation fault)\b|\berror:| failed\b")
-# An optional library is missing in many a sound job, and a job that hangs for any reason runs out of time.
-_WEAKEST_GUESSES = {"shared-library-missing": 1, "time-limit": 2}
+# A script may have passed through Windows since it ran, an optional library is missing in many a sound job,
+# and a job that hangs for any reason runs out of time.
+_WEAKEST_GUESSES = {"dos-line-ends": 1, "shared-library-missing": 2, "time-limit": 3}
 
 
 class Examination(NamedTuple):

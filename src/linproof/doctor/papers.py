@@ -59,6 +59,8 @@ class Papers:
         self.opening_of_logs: list[Quote] = []
         self.scripts: list[Script] = []
         self.dats: list[DatFile] = []
+        # The ways in which each file ends its lines.
+        self.line_ends: dict[str, tuple[str, ...]] = {}
         # Each file's name, and what was found in it: "log", "script", "dat".
         self.kinds: dict[str, list[str]] = {}
 
@@ -66,6 +68,7 @@ class Papers:
         scanner, reports, head = Scanner(name), ReportReader(name), ""
         for block in blocks:
             head += block.text[: HEAD - len(head)]
+            self.line_ends[name] = block.line_ends or self.line_ends.get(name, ())
             plain = Block(block.line, unpasted(block.text))
             scanner.feed(plain)
             reports.feed(plain)

@@ -29,7 +29,7 @@ class _Fault(NamedTuple):
 
 
 def read_dat(path: str) -> Dat:
-    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat"), path)
+    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat", exactly=True), path)
 
 
 def parse_dat(text: str, name: str = "HPL.dat") -> Dat:

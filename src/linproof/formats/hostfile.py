@@ -4,9 +4,10 @@ import re
 
 from linproof.records.errors import bad_usage
 from linproof.records.files import read_text
+from linproof.records.request import MOST_NODES
 
 _LIMIT_BYTES = 4 << 20
-_ENTRY = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*)(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*")
+_ENTRY = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*)(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*+")
 
 
 def read_hostfile(path: str) -> list[str]:
@@ -20,4 +21,6 @@ def read_hostfile(path: str) -> list[str]:
             hosts[match[1]] = None
     if not hosts:
         raise bad_usage(path, "It names no host.", "Write one host a line.")
+    if len(hosts) > MOST_NODES:
+        raise bad_usage(path, f"It names over {MOST_NODES:,} hosts, the limit.", "Check the file's name.")
     return list(hosts)

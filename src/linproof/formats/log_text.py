@@ -14,6 +14,8 @@ _SHOWN_COLOURS = re.compile(r"(?:\^\[|\ufffd)?\[[01](?:;[0-9]{1,3}){0,4}m")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 # Some are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
 _MOST_CONTROL_SHARE = 0.05
+# A crash, or a rotation under a program that is still writing, leaves a run of zeros in a log.
+_HOLE = re.compile(r"\x00{16,}")
 _SAMPLE = 1 << 16
 
 
@@ -21,6 +23,8 @@ class Block(NamedTuple):
     # The number of its first line, from 1.
     line: int
     text: str
+    # How the file's lines have ended so far. In `text` all end in a line feed.
+    line_ends: tuple[str, ...] = ()
 
 
 def shown_name(path: str) -> str:
@@ -29,6 +33,8 @@ def shown_name(path: str) -> str:
 
 def read_blocks(path: str) -> Iterator[Block]:
     name, line, pending = shown_name(path), 1, ""
+    if path in ("/dev/kmsg", "/proc/kmsg"):
+        raise bad_usage(name, "It never ends.", "Save it first: dmesg > FILE")
     try:
         with open(0 if path == STDIN else path, encoding="utf-8-sig", errors="replace", closefd=path != STDIN) as file:
             while text := file.read(LONGEST_LINE):
@@ -40,7 +46,8 @@ def read_blocks(path: str) -> Iterator[Block]:
                     raise bad_usage(f"{name}, line {line}", evidence, fix)
                 whole, newline, pending = (pending + text).rpartition("\n")
                 if newline:
-                    yield Block(line, _without_escapes(whole + newline))
+                    ends = (file.newlines,) if isinstance(file.newlines, str) else file.newlines or ()
+                    yield Block(line, _without_escapes(whole + newline), ends)
                     line += whole.count("\n") + 1
     except OSError as error:
         raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check the file's name.") from None
@@ -49,6 +56,7 @@ def read_blocks(path: str) -> Iterator[Block]:
 
 
 def _refuse_binary(sample: str, name: str) -> None:
+    sample = _HOLE.sub("", sample)
     if len(_CONTROL.findall(sample)) > max(_MOST_CONTROL_SHARE * len(sample), 2):
         fix = "Give the text itself, as UTF-8 or ASCII. A compressed file can be piped in: zcat FILE | linproof ..."
         raise bad_usage(name, "Not plain text: it is binary, or UTF-16.", fix)

@@ -5,17 +5,15 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from linproof.machine.topology import pci_address
-from linproof.records.errors import bad_usage
 from linproof.records.kernel_log import Board, KernelLog, Xid
 
-LIMIT_BYTES = 1 << 30
-_LONGEST_LINE = 1 << 16
+_LONGEST_RECORD = 1 << 16
 _MOST_KINDS = 4096
 _QUOTED = 200
 _FELL_OFF = 79
@@ -91,33 +89,13 @@ def tally(lines: Iterable[str], earlier: KernelLog | None = None) -> KernelLog:
     return KernelLog(tuple(found.xids.values()), tuple(found.boards.values()), found.read_to)
 
 
-def read_saved(path: str) -> KernelLog:
-    fix = "Save it as plain text: dmesg > FILE, or journalctl -k -b > FILE."
-
-    def lines() -> Iterator[str]:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            size, taken = os.fstat(file.fileno()).st_size, 0
-            while line := file.readline(_LONGEST_LINE):
-                # A crash leaves runs of zeros within a log, but not at its start.
-                if (not taken and "\0" in line) or len(line) == _LONGEST_LINE:
-                    raise bad_usage(path, "Not a kernel log: it is binary, UTF-16, or has a line over 64 kB.", fix)
-                if max(size, taken := taken + len(line)) > LIMIT_BYTES:
-                    raise bad_usage(path, "Over 1 GiB, the limit for a kernel log.", fix)
-                yield line
-
-    try:
-        return tally(lines())
-    except OSError as error:
-        raise bad_usage(path, f"It cannot be read: {error.strerror}.", fix) from None
-
-
 def _kmsg(path: Path) -> list[str]:
     """The device gives one record for each read, and says when the next has been overwritten."""
     kmsg, records = os.open(path, os.O_RDONLY | os.O_NONBLOCK), []
     try:
         while True:
             with contextlib.suppress(BrokenPipeError):
-                records.append(os.read(kmsg, _LONGEST_LINE))
+                records.append(os.read(kmsg, _LONGEST_RECORD))
                 if not records[-1]:
                     break
     except BlockingIOError:

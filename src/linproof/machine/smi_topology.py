@@ -2,7 +2,8 @@
 
 import re
 
-from linproof.machine.topology import check_gpu_count, link_domains
+from linproof.machine.saved_limits import check_count
+from linproof.machine.topology import link_domains
 from linproof.records.machine import Core, Distance, Gpu, Machine, Nic, Peer
 from linproof.records.notation import cpu_runs, parse_cpus
 
@@ -13,6 +14,7 @@ _GPU = re.compile(r"GPU[0-9]+")
 
 
 def _rows(text: str) -> list[list[str]]:
+    check_count(text.count("\n"), "lines")
     return [line.split() for line in _UNDERLINING.sub(" ", text).splitlines() if line.strip()]
 
 
@@ -51,7 +53,8 @@ def parse_topology_matrix(text: str) -> Machine:
     if [row[0] for row in gpu_rows] != list(filter(_GPU.fullmatch, columns)):
         raise ValueError("there is not one row for each GPU in the heading")
 
-    check_gpu_count(len(gpu_rows))
+    check_count(len(gpu_rows), "GPUs")
+    check_count(len(nics), "NICs")
     among_gpus = (row[1 : 1 + len(gpu_rows)] for row in gpu_rows)
     links = [(one, other) for one, row in enumerate(among_gpus) for other, link in enumerate(row) if link[:2] == "NV"]
     domains = link_domains(len(columns), links)
@@ -72,5 +75,6 @@ def parse_topology_matrix(text: str) -> Machine:
         )
     localities = {gpu.cpus: gpu.numa for gpu in gpus if gpu.cpus}
     cpu_count = max((cpus[-1] + 1 for cpus in localities), default=0)
+    check_count(cpu_count, "CPUs")
     cores = {core.cpus: core for cpus, numa in localities.items() for core in _cores(cpus, numa, cpu_count)}
     return Machine(cores=tuple(cores.values()), nics=tuple(map(Nic, nics.values())), gpus=tuple(gpus))

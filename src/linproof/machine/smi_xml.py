@@ -4,6 +4,7 @@ import re
 from typing import Literal
 from xml.etree.ElementTree import Element
 
+from linproof.machine.saved_limits import check_count
 from linproof.machine.topology import pci_address
 from linproof.records.machine import Gpu, Machine, MigDevice
 from linproof.records.readings import ClockEvent, Readings
@@ -187,6 +188,8 @@ def _gpu(index: int, gpu: Element) -> Gpu:
 
 
 def parse_smi(log: Element) -> Machine:
+    check_count(len(log.findall("gpu")), "GPUs")
+    check_count(len(log.findall("gpu/mig_devices/mig_device")), "MIG devices")
     cuda = re.fullmatch(r"([0-9]+)\.([0-9]+)", _text(log, "cuda_umd_version", "cuda_version") or "")
     return Machine(
         gpus=tuple(_gpu(index, gpu) for index, gpu in enumerate(log.iterfind("gpu"))),

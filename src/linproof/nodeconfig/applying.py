@@ -8,15 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
 from linproof.machine import state
 from linproof.machine.system import sysroot
 from linproof.nodeconfig.changes import Change, Command, RestorePoint, Saved, Value
 from linproof.nodeconfig.gpu_settings import SETTINGS, Locks, setting_change, smi_arguments
 from linproof.nodeconfig.host_settings import OWN_FILES, initramfs_commands
 from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import write_atomically
+from linproof.records.files import read_stored, write_atomically
 from linproof.records.finding import Finding
 from linproof.records.notation import describe_gpu
 from linproof.rules.health.views import NodeView
@@ -33,12 +31,12 @@ def point_file(name: str) -> str:
 
 def _load(path: Path) -> tuple[Saved, ...]:
     try:
-        saved = msgspec.json.decode(path.read_bytes(), type=RestorePoint).saved
+        saved: tuple[Saved, ...] = read_stored(path, RestorePoint).saved
         for each in saved:
             smi_arguments(each.setting, each.old) if each.gpu else OWN_FILES[each.setting]
     except (FileNotFoundError, NotADirectoryError):
         return ()
-    except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, KeyError) as error:
         fix = "Set the old values by hand, and remove the file."
         raise bad_usage(str(path), f"This restore point cannot be read: {error}.", fix) from None
     return saved

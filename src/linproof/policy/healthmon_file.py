@@ -9,6 +9,7 @@ from linproof.policy.site_file import LIMIT_BYTES, suggestion
 from linproof.records.errors import bad_usage
 from linproof.records.files import read_text
 
+_MOST_LINES = 2000
 _GLOBAL_KEYS = ("devices.tesla.count", "drivers.blacklist")
 _MODEL_KEYS = (
     "bandwidth.warn",
@@ -37,9 +38,12 @@ class HealthmonFile(NamedTuple):
 
 def load_healthmon_file(path: str) -> HealthmonFile:
     parser = configparser.ConfigParser(inline_comment_prefixes=(";", "#"), interpolation=None, strict=False)
+    # An indented line is a key like any other, and not the rest of the one above.
+    lines = [" ".join(line.split()) for line in read_text(path, LIMIT_BYTES, "an INI file").splitlines()]
+    if len(lines) > _MOST_LINES:
+        raise bad_usage(path, f"Over {_MOST_LINES:,} lines, the limit for an INI file.", "Check the file's name.")
     try:
-        # An indented line is a key like any other, and not the rest of the one above.
-        parser.read_file(map(str.strip, read_text(path, LIMIT_BYTES, "an INI file").splitlines()), path)
+        parser.read_file(lines, path)
     except configparser.Error as error:
         evidence = f"Not an INI file: {' '.join(error.message.split())[:300]}"
         raise bad_usage(path, evidence, "Write `key = value` under [global] or a product's name.") from None

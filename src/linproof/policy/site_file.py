@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -17,6 +18,8 @@ from linproof.records.finding import Finding
 SITE_FILE = "/etc/linproof/policy.toml"
 LIMIT_BYTES = 1 << 20
 _MOST_ERRORS = 20
+# tomllib's time grows with the square of a key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){32}""")
 _FLOORS = {
     key for table in (GpuPolicy, NodePolicy) for key, kind in table.__annotations__.items() if kind == Floor | None
 }
@@ -38,19 +41,27 @@ def load_policy(path: str | None, checks: Collection[str]) -> Policy:
     """`checks` are the names that `skip` may hold."""
     if path is None:
         return Policy()
+    tables = _parse(read_text(path, LIMIT_BYTES, "a policy"), path)
+    if errors := list(islice(_errors("", tables, Policy, checks), _MOST_ERRORS)):
+        raise UsageError(*(Finding("bad-usage", "fail", path, *error) for error in errors))
+    return msgspec.convert(tables, Policy)
+
+
+def _parse(text: str, path: str) -> dict[str, Any]:
+    fix = 'Write `key = value` under a [table], with text in straight "quotes".'
     try:
-        tables = tomllib.loads(read_text(path, LIMIT_BYTES, "a policy"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        fix = 'Write `key = value` under a [table], with text in straight "quotes".'
-        raise bad_usage(path, f"Not TOML: {error}.", fix) from None
-    except UsageError:
-        raise
+        if not _DEEP_KEY.search(text):
+            return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # As repr() writes it, a pasted no-break space or a stray carriage return can be seen.
+        at = re.search(r"at line ([0-9]+)", str(error))
+        line = f" The line is {text.split(chr(10))[int(at[1]) - 1][:80]!r}." if at else ""
+        raise bad_usage(path, f"Not TOML: {error}.{line}", fix) from None
     except ValueError:
         raise bad_usage(path, "A number in it is too long.", "Check its values.") from None
-    errors = [Finding("bad-usage", "fail", path, *error) for error in _errors("", tables, Policy, checks)]
-    if errors:
-        raise UsageError(*errors[:_MOST_ERRORS])
-    return msgspec.convert(tables, Policy)
+    except RecursionError:
+        pass
+    raise bad_usage(path, "Its parts are nested too deeply: a policy has four levels.", fix)
 
 
 def _errors(

@@ -1,6 +1,7 @@
 """Users' text files in, versioned JSON documents in and out."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import math
@@ -18,7 +19,10 @@ STORED_LIMIT_BYTES = 64 << 20
 
 
 def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False) -> str:
-    """`kind` names what the file should be, for the error: "an HPL.dat". `exactly`: for writing it back."""
+    """`kind` names what the file should be, for the error: "an HPL.dat".
+
+    `exactly` keeps bytes that are not UTF-8, for a text that is written back or that names files.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
@@ -69,8 +73,8 @@ def parse_stored(text: str, kind: Any) -> Any:
     except RecursionError:
         raise ValueError("its parts are nested too deeply") from None
     version = fields.get("format") if isinstance(fields, dict) else None
-    if not isinstance(version, int):
-        raise ValueError('it has no "format", so linproof did not write it')
+    if not isinstance(version, int | float):
+        raise ValueError('it has no "format" number, so linproof did not write it')
     if version > FORMAT:
         raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {FORMAT}")
     return converted(fields, kind)
@@ -96,13 +100,18 @@ def is_taken(file: IO[str]) -> bool:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode."""
+    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner."""
     path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        # Root could replace /dev/null.
+        raise OSError(errno.EINVAL, "Not a plain file")
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
     try:
         with open(draft, "x", encoding="utf-8", errors="surrogateescape") as file:
             with contextlib.suppress(OSError):
-                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+                old = path.stat()
+                os.fchmod(file.fileno(), old.st_mode & 0o777)
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

@@ -13,13 +13,15 @@ _MOST_CPUS = 1 << 16
 
 def parse_cpus(text: str) -> tuple[int, ...]:
     """Linux's list form, `0-3,8`."""
-    cpus: set[int] = set()
+    cpus: list[int] = []
     for part in filter(None, text.strip().split(",")):
-        match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part)
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_CPUS:
             raise ValueError(f"{part!r} is not a CPU number or a range such as 0-11")
-        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return tuple(sorted(cpus))
+        cpus += range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(cpus) > _MOST_CPUS:
+            raise ValueError(f"a list of CPUs has over {_MOST_CPUS:,}, the limit")
+    return tuple(sorted(set(cpus)))
 
 
 def cpu_runs(cpus: Iterable[int]) -> list[list[int]]:

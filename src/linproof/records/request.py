@@ -11,6 +11,7 @@ DeviceChoice: TypeAlias = Literal["auto", "cpu", "gpu"]
 Transport: TypeAlias = Literal["nccl", "mpi"]
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
+MOST_NODES = 16384
 # As many as MPS serves.
 MOST_RANKS_A_GPU = 48
 # The fewest moduli that keep the residual near that of FP64, and the bounds of --moduli.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from linproof.doctor.command_line import read_options
-from linproof.doctor.diagnosis import Diagnosis, advice, cause
+from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import as_code
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script, base_name, is_stray_option, retyped, starts_a_job
@@ -15,6 +15,8 @@ from linproof.formats.shell import Command, split_script
 _PASTED = re.compile(r"(?:^|(?<=\s))-?[\u2010-\u2014\u2212]|[\u2018\u2019\u201c-\u201e\xa0\u200b]")
 _GLUED = re.compile(r"\w\\\n(?:-|\.?/|\w)")
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+_DOS_WHY = "The script has Windows line ends: a carriage return is part of each last word, and follows each backslash."
+_DOS_FIX = r"Run: sed -i 's/\r$//' SCRIPT"
 
 
 def _pasted_lines(script: Script) -> Iterator[Quote]:
@@ -82,16 +84,26 @@ def broken_continuation(facts: Facts) -> Iterator[Diagnosis]:
     told = facts.seen("option-run-as-command")
     has_backslash = any(line.endswith("\\") for script in facts.scripts for line in script.lines)
     if dos := facts.seen("dos-line-ends"):
-        why = (
-            "The script has Windows line ends: a carriage return is part of each last word, and follows each backslash."
-        )
         kind = "shell-line-continuation" if has_backslash and (told or len(facts.launches) == 1) else "dos-line-ends"
-        yield cause(kind, why, r"Run: sed -i 's/\r$//' SCRIPT", dos)
+        yield cause(kind, _DOS_WHY, _DOS_FIX, dos)
     elif found or (told and not any(next(_pasted_lines(script), None) for script in facts.scripts)):
         why = "A command is cut in two: a backslash continues a line only as its very last character."
         fix = " ".join(f"Line {quote.line}: {remedy}." for quote, remedy in list(found.items())[:6])
         fix = fix or "End the line before that one with a backslash, with no blank or comment after it."
         yield cause("shell-line-continuation", why, fix, list(found), told, facts.seen("nothing-to-launch"))
+
+
+def windows_line_ends(facts: Facts) -> Iterator[Diagnosis]:
+    """Where the log has them too, or the job came to its end, the files took them on their way here."""
+    papers = facts.papers
+    windows = {name for name, ends in papers.line_ends.items() if "\r\n" in ends}
+    if facts.finished or facts.seen("dos-line-ends") or any("log" in papers.kinds[name] for name in windows):
+        return
+    for script in facts.scripts:
+        if script.name in windows and script.commands:
+            is_proved = not facts.has_log and papers.line_ends[script.name] == ("\r\n",)
+            judge = cause if is_proved else guess
+            yield judge("dos-line-ends", _DOS_WHY, _DOS_FIX, [script.quote(script.commands[0].line)])
 
 
 def late_directives(facts: Facts) -> Iterator[Diagnosis]:
@@ -102,4 +114,4 @@ def late_directives(facts: Facts) -> Iterator[Diagnosis]:
             yield advice("directive-ignored", why, f"Move these lines above line {first}.", late)
 
 
-RULES = (pasted_characters, broken_continuation, late_directives)
+RULES = (pasted_characters, broken_continuation, windows_line_ends, late_directives)
