@@ -132,6 +132,6 @@ def test_every_form_of_a_kernel_log(form):
 
 
 def test_a_logs_text_cannot_drive_the_terminal():
-    Path("log").write_text(xid(0, 79, "name=\x1b[2Japp"))
+    Path("log").write_text(xid(0, 79, "name=\x1b[2J\x1bcapp"))
     done = Node().linproof("check", "--kernel-log=log")
-    assert (done.returncode, "\x1b" in done.stdout, "\\x1b[2Japp" in done.stdout) == (1, False, True)
+    assert (done.returncode, "\x1b" in done.stdout, "name=\\x1bcapp" in done.stdout) == (1, False, True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import socket
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,6 +16,7 @@ from linproof.machine.saved import load_machine
 from linproof.machine.snapshot import Wanted
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
 from linproof.probes import passive
+from linproof.records.finding import Finding
 from linproof.records.health import Health, Level, Measurement, Verdict
 from linproof.records.history import after_acknowledging
 from linproof.records.kernel_log import KernelLog
@@ -86,6 +88,10 @@ def saved_log(path: str) -> KernelLog:
 def check(request: CheckRequest) -> Health:
     log = None if request.kernel_log is None else saved_log(request.kernel_log)
     node, verdicts = _judged(request, log)
+    if request.kernel_log and os.path.isfile(request.kernel_log) and not os.path.getsize(request.kernel_log):
+        fix = "If that is not meant, save it again as root: dmesg > FILE"
+        empty = Finding("kernel-log-empty", "info", request.kernel_log, "It is empty, and so shows no Xid.", fix)
+        verdicts.append(Verdict("kernel-log", request.kernel_log, finding=empty))
     tests = LEVELS[request.level]
     gpus = node.machine.gpus if request.gpus is None else naming.named_gpus(node.machine, request.gpus)
     if not (tests and gpus and node.is_live):

@@ -1,15 +1,11 @@
 """The commands as typer knows them."""
 
-import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Annotated
 
 import typer
 
-from linproof import __version__
-from linproof.cli import bind
-from linproof.cli.streams import put
+from linproof.cli import bind, options
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = (
@@ -33,15 +29,7 @@ def _application() -> typer.Typer:
     )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        put(sys.stdout, f"linproof {__version__}\n")
-        raise typer.Exit
-
-
-def _overview(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+def _overview(version: options.Version = False) -> None:
     """Prove that a GPU node or cluster is fast and correct, with a GPU-native High-Performance Linpack."""
 
 

@@ -22,21 +22,25 @@ SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and the
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
         "linproof bind", "%(prog)s [OPTION]... -- PROGRAM [ARGUMENT]...", SUMMARY, allow_abbrev=False
     )
-    add = parser.add_argument
+    add = made.add_argument
     add("--visible", choices=("one", "all"), default="one", help="all: for programs that pick their GPU by local rank")
     add("--dry-run", action="store_true", help="print this task's binding, and run nothing")
     add("--ranks-per-gpu", type=int, default=1, metavar="COUNT", help="let this many tasks share a GPU")
     for kind in ("gpu", "cpu", "mem", "ucx"):
         add(f"--{kind}-affinity", metavar="LIST", help="as for `linproof run`")
     add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    options = parser.parse_args(words)
+    return made
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    options = parser().parse_args(words)
     options.program = options.program[options.program[:1] == ["--"] :]
     if not options.program:
-        parser.error("name the program, after --")
+        parser().error("name the program, after --")
     return options
 
 

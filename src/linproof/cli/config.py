@@ -20,6 +20,7 @@ from linproof.nodeconfig.changes import Change
 from linproof.nodeconfig.comparing import Comparison, compare
 from linproof.nodeconfig.gpu_settings import out_of_range
 from linproof.policy.site import Policy
+from linproof.policy.site_file import POLICY_VARIABLE
 from linproof.records.errors import LinproofError
 from linproof.records.finding import Finding, failures
 from linproof.rules.health.settings import CONFIG
@@ -90,7 +91,9 @@ def config(
 
 def _emitted(kind: str, request: checking.CheckRequest, policy: str | None) -> str:
     if kind not in emitting.OF_THE_NODE:
-        return emitting.recipe(kind, policy)
+        # Slurm and systemd will not have the variable.
+        of_variable = os.environ.get(POLICY_VARIABLE, "")
+        return emitting.recipe(kind, policy or (of_variable if os.path.isfile(of_variable) else None))
     node = checking.view_of(request)
     if kind == "gres":
         return emitting.gres(node)

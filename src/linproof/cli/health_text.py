@@ -74,6 +74,7 @@ def report(health: Health, *, verbose: bool) -> str:
     severities = {finding.severity for finding in health.findings}
     has_gpus = any(each.gpu and each.passed for each in health.verdicts)
     verdict = "Failed" if "fail" in severities else "Passed" if has_gpus else "No GPU was checked"
-    last = f"{verdict}: {counts(health.verdicts)}" + (".\n" if verbose else " (--verbose says why).\n")
+    host = f", on {printable(health.machine.host)}" if health.machine.host else ""
+    last = f"{verdict}: {counts(health.verdicts)}{host}" + (".\n" if verbose else " (--verbose says why).\n")
     parts = (_gpu_table(health), _measurement_table(health), "".join(map(finding_text, health.findings)), details, last)
     return "\n".join(filter(None, parts))

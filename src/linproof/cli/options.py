@@ -1,13 +1,25 @@
 """The options that several commands share."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
+
+from linproof import __version__
+from linproof.cli.streams import put
 
 
 def _option(flag: str, metavar: str, text: str, panel: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
 
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        put(sys.stdout, f"linproof {__version__}\n")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 _PROBLEM, _PLACE, _BY_HAND = "Problem", "Where it runs", "Binding by hand, as in NVIDIA's hpl.sh"
 

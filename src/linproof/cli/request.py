@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from linproof.cli import options
+from linproof.cli import hpl_sh, options
 from linproof.launch.options import make_request
 from linproof.records.errors import bad_usage
 from linproof.records.request import DEFAULT_TIMEOUT_SECONDS, Request
@@ -47,9 +47,10 @@ def takes_request(command: Callable[..., None]) -> Callable[..., None]:
     _, *own = inspect.signature(command).parameters.values()
 
     def with_options(**given: Any) -> None:
-        command(_request(**{name: given.pop(name) for name in shared}), **given)
+        command(_request(**{name: given[name] for name in shared}), **{each.name: given[each.name] for each in own})
 
+    parameters = [*shared.values(), *own, *hpl_sh.PARAMETERS]
     with_options.__doc__ = command.__doc__
-    with_options.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
-    with_options.__annotations__ = {each.name: each.annotation for each in (*shared.values(), *own)}
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
     return with_options

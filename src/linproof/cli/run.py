@@ -22,7 +22,7 @@ def run(request: Request, *, json: options.Json = None) -> None:
 
 
 @takes_request
-def xhpl(request: Request, *, json: options.Json = None) -> None:
+def xhpl(request: Request, *, json: options.Json = None, version: options.Version = False) -> None:
     """Run the tests of ./HPL.dat, as netlib's xhpl does. With no launcher it starts the ranks itself."""
     _run(replace(request, dat_path=request.dat_path or "HPL.dat"), json, drop_in=True)
 

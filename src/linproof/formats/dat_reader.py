@@ -29,7 +29,8 @@ class _Fault(NamedTuple):
 
 
 def read_dat(path: str) -> Dat:
-    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat", exactly=True), path)
+    fix = "Name an HPL.dat, or write one: linproof plan --emit dat > HPL.dat. `linproof run` needs none."
+    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat", exactly=True, if_unread=fix), path)
 
 
 def parse_dat(text: str, name: str = "HPL.dat") -> Dat:

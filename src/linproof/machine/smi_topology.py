@@ -63,11 +63,13 @@ def parse_topology_matrix(text: str) -> Machine:
         paths, (cpus, numa, *_) = words[: len(columns)], [*words[len(columns) :], "N/A", "N/A"]
         if len(paths) < len(columns) or not all(map(_LINK.fullmatch, paths)):
             raise ValueError(f"the row of {name} does not have a link for each column")
+        local = None if cpus == "N/A" else parse_cpus(cpus)
+        check_count(max(local or (0,)) + 1, "CPUs")
         gpus.append(
             Gpu(
                 index=int(name.removeprefix("GPU")),
                 numa=int(numa) if numa.isdigit() else None,
-                cpus=None if cpus == "N/A" else parse_cpus(cpus),
+                cpus=local,
                 nic_distances={nic: Distance.__members__.get(paths[at], Distance.SYS) for at, nic in nics.items()},
                 nvlink_domain=domains[number],
                 peers=tuple(_peer(row[0], path) for row, path in zip(gpu_rows, paths, strict=False) if path != "X"),
@@ -75,6 +77,5 @@ def parse_topology_matrix(text: str) -> Machine:
         )
     localities = {gpu.cpus: gpu.numa for gpu in gpus if gpu.cpus}
     cpu_count = max((cpus[-1] + 1 for cpus in localities), default=0)
-    check_count(cpu_count, "CPUs")
     cores = {core.cpus: core for cpus, numa in localities.items() for core in _cores(cpus, numa, cpu_count)}
     return Machine(cores=tuple(cores.values()), nics=tuple(map(Nic, nics.values())), gpus=tuple(gpus))

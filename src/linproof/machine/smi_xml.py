@@ -5,7 +5,7 @@ from typing import Literal
 from xml.etree.ElementTree import Element
 
 from linproof.machine.saved_limits import check_count
-from linproof.machine.topology import pci_address
+from linproof.machine.topology import fabric_name, pci_address
 from linproof.records.machine import Gpu, Machine, MigDevice
 from linproof.records.readings import ClockEvent, Readings
 
@@ -157,6 +157,11 @@ def _readings(gpu: Element) -> Readings:
     )
 
 
+def _fabric(gpu: Element) -> str | None:
+    cluster, clique = _text(gpu, "fabric/clusterUuid"), _text(gpu, "fabric/cliqueId")
+    return fabric_name(cluster, clique) if cluster and clique and _text(gpu, "fabric/state") == "Completed" else None
+
+
 def _gpu(index: int, gpu: Element) -> Gpu:
     total, free = _memory(gpu)
     mig_devices = tuple(
@@ -182,6 +187,7 @@ def _gpu(index: int, gpu: Element) -> Gpu:
         compute_mode=_COMPUTE_MODES.get(_text(gpu, "compute_mode")),
         processes=tuple(filter(None, (_number(process, "pid") for process in computing))),
         mig_devices=mig_devices if _text(gpu, "mig_mode/current_mig") == "Enabled" else None,
+        nvlink_fabric=_fabric(gpu),
         readings=_readings(gpu),
         error=out_of_order[0] if out_of_order else None,
     )

@@ -16,6 +16,7 @@ from linproof.records.files import read_text
 from linproof.records.finding import Finding
 
 SITE_FILE = "/etc/linproof/policy.toml"
+POLICY_VARIABLE = "LINPROOF_POLICY"
 LIMIT_BYTES = 1 << 20
 _MOST_ERRORS = 20
 # tomllib's time grows with the square of a key's parts.
@@ -34,7 +35,7 @@ def policy_path(given: str | None) -> str | None:
     """A site's file that is there but cannot be read is an error, not an empty policy."""
     if given is not None:
         return given
-    return os.environ.get("LINPROOF_POLICY") or (SITE_FILE if os.path.lexists(SITE_FILE) else None)
+    return os.environ.get(POLICY_VARIABLE) or (SITE_FILE if os.path.lexists(SITE_FILE) else None)
 
 
 def load_policy(path: str | None, checks: Collection[str]) -> Policy:

@@ -18,16 +18,17 @@ FORMAT = 1
 STORED_LIMIT_BYTES = 64 << 20
 
 
-def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False) -> str:
+def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False, if_unread: str = "") -> str:
     """`kind` names what the file should be, for the error: "an HPL.dat".
 
     `exactly` keeps bytes that are not UTF-8, for a text that is written back or that names files.
+    `if_unread` is the fix for a file that cannot be opened.
     """
     try:
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
     except OSError as error:
-        raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", f"Name {kind}.") from None
+        raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", if_unread or f"Name {kind}.") from None
     if len(data) > limit_bytes:
         raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
     if b"\0" in data:

@@ -79,13 +79,17 @@ def _lacks_program(command: Command) -> bool:
     return bool(LAUNCHER.fullmatch(line.tool)) and bool(line.options) and not (line.rest or asks_only)
 
 
+def _windows_cause(facts: Facts) -> str:
+    has_backslash = any(line.endswith("\\") for script in facts.scripts for line in script.lines)
+    is_cut = has_backslash and (facts.seen("option-run-as-command") or len(facts.launches) == 1)
+    return "shell-line-continuation" if is_cut else "dos-line-ends"
+
+
 def broken_continuation(facts: Facts) -> Iterator[Diagnosis]:
     found = {script.quote(line): remedy for script in facts.scripts for line, remedy in _breaks(script)}
     told = facts.seen("option-run-as-command")
-    has_backslash = any(line.endswith("\\") for script in facts.scripts for line in script.lines)
     if dos := facts.seen("dos-line-ends"):
-        kind = "shell-line-continuation" if has_backslash and (told or len(facts.launches) == 1) else "dos-line-ends"
-        yield cause(kind, _DOS_WHY, _DOS_FIX, dos)
+        yield cause(_windows_cause(facts), _DOS_WHY, _DOS_FIX, dos)
     elif found or (told and not any(next(_pasted_lines(script), None) for script in facts.scripts)):
         why = "A command is cut in two: a backslash continues a line only as its very last character."
         fix = " ".join(f"Line {quote.line}: {remedy}." for quote, remedy in list(found.items())[:6])
@@ -101,9 +105,11 @@ def windows_line_ends(facts: Facts) -> Iterator[Diagnosis]:
         return
     for script in facts.scripts:
         if script.name in windows and script.commands:
-            is_proved = not facts.has_log and papers.line_ends[script.name] == ("\r\n",)
-            judge = cause if is_proved else guess
-            yield judge("dos-line-ends", _DOS_WHY, _DOS_FIX, [script.quote(script.commands[0].line)])
+            proof = [script.quote(script.commands[0].line)]
+            if not facts.has_log and papers.line_ends[script.name] == ("\r\n",):
+                yield cause(_windows_cause(facts), _DOS_WHY, _DOS_FIX, proof)
+            else:
+                yield guess("dos-line-ends", _DOS_WHY, _DOS_FIX, proof)
 
 
 def late_directives(facts: Facts) -> Iterator[Diagnosis]:
