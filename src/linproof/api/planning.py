@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from linproof.benchmark.protocol import Order, rank_program, receive
 from linproof.launch.planner import plan_for_nodes
-from linproof.launch.seats import own_seat, saved_seat
+from linproof.launch.seats import copies_of, own_seat, saved_seat
 from linproof.launch.sites import Site, find_site, start_command
 from linproof.launch.supervisor import supervise
 from linproof.machine.saved import load_machine
@@ -45,6 +45,5 @@ def plan(request: Request, machine_path: str | None, nodes: int | None) -> tuple
         seats = survey(find_site(request, os.environ), request)
     else:
         seat = own_seat(os.environ) if machine_path is None else saved_seat(load_machine(machine_path))
-        names = [f"node{number}" for number in range(1, nodes + 1)] if nodes and nodes > 1 else [seat.host]
-        seats = [replace(seat, host=name, node=number) for number, name in enumerate(names)]
+        seats = copies_of(seat, nodes or 1)
     return plan_for_nodes(request, seats), seats[0].machine

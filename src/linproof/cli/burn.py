@@ -8,11 +8,9 @@ import typer
 
 from linproof.cli import node_options, options
 from linproof.cli.outputs import Outputs
-from linproof.cli.signals import Interrupted, raise_on_signal
 from linproof.cli.streams import say
 from linproof.launch.options import choice, seconds_of
-from linproof.records.errors import bad_usage
-from linproof.records.finding import Finding
+from linproof.records.errors import Interrupted, bad_usage
 from linproof.records.request import DeviceChoice
 
 _LONGEST_SECONDS = 90 * 86400
@@ -74,12 +72,11 @@ def burn(
     )
     outputs = Outputs(policy, hostfile, campaign_file(out), to_come=out, json=json, html=html)
     display = BurnDisplay()
-    raise_on_signal()
     try:
         report = burning.burn(request, say, display)
-    except Interrupted as error:
-        fix = f"Carry on with: linproof burn --resume --out {shlex.quote(out)}"
-        error.findings = (Finding("interrupted", "fail", "the burn", error.findings[0].evidence, fix),)
+    except Interrupted as interruption:
+        display.clear()
+        say(interruption.finding("the burn", f"Carry on with: linproof burn --resume --out {shlex.quote(out)}"))
         raise
     finally:
         display.clear()

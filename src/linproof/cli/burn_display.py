@@ -7,10 +7,10 @@ from linproof.cli.progress import ProgressDisplay
 from linproof.cli.streams import say, tell
 from linproof.cli.text import printable
 from linproof.fleet.burning.campaign import Standing
-from linproof.fleet.log import format_load_rate, name_hosts
+from linproof.fleet.log import format_load_rate
 from linproof.fleet.records import LOAD_TITLES, Campaign, Checkup, Entry, Incident, Trace, Work
 from linproof.records.finding import Finding
-from linproof.records.notation import count_of, format_seconds
+from linproof.records.notation import count_of, format_seconds, name_hosts
 
 _LINES_A_BURN = 100
 _MOST_OF_A_KIND = 5

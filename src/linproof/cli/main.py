@@ -7,23 +7,21 @@ from collections.abc import Iterator
 
 
 def linproof() -> None:
-    with _process():
-        if sys.argv[1:2] == ["bind"]:
+    asked = next(iter(sys.argv[1:]), None)
+    # bind's program must inherit the signals as the launcher has set them.
+    with _process(handles_signals=asked != "bind"):
+        if asked == "bind":
             from linproof.cli.bind import bind
 
             bind(sys.argv[2:])
-            return
-
-        from linproof.cli.applications import linproof_application
-        from linproof.cli.signals import unwind_on_signal
-
-        unwind_on_signal()
-        if sys.argv[1:2] == ["check"] and {"--nagios", "--prolog"} & set(sys.argv):
+        elif asked == "check" and {"--nagios", "--prolog"} & set(sys.argv):
             from linproof.cli.unattended import check_unattended
 
-            check_unattended(linproof_application("check"))
+            check_unattended()
         else:
-            linproof_application(next(iter(sys.argv[1:]), None))(prog_name="linproof")
+            from linproof.cli.applications import linproof_application
+
+            linproof_application(asked)(prog_name="linproof")
 
 
 def xhpl() -> None:
@@ -38,17 +36,18 @@ def nvidia_healthmon() -> None:
     with _process():
         from linproof.cli.applications import drop_in_application
         from linproof.cli.healthmon import healthmon
-        from linproof.cli.signals import unwind_on_signal
 
-        unwind_on_signal()
         drop_in_application(healthmon)(prog_name="nvidia-healthmon")
 
 
 @contextlib.contextmanager
-def _process() -> Iterator[None]:
+def _process(*, handles_signals: bool = True) -> Iterator[None]:
     try:
         from linproof.cli.failures import reporting_failures
+        from linproof.cli.signals import raise_on_signal
 
+        if handles_signals:
+            raise_on_signal()
         with reporting_failures():
             yield
     except KeyboardInterrupt:

@@ -12,7 +12,6 @@ from linproof import __version__
 from linproof.cli.streams import put, writing_to
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.files import document, is_taken, write_atomically
-from linproof.records.finding import Finding
 
 STDOUT = "-"
 # Saving may take this share of a run's time. It matters only where tests take milliseconds.
@@ -24,14 +23,15 @@ def json_text(**fields: object) -> str:
 
 
 def attempt_each(*writes: Callable[[], object]) -> None:
-    failures: list[Finding] = []
+    """Afterwards it raises the first failure, with the findings of all."""
+    errors = []
     for write in writes:
         try:
             write()
         except LinproofError as error:
-            failures += error.findings
-    if failures:
-        raise LinproofError(*dict.fromkeys(failures))
+            errors.append(error)
+    if errors:
+        raise type(errors[0])(*dict.fromkeys(finding for each in errors for finding in each.findings))
 
 
 def refuse_to_overwrite(output: str, *inputs: str | None) -> None:

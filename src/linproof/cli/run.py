@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from linproof.cli import options
 from linproof.cli.request import takes_request
-from linproof.cli.signals import exit_on_signal, raise_on_signal
+from linproof.cli.signals import exit_on_signal
 from linproof.cli.streams import say
 from linproof.launch.launchers import world_to_join
-from linproof.records.errors import LinproofError, UsageError
+from linproof.records.errors import Interrupted, LinproofError, UsageError
 from linproof.records.events import Event, Listener, Stopped
 from linproof.records.request import Request
 
@@ -44,13 +44,14 @@ def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
             say(*event.findings)
 
     listener: Listener = RunDisplay(outcome, request, json, drop_in=drop_in) if speaks else quietly
-    if launcher is None:
-        raise_on_signal()
-    else:
+    if launcher:
         exit_on_signal(lambda finding: listener(Stopped(finding)) if speaks else None)
 
     try:
         execute(request, listener)
+    except Interrupted as interruption:
+        listener(Stopped(interruption.finding()))
+        raise
     except UsageError as error:
         say(*(error.findings if speaks else ()))
         raise typer.Exit(error.exit_status) from None

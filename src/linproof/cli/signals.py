@@ -2,24 +2,15 @@
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 
-from linproof.records.errors import LinproofError
+from linproof.records.errors import Interrupted
 from linproof.records.finding import Finding
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORD_SECONDS = 3
-
-
-class Interrupted(LinproofError):
-    def __init__(self, number: int) -> None:
-        evidence = f"It was ended by {signal.Signals(number).name}. Results that were finished are kept."
-        fix = "" if number == signal.SIGINT else "If you did not end it, look for a time limit or a rank that died."
-        super().__init__(Finding("interrupted", "fail", "the run", evidence, fix))
-        self.exit_status = 128 + number
 
 
 def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
@@ -29,13 +20,8 @@ def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) 
             signal.signal(number, handler)
 
 
-def unwind_on_signal() -> None:
-    """For a command with no results to tell of. On the way out its children are ended and its drafts removed."""
-    _handle(lambda number, frame: sys.exit(128 + number))
-
-
 def raise_on_signal() -> None:
-    """For a process that only supervises, and so is always ready to run Python."""
+    """For all but a rank. On the way out, children are ended and drafts removed."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         _handle(signal.SIG_IGN)
@@ -53,7 +39,7 @@ def exit_on_signal(last_word: Callable[[Finding], None]) -> None:
         interruption = Interrupted(os.read(reading, 1)[0])
         signal.alarm(_LAST_WORD_SECONDS)
         try:
-            last_word(interruption.findings[0])
+            last_word(interruption.finding())
         finally:
             os._exit(interruption.exit_status)
 

@@ -26,10 +26,12 @@ _PERFORMANCE = (
 )
 
 
-def check_unattended(application: Callable[..., int | None]) -> None:
+def check_unattended() -> None:
     """A typo or a crash must not look like a fault: 2 is CRITICAL to Nagios, and anything but 0 drains in a prolog."""
     try:
-        sys.exit(application(prog_name="linproof", standalone_mode=False))
+        from linproof.cli.applications import linproof_application
+
+        sys.exit(linproof_application("check")(prog_name="linproof", standalone_mode=False))
     except Exception as error:
         cause = error.format_message() if hasattr(error, "format_message") else str(error)
         if "--nagios" in sys.argv:

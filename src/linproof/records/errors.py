@@ -1,5 +1,6 @@
 """The errors that are the user's to act on. Each carries findings: a cause and a fix, and no traceback."""
 
+import signal
 from typing import TYPE_CHECKING
 
 from linproof.records.finding import Finding
@@ -26,6 +27,20 @@ class UsageError(LinproofError, ValueError):
     """A bad option or a malformed file."""
 
     exit_status = 2
+
+
+class Interrupted(SystemExit):
+    """By Ctrl-C or the scheduler. It is no LinproofError, so that code which carries on after those lets it pass."""
+
+    def __init__(self, number: int) -> None:
+        self.signal, self.exit_status = signal.Signals(number), 128 + number
+        super().__init__(self.exit_status)
+
+    def finding(self, subject: str = "the run", fix: str = "") -> Finding:
+        if not fix and self.signal != signal.SIGINT:
+            fix = "If you did not end it, look for a time limit or a rank that died."
+        evidence = f"It was ended by {self.signal.name}. Results that were finished are kept."
+        return Finding("interrupted", "fail", subject, evidence, fix)
 
 
 def bad_usage(subject: str, evidence: str, fix: str) -> UsageError:

@@ -67,10 +67,16 @@ def document(**fields: object) -> str:
     return to_json({"format": FORMAT, **fields}, indent=2) + "\n"
 
 
+def _whole_number(digits: str) -> int:
+    if len(digits) > 20:
+        raise ValueError("a number in it has over 20 digits, the limit")
+    return int(digits)
+
+
 def parse_stored(text: str, kind: Any) -> Any:
     """A document that linproof has written. Raises ValueError, with words that follow a colon."""
     try:
-        fields = json.loads(text)
+        fields = json.loads(text, parse_int=_whole_number)
     except RecursionError:
         raise ValueError("its parts are nested too deeply") from None
     version = fields.get("format") if isinstance(fields, dict) else None

@@ -9,6 +9,7 @@ from linproof.records.machine import Gpu
 from linproof.records.request import DEFAULT_MODULI, DEFAULT_TIMEOUT_SECONDS, Request
 
 _MOST_CPUS = 1 << 16
+_MOST_NAMED = 4
 
 
 def parse_cpus(text: str) -> tuple[int, ...]:
@@ -56,6 +57,11 @@ def format_rate(gflops: float) -> str:
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def name_hosts(hosts: tuple[str, ...] | list[str]) -> str:
+    more = len(hosts) - _MOST_NAMED
+    return ", ".join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def emulation_notice(moduli: int) -> str:

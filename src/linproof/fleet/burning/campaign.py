@@ -16,7 +16,7 @@ from linproof.fleet.store import Sitting
 from linproof.fleet.verdicts.judge import suspects_of
 from linproof.fleet.verdicts.peers import LEAST_RUNS
 from linproof.launch.slurm_grant import slurm_seconds_left, slurm_step_limit
-from linproof.records.errors import LinproofError
+from linproof.records.errors import Interrupted, LinproofError
 
 # In their order, with their weights in a round.
 _PHASES: dict[Load, float] = {"gpu": 10, "node": 3, "cpu": 1.2, "memory": 1, "pair": 3, "all": 2}
@@ -90,12 +90,11 @@ class Burn:
             crew.settle()
             crew.record(Ending(cut_by))
             crew.flush()
-        except LinproofError as error:
+        except Interrupted:
             self._is_loading = False
-            if error.findings[0].id == "interrupted":
-                with contextlib.suppress(LinproofError):
-                    crew.record(Ending("a signal"))
-                    crew.flush()
+            with contextlib.suppress(LinproofError):
+                crew.record(Ending("a signal"))
+                crew.flush()
             raise
         finally:
             crew.dismiss()
