@@ -7,11 +7,10 @@ from typing import Annotated, get_args
 import typer
 
 from linproof.cli import node_options, options
-from linproof.cli.outputs import say
-from linproof.cli.signals import Interrupted, raise_on_signal
+from linproof.cli.outputs import Outputs
+from linproof.cli.streams import say
 from linproof.launch.options import choice, seconds_of
-from linproof.records.errors import bad_usage
-from linproof.records.finding import Finding
+from linproof.records.errors import Interrupted, bad_usage
 from linproof.records.request import DeviceChoice
 
 _LONGEST_SECONDS = 90 * 86400
@@ -53,7 +52,8 @@ def burn(
     """Burn in this node, this Slurm allocation or a file's hosts, and name what is faulty."""
     from linproof.api import burning
     from linproof.cli.burn_display import BurnDisplay
-    from linproof.cli.report import ReportOutput
+    from linproof.cli.report import give_report
+    from linproof.fleet.store import campaign_file
 
     node_options.refuse_together({"--hostfile": hostfile, "--here": here})
     if command and not hostfile and not shutil.which(command[0]):
@@ -70,15 +70,15 @@ def burn(
         policy=policy,
         command=tuple(command or ()),
     )
-    output, display = ReportOutput(json, html, policy, hostfile, to_come=out), BurnDisplay()
-    raise_on_signal()
+    outputs = Outputs(policy, hostfile, campaign_file(out), to_come=out, json=json, html=html)
+    display = BurnDisplay()
     try:
         report = burning.burn(request, say, display)
-    except Interrupted as error:
-        fix = f"Carry on with: linproof burn --resume --out {shlex.quote(out)}"
-        error.findings = (Finding("interrupted", "fail", "the burn", error.findings[0].evidence, fix),)
+    except Interrupted as interruption:
+        display.clear()
+        say(interruption.finding("the burn", f"Carry on with: linproof burn --resume --out {shlex.quote(out)}"))
         raise
     finally:
         display.clear()
-    output.give(report)
+    give_report(outputs, report)
     raise typer.Exit(int(report.verdict != "passed"))

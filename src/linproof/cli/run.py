@@ -6,12 +6,12 @@ import typer
 from msgspec.structs import replace
 
 from linproof.cli import options
-from linproof.cli.outputs import say
 from linproof.cli.request import takes_request
-from linproof.cli.signals import exit_on_signal, raise_on_signal
+from linproof.cli.signals import exit_on_signal
+from linproof.cli.streams import say
 from linproof.launch.launchers import world_to_join
-from linproof.records.errors import LinproofError, UsageError
-from linproof.records.events import Event, Listener, Noted, Stopped
+from linproof.records.errors import Interrupted, LinproofError, UsageError
+from linproof.records.events import Event, Listener, Stopped
 from linproof.records.request import Request
 
 
@@ -22,7 +22,7 @@ def run(request: Request, *, json: options.Json = None) -> None:
 
 
 @takes_request
-def xhpl(request: Request, *, json: options.Json = None) -> None:
+def xhpl(request: Request, *, json: options.Json = None, version: options.Version = False) -> None:
     """Run the tests of ./HPL.dat, as netlib's xhpl does. With no launcher it starts the ranks itself."""
     _run(replace(request, dat_path=request.dat_path or "HPL.dat"), json, drop_in=True)
 
@@ -39,28 +39,24 @@ def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
 
     def quietly(event: Event) -> None:
         outcome(event)
-        # Rank 0 tells of results. Only this rank knows why it ends the job, and what the doctor makes of that.
-        match event:
-            case Stopped(finding):
-                say(finding)
-            case Noted(finding) if finding.severity == "fail" and finding.id != "residual-failed":
-                say(finding)
+        # Rank 0 tells of results. Only this rank knows why it ends the job.
+        if isinstance(event, Stopped):
+            say(*event.findings)
 
-    listener: Listener = RunDisplay(outcome, request.dat_path, json, drop_in=drop_in) if speaks else quietly
-    if launcher is None:
-        raise_on_signal()
-    else:
+    listener: Listener = RunDisplay(outcome, request, json, drop_in=drop_in) if speaks else quietly
+    if launcher:
         exit_on_signal(lambda finding: listener(Stopped(finding)) if speaks else None)
 
     try:
         execute(request, listener)
+    except Interrupted as interruption:
+        listener(Stopped(interruption.finding()))
+        raise
     except UsageError as error:
         say(*(error.findings if speaks else ()))
         raise typer.Exit(error.exit_status) from None
     except LinproofError as error:
         if speaks:
-            for cause in error.findings[:-1]:
-                listener(Noted(cause))
-            listener(Stopped(error.findings[-1]))
+            listener(Stopped(error.findings[-1], error.findings[:-1]))
         raise typer.Exit(error.exit_status) from None
     raise typer.Exit(0 if outcome.passed else 1)

@@ -2,7 +2,8 @@
 
 import re
 
-from linproof.machine.topology import check_gpu_count, link_domains
+from linproof.machine.saved_limits import check_count
+from linproof.machine.topology import link_domains
 from linproof.records.machine import Core, Distance, Gpu, Machine, Nic, Peer
 from linproof.records.notation import cpu_runs, parse_cpus
 
@@ -13,6 +14,7 @@ _GPU = re.compile(r"GPU[0-9]+")
 
 
 def _rows(text: str) -> list[list[str]]:
+    check_count(text.count("\n"), "lines")
     return [line.split() for line in _UNDERLINING.sub(" ", text).splitlines() if line.strip()]
 
 
@@ -51,7 +53,8 @@ def parse_topology_matrix(text: str) -> Machine:
     if [row[0] for row in gpu_rows] != list(filter(_GPU.fullmatch, columns)):
         raise ValueError("there is not one row for each GPU in the heading")
 
-    check_gpu_count(len(gpu_rows))
+    check_count(len(gpu_rows), "GPUs")
+    check_count(len(nics), "NICs")
     among_gpus = (row[1 : 1 + len(gpu_rows)] for row in gpu_rows)
     links = [(one, other) for one, row in enumerate(among_gpus) for other, link in enumerate(row) if link[:2] == "NV"]
     domains = link_domains(len(columns), links)
@@ -60,11 +63,13 @@ def parse_topology_matrix(text: str) -> Machine:
         paths, (cpus, numa, *_) = words[: len(columns)], [*words[len(columns) :], "N/A", "N/A"]
         if len(paths) < len(columns) or not all(map(_LINK.fullmatch, paths)):
             raise ValueError(f"the row of {name} does not have a link for each column")
+        local = None if cpus == "N/A" else parse_cpus(cpus)
+        check_count(max(local or (0,)) + 1, "CPUs")
         gpus.append(
             Gpu(
                 index=int(name.removeprefix("GPU")),
                 numa=int(numa) if numa.isdigit() else None,
-                cpus=None if cpus == "N/A" else parse_cpus(cpus),
+                cpus=local,
                 nic_distances={nic: Distance.__members__.get(paths[at], Distance.SYS) for at, nic in nics.items()},
                 nvlink_domain=domains[number],
                 peers=tuple(_peer(row[0], path) for row, path in zip(gpu_rows, paths, strict=False) if path != "X"),

@@ -4,7 +4,8 @@ import re
 from typing import Literal
 from xml.etree.ElementTree import Element
 
-from linproof.machine.topology import pci_address
+from linproof.machine.saved_limits import check_count
+from linproof.machine.topology import fabric_name, pci_address
 from linproof.records.machine import Gpu, Machine, MigDevice
 from linproof.records.readings import ClockEvent, Readings
 
@@ -156,6 +157,11 @@ def _readings(gpu: Element) -> Readings:
     )
 
 
+def _fabric(gpu: Element) -> str | None:
+    cluster, clique = _text(gpu, "fabric/clusterUuid"), _text(gpu, "fabric/cliqueId")
+    return fabric_name(cluster, clique) if cluster and clique and _text(gpu, "fabric/state") == "Completed" else None
+
+
 def _gpu(index: int, gpu: Element) -> Gpu:
     total, free = _memory(gpu)
     mig_devices = tuple(
@@ -181,12 +187,15 @@ def _gpu(index: int, gpu: Element) -> Gpu:
         compute_mode=_COMPUTE_MODES.get(_text(gpu, "compute_mode")),
         processes=tuple(filter(None, (_number(process, "pid") for process in computing))),
         mig_devices=mig_devices if _text(gpu, "mig_mode/current_mig") == "Enabled" else None,
+        nvlink_fabric=_fabric(gpu),
         readings=_readings(gpu),
         error=out_of_order[0] if out_of_order else None,
     )
 
 
 def parse_smi(log: Element) -> Machine:
+    check_count(len(log.findall("gpu")), "GPUs")
+    check_count(len(log.findall("gpu/mig_devices/mig_device")), "MIG devices")
     cuda = re.fullmatch(r"([0-9]+)\.([0-9]+)", _text(log, "cuda_umd_version", "cuda_version") or "")
     return Machine(
         gpus=tuple(_gpu(index, gpu) for index, gpu in enumerate(log.iterfind("gpu"))),
