@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import socket
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from linproof.formats.log_text import read_blocks, unpasted
 from linproof.machine import kernel_log, live, naming
 from linproof.machine.saved import load_machine
 from linproof.machine.snapshot import Wanted
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
 from linproof.probes import passive
+from linproof.records.finding import Finding
 from linproof.records.health import Health, Level, Measurement, Verdict
 from linproof.records.history import after_acknowledging
 from linproof.records.kernel_log import KernelLog
@@ -78,9 +81,17 @@ def _judged(request: CheckRequest, log: KernelLog | None) -> tuple[NodeView, lis
     return node, verdicts + passive.remember(seen)
 
 
+def saved_log(path: str) -> KernelLog:
+    return kernel_log.tally(line for block in read_blocks(path) for line in unpasted(block.text).split("\n"))
+
+
 def check(request: CheckRequest) -> Health:
-    log = None if request.kernel_log is None else kernel_log.read_saved(request.kernel_log)
+    log = None if request.kernel_log is None else saved_log(request.kernel_log)
     node, verdicts = _judged(request, log)
+    if request.kernel_log and os.path.isfile(request.kernel_log) and not os.path.getsize(request.kernel_log):
+        fix = "If that is not meant, save it again as root: dmesg > FILE"
+        empty = Finding("kernel-log-empty", "info", request.kernel_log, "It is empty, and so shows no Xid.", fix)
+        verdicts.append(Verdict("kernel-log", request.kernel_log, finding=empty))
     tests = LEVELS[request.level]
     gpus = node.machine.gpus if request.gpus is None else naming.named_gpus(node.machine, request.gpus)
     if not (tests and gpus and node.is_live):

@@ -6,19 +6,11 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from linproof.records.errors import LinproofError
+from linproof.records.errors import Interrupted
 from linproof.records.finding import Finding
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORD_SECONDS = 3
-
-
-class Interrupted(LinproofError):
-    def __init__(self, number: int) -> None:
-        evidence = f"It was ended by {signal.Signals(number).name}. Results that were finished are kept."
-        fix = "" if number == signal.SIGINT else "If you did not end it, look for a time limit or a rank that died."
-        super().__init__(Finding("interrupted", "fail", "the run", evidence, fix))
-        self.exit_status = 128 + number
 
 
 def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
@@ -29,7 +21,7 @@ def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) 
 
 
 def raise_on_signal() -> None:
-    """For a process that only supervises, and so is always ready to run Python."""
+    """For all but a rank. On the way out, children are ended and drafts removed."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         _handle(signal.SIG_IGN)
@@ -47,7 +39,7 @@ def exit_on_signal(last_word: Callable[[Finding], None]) -> None:
         interruption = Interrupted(os.read(reading, 1)[0])
         signal.alarm(_LAST_WORD_SECONDS)
         try:
-            last_word(interruption.findings[0])
+            last_word(interruption.finding())
         finally:
             os._exit(interruption.exit_status)
 

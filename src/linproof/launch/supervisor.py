@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from linproof.launch.overhearing import stderr_for_launcher
 from linproof.launch.sites import Command
@@ -18,7 +17,7 @@ from linproof.records.notation import format_seconds
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3
 # Beyond the timeout: time for ranks to start, and for their own watchdogs, which know more, to speak first.
-_LAST_RESORT_SECONDS = 20
+LAST_RESORT_SECONDS = 20
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -33,12 +32,18 @@ def supervise(command: Command, on_line: Callable[[str], None], timeout: float) 
     """
     with stderr_for_launcher() as stderr, _start(command, stderr) as process:
         try:
-            for line in _lines(process, timeout + _LAST_RESORT_SECONDS):
+            for line in _lines(process, timeout + LAST_RESORT_SECONDS):
                 on_line(line)
             return process.wait()
         finally:
             if process.poll() is None:
                 _end(process)
+
+
+def _prepare_child() -> None:
+    die_with_parent(signal.SIGTERM)
+    # gforker ends a dead rank's peers by SIGINT, which is a traceback in a Python that is still starting.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def _start(command: Command, stderr: int | None) -> subprocess.Popen[bytes]:
@@ -51,7 +56,7 @@ def _start(command: Command, stderr: int | None) -> subprocess.Popen[bytes]:
             stderr=stderr,
             # Ctrl-C then comes to us alone, and we end the ranks in order.
             start_new_session=True,
-            preexec_fn=partial(die_with_parent, signal.SIGTERM),
+            preexec_fn=_prepare_child,
         )
     except OSError as error:
         evidence = f"It cannot be started: {error.strerror}."
