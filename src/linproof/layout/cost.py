@@ -10,6 +10,8 @@ from linproof.records.problem import Problem
 
 # Steps change smoothly, so this many stand for all.
 _SAMPLED_STEPS = 128
+# A deeper emulated update was no faster on an H100.
+_DEEPEST_GAIN = 4096
 
 
 class Rates(NamedTuple):
@@ -43,7 +45,8 @@ class Rates(NamedTuple):
         """Of the trailing update, in the problem's arithmetic."""
         if not problem.moduli:
             return self.gemm_flops(problem.width)
-        return 1 / (problem.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * problem.width)))
+        depth = min(problem.width, _DEEPEST_GAIN)
+        return 1 / (problem.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * depth)))
 
 
 def _step_seconds(problem: Problem, rates: Rates, order: float) -> float:
