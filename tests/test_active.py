@@ -29,14 +29,6 @@ def test_every_test_of_the_extended_level_runs():
     assert skipped(report, "all-reduce") == ["It ran correctly, but the policy has no floor for its rate."]
 
 
-def test_peers_are_connected_only_while_they_copy():
-    others = '"solve", "host-bandwidth", "pcie-under-load", "memory-bandwidth", "memory-patterns", "all-reduce"'
-    report = (
-        Node({}, {}, {}).with_cupy().document("check", "--level=extended", policy(NO_SOLVES.replace('"solve"', others)))
-    )
-    assert len(measured(report, "peer-bandwidth")) == 6
-
-
 def test_a_gpu_that_is_busy_faulty_divided_or_hidden_is_left_alone():
     gpus = {"pids": [999_999_999]}, {"used": 10**10}, UNCORRECTED, {"mig": 1}, {}
     node = Node(*gpus).with_cupy(dict.fromkeys(range(5), "error"))

@@ -9,6 +9,8 @@ from burns import stored
 from fleets import Fleet, saved, with_a_slow_gpu
 from support import TESTS, document, finding, linproof
 
+from linproof.fleet import store
+
 
 def test_the_verdict_and_the_boards_to_pull_come_first():
     done = linproof("report", saved(with_a_slow_gpu()), "out/")
@@ -34,6 +36,22 @@ def test_a_damaged_entry_is_said_to_be_missing_and_the_rest_are_read(damage):
     report = document("report", "out", status=1)
     assert (report["verdict"], report["campaigns"][0]["runs"]) == ("incomplete", 39)
     assert "7" in finding(report, "incomplete")["evidence"].rpartition("sitting-1")[2]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"kind": "work", "load": "gpu", "hosts": ["n1"], "temperature": 1e300},
+        {
+            "kind": "incident",
+            "blame": {"gpu": "GPU-0", "finding": {"id": "x", "severity": "fail", "subject": "", "evidence": ""}},
+        },
+    ],
+)
+def test_an_entry_that_no_burn_can_have_written_is_damaged(entry):
+    saved(Fleet(8))
+    Path(path := list(stored())[7]).write_text(json.dumps({"format": 1, **entry}))
+    assert store.load("out").damaged == [path]
 
 
 def test_copies_drafts_and_an_editors_saving_change_nothing():

@@ -22,7 +22,7 @@ from support import (
 
 from linproof import UsageError
 from linproof.formats.hostfile import read_hostfile
-from linproof.launch.launchers import detect_launcher, world_to_join
+from linproof.launch.launchers import detect_launcher, outside_any_job, world_to_join
 from linproof.records.seat import Launcher
 
 STEP = (
@@ -58,6 +58,7 @@ def variables(text):
 )
 def test_rank_variables(text, expected):
     assert detect_launcher(variables(text)) == (expected and Launcher(*expected))
+    assert outside_any_job(variables(f"{text} PMIX_RANK=1 HOME=/")) == {"HOME": "/"}
 
 
 def test_a_shell_from_srun_is_a_place_to_start_ranks_from():

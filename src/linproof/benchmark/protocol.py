@@ -1,6 +1,7 @@
 """What passes between linproof and the ranks that it starts: an order in, lines of JSON out."""
 
 import base64
+import contextlib
 import sys
 import zlib
 from collections.abc import Callable
@@ -46,7 +47,9 @@ def send(message: object) -> None:
 def receive(line: str, kind: Any, on_text: Callable[[str], object] | None = None) -> Any:
     """The message on this line, if there is a whole one. Any other text goes to `on_text`, or else to stderr."""
     text, mark, message = line.partition(_MARK)
-    (on_text or sys.stderr.write)(text)
+    # A full or closed stderr must not cost the results.
+    with contextlib.suppress(OSError):
+        (on_text or sys.stderr.write)(text)
     try:
         return from_json(message, kind) if mark else None
     except ValueError:  # Cut short by the death of its writer.

@@ -12,16 +12,10 @@ from linproof.fleet.records import Blame, Campaign, Checkup, Ending, Entry, Inci
 from linproof.machine.visibility import board_of
 from linproof.records.finding import Finding, Severity
 from linproof.records.machine import Gpu
-from linproof.records.notation import describe_gpu, format_rate, format_seconds
+from linproof.records.notation import describe_gpu, format_rate, format_seconds, name_hosts
 
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
-_MOST_NAMED = 4
-
-
-def name_hosts(hosts: tuple[str, ...] | list[str]) -> str:
-    more = len(hosts) - _MOST_NAMED
-    return ", ".join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 class Log:

@@ -59,6 +59,10 @@ class Blame(msgspec.Struct, frozen=True):
     hosts: tuple[str, ...] = ()
     gpu: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.gpu and not self.hosts:
+            raise ValueError("a GPU is blamed on no host")
+
 
 class _Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
     # Seconds of load that the campaign had had. The coordinator counts them, so the nodes' clocks do not matter.
@@ -102,7 +106,7 @@ class Work(_Entry, frozen=True, tag="work"):
     # Whether it was run to try a suspect again.
     rerun: bool = False
     # Of its one GPU meanwhile: the highest temperature, the means, all clock events, and whether it had company.
-    temperature: float | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=-(2**32), le=2**32)] | None = None
     watts: float | None = None
     clock_mhz: float | None = None
     clock_events: int = 0

@@ -95,6 +95,13 @@ def world_to_join(environment: Environment) -> Launcher | None:
     return None if launcher and launcher.name in ("Slurm", "Flux") and launcher.size == 1 else launcher
 
 
+def outside_any_job(environment: Environment) -> dict[str, str]:
+    """For a run that a rank starts, and that must not try to join that rank's world."""
+    marks = (*(name for each in _LAUNCHERS for name in each[1:] if name), *(job for job, _ in _SCHEDULERS.values()))
+    families = tuple(name.partition("_")[0] for name in marks)
+    return {name: value for name, value in environment.items() if not name.startswith(families)}
+
+
 def job_scheduler(environment: Environment) -> str | None:
     return next((name for name, (job, _) in _SCHEDULERS.items() if job in environment), None)
 

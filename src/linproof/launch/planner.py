@@ -11,7 +11,7 @@ from linproof.launch.shortage import shortage
 from linproof.launch.sizing import Sizer
 from linproof.records.finding import Finding, failures
 from linproof.records.machine import Gpu
-from linproof.records.notation import count_of
+from linproof.records.notation import count_of, name_hosts
 from linproof.records.plan import DeviceKind, Plan
 from linproof.records.request import Request, Transport
 from linproof.records.seat import Seat
@@ -188,8 +188,4 @@ def _once(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     subjects: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         subjects.setdefault(replace(finding, subject=""), {})[finding.subject] = None
-
-    def named(hosts: list[str]) -> str:
-        return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
-
-    return tuple(replace(finding, subject=named(list(hosts))) for finding, hosts in subjects.items())
+    return tuple(replace(finding, subject=name_hosts(list(hosts))) for finding, hosts in subjects.items())

@@ -87,7 +87,7 @@ def with_cuda_order(machine: Machine, seconds: float) -> Machine:
 
 def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     if gpu.processes:
-        ours = processes.ancestors()
+        ours = processes.ancestors(root)
         strangers = (pid for pid in processes.without_mps_server(root, gpu.processes) if pid not in ours)
         gpu = replace(gpu, processes=tuple(strangers))
     if gpu.pci_address is None:

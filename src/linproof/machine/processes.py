@@ -13,6 +13,7 @@ _MPS_SERVER = "nvidia-cuda-mps"
 
 
 class Status(NamedTuple):
+    pid: int
     name: str
     state: str
     parent: int
@@ -20,12 +21,12 @@ class Status(NamedTuple):
     started: float
 
 
-def status_of(task: int | str) -> Status | None:
+def status_of(task: int | str, root: Path = Path("/")) -> Status | None:
     """`task` is a folder of /proc. None once it has gone."""
-    if not (found := re.fullmatch(r"[0-9]+ \((.*)\) (.*)", read(Path(f"/proc/{task}/stat")) or "", re.DOTALL)):
+    if not (found := re.fullmatch(r"([0-9]+) \((.*)\) (.*)", read(root / f"proc/{task}/stat") or "", re.DOTALL)):
         return None
-    fields = found[2].split()
-    return Status(found[1], fields[0], int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK"))
+    fields = found[3].split()
+    return Status(int(found[1]), found[2], fields[0], int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK"))
 
 
 def start_of(pid: int) -> float | None:
@@ -33,11 +34,13 @@ def start_of(pid: int) -> float | None:
     return status.started if status else None
 
 
-def ancestors() -> list[int]:
-    """This process, and then those that started it."""
-    found = [os.getpid()]
-    while (status := status_of(found[-1])) and status.parent:
+def ancestors(root: Path = Path("/")) -> list[int]:
+    """This process, and then those that started it, by the numbers of that /proc, which may be the host's."""
+    status = status_of("self", root)
+    found = [status.pid] if status else []
+    while status and status.parent:
         found.append(status.parent)
+        status = status_of(status.parent, root)
     return found
 
 

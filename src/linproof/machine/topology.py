@@ -5,19 +5,11 @@ from typing import NamedTuple
 
 from linproof.records.machine import Distance
 
-MOST_GPUS = 256
-
 
 class PciPlace(NamedTuple):
     # The host bridge, then each bridge below it on the way to the device.
     bridges: tuple[str, ...]
     numa: int | None
-
-
-def check_gpu_count(count: int) -> None:
-    """Before any work on each pair of them."""
-    if count > MOST_GPUS:
-        raise ValueError(f"it has over {MOST_GPUS} GPUs, the limit")
 
 
 def distance(one: PciPlace, other: PciPlace) -> Distance:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from linproof.launch.launchers import outside_any_job
 from linproof.probes.steps import OUT_OF_TIME, Step
 from linproof.records.health import Measurement
 from linproof.records.machine import Gpu
@@ -17,18 +18,15 @@ from linproof.records.machine import Gpu
 _SHORT_SOLVE = ("--size=8192",)
 # A run of the default size aims at a minute. A GPU whose clocks are held down needs more, and is not stuck.
 _LONGEST_SECONDS = {"solve": 60, "linpack": 900}
-# The check may itself be a rank of a job, which the run must not try to join.
-_OF_THE_JOB = ("SLURM", "PMI", "OMPI_", "MPI_LOCAL", "MPI4PY_", "MV2_", "PALS_", "PBS_", "LSB_", "FLUX_", "SGE_")
 
 
 def _start(step: Step, folder: Path) -> subprocess.Popen[bytes]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_JOB)}
     command = [sys.executable, "-P", "-m", "linproof", "run", "--here", "--device=gpu", f"--json={folder}/run.json"]
     folder.mkdir()
     with open(folder / "log", "wb") as log:
         return subprocess.Popen(
             [*command, *(_SHORT_SOLVE if step.test == "solve" else ())],
-            env=environment | {"CUDA_VISIBLE_DEVICES": step.keys[0]},
+            env=outside_any_job(os.environ) | {"CUDA_VISIBLE_DEVICES": step.keys[0]},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=log,

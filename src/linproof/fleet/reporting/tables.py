@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from linproof.fleet.log import format_load_rate, name_hosts
+from linproof.fleet.log import format_load_rate
 from linproof.fleet.records import LOAD_TITLES
 from linproof.fleet.reporting.boards import Board
 from linproof.fleet.reporting.report import Pull
 from linproof.fleet.reporting.tallies import Configuration, LoadTally, UnitTally
-from linproof.records.notation import format_bytes
+from linproof.records.notation import format_bytes, name_hosts
 
 
 class Table(NamedTuple):

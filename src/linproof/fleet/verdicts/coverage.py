@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Collection, Iterator
 
-from linproof.fleet.log import Log, blame_hosts, name_hosts
+from linproof.fleet.log import Log, blame_hosts
 from linproof.fleet.records import Blame, UnitName
-from linproof.records.notation import count_of, format_seconds
+from linproof.records.notation import count_of, format_seconds, name_hosts
 
 # Under a site's command, a GPU has worked if it was ever this busy.
 _BUSY_PERCENT = 10

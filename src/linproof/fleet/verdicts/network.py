@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from linproof.fleet.log import Log, blame_hosts, format_load_rate, name_hosts
+from linproof.fleet.log import Log, blame_hosts, format_load_rate
 from linproof.fleet.records import LOAD_TITLES, Blame, Work
 from linproof.fleet.verdicts.outliers import level, spread
 from linproof.fleet.verdicts.peers import SHORTEST_SECONDS
 from linproof.fleet.verdicts.speed import Suspect, below_floor, expectation_of
-from linproof.records.notation import count_of
+from linproof.records.notation import count_of, name_hosts
 
 # Pairs differ more than GPUs do, by their places in the fabric.
 _GAPS = {"link": 0.2, "pair": 0.12}

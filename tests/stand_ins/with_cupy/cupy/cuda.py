@@ -57,8 +57,8 @@ def _copy(target, source, size, kind, stream):
 
 
 def _enable_peer(target):
-    """CUDA allows a GPU eight peers. One shows the same on a node of three."""
-    if any(source == _current[-1] for source, _ in _peers):
+    """CUDA allows eight connections. Allowing one shows on two GPUs whether they are given back."""
+    if _peers:
         raise RuntimeError("cudaErrorTooManyPeers: peer mapping resources exhausted")
     _peers.append((_current[-1], target))
 
