@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from linproof import LinproofError
 from linproof.benchmark.world import NAP_WHILE_WAITING
 from linproof.launch.mpi_library import embedded_program
 
@@ -80,6 +82,24 @@ def command(*arguments, env=None, timeout=60, **options):
 
 def linproof(*arguments, **options):
     return command(LINPROOF, *arguments, **options)
+
+
+def in_process(name, *arguments):
+    """A command's status and error, for a fraction of a process's cost. Its stdout is for `capfd`."""
+    try:
+        return _application(name).main([name, *map(str, arguments)], standalone_mode=False) or 0, ""
+    except LinproofError as error:
+        return error.exit_status, str(error)
+
+
+@cache
+def _application(name):
+    # Here, since ranks import this module too.
+    import typer
+
+    from linproof.cli.applications import linproof_application
+
+    return typer.main.get_command(linproof_application(name))
 
 
 def strict_json(text):

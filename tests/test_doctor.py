@@ -118,6 +118,18 @@ def test_a_log_reads_alike_however_it_was_saved(saved):
             assert ids(diagnose(*written(texts.values()))) == sorted(case["causes"]), name
 
 
+def test_windows_line_ends_are_a_fault_only_where_the_script_ran_with_them():
+    script, log = "#!/bin/bash\r\nmpirun -np 4 ./app\r\n", "starting\nit broke\n"
+
+    def found(*texts):
+        return [(each.id, each.is_guess) for each in diagnose(*written(texts)) if each.severity == "fail"]
+
+    assert found(script) == [("dos-line-ends", False)]
+    assert found(script.replace(" ./", " \\\r\n ./")) == [("shell-line-continuation", False)]
+    assert found(script, log) == [("dos-line-ends", True)]
+    assert found(script, log.replace("\n", "\r\n")) == found(script, passed_report(9000, 256, 2, 2, 40)) == []
+
+
 def test_the_report_has_cause_proof_and_fix_and_then_what_to_ignore():
     Path("log").write_text("[n1:7] Read -1, expected 4096, errno = 1\n" + NEEDS_EIGHT)
     Path("job").write_text("mpirun -np 4 ./xhpl\n")

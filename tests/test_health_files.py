@@ -1,38 +1,31 @@
 """The readers of policies, INI files and kernel logs, and what an earlier release has stored."""
 
-import contextlib
 import json
-import random
 import shutil
 from pathlib import Path
 
 import pytest
 from nodes import Node, faults, policy, xid
 from support import TESTS, document
+from test_readers import INI, KERNEL_LOG
 
 from linproof import UsageError
-from linproof.api.checking import saved_log
+from linproof.api.site_policy import site_policy
 from linproof.machine import kernel_log
 from linproof.policy.healthmon_file import load_healthmon_file
 from linproof.policy.site import Floor
-from linproof.policy.site_file import load_policy
 from linproof.records.machine import Gpu
-from linproof.rules.health.judge import CHECKS
 
 POLICY = (TESTS / "stored/policy-format-1.toml").read_text()
-INI = "[global]\ndevices.tesla.count = 4\ndrivers.blacklist = nouveau\n; site\n[Tesla K20m]\nbandwidth.warn = 5000\n"
-LOG = f"NVRM: GPU at PCI:0000:e0:00: GPU-12ab\nNVRM: GPU Board Serial Number: 77\n{xid(0, 48)}\n"
-READERS = [(POLICY, lambda: load_policy("file", CHECKS)), (INI, lambda: load_healthmon_file("file"))]
-READERS += [(LOG, lambda: saved_log("file"))]
 
 
-def read(reader, content):
-    Path("file").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return reader()
+def read(reader, text):
+    Path("file").write_text(text)
+    return reader("file")
 
 
 def test_a_policy_of_format_1_by_host_and_model():
-    site = read(READERS[0][1], POLICY)
+    site = read(site_policy, POLICY)
     assert [site.for_host(host).gpus for host in ("gpu01", "login2.example", "small")] == [8, 0, 4]
     h100, pcie, a10 = (site.for_gpu(Gpu(0, name=f"NVIDIA {name}")) for name in ("H100 80GB", "H100 PCIe", "A10"))
     assert (h100.nvlinks, pcie.nvlinks, a10.nvlinks) == (18, 12, None)
@@ -75,7 +68,7 @@ def test_a_restore_point_of_format_1():
 )
 def test_a_mistake_in_a_policy_names_its_fix(text, fix):
     with pytest.raises(UsageError) as refusal:
-        read(READERS[0][1], text)
+        read(site_policy, text)
     assert fix in str(refusal.value)
 
 
@@ -87,31 +80,8 @@ def test_the_policy_comes_from_the_option_or_else_the_environment():
 
 
 def test_healthmons_megabytes_become_gigabytes():
-    file = read(READERS[1][1], INI)
+    file = read(load_healthmon_file, INI)
     assert (file.policy.node.gpus, file.policy.model["Tesla K20m"].host_bandwidth) == (4, Floor(5))
-
-
-@pytest.mark.parametrize(("text", "reader"), READERS, ids=["policy", "ini", "log"])
-def test_a_file_as_people_save_it_reads_like_a_clean_one(text, reader):
-    clean = read(reader, text)
-    for saved in (text.replace("\n", "\r\n"), "\ufeff" + text, text.rstrip(), text.replace("\n", " \t\n")):
-        assert read(reader, saved) == clean
-    assert read(reader, "# Gr\xfc\xdfe\n".encode("latin-1") + text.encode()) == clean
-    with pytest.raises(UsageError, match="UTF-16"):
-        read(reader, text.encode("utf-16"))
-
-
-@pytest.mark.parametrize(("text", "reader"), READERS, ids=["policy", "ini", "log"])
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(text, reader):
-    chance, outcomes = random.Random(4), set()
-    for _ in range(300):
-        at = chance.randrange(len(text))
-        damaged = (
-            text[:at] + chance.choice(["", "[", '"', "=", "\n", "9" * 30, "-", "."]) + text[at + chance.randrange(4) :]
-        )
-        with contextlib.suppress(UsageError):
-            outcomes.add(repr(read(reader, damaged)))
-    assert len(outcomes) > 1
 
 
 @pytest.mark.parametrize(
@@ -126,7 +96,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(text, reader):
     ],
 )
 def test_every_form_of_a_kernel_log(form):
-    log = kernel_log.tally(form.replace("{}", line) for line in LOG.splitlines())
+    log = kernel_log.tally(form.replace("{}", line) for line in KERNEL_LOG.splitlines())
     assert [(each.address, each.code) for each in log.xids] == [("0000:e0:00.0", 48)]
     assert [(board.uuid, board.serial) for board in log.boards] == [("GPU-12ab", "77")]
 

@@ -20,6 +20,7 @@ from support import (
     finding,
     golden_norms,
     hydra,
+    in_process,
     linproof,
     strict_json,
     write_dat,
@@ -144,14 +145,24 @@ def test_options_override_the_file():
         "--gpu-memory 40",
         "--timeout soon",
         "--cpu-affinity 9-1",
-        "--json no/such/folder/x.json",
-        "--json .",
+        "--ucx-tls rc",
+        "--cuda-compat",
         "--hostfile missing",
     ],
 )
 def test_bad_options_exit_with_2_before_any_work(options):
-    done = linproof("run", "--device", "cpu", *(() if "hostfile" in options else ("--here",)), *options.split())
+    status, said = in_process("plan", "--device=cpu", *options.split())
+    assert (status, "Fix:" in said) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["--size=-1", "--json=no/such/folder/x.json", "--json=."])
+def test_a_run_with_a_bad_option_says_why_and_prints_no_report(option):
+    done = linproof("run", *ON_CPU, option)
     assert (done.returncode, done.stdout, "fix:" in done.stderr) == (2, "", True)
+
+
+def test_a_flag_of_hpl_sh_that_changes_nothing_is_taken():
+    assert in_process("plan", *ON_CPU, "--no-multinode") == (0, "")
 
 
 def test_json_goes_to_a_file_beside_the_text_and_never_replaces_a_device_or_the_input():

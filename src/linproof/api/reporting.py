@@ -46,5 +46,5 @@ def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
         raise LinproofError(Finding("nothing-learned", "fail", path, evidence, "Learn from a longer Linpack burn."))
     changed = [each for each in limits if each not in policy.learned]
     if changed or not os.path.lexists(path):
-        write_atomically(Path(path), with_learned(text, changed))
+        write_atomically(Path(path), with_learned(text, changed).encode(errors="surrogateescape"))
     return [(each, each in changed) for each in limits]

@@ -1,6 +1,7 @@
 """Running Linpack: as a rank of a launcher's world, or by starting ranks."""
 
 import os
+import resource
 import signal
 
 from msgspec.structs import replace
@@ -23,6 +24,12 @@ from linproof.records.finding import Finding, failures
 from linproof.records.plan import Plan
 from linproof.records.request import DEFAULT_TIMEOUT_SECONDS, Request
 from linproof.records.result import Result
+
+# What a rank dies of with no word that says so. No limit is -1.
+_FATAL_LIMITS = {
+    resource.RLIMIT_FSIZE: "`ulimit -f` is set, and MPI's shared memory counts as files: lift it.",
+    resource.RLIMIT_AS: "`ulimit -v` is set, and BLAS, MPI and CUDA reserve more than they use: lift it.",
+}
 
 
 def run(
@@ -115,4 +122,6 @@ def _supervise_ranks(site: Site, plan: Plan, order: Order, listener: Listener) -
         ending = f" by {signal.Signals(-status).name}" if status < 0 else f" with status {status}" if status else ""
         evidence = f"A rank died, and the run ended{ending} before its tests were done."
         fix = "See any message above, and look for an out-of-memory kill or a hardware error (dmesg)."
+        limited = (words for limit, words in _FATAL_LIMITS.items() if resource.getrlimit(limit)[0] >= 0)
+        fix = " ".join((fix, *limited))
         listener(Stopped(Finding("rank-lost", "fail", subject, evidence, fix)))

@@ -2,37 +2,24 @@
 
 import sys
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from linproof.api import checking
+from linproof.api.exact_links import exact_link
 from linproof.api.site_policy import site_policy
 from linproof.cli import health_text
 from linproof.cli.outputs import Outputs
 from linproof.cli.streams import put, say
 from linproof.cli.text import table
 from linproof.machine.naming import split_names
-from linproof.policy.healthmon_file import Link, load_healthmon_file
-from linproof.policy.site import names_model
+from linproof.policy.healthmon_file import load_healthmon_file
 from linproof.records.finding import Finding, failures
-from linproof.rules.health.links import RESEAT
-from linproof.rules.health.views import Fault, GpuView, Unknown
 
 # LBNL NHC gives all its checks 30 s together, and this one ends within 20.
 _PATIENCE_SECONDS, _ALL_SECONDS = 12, 17
-
-
-def _exact_link(links: dict[str, Link], view: GpuView) -> Iterator[Fault]:
-    names = sorted((name for name in links if names_model(name, view.gpu)), key=len)
-    if not names or links[names[-1]] == (None, None):
-        raise Unknown("The INI file does not say.")
-    for wanted, what in zip(links[names[-1]], ("generation", "width"), strict=True):
-        if wanted is not None and (most := view.need(f"pcie_max_{what}")) != wanted:
-            evidence = f"Its PCIe link's greatest {what} is {most}, and the INI file expects {wanted:g}."
-            yield Fault(f"pcie-{what}", "fail", evidence, RESEAT if most < wanted else "Correct the INI file.")
 
 
 def healthmon(
@@ -56,7 +43,7 @@ def healthmon(
         gpus=None if gpu is None else split_names(gpu),
         timeout=_PATIENCE_SECONDS,
         end=end,
-        more_rules={"pcie-link": partial(_exact_link, file.links)} if file else {},
+        more_rules={"pcie-link": partial(exact_link, file.links)} if file else {},
     )
     if list_devices:
         machine = checking.view_of(request).machine

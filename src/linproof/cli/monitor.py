@@ -58,7 +58,7 @@ def monitor(
         latest.update(points, time.monotonic() - began)
         if textfile:
             with writing_to(textfile):
-                write_atomically(Path(textfile), latest.text().decode())
+                write_atomically(Path(textfile), latest.text())
         if ganglia:
             to_ganglia.send(points, seconds, gmond_conf)
 

@@ -11,7 +11,7 @@ from linproof.cli.csv_text import csv_text
 from linproof.cli.inputs import files_or_stdin
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
-from linproof.cli.text import printable, table
+from linproof.cli.text import printable, shape, table
 from linproof.doctor.ranking import best_of, verdict
 from linproof.formats.log_text import shown_name
 from linproof.formats.report_reader import Reported, read_report
@@ -84,6 +84,5 @@ def _table(reports: Sequence[Reported], best: Reported | None) -> str:
 def _closing(best: Reported | None) -> str:
     if best is None:
         return "No valid run: only an FP64 result that passed its residual check counts.\n"
-    result = best.result
-    shape = f"N = {result.n:,}, NB = {result.nb}, grid {result.p}x{result.q}"
-    return f"Best valid run: {format_rate(result.gflops)} ({shape}), in {printable(best.file)}, line {best.line}.\n"
+    where = f"{printable(best.file)}, line {best.line}"
+    return f"Best valid run: {format_rate(best.result.gflops)} ({shape(best.result)}), in {where}.\n"

@@ -68,6 +68,10 @@ def headline(plan: Plan) -> str:
     return f"{tests} on {printable(plan.hardware)}: {ranks} on {count_of(plan.nodes, 'node')}{over}.\n"
 
 
+def shape(result: Result) -> str:
+    return f"N = {result.n:,}, NB = {result.nb}, grid {result.p}x{result.q}"
+
+
 def best_result(results: Sequence[Result]) -> Result | None:
     return max((each for each in results if each.passed is not False), key=lambda each: each.gflops, default=None)
 
@@ -87,8 +91,7 @@ def summary(plan: Plan, results: Sequence[Result], skipped: int, rate_verdict: F
         lines = [f"Incomplete: {count_of(skipped, 'test')} did not fit in memory.", verdict]
     if best:
         label = "Rate" if len(results) == 1 else "Best rate"
-        shape = f"N = {best.n:,}, NB = {best.nb}, grid {best.p}x{best.q}"
-        lines.append(f"  {label}: {format_rate(best.gflops)} in {format_seconds(best.seconds)} ({shape})")
+        lines.append(f"  {label}: {format_rate(best.gflops)} in {format_seconds(best.seconds)} ({shape(best)})")
         lines += (f"  {line}" for line in (*_modes(best), *_details(best)))
     if rate_verdict:
         lines.append(f"  Is it good? {printable(rate_verdict.evidence)} {rate_verdict.fix}".rstrip())

@@ -1,17 +1,22 @@
 """What the files say of the job, before any judgement. What they do not say is None."""
 
+import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
 from linproof.doctor.grant import Grant, size_in_bytes
 from linproof.doctor.papers import Papers
 from linproof.doctor.script import Container, Launch, Script, base_name, is_hpl
-from linproof.doctor.signs import LONGEST_QUOTE, Quote, Sighting, sign_names
+from linproof.doctor.signs import Quote, Sighting, sign_names
+from linproof.formats import dat_layout
 from linproof.records.problem import Problem
 
 GIB = 1 << 30
+# Where nothing tells the nodes, so many ranks are taken to be on one.
+RANKS_OF_A_NODE = 8
 # NVIDIA's HPL prints no model: by compute capability and multiprocessors.
 _MODELS = {(80, 108): "A100", (80, 56): "A30", (90, 132): "H100 SXM", (90, 114): "H100 PCIe", (100, 148): "B200"}
 _OPEN_MPI = re.compile(
@@ -23,6 +28,10 @@ _PRINTS_A_NUMBER = re.compile(r"nproc|ulimit -[a-z]|[^#=]{0,200} wc -l")
 # These take the problem from their options: the names of N, NB, P and Q.
 _PROBLEM_OPTIONS = {"(?:(?:mpi)?run_)?rochpl": ("N", "NB", "P", "Q"), r"\S*hpl.mxp\S*": ("n", "nb", "nprow", "npcol")}
 _GPU_WORK = re.compile(r"(?i)hpl\.sh|hpc-benchmarks|nvcr\.io|cuda|cupy|nvidia-smi|--nv\b|_perf\b|nccl|rochpl")
+
+
+def _largest(ns: Iterable[int], nbs: Iterable[int], grids: Iterable[tuple[int, int]]) -> Problem:
+    return Problem(max(ns), max(nbs), *max(grids, key=math.prod))
 
 
 class Facts:
@@ -137,7 +146,7 @@ class Facts:
         if self.launch and self.launch.ranks_per_node and (self.launch.nodes or 1) >= (self.nodes or 1):
             return max(self.launch.ranks_per_node, shown)
         if not shown and not self.launch and not self.several_nodes and self.problem:
-            shown = self.problem.ranks if self.nodes or self.problem.ranks <= 8 else 0
+            shown = self.problem.ranks if self.nodes or self.problem.ranks <= RANKS_OF_A_NODE else 0
         return shown or None
 
     @cached_property
@@ -232,13 +241,11 @@ class Facts:
         if all(any(echoed[name]) for name in ("n", "nb")) and all(echoed["p"] + echoed["q"]):
             grids = list(zip(echoed["p"], echoed["q"], strict=False))
             if grids:
-                return Problem(max(echoed["n"]), max(echoed["nb"]), *max(grids, key=lambda grid: grid[0] * grid[1]))
+                return _largest(echoed["n"], echoed["nb"], grids)
         if self._problem_by_options:
             return self._problem_by_options
         dats = [each.dat for each in self.papers.dats if each.dat]
-        if len(dats) == 1:
-            return Problem(max(dats[0].ns), max(dats[0].nbs), *max(dats[0].grids, key=lambda grid: grid[0] * grid[1]))
-        return None
+        return _largest(dats[0].ns, dats[0].nbs, dats[0].grids) if len(dats) == 1 else None
 
     @cached_property
     def _problem_by_options(self) -> Problem | None:
@@ -248,16 +255,18 @@ class Facts:
                 return Problem(n, nb, p, q)
         return None
 
-    def place_of(self, lines: str) -> str:
+    def place_of(self, *fields: dat_layout.Field) -> str:
         """Where to change the problem."""
-        return " in the program's options" if self._problem_by_options else f" on {lines} of HPL.dat"
+        if self._problem_by_options:
+            return " in the program's options"
+        return f" on {dat_layout.lines_of(*fields)} of HPL.dat"
 
-    def problem_quotes(self, *names: str) -> list[Quote]:
+    def problem_quotes(self, *fields: dat_layout.Field) -> list[Quote]:
         """Where N, NB, P or Q is set."""
         for each in self.papers.dats:
             if each.dat and not each.dat.dialect:
-                places = ({"N": 5, "NB": 7, "P": 10, "Q": 11}[name] for name in names)
-                return [Quote(each.name, each.first_line + at, each.lines[at].strip()[:LONGEST_QUOTE]) for at in places]
+                return [each.quote(dat_layout.LINES[field]) for field in fields]
+        names = [field.name for field in fields]
         return [each.quote for each in self.seen("parameter") if each.values["name"].upper() in names][: len(names)]
 
     @cached_property

@@ -48,6 +48,11 @@ class DatFile(NamedTuple):
     dat: Dat | None
     faults: tuple[Finding, ...]
 
+    def quote(self, line: int) -> Quote:
+        """By its number within the HPL.dat, which may end before it."""
+        text = self.lines[line - 1].strip()[:LONGEST_QUOTE] if line <= len(self.lines) else ""
+        return Quote(self.name, self.first_line + line - 1, text)
+
 
 class Papers:
     """All that was handed in."""

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from linproof.doctor.facts import Facts
 from linproof.doctor.script import Launch
+from linproof.formats.dat_layout import P, Q
 from linproof.launch.grids import grids_for
 
 # The matrix's share of memory: panels, MPI and the system need the rest.
@@ -20,7 +21,7 @@ LOCAL_RANK = {
 }
 _LONGEST_COMMAND = 600
 # Past this the numbers are a slip of the keyboard, and no grid is worth looking for.
-_MOST_RANKS = 10**8
+MOST_RANKS = 10**8
 
 
 def matrix_bytes(n: int) -> int:
@@ -37,13 +38,13 @@ def gib(count: float) -> str:
 
 
 def grid_for(ranks: int) -> str:
-    p, q = grids_for(min(ranks, _MOST_RANKS))[0]
+    p, q = grids_for(min(ranks, MOST_RANKS))[0]
     return f"P = {p} and Q = {q} ({p} x {q})"
 
 
 def problem_for(facts: Facts, ranks: int) -> str:
     """The grid for this many ranks, and a smaller N where their GPUs need one."""
-    setting, problem = f"{grid_for(ranks)}{facts.place_of('lines 11 and 12')}", facts.problem
+    setting, problem = f"{grid_for(ranks)}{facts.place_of(P, Q)}", facts.problem
     if problem and facts.gpu_bytes and facts.matrix_on_gpus and matrix_bytes(problem.n) > 0.9 * ranks * facts.gpu_bytes:
         return f"{setting}, and N = {fitting_n(ranks * facts.gpu_bytes, problem.nb)}"
     return setting

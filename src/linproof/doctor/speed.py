@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from linproof.doctor.diagnosis import Diagnosis, advice
 from linproof.doctor.facts import Facts
 from linproof.doctor.ranking import best_of
-from linproof.doctor.remedies import fitting_n, gib, grid_for, matrix_bytes
+from linproof.doctor.remedies import MATRIX_SHARE, MOST_RANKS, fitting_n, gib, grid_for, matrix_bytes
 from linproof.doctor.signs import Quote
 from linproof.launch.grids import grids_for
 from linproof.policy.gpus import data_sheet_gflops
@@ -42,17 +42,18 @@ def slow_run(facts: Facts) -> Iterator[Diagnosis]:
     memory = (facts.gpu_bytes or 0) * ranks if on_gpus else (facts.host_bytes or 0) * (facts.nodes or 1)
     if matrix_bytes(run.n) < _LEAST_MEMORY_SHARE * memory:
         why = f"The matrix fills {matrix_bytes(run.n) / memory:.0%} of {gib(memory)}. The rate rises with N."
-        yield advice("n-too-small", why, f"Set N = {fitting_n(memory, nb)}, which fills 80%.", where)
+        yield advice("n-too-small", why, f"Set N = {fitting_n(memory, nb)}, which fills {MATRIX_SHARE:.0%}.", where)
     elif not memory and run.seconds < _LEAST_SECONDS:
         why = f"The solve took {run.seconds:.2f} s, too short to reach the machine's rate."
-        yield advice("n-too-small", why, "Raise N until 8 N^2 bytes fill about 80% of the memory.", where)
+        fix = f"Raise N until 8 N^2 bytes fill about {MATRIX_SHARE:.0%} of the memory."
+        yield advice("n-too-small", why, fix, where)
     if nb != run.nb:
         fault = "small for fast matrix products" if run.nb < least else "large to spread the work"
         why = f"NB = {run.nb} is too {fault}."
         yield advice("poor-nb", why, f"Set NB = {good}, and try values around it.", where)
     if (
         max(run.p, run.q) > _LONGEST_GRID * min(run.p, run.q)
-        and ranks < 10**8
+        and ranks < MOST_RANKS
         and min(grids_for(ranks)[0]) > min(run.p, run.q)
     ):
         why = f"A {run.p} x {run.q} grid is far from square, so its ranks exchange more than they need to."

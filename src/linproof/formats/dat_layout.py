@@ -58,3 +58,11 @@ def line_numbers(fields: tuple[Field, ...]) -> dict[Field, int]:
         line += 2 if field.counted_as else 1
         numbers[field] = line
     return numbers
+
+
+LINES = line_numbers(REQUIRED)
+
+
+def lines_of(*fields: Field) -> str:
+    """As a fix names them: "line 6", "lines 11 and 12"."""
+    return ("line " if len(fields) == 1 else "lines ") + " and ".join(str(LINES[field]) for field in fields)

@@ -2,7 +2,7 @@
 
 import re
 
-from linproof.formats.dat_layout import MOST_VALUES, REQUIRED, Q, line_numbers
+from linproof.formats.dat_layout import LINES, MOST_VALUES, Q
 
 
 def netlib_error(lines: list[str]) -> str | None:
@@ -17,7 +17,7 @@ def netlib_error(lines: list[str]) -> str | None:
         return [int(match[0]) if match else 0 for match in digits]
 
     count = 1
-    for field, number in line_numbers(REQUIRED).items():
+    for field, number in LINES.items():
         if field.counted_as:
             [count] = read(number - 1, 1)
             if not 1 <= count <= MOST_VALUES:

@@ -16,7 +16,7 @@ from linproof.records.notation import count_of
 LIMIT_BYTES = 1 << 20
 MOST_TESTS = 100_000
 LARGEST_VALUE = 2**31 - 1
-_LAST_REQUIRED_LINE = line_numbers(layout.REQUIRED)[layout.DEPTH]
+_LAST_REQUIRED_LINE = layout.LINES[layout.DEPTH]
 _LAST_LINE = _LAST_REQUIRED_LINE + len(layout.TRAILING)
 _REAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -84,7 +84,7 @@ def _shifted_lines(lines: list[str]) -> list[_Fault]:
             cause = f"{kind}. Values are known by their line alone, so all that follow are out of place."
             faults.append(_Fault(number, cause, "Delete it, or put back the value that belongs there."))
 
-    for field, expected in line_numbers(layout.REQUIRED).items():
+    for field, expected in layout.LINES.items():
         label = field.label.split()[0]
         found = [place for place, (_, line) in enumerate(kept, 1) if place > 2 and label in _words(line)[1:]]
         if found and expected not in found and field is not layout.THRESHOLD:

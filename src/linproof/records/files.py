@@ -106,7 +106,7 @@ def is_taken(file: IO[str]) -> bool:
     return False
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
@@ -114,12 +114,12 @@ def write_atomically(path: Path, text: str) -> None:
         raise OSError(errno.EINVAL, "Not a plain file")
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8", errors="surrogateescape") as file:
+        with open(draft, "xb") as file:
             with contextlib.suppress(OSError):
                 old = path.stat()
                 os.fchmod(file.fileno(), old.st_mode & 0o777)
                 os.fchown(file.fileno(), old.st_uid, old.st_gid)
-            file.write(text)
+            file.write(text if isinstance(text, bytes) else text.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from linproof.doctor.diagnosis import Diagnosis, cause
 from linproof.doctor.facts import Facts
 from linproof.doctor.ranking import USUAL_THRESHOLD
-from linproof.doctor.signs import LONGEST_QUOTE, Quote
+from linproof.formats.dat_layout import THRESHOLD, lines_of
 
 
 def input_file(facts: Facts) -> Iterator[Diagnosis]:
@@ -15,8 +15,7 @@ def input_file(facts: Facts) -> Iterator[Diagnosis]:
         quotes, whys, fixes = [], [], []
         for fault in (file.faults[:-1] or file.faults)[:5]:
             line = int(match[1]) if (match := re.search(r", line (\d+)$", fault.subject)) else 1
-            text = file.lines[line - 1].strip()[:LONGEST_QUOTE] if line <= len(file.lines) else ""
-            quotes.append(Quote(file.name, file.first_line + line - 1, text))
+            quotes.append(file.quote(line))
             whys.append(f"Line {line} of HPL.dat: {fault.evidence}")
             fixes.append(f"Line {line}: {fault.fix}")
         if quotes:
@@ -43,7 +42,7 @@ def wrong_answer(facts: Facts) -> Iterator[Diagnosis]:
     )
     if failed and all(each.result.residual is not None and each.result.residual < USUAL_THRESHOLD for each in failed):
         why = f"The scaled residual of {residual:.3g} is sound, but above the threshold that HPL.dat sets."
-        fix = f"Write {USUAL_THRESHOLD} on line 13 of HPL.dat."
+        fix = f"Write {USUAL_THRESHOLD} on {lines_of(THRESHOLD)} of HPL.dat."
     yield cause("residual-failed", why, fix, facts.seen("residual-failed"))
 
 

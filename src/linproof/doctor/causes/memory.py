@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from linproof.doctor.command_line import whole_number
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
-from linproof.doctor.facts import Facts
-from linproof.doctor.remedies import aside, container_with, fitting_n, gib, matrix_bytes
+from linproof.doctor.facts import RANKS_OF_A_NODE, Facts
+from linproof.doctor.remedies import MATRIX_SHARE, aside, container_with, fitting_n, gib, matrix_bytes
+from linproof.formats.dat_layout import N
 
 # With more of the memory than this, HPL seldom starts.
 _FULL = 0.95
@@ -17,12 +18,12 @@ def _smaller_n(facts: Facts, memory: float | None, where: str) -> tuple[str, str
     problem = facts.problem
     if problem is None:
         return "", "Make the problem smaller, or spread it over more nodes."
-    takes, place = f" N = {problem.n} takes {gib(matrix_bytes(problem.n))}", facts.place_of("line 6")
+    takes, place = f" N = {problem.n} takes {gib(matrix_bytes(problem.n))}", facts.place_of(N)
     if memory and (n := fitting_n(memory, problem.nb)) < problem.n:
-        return f"{takes}, and {where} {gib(memory)}.", f"Set N = {n}{place}, which fills 80%."
+        return f"{takes}, and {where} {gib(memory)}.", f"Set N = {n}{place}, which fills {MATRIX_SHARE:.0%}."
     if memory:
         return f"{takes}, and {where} {gib(memory)}.", "That should fit: look for other processes, or for a limit."
-    return f"{takes}.", f"Lower N{place} until 8 N^2 bytes are at most 80% of the memory."
+    return f"{takes}.", f"Lower N{place} until 8 N^2 bytes are at most {MATRIX_SHARE:.0%} of the memory."
 
 
 def _share_of_gpus(facts: Facts) -> float:
@@ -43,7 +44,7 @@ def gpu_memory(facts: Facts) -> Iterator[Diagnosis]:
     told += facts.seen("matrix-not-allocated") if _matrix_refused_by_gpus(facts) else []
     share = 0 if facts.reports else _share_of_gpus(facts)
     takes, fix = _smaller_n(facts, memory, "the GPUs have")
-    proofs = (told, facts.problem_quotes("N"), facts.seen("gpu-memory")[:1])
+    proofs = (told, facts.problem_quotes(N), facts.seen("gpu-memory")[:1])
     if told or share > 1:
         yield cause("gpu-out-of-memory", f"The GPU's memory is too small.{takes}", fix, *proofs)
     elif share > _FULL:
@@ -54,14 +55,14 @@ def gpu_memory(facts: Facts) -> Iterator[Diagnosis]:
 def host_memory(facts: Facts) -> Iterator[Diagnosis]:
     told, problem = facts.seen("host-memory-full", "pinning-failed"), facts.problem
     told += [] if _matrix_refused_by_gpus(facts) else facts.seen("matrix-not-allocated")
-    nodes = facts.nodes or (1 if facts.launch is None and problem and problem.ranks <= 8 else None)
+    nodes = facts.nodes or (1 if facts.launch is None and problem and problem.ranks <= RANKS_OF_A_NODE else None)
     memory = facts.host_bytes * nodes if facts.host_bytes and nodes and not facts.matrix_on_gpus else None
     too_large = problem and memory and matrix_bytes(problem.n) > memory
     ran_it = problem and any(each.result.n == problem.n for each in facts.reports)
     takes, fix = _smaller_n(facts, memory, "the job has")
     if facts.grant and facts.grant.scheduler == "Slurm":
         fix += " To have all of each node's memory: #SBATCH --mem=0"
-    proofs = (facts.problem_quotes("N"), facts.seen("host-memory")[:1], facts.directives("mem"))
+    proofs = (facts.problem_quotes(N), facts.seen("host-memory")[:1], facts.directives("mem"))
     killed = [] if facts.seen("job-cancelled", "time-limit") else facts.seen("killed")
     if told or (too_large and (not ran_it or facts.seen("swapping"))):
         yield cause("host-out-of-memory", f"The host's memory is too small.{takes}", fix, told or killed, *proofs)

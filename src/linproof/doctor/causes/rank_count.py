@@ -12,6 +12,7 @@ from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import as_code, aside, grid_for, launch_of, per_node, problem_for, request_for
 from linproof.doctor.script import ASSIGNMENT, is_hpl
 from linproof.doctor.signs import Quote
+from linproof.formats.dat_layout import P, Q, lines_of
 from linproof.formats.shell import Word
 
 # Programs that drive several GPUs from one process, or start their own.
@@ -120,11 +121,11 @@ def grid_against_ranks(facts: Facts) -> Iterator[Diagnosis]:
         return
     why = f"The grid needs P x Q = {needed} ranks" if needed else "The grid needs P x Q ranks"
     why += f", and the job starts {ranks}." if ranks else ", and the job started another number."
-    fix = f"Start {needed or 'P x Q'} ranks, or make P x Q (lines 11 and 12 of HPL.dat) the number that you start."
+    fix = f"Start {needed or 'P x Q'} ranks, or make P x Q ({lines_of(P, Q)} of HPL.dat) the number that you start."
     if ranks and needed:
         why += f" The other {ranks - needed} sit idle, or stop the run." if too_many else ""
         fix = f"Set {problem_for(facts, ranks)}.{_other_count(facts, needed)}"
-    yield cause("grid-rank-mismatch", why, fix, needs, facts.launch_quotes, facts.problem_quotes("P", "Q"))
+    yield cause("grid-rank-mismatch", why, fix, needs, facts.launch_quotes, facts.problem_quotes(P, Q))
 
 
 def uneven_nodes(facts: Facts) -> Iterator[Diagnosis]:
