@@ -18,7 +18,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent
 VENV = CHECKOUT / ".venv"
-PYTHON = VENV / "bin" / "python"
+PYTHON, PIP = VENV / "bin" / "python", VENV / "bin" / "pip"
 CHOOSE_CUDA = (
     "from linproof.machine.live import read_machine; from linproof.policy.gpus import usable_cuda; "
     "print(usable_cuda(read_machine()) or 'none')"
@@ -44,8 +44,19 @@ def install(extra):
     mark.write_text(wanted)
 
 
+def refuse_stale_environment():
+    """It is not rebuilt unasked: other nodes may be using it."""
+    if not PYTHON.exists():
+        sys.exit(f"bootstrap.py: {VENV} was made with {PYTHON.resolve()}, which is not here. Load it, or delete .venv.")
+    # Its scripts hold its path, and after a copy would run the original's code.
+    if not any(bytes(path) in PIP.read_bytes() for path in (VENV, VENV.resolve())):
+        sys.exit(f"bootstrap.py: {VENV} was made in another folder. Delete it, and run this again.")
+
+
 def set_up(cuda):
-    if not (VENV / "bin" / "pip").exists():
+    if PIP.exists():
+        refuse_stale_environment()
+    else:
         must("make a virtual environment (on Debian, install python3-venv)", sys.executable, "-m", "venv", VENV)
     install(None)
     present = [mark.name[-2:] for mark in VENV.glob("installed-cuda*")]
