@@ -44,22 +44,22 @@ def install(extra):
     mark.write_text(wanted)
 
 
-def refuse_stale_environment():
-    """It is not rebuilt unasked: other nodes may be using it."""
-    if not PYTHON.exists():
-        sys.exit(f"bootstrap.py: {VENV} was made with {PYTHON.resolve()}, which is not here. Load it, or delete .venv.")
-    # Its scripts hold its path, and after a copy would run the original's code.
-    if not any(bytes(path) in PIP.read_bytes() for path in (VENV, VENV.resolve())):
-        sys.exit(f"bootstrap.py: {VENV} was made in another folder. Delete it, and run this again.")
+def make_environment(*options):
+    base = Path(sys.executable).resolve()
+    must("make a virtual environment (on Debian, install python3-venv)", base, "-m", "venv", *options, VENV)
 
 
 def set_up(cuda):
-    if PIP.exists():
-        refuse_stale_environment()
-    else:
-        must("make a virtual environment (on Debian, install python3-venv)", sys.executable, "-m", "venv", VENV)
-    install(None)
     present = [mark.name[-2:] for mark in VENV.glob("installed-cuda*")]
+    if not PIP.exists():
+        make_environment()
+    elif not any(bytes(path) in PIP.read_bytes() for path in (VENV, VENV.resolve())):
+        # The checkout was moved or copied, and the environment would still run the code in the old place.
+        make_environment("--clear")
+    elif not PYTHON.exists():
+        # Not rebuilt unasked: nodes that have this Python may be using it.
+        sys.exit(f"bootstrap.py: {VENV} was made with {PYTHON.resolve()}, which is not here. Load it, or delete .venv.")
+    install(None)
     if cuda is None:
         # A choice made on the login node stands on the compute nodes.
         cuda = present[0] if present else subprocess.check_output([PYTHON, "-c", CHOOSE_CUDA], text=True).strip()
@@ -67,8 +67,7 @@ def set_up(cuda):
         return
     if present not in ([], [cuda]) or (VENV / "installed-nvrtc").exists():
         # Two CUDAs in one environment load each other's libraries.
-        base = Path(sys.executable).resolve()
-        must("empty the environment", base, "-m", "venv", "--clear", VENV)
+        make_environment("--clear")
         install(None)
     install(f"cuda{cuda}")
 
