@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from linproof.machine import cuda_order, limits, nvml, sysfs
+from linproof.machine import cuda_order, limits, nvml, processes, sysfs
 from linproof.machine.topology import PciPlace, distance
 from linproof.records.machine import Core, Gpu, Machine
 
@@ -59,8 +59,8 @@ def with_cuda_order(machine: Machine, seconds: float | None = None) -> Machine:
 
 def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     if gpu.processes:
-        ours = limits.ancestors(root)
-        strangers = (pid for pid in gpu.processes if pid not in ours and not _is_mps_server(root, pid))
+        ours = processes.ancestors()
+        strangers = (pid for pid in processes.without_mps_server(root, gpu.processes) if pid not in ours)
         gpu = replace(gpu, processes=tuple(strangers))
     if gpu.pci_address is None:
         return gpu
@@ -68,7 +68,3 @@ def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     place = sysfs.pci_place(device)
     distances = {nic.name: distance(place, PciPlace(nic.bridges, nic.numa)) for nic in host.nics}
     return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)
-
-
-def _is_mps_server(root: Path, pid: int) -> bool:
-    return (sysfs.read(root / f"proc/{pid}/comm") or "").startswith("nvidia-cuda-mps")
