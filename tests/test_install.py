@@ -33,9 +33,8 @@ def test_the_wheel_runs_two_ranks_from_a_path_with_a_space_with_no_home_and_no_p
     install = ["--python", python, "install", "--no-index", "--no-deps", "--no-compile", wheel]
     assert (done := command(sys.executable, "-m", "pip", *install)).returncode == 0, done.stderr
     # The dependencies are this environment's. Its own .pth files, and so the checkout, stay out.
+    # The embedded MPI then lies under another prefix, as with --system-site-packages.
     next(folder.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    for library in Path(sys.prefix, "lib").glob("[!p]*"):
-        (folder / "lib" / library.name).symlink_to(library)
     env = {"HOME": "/proc/none", "PATH": "/proc/none", "PYTHONPATH": ""}
     assert command(python, "-c", "import linproof; print(linproof.__file__)", env=env).stdout.startswith(str(folder))
 
