@@ -24,10 +24,7 @@ from linproof.records.result import Result
 from linproof.rules.health.judge import CHECKS
 
 COMMANDS = commands()
-OF_OTHER_PROGRAMS = {
-    *("--no-kill", "--cpu-bind", "--mpi", "--bind-to", "--nv"),
-    *("--config", "--cpu-cores-per-rank", "--no-multinode", "--cuda-compat", "--exec-name", "--ucx-tls"),
-}
+OF_OTHER_PROGRAMS = {"--no-kill", "--cpu-bind", "--mpi", "--bind-to", "--nv"}
 # They last for hours, never end, or need more of CUDA than these stand-ins have. Other files test them.
 NOT_RUN = re.compile(r"linproof burn|linproof monitor$|--level|--ucx-affinity")
 ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15, "time": 1500}}}

@@ -14,6 +14,7 @@ _OPENING = """\
 # Commands
 
 Results go to stdout. Notes and progress go to stderr: a live bar on a terminal, and a line now and then in a log.
+Each output is written whatever happens to the others; one that cannot be is the failure `write-failed`.
 A length of time is `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `GiB` and `G` are 2^30.
 
 | Exit status | Meaning |
@@ -21,7 +22,7 @@ A length of time is `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `Gi
 | 0 | Passed, perhaps with warnings, skipped health checks or the residual check off |
 | 1 | A test failed or could not run, a burn is incomplete, or a finding has severity `fail` |
 | 2 | Bad usage, or a malformed file or one past [its limit](interfaces.md#limits-on-input) |
-| 128 + signal | Ctrl-C, SIGTERM or SIGHUP |
+| 128 + signal | Ctrl-C, SIGTERM or SIGHUP. `monitor` takes SIGTERM for its normal end |
 
 `check --nagios` has Nagios's statuses, and `bind` the program's. `results` gives 0 whatever the verdicts that it reads.
 """
