@@ -1,12 +1,12 @@
 """The README and docs/, held against the product."""
 
 import glob
-import os
 import re
 import shlex
 import textwrap
 import tomllib
 from pathlib import Path
+from string import Template
 
 import pytest
 from command_reference import commands
@@ -31,6 +31,12 @@ ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15,
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+@pytest.fixture(autouse=True)
+def no_scheduler(monkeypatch):
+    """The examples have no --here, and would be refused on a login node."""
+    monkeypatch.setenv("PATH", str(BIN))
+
+
 def flags_of(name):
     if name == "linproof bind":
         return set(re.findall(r"--[a-z-]+", bind.parser().format_help()))
@@ -47,7 +53,7 @@ def named_command(words):
 
 def split(line):
     """The words of a command, and the file for its stdout."""
-    line, _, output = os.path.expandvars(line).partition(" > ")
+    line, _, output = Template(line).substitute(SLURM_JOB_GPUS="0", SLURM_JOB_ID="812").partition(" > ")
     return [each for word in shlex.split(line) for each in glob.glob(word) or [word]], output
 
 
@@ -157,11 +163,9 @@ def run_example(name, words, node, capfd):
     return out
 
 
-def test_the_examples_run_and_their_json_fits_the_schemas(monkeypatch, capfd):
+def test_the_examples_run_and_their_json_fits_the_schemas(capfd):
     node, validated = Node({}, {}).with_solver(), set()
     write_readers_files()
-    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
-    monkeypatch.setenv("SLURM_JOB_ID", "812")
     lines = dict.fromkeys(line for page in PAGES for line in shown_commands(page) if not NOT_RUN.search(line))
     # Other examples read the file that this one writes.
     for line in sorted(lines, key=lambda line: not line.endswith("--json node.json")):
