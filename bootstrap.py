@@ -18,7 +18,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent
 VENV = CHECKOUT / ".venv"
-PYTHON = VENV / "bin" / "python"
+PYTHON, PIP = VENV / "bin" / "python", VENV / "bin" / "pip"
 CHOOSE_CUDA = (
     "from linproof.machine.live import read_machine; from linproof.policy.gpus import usable_cuda; "
     "print(usable_cuda(read_machine()) or 'none')"
@@ -44,11 +44,22 @@ def install(extra):
     mark.write_text(wanted)
 
 
+def make_environment(*options):
+    base = Path(sys.executable).resolve()
+    must("make a virtual environment (on Debian, install python3-venv)", base, "-m", "venv", *options, VENV)
+
+
 def set_up(cuda):
-    if not (VENV / "bin" / "pip").exists():
-        must("make a virtual environment (on Debian, install python3-venv)", sys.executable, "-m", "venv", VENV)
-    install(None)
     present = [mark.name[-2:] for mark in VENV.glob("installed-cuda*")]
+    if not PIP.exists():
+        make_environment()
+    elif not any(bytes(path) in PIP.read_bytes() for path in (VENV, VENV.resolve())):
+        # The checkout was moved or copied, and the environment would still run the code in the old place.
+        make_environment("--clear")
+    elif not PYTHON.exists():
+        # Not rebuilt unasked: nodes that have this Python may be using it.
+        sys.exit(f"bootstrap.py: {VENV} was made with {PYTHON.resolve()}, which is not here. Load it, or delete .venv.")
+    install(None)
     if cuda is None:
         # A choice made on the login node stands on the compute nodes.
         cuda = present[0] if present else subprocess.check_output([PYTHON, "-c", CHOOSE_CUDA], text=True).strip()
@@ -56,8 +67,7 @@ def set_up(cuda):
         return
     if present not in ([], [cuda]) or (VENV / "installed-nvrtc").exists():
         # Two CUDAs in one environment load each other's libraries.
-        base = Path(sys.executable).resolve()
-        must("empty the environment", base, "-m", "venv", "--clear", VENV)
+        make_environment("--clear")
         install(None)
     install(f"cuda{cuda}")
 
