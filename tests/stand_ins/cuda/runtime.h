@@ -80,7 +80,8 @@ inline void run_grid(Dim grid, unsigned threads, bool cooperative, std::function
     gridDim = grid, blockDim = {threads, 1}, kernel = body;
     std::vector<std::thread> blocks;
     for (unsigned y = 0; y < grid.y; y++)
-        for (unsigned x = 0; x < grid.x; x++) cooperative ? (void)blocks.emplace_back(run_block, Dim{x, y}) : run_block({x, y});
+        for (unsigned x = 0; x < grid.x; x++)
+            cooperative ? (void)blocks.emplace_back(run_block, Dim{x, y}) : run_block({x, y});
     for (std::thread& block : blocks) block.join();
 }
 

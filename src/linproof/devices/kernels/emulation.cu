@@ -106,10 +106,12 @@ extern "C" __global__ void reduce(Index fours, unsigned* to, const FourSums* sum
     if (i >= fours) return;
     Reducer reduced(m);
     FourSums four = sums[i];
-    to[i] = reduced(four.each[0]) | reduced(four.each[1]) << 8 | reduced(four.each[2]) << 16 | reduced(four.each[3]) << 24;
+    to[i] =
+        reduced(four.each[0]) | reduced(four.each[1]) << 8 | reduced(four.each[2]) << 16 | reduced(four.each[3]) << 24;
 }
 
-// Blocks tile the columns along x, four to a thread, and stride over the rows along y. The products' strides count fours.
+// Blocks tile the columns along x, four to a thread, and stride over the rows along y. The products' strides count
+// fours.
 extern "C" __global__ void subtract_rebuilt(Index rows, Index columns, Index moduli, double* c, Index stride,
                                             const unsigned* products, Index modulus_stride, Index product_stride,
                                             const Index* weights, double unit, const double* of_rows,
@@ -123,7 +125,8 @@ extern "C" __global__ void subtract_rebuilt(Index rows, Index columns, Index mod
         double old[4];
 #pragma unroll
         for (int m = 0; m < MOST_MODULI; m++)
-            fours[m] = m < moduli && 4 * my_four < columns ? products[m * modulus_stride + i * product_stride + my_four] : 0;
+            fours[m] =
+                m < moduli && 4 * my_four < columns ? products[m * modulus_stride + i * product_stride + my_four] : 0;
 #pragma unroll
         for (int k = 0; k < 4; k++)
             if (left + first_of_mine + 32 * k < columns) old[k] = c[i * stride + left + first_of_mine + 32 * k];

@@ -39,7 +39,8 @@ template <int STAGES, int BLOCKS, int READING_WARPS> struct Ring {
 
     __device__ void await_full(unsigned step) { await(&full[step % STAGES], step / STAGES % 2); }
 
-    // A stage is free when every reading warp of every block has called this. Its reads must have ended, not just begun.
+    // A stage is free when every reading warp of every block has called this. Its reads must have ended, not just
+    // begun.
     __device__ void release(unsigned step) {
         if (threadIdx.x % 32 < BLOCKS)
             asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
@@ -62,7 +63,8 @@ __device__ inline void fetch(void* to, const TensorMap& map, int x, int y, int z
 }
 
 // The same into each block of the cluster whose bit is set.
-__device__ inline void fetch(void* to, const TensorMap& map, int x, int y, int z, unsigned barrier, unsigned short blocks) {
+__device__ inline void fetch(void* to, const TensorMap& map, int x, int y, int z, unsigned barrier,
+                             unsigned short blocks) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  ::"r"(at(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks) : "memory");

@@ -71,7 +71,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(32 * MULT
                 asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
                 for (int part = 0; part < STEP / 32; part++)
-                    multiply_32(sums, operand(stage.a[warp / 4 * 64]) + 2 * part, operand(stage.b) + 2 * part, k + part);
+                    multiply_32(sums, operand(stage.a[warp / 4 * 64]) + 2 * part, operand(stage.b) + 2 * part,
+                                k + part);
                 asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
                 if (k > 0) shared.ring.release(step - 1);
             }
@@ -85,7 +86,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(32 * MULT
             auto& pairs = shared.pairs[warp];
 #pragma unroll
             for (int k = 0; k < 64; k++)
-                pairs[k % 2 * 8 + lane / 4][k / 2 * 4 + lane % 4] = reduced(sums[2 * k]) + 256 * reduced(sums[2 * k + 1]);
+                pairs[k % 2 * 8 + lane / 4][k / 2 * 4 + lane % 4] =
+                    reduced(sums[2 * k]) + 256 * reduced(sums[2 * k + 1]);
             __syncwarp();
 #pragma unroll
             for (int row = lane / 16; row < 16; row += 2) {

@@ -53,7 +53,8 @@ __device__ Bid best_of_grid(const Mailbox& box, unsigned tag) {
         complete = true;
 #pragma unroll
         for (int k = 0; k < MOST_BLOCKS / 32; k++)
-            bids[k] = 32 * k + threadIdx.x < gridDim.x ? peek(&box.bids[32 * k + threadIdx.x]) : Packet{0, NOWHERE, tag};
+            bids[k] =
+                32 * k + threadIdx.x < gridDim.x ? peek(&box.bids[32 * k + threadIdx.x]) : Packet{0, NOWHERE, tag};
 #pragma unroll
         for (Packet bid : bids) complete &= bid.tag == tag;
     }
@@ -104,7 +105,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             Bid bid;
 #pragma unroll
             for (int r = 0; r < ROWS; r++)
-                if (place[r] >= j) bid.raise(__double_as_longlong(row[r][0]) & ~(1ull << 63), place[r] << 8 | blockIdx.x);
+                if (place[r] >= j)
+                    bid.raise(__double_as_longlong(row[r][0]) & ~(1ull << 63), place[r] << 8 | blockIdx.x);
             bid = best_of_block(bid);
             if (me == 0) post(&box.bids[blockIdx.x], {bid.size, bid.who, tag});
             bool is_mine = false;
@@ -198,7 +200,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             for (int g = 0; g < GROUP; g++)
 #pragma unroll
                 for (int r = 0; r < ROWS; r++)
-                    if (place[r] >= right && first + g < rest) entries[r * THREADS + g * stride] = old[g][r] - sum[g][r];
+                    if (place[r] >= right && first + g < rest)
+                        entries[r * THREADS + g * stride] = old[g][r] - sum[g][r];
         }
         __threadfence();
     }

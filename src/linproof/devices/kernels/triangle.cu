@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(LEAF, 2)
 #pragma unroll
         for (int k = 0; k < 32; k++) body(8 * (k / 8) + g, 8 * (k / 2 % 4) + 2 * t + k % 2, c[k / 8][k / 2 % 4][k % 2]);
     };
-    for_my_entries([&](int i, int j, double& entry) { entry = i < height && j < width ? b[i * down + j * across] : 0; });
+    for_my_entries(
+        [&](int i, int j, double& entry) { entry = i < height && j < width ? b[i * down + j * across] : 0; });
     double* diagonal = diagonals[warp];
 #pragma unroll
     for (int k = 0; k < SIDE - 1; k++)
