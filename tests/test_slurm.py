@@ -110,31 +110,36 @@ def test_a_bare_run_takes_every_gpu_of_the_allocation(request_):
 
 STEPS = """import os, subprocess
 from linproof.fleet.burning.nodes import find_nodes
-from linproof.launch.sites import start_command
+from linproof.launch.sites import find_site, start_command
 from linproof.launch.slurm_grant import slurm_seconds_left
 from linproof.records.request import Request
-nodes, _ = find_nodes(Request(), os.environ)
+nodes, note = find_nodes(Request(), os.environ)
 show = ["sh", "-c", "printf $SLURM_GPUS_ON_NODE"]
-steps = start_command(nodes.site, 2, 2, show, os.environ), *(nodes.launch((host,), 1, show) for host in nodes.hosts)
-gpus = (subprocess.check_output(step.arguments, env=step.environment, text=True) for step in steps)
-print(*("".join(sorted(each)) for each in gpus), slurm_seconds_left(os.environ))
+PIPE = subprocess.PIPE
+start = lambda step: subprocess.Popen(step.arguments, env=step.environment, stdin=PIPE, stdout=PIPE, text=True)
+gpus = [start(start_command(find_site(Request(), os.environ), 2, 2, show, os.environ)).communicate()[0]]
+# As in a burn: a pair runs beside an agent.
+agent = start(nodes.launch(nodes.hosts[:1], 1, ["sh", "-c", "echo $SLURM_GPUS_ON_NODE; cat"]))
+gpus += agent.stdout.readline().strip(), start(nodes.launch(nodes.hosts, 2, show)).communicate()[0]
+agent.communicate()
+print(*("".join(sorted(each)) for each in gpus), bool(note), slurm_seconds_left(os.environ) in range(-60, 60))
 """
 
 
 @pytest.mark.parametrize(
     ("request_", "variables", "gpus"),
     [
-        ("--exclusive", {"SLURM_EXACT": "1", "SLURM_STDOUTMODE": "none", "SLURM_LABELIO": "1"}, ["44", "4", "4"]),
-        ("--exclusive --gres=gpu:2", {}, ["22", "2", "2"]),
-        ("--gpus=5", {}, ["23", "3", "2"]),
-        ("--ntasks-per-node=1 --gpus-per-task=3", {}, ["33", "3", "3"]),
-        ("--gpus-per-node=1 --mem=100 --array=1-2", {}, ["11", "1", "1"]),
+        ("--exclusive", {"SLURM_EXACT": "1", "SLURM_STDOUTMODE": "none", "SLURM_LABELIO": "1"}, ["44", "4", "44"]),
+        ("--exclusive --gres=gpu:2", {}, ["22", "2", "22"]),
+        ("--gpus=5", {}, ["23", "2", "22"]),
+        ("--ntasks-per-node=1 --gpus-per-task=3", {}, ["33", "3", "33"]),
+        ("--gpus-per-node=1 --mem=100 --array=1-2", {}, ["11", "1", "11"]),
     ],
 )
 def test_steps_have_the_jobs_gpus_however_it_asked_for_them(request_, variables, gpus):
     _, out, err = batch(f"#!{sys.executable}\n{STEPS}", "-N2", "--open-mode=append", *request_.split(), env=variables)
-    # It has no time limit, though the other job of an array has a time of its own.
-    assert set(out.splitlines()) == {" ".join([*gpus, "None"])}, err
+    # Its end is not near, although the other job of an array has a run time too.
+    assert set(out.splitlines()) == {" ".join([*gpus, str(request_ == "--gpus=5"), "False"])}, err
 
 
 def test_a_small_grid_runs_on_some_of_the_jobs_nodes():

@@ -35,7 +35,7 @@ class Site(NamedTuple):
     slurm_nodes: int = 0
     # Those nodes by name, for a step that runs beside others of the job.
     slurm_names: tuple[str, ...] = ()
-    # The GPUs that a step asks for on all of them together. With 0 it inherits the job's request.
+    # The GPUs that a step asks for on each of them. With 0 it inherits the job's request.
     slurm_gpus: int = 0
 
     @property
@@ -61,7 +61,10 @@ def find_site(request: Request, environment: Environment) -> Site:
     # salloc leaves its shell on the login node.
     if nodes == 1 and "SLURMD_NODENAME" in environment:
         return Site()
-    return Site(slurm_nodes=nodes, slurm_gpus=sum(gpus_for_steps(environment).values()))
+    counts = gpus_for_steps(environment)
+    # A total that Slurm has spread unevenly is inherited, so that the plan can tell of the GPUs that stay idle.
+    is_uneven_total = len(counts) > 1 and "SLURM_GPUS" in environment
+    return Site(slurm_nodes=nodes, slurm_gpus=0 if is_uneven_total else min(counts, default=0))
 
 
 def site_finding(request: Request, environment: Environment) -> Finding | None:
@@ -90,8 +93,8 @@ def start_command(
     clean = {name: value for name, value in environment.items() if not name.startswith(_INHERITED)}
     per_node = -(-ranks // nodes)
     if site.slurm_nodes:
-        total = site.slurm_gpus * nodes // site.slurm_nodes
-        gpus = [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else [f"--gpus={total}"] if total else []
+        # Not as a total, which Slurm refuses to a step that overlaps another.
+        gpus = [f"--gpus-per-node={count}"] if (count := gpus_per_node or site.slurm_gpus) else []
         arguments = [
             *("srun", "--quiet", "--mpi=pmi2", "--kill-on-bad-exit=1", "--export=ALL", "--distribution=block"),
             *(f"--nodes={nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),

@@ -55,15 +55,16 @@ def _gpus_by_node(job: str) -> dict[str, tuple[int, ...]]:
     return gpus
 
 
-def gpus_for_steps(environment: Environment) -> dict[str, int]:
-    """How many a step must ask for, by node, to have all of the job's.
+def gpus_for_steps(environment: Environment) -> set[int]:
+    """The counts of GPUs on the job's nodes, where a step must ask for them. Slurm grants it only the least.
 
-    It inherits the job's request, which does that only if it was by the node. One by the task or for the whole job
-    does not fit another shape, and what came unasked with --exclusive is not inherited at all.
+    A step inherits the job's request, which suits it only if that was by the node. One by the task or for the whole
+    job does not fit another shape, and what came unasked with --exclusive is not inherited at all.
     """
     job = _own_job(environment)
     requests = re.findall(r"\bTresPer(Node|Job|Socket|Task)=\S*gpu", job)
-    return {} if requests == ["Node"] else {node: len(gpus) for node, gpus in _gpus_by_node(job).items()}
+    counts = [] if requests == ["Node"] else list(map(len, _gpus_by_node(job).values()))
+    return set(counts) if len(counts) == number(environment, "SLURM_JOB_NUM_NODES") else set()
 
 
 def granted_gpus(environment: Environment, on_node: int) -> str | None:

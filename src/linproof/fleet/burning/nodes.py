@@ -1,6 +1,5 @@
 """The nodes of a burn, and the commands that start something on a few of them."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from linproof.launch.launchers import Environment, world_to_join
@@ -16,19 +15,16 @@ class Nodes(NamedTuple):
     site: Site
     hosts: tuple[str, ...]
     environment: Environment
-    # What a step of Slurm must ask for, by host.
-    gpus: Mapping[str, int] = {}
 
     def launch(self, hosts: tuple[str, ...], ranks: int, program: list[str]) -> Command:
         site = Site(hosts=hosts) if self.site.hosts else Site()
         if self.site.slurm_nodes:
-            gpus = sum(self.gpus.get(host, 0) for host in hosts)
-            site = Site(slurm_nodes=len(hosts), slurm_names=hosts, slurm_gpus=gpus)
+            site = Site(slurm_nodes=len(hosts), slurm_names=hosts, slurm_gpus=self.site.slurm_gpus)
         return start_command(site, ranks, len(hosts), program, self.environment)
 
 
 def find_nodes(request: Request, environment: Environment) -> tuple[Nodes, Finding | None]:
-    """And a note, where the burn keeps to one node of several."""
+    """And a note, where the burn leaves some of the job's nodes or GPUs out."""
     if launcher := world_to_join(environment):
         fix = "Start it once, in a job script or with --hostfile: it starts its own ranks."
         raise bad_usage("linproof burn", f"{launcher.name} has started it as a rank.", fix)
@@ -45,4 +41,10 @@ def find_nodes(request: Request, environment: Environment) -> tuple[Nodes, Findi
         if len(hosts) != site.slurm_nodes:
             evidence = f"The job has {site.slurm_nodes} nodes, and `scontrol show hostnames` names {len(hosts)}."
             raise LinproofError(Finding("launch-failed", "fail", "the job", evidence, "Put scontrol on PATH."))
-    return Nodes(site, hosts, environment, gpus_for_steps(environment) if site.slurm_nodes else {}), caution
+        # A step on some of the job's nodes cannot inherit a total for all of them.
+        counts = gpus_for_steps(environment)
+        site = site._replace(slurm_gpus=min(counts, default=0))
+        if len(counts) > 1:
+            evidence = f"It has up to {max(counts)} GPUs on a node, and Slurm lets a burn have {min(counts)} on each."
+            caution = Finding("uneven-nodes", "warn", "the job", evidence, "Ask for like nodes, with --gpus-per-node.")
+    return Nodes(site, hosts, environment), caution
