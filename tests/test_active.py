@@ -20,8 +20,8 @@ def measured(report, test):
     return [each for each in report["measurements"] if each["test"] == test and each["value"]]
 
 
-def test_every_test_of_the_extended_level_runs():
-    report = Node({}, {}).with_cupy().document("check", "--level=extended", policy(NO_SOLVES))
+def test_every_test_of_the_extended_level_runs_with_no_home_to_write_to():
+    report = Node({}, {}).with_cupy().document("check", "--level=extended", policy(NO_SOLVES), env={"HOME": "/proc"})
     assert report["findings"] == []
     counts = {"host-bandwidth": 4, "pcie-under-load": 2, "peer-bandwidth": 2, "memory-patterns": 2, "all-reduce": 1}
     assert {test: len(measured(report, test)) for test in counts} == counts

@@ -80,6 +80,11 @@ def test_look_ahead_repeats_bit_for_bit_where_both_streams_are_busy():
     assert len({result["digest"] for result in results}) == 1
 
 
+def test_no_writable_home_is_needed():
+    run = document("run", "--size=1000", "--ranks=2", "--ranks-per-gpu=2", "--here", env={"HOME": "/proc"})
+    assert_netlib_norms(run["results"][0])
+
+
 def test_a_corrupted_entry_or_a_nan_fails_the_check():
     done = command(sys.executable, TESTS / "corruption.py", "gpu")
     assert done.stdout.split() == ["PASSED", "FAILED", "FAILED", "FAILED"], done.stderr

@@ -109,6 +109,8 @@ def _failure(error: Exception, subject: str) -> Finding:
         fix = "Start NVIDIA's Fabric Manager: systemctl start nvidia-fabricmanager"
     elif isinstance(error, ImportError) or re.search(r"\.so\b", evidence):
         fix = "A library does not load: reinstall linproof with its CUDA extra, and check that nvidia-smi works."
+    elif isinstance(error, PermissionError):
+        fix = "Give this user access to it. LINPROOF_DEBUG=1 shows what asked for it."
     elif "Nccl" in evidence:
         fix = "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi does without it."
     else:

@@ -6,12 +6,13 @@ order, and none runs beside the panel's getrf. Either could otherwise deadlock.
 
 from collections.abc import Sequence
 
-from cupy.cuda import nccl
-
 from linproof.comm.base import Message, Team
 from linproof.devices.base import Array
 from linproof.devices.cuda import CudaDevice
 from linproof.devices.cuda_libraries import address
+from linproof.devices.cupy_import import load_nccl
+
+nccl = load_nccl()
 
 
 class NcclLine:

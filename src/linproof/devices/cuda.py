@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
-import cupy
 import numpy as np
 
 from linproof.devices.base import Array, Device, HostArray, Job, Kernels
@@ -17,6 +16,7 @@ from linproof.devices.cuda_launch import MAX_GRID_ROWS, strides_of
 from linproof.devices.cuda_libraries import Cublas, Cusolver, address
 from linproof.devices.cuda_panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, solve_leaf
 from linproof.devices.cuda_sources import loader_for
+from linproof.devices.cupy_import import cupy
 from linproof.layout.workspace import ALIGNMENT, WORD
 
 # As in kernels/matrix.cu.

@@ -5,10 +5,10 @@ import os
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-import cupy
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from linproof.devices.blas import Argument, Option, leading_dimension_of
+from linproof.devices.cupy_import import cupy
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _CUDA_R_64F, _CUDA_R_8I, _CUDA_R_32I = 1, 3, 10

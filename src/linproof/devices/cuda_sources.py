@@ -4,11 +4,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cupy
-from cupy_backends.cuda.libs import nvrtc
-
 from linproof.devices.base import Array
 from linproof.devices.cuda_launch import Kernel, Loader
+from linproof.devices.cupy_import import cupy, nvrtc
 
 _FOLDER = Path(__file__).with_name("kernels")
 # Hopper's own instructions need a target of their own.

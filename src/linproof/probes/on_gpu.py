@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import cupy
 import numpy as np
 
+from linproof.devices.cupy_import import cupy, load_nccl
 from linproof.machine import nvml
 from linproof.probes.patterns import count_wrong, fill, memory_patterns
 from linproof.probes.steps import Step
@@ -112,8 +112,7 @@ def _memory_bandwidth(step: Step, devices: list[int]) -> Measurement:
 
 def _all_reduce(step: Step, devices: list[int]) -> Measurement:
     """The bus bandwidth, as nccl-tests gives it."""
-    from cupy.cuda import nccl
-
+    nccl = load_nccl()
     ranks, buffers = nccl.NcclCommunicator.initAll(devices), []
     count = min(_ALL_REDUCE_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4) // 4
     for rank, device in enumerate(devices):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import cupy
 import numpy as np
 
 from linproof.devices.cuda_sources import compiled_kernel
+from linproof.devices.cupy_import import cupy
 from linproof.probes.steps import Step
 from linproof.records.health import Measurement
 

@@ -4,11 +4,15 @@ STAND_IN_FAULTS holds a JSON object from a GPU's UUID to "corrupt-copy", "stuck-
 """
 
 import ctypes
+import os
 from types import SimpleNamespace
 
 import numpy as np
 
 from cupy import cuda
+
+# As CuPy does.
+os.makedirs(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
 
 
 class _Array(np.ndarray):
