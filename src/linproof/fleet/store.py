@@ -17,18 +17,12 @@ import msgspec
 from linproof.fleet.log import Log
 from linproof.fleet.records import Campaign, Entry
 from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import FORMAT, converted, is_taken, read_stored, to_json, write_atomically
+from linproof.records.files import FORMAT, document, is_taken, read_stored, stored_bytes, to_json, write_atomically
 from linproof.records.finding import Finding
 
 _CAMPAIGN = "campaign.json"
 _A_FOLDER = 1000
 _WRITERS = 16
-
-
-class _Stored(msgspec.Struct, array_like=True):
-    """msgspec prepares a struct's types once, and a bare union's again for each of a million entries."""
-
-    entry: Entry
 
 
 def campaign_file(folder: str) -> str:
@@ -74,15 +68,15 @@ def _entry_files(sitting: str, damaged: list[str]) -> Iterator[str]:
 
 
 def load(folder: str) -> Log:
-    log = Log(read_campaign(folder), folder)
+    log, decoder = Log(read_campaign(folder), folder), msgspec.json.Decoder(Entry, strict=False)
     try:
         for expected, (number, sitting) in enumerate(_sittings(folder), 1):
             if number != expected:
                 log.damaged.append(f"the sitting before {sitting}")
             for path in _entry_files(sitting, log.damaged):
                 try:
-                    log.add(converted([read_stored(path, dict)], _Stored).entry)
-                except (OSError, ValueError):
+                    log.add(decoder.decode(stored_bytes(path)))
+                except (OSError, ValueError, RecursionError, msgspec.DecodeError):
                     log.damaged.append(path)
     except OSError as error:
         raise bad_usage(str(error.filename), f"It cannot be read: {error.strerror}.", "Check its rights.") from None
@@ -94,7 +88,8 @@ def _writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        evidence = f"It cannot be written: {error.strerror}. What is stored there is whole."
+        kept = " What is stored there is whole." if holds_campaign(str(folder)) else ""
+        evidence = f"It cannot be written: {error.strerror}.{kept}"
         fix = "Make room, or name a folder that you may write to. --resume carries on with a burn that has begun."
         raise LinproofError(Finding("write-failed", "fail", str(folder), evidence, fix)) from None
 
@@ -111,8 +106,9 @@ def held(folder: str) -> Iterator[None]:
         yield
 
 
-def _text(record: Campaign | Entry, indent: int | None = None) -> str:
-    return to_json({"format": FORMAT, **msgspec.to_builtins(record)}, indent) + "\n"
+def _encoded(entry: Entry) -> bytes:
+    """A million entries need msgspec's decoder, which takes only valid Unicode: other bytes become `?`."""
+    return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, in_ascii=False)}\n".encode(errors="replace")
 
 
 class Sitting:
@@ -127,13 +123,13 @@ class Sitting:
 
     def amend(self, campaign: Campaign) -> None:
         with _writing_to(self._folder):
-            write_atomically(self._folder / _CAMPAIGN, _text(campaign, indent=2))
+            write_atomically(self._folder / _CAMPAIGN, document(**msgspec.to_builtins(campaign)))
         self.log.campaign = campaign
 
     def _write(self, number: int, entry: Entry) -> None:
         path = self._own / f"{number // _A_FOLDER:04}" / f"{number:07}.json"
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, _text(entry))
+        write_atomically(path, _encoded(entry))
 
     def store(self, entries: Sequence[Entry]) -> None:
         """Several at once, since a shared file system takes long over each."""

@@ -50,7 +50,7 @@ def read_blocks(path: str) -> Iterator[Block]:
                     yield Block(line, _without_escapes(whole + newline), ends)
                     line += whole.count("\n") + 1
     except OSError as error:
-        raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check the file's name.") from None
+        raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check its name and its rights.") from None
     if pending:
         yield Block(line, _without_escapes(pending) + "\n")
 

@@ -1,5 +1,6 @@
 """Users' text files in, versioned JSON documents in and out."""
 
+import codecs
 import contextlib
 import errno
 import fcntl
@@ -28,7 +29,8 @@ def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False, 
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
     except OSError as error:
-        raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", if_unread or f"Name {kind}.") from None
+        fix = "Check its rights." if isinstance(error, PermissionError) else if_unread or f"Name {kind}."
+        raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", fix) from None
     if len(data) > limit_bytes:
         raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
     if b"\0" in data:
@@ -47,11 +49,11 @@ def _strict(value: Any) -> Any:
     return value
 
 
-def to_json(value: object, indent: int | None = None) -> str:
-    return json.dumps(_strict(msgspec.to_builtins(value)), indent=indent, allow_nan=False)
+def to_json(value: object, indent: int | None = None, *, in_ascii: bool = True) -> str:
+    return json.dumps(_strict(msgspec.to_builtins(value)), indent=indent, ensure_ascii=in_ascii, allow_nan=False)
 
 
-def converted(fields: object, kind: Any) -> Any:
+def _converted(fields: object, kind: Any) -> Any:
     """Raises ValueError. It is lax, so that "nan" is a number again."""
     try:
         return msgspec.convert(fields, kind, strict=False)
@@ -60,7 +62,7 @@ def converted(fields: object, kind: Any) -> Any:
 
 
 def from_json(text: str, kind: Any) -> Any:
-    return converted(json.loads(text), kind)
+    return _converted(json.loads(text), kind)
 
 
 def document(**fields: object) -> str:
@@ -73,10 +75,14 @@ def _whole_number(digits: str) -> int:
     return int(digits)
 
 
+# Not msgspec's, which refuses the escapes of a name that is not UTF-8.
+_decode = json.JSONDecoder(parse_int=_whole_number).decode
+
+
 def parse_stored(text: str, kind: Any) -> Any:
     """A document that linproof has written. Raises ValueError, with words that follow a colon."""
     try:
-        fields = json.loads(text, parse_int=_whole_number)
+        fields = _decode(text)
     except RecursionError:
         raise ValueError("its parts are nested too deeply") from None
     version = fields.get("format") if isinstance(fields, dict) else None
@@ -84,17 +90,21 @@ def parse_stored(text: str, kind: Any) -> Any:
         raise ValueError('it has no "format" number, so linproof did not write it')
     if version > FORMAT:
         raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {FORMAT}")
-    return converted(fields, kind)
+    return _converted(fields, kind)
 
 
-def read_stored(path: str | Path, kind: Any) -> Any:
+def stored_bytes(path: str | Path) -> bytes:
     """Raises OSError or ValueError."""
     status = os.stat(path)
     # Opening a FIFO would never return.
     if not stat.S_ISREG(status.st_mode) or status.st_size > STORED_LIMIT_BYTES:
         raise ValueError(f"it is no plain file of at most {STORED_LIMIT_BYTES >> 20} MiB, the limit")
     with open(path, "rb", buffering=0) as file:
-        return parse_stored(file.read().decode("utf-8-sig"), kind)
+        return file.read().removeprefix(codecs.BOM_UTF8)
+
+
+def read_stored(path: str | Path, kind: Any) -> Any:
+    return parse_stored(stored_bytes(path).decode(), kind)
 
 
 def is_taken(file: IO[str]) -> bool:
