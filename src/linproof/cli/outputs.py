@@ -138,7 +138,8 @@ class Outputs:
                 flag = f"--{kind.replace('_', '-')}"
                 self._destinations[kind] = Destination(flag, name, *inputs, to_come=to_come)
                 if (other := flags.setdefault(os.path.normpath(name), flag)) != flag:
-                    raise bad_usage(flag, f"It would go to the same place as {other}.", "Name another file for one.")
+                    evidence = f"It cannot be used with {other}: both would go to the same place."
+                    raise bad_usage(flag, evidence, "Name another file for one of them.")
         self.shows_text = STDOUT not in names.values()
 
     def give(self, text: str | bytes, **documents: Callable[[], str]) -> None:
