@@ -12,6 +12,8 @@ from linproof.records.finding import Finding
 
 # Endings that do not name their own cause.
 _UNEXPLAINED = {"rank-failed", "rank-lost", "rank-hung", "remote-launch-failed"}
+# The check before the run has seen the GPUs.
+_RULED_OUT = "gpu-not-requested"
 # A launcher forwards stdout and stderr apart, so a rank's last message may trail its report.
 _STRAGGLER_SECONDS = 0.2
 
@@ -28,7 +30,7 @@ def _causes(ending: Finding, transcript: Transcript) -> list[Finding]:
     papers.add("stderr", [Block(1, f"{transcript.text()}\n{ending.evidence}\n")])
     # A guess says no more than the ending does: a kill may as well be someone's `kill -9`.
     proved = (each for each in examine(papers).diagnoses if each.severity == "fail" and not each.is_guess)
-    return [each.finding for each in proved if each.id != ending.id]
+    return [each.finding for each in proved if each.id not in (ending.id, _RULED_OUT)]
 
 
 @contextmanager

@@ -20,6 +20,8 @@ _TICK_SECONDS = 0.5
 SILENCE_SECONDS = 15
 # The last word may have to load the doctor, on a busy node.
 _LAST_WORD_SECONDS, _ABORT_SECONDS = 10, 3
+# On an abort srun drops what it has not yet forwarded.
+_FORWARDING_SECONDS = 0.25
 # A launcher that ends the job when a rank dies has done so by then.
 _GONE_SECONDS = 2
 _LOOK_THERE = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
@@ -116,6 +118,7 @@ class Watchdog:
             self.before_ending()
             self._listener(Stopped(finding))
             signal.alarm(_ABORT_SECONDS)
+            time.sleep(_FORWARDING_SECONDS)
             if self._pulse:
                 self._pulse.abort()
         finally:
