@@ -21,7 +21,7 @@ def stand_in_gpus(*gpus, **variables):
 
 def server(gpus=8, **changes):
     """Two sockets of 16 cores with two threads each, half of the GPUs on each, and a NIC beside every GPU."""
-    cores = tuple(Core((core, core + 32), core // 16) for core in range(32))
+    cores = tuple(Core((core, core + 32), core // 16, core // 16) for core in range(32))
 
     def socket(index):
         return 2 * index // gpus

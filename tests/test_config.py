@@ -168,13 +168,15 @@ def test_a_prolog_whose_installation_is_broken_drains_nothing():
     assert command("sh", "-c", script, env={"SLURM_JOB_GPUS": "0"}).returncode == 0
 
 
-def test_gres_conf_counts_cores_as_slurm_does():
+def test_gres_conf_counts_cores_as_slurm_does_and_lists_whole_sockets():
     machine = json.loads(stored(machine=server(2)))
     for gpu, minor in zip(machine["machine"]["gpus"], (1, 0), strict=True):
-        gpu["minor"] = minor
+        # As where a socket has several NUMA nodes.
+        gpu["minor"], gpu["cpus"] = minor, gpu["cpus"][4:8]
     Path("machine.json").write_text(json.dumps(machine))
     assert linproof("config", "--emit=gres", "--machine=machine.json").stdout.splitlines() == [
         "# In slurm.conf: GresTypes=gpu, and Gres=gpu:nvidia_h100_80gb_hbm3:2",
+        "# The device files are not in the order of the bus: add AutoDetect=nvml, or Slurm's numbers differ.",
         "NodeName=n1 Name=gpu Type=nvidia_h100_80gb_hbm3 File=/dev/nvidia1 Cores=0-15",
         "NodeName=n1 Name=gpu Type=nvidia_h100_80gb_hbm3 File=/dev/nvidia0 Cores=16-31",
     ]

@@ -76,6 +76,7 @@ def test_a_live_machine_is_put_together_from_sysfs_and_nvml():
     files |= {
         f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": ("0,2", "1,3")[cpu % 2] for cpu in range(4)
     }
+    files |= {f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id": str(cpu % 2) for cpu in range(4)}
     files |= {f"sys/devices/system/node/node{node}/cpulist": cpus for node, cpus in ((0, "0,2"), (1, "1,3"), (255, ""))}
     ports = "sys/class/infiniband/mlx5_0/ports"
     tree(
@@ -101,7 +102,7 @@ def test_a_live_machine_is_put_together_from_sysfs_and_nvml():
         {"bus": "00000000:81:00.0", "island": 1, "mig": 2, "Serial": None},
     )
     machine = json.loads(command(sys.executable, "-c", script, env=gpus).stdout)
-    assert machine["cores"] == [{"cpus": [0, 2], "numa": 0}, {"cpus": [1, 3], "numa": 1}]
+    assert machine["cores"] == [{"cpus": [0, 2], "numa": 0, "socket": 0}, {"cpus": [1, 3], "numa": 1, "socket": 1}]
     [nic] = machine["nics"]
     assert [nic[key] for key in ("name", "port", "active", "gigabits", "link_layer")] == ["mlx5_0", 2, True, 400, None]
     assert machine["pci_gpus"] == ["0000:1a:00.0", "0000:81:00.0", "0000:83:00.0"]
@@ -197,7 +198,7 @@ def test_hwloc_and_nvidia_smi_xml():
         {"mlx5_0": Distance.PIX},
         None,
     )
-    assert [core.cpus for core in machine.cores] == [(0, 2), (1, 3)]
+    assert [(core.cpus, core.socket) for core in machine.cores] == [((0, 2), 0), ((1, 3), 0)]
     [gpu] = loaded(SMI).gpus
     assert (gpu.pci_address, gpu.serial, gpu.memory_bytes, gpu.free_bytes, gpu.processes) == (
         "0000:3b:00.0",

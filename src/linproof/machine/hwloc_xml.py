@@ -87,6 +87,9 @@ def parse_hwloc(topology: Element) -> Machine:
     check_count(len(nodes), "NUMA nodes")
     # Where a CPU has two nodes, its ordinary memory is listed first.
     numa_of = {cpu: int(node.get("os_index", "0")) for node in reversed(nodes) for cpu in _cpus(_cpuset(node))}
+    sockets = _objects(topology, "Package")
+    check_count(len(sockets), "sockets")
+    socket_of = {cpu: socket for socket, package in enumerate(sockets) for cpu in _cpus(_cpuset(package))}
 
     @cache
     def place(device: _Device) -> PciPlace:
@@ -138,7 +141,7 @@ def parse_hwloc(topology: Element) -> Machine:
     return Machine(
         host=_info(topology, "HostName"),
         cpu_model=_info(topology, "CPUModel"),
-        cores=tuple(Core(cpus, numa_of.get(cpus[0])) for cpus in sorted(map(_cpus, cores))),
+        cores=tuple(Core(cpus, numa_of.get(cpus[0]), socket_of.get(cpus[0])) for cpus in sorted(map(_cpus, cores))),
         available_bytes=sum(int(node.get("local_memory", "0")) for node in nodes) or None,
         nics=tuple(nic(name, device) for name, device in nics.items()),
         gpus=tuple(gpus),

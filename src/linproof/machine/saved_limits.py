@@ -15,6 +15,7 @@ MOST = {
     "NICs": 256,
     "CPUs": 8192,
     "NUMA nodes": 1024,
+    "sockets": 1024,
     "ends of NVLinks": 512,
     "lines": 10_000,
     "XML tags": 500_000,

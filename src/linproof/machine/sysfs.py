@@ -48,7 +48,11 @@ def cores(root: Path) -> tuple[Core, ...]:
         for cpu in _cpus(node / "cpulist", node / "cpumap")
     }
     siblings = {parse_cpus(read(path) or "") for path in system.glob("cpu/cpu[0-9]*/topology/thread_siblings_list")}
-    return tuple(Core(cpus, numa_of.get(cpus[0])) for cpus in sorted(siblings) if cpus)
+    return tuple(
+        Core(cpus, numa_of.get(cpus[0]), read_number(system / f"cpu/cpu{cpus[0]}/topology/physical_package_id"))
+        for cpus in sorted(siblings)
+        if cpus
+    )
 
 
 def _first_cpu(root: Path) -> dict[str, str]:

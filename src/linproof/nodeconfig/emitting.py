@@ -95,9 +95,10 @@ def settings_unit(node: NodeView) -> str:
 
 
 def _slurm_cores(machine: Machine, gpu: Gpu) -> str:
-    """Slurm numbers cores, not threads, and socket after socket."""
-    cores = sorted(machine.cores, key=lambda core: (core.numa or 0, core.cpus))
-    return format_cpus(number for number, core in enumerate(cores) if set(core.cpus) & set(gpu.cpus or ()))
+    """Slurm numbers cores, not threads, and socket after socket. It drains a node that lists part of a socket."""
+    near = {core.socket for core in machine.cores if set(core.cpus) & set(gpu.cpus or ())} - {None}
+    sockets = sorted((core.socket for core in machine.cores), key=lambda socket: socket or 0)
+    return format_cpus(number for number, socket in enumerate(sockets) if socket in near)
 
 
 def gres(node: NodeView) -> str:
@@ -113,6 +114,10 @@ def gres(node: NodeView) -> str:
     lines = [f"# In slurm.conf: GresTypes=gpu, and Gres={counts}"]
     if any(gpu.minor is None for gpu in gpus):
         lines.append("# The device files are not known, and are taken to be in the order of the bus.")
+    elif any(gpu.minor != gpu.index for gpu in gpus):
+        lines.append(
+            "# The device files are not in the order of the bus: add AutoDetect=nvml, or Slurm's numbers differ."
+        )
     for gpu, kind in zip(gpus, types, strict=True):
         cores, minor = _slurm_cores(node.machine, gpu), gpu.index if gpu.minor is None else gpu.minor
         lines.append(f"{host}Name=gpu Type={kind} File=/dev/nvidia{minor}" + (f" Cores={cores}" if cores else ""))

@@ -23,6 +23,7 @@ class Core(msgspec.Struct, frozen=True):
     # Its hardware threads, as the operating system numbers them.
     cpus: tuple[int, ...]
     numa: int | None = None
+    socket: int | None = None
 
 
 class Nic(msgspec.Struct, frozen=True):
