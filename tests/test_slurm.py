@@ -142,6 +142,17 @@ def test_steps_have_the_jobs_gpus_however_it_asked_for_them(request_, variables,
     assert set(out.splitlines()) == {" ".join([*gpus, str(request_ == "--gpus=5"), "False"])}, err
 
 
+def test_a_run_says_when_an_uneven_grant_leaves_gpus_idle():
+    Path("cupy.py").write_text("")
+    env = stand_in_gpus({}, {}, {}, {})
+    env["PYTHONPATH"] += f":{Path.cwd()}"
+    _, out, err = batch(f"#!/bin/sh\n{LINPROOF} run --json=-", "-N2", "-n3", "--gpus-per-task=1", env=env)
+    run = strict_json(out)
+    assert "up to 2 GPUs on a node" in finding(run, "uneven-nodes")["evidence"], err
+    # Its ranks fail at once, and their last word still gets through srun.
+    assert [each["id"] for each in run["findings"] if each["severity"] == "fail"] == ["rank-failed"]
+
+
 def test_a_small_grid_runs_on_some_of_the_jobs_nodes():
     Path("cupy.py").write_text("")
     env = stand_in_gpus({}, {}, {}, {})

@@ -16,7 +16,7 @@ from linproof.launch.launchers import world_to_join
 from linproof.launch.options import make_request, with_dat
 from linproof.launch.overhearing import overhear
 from linproof.launch.planner import plan_for_nodes
-from linproof.launch.sites import Site, find_site, site_finding, start_command
+from linproof.launch.sites import Site, find_site, site_finding, start_command, uneven_grant
 from linproof.launch.supervisor import supervise
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.events import Event, Listener, Planned, Stopped
@@ -78,7 +78,7 @@ def execute(request: Request, listener: Listener) -> None:
 
 def _start_ranks(request: Request, listener: Listener) -> None:
     site = find_site(request, os.environ)
-    caution = site_finding(request, os.environ) if site.is_here else None
+    caution = site_finding(request, os.environ) if site.is_here else uneven_grant(site)
     if caution and caution.severity == "fail":
         listener(Planned(Plan("cpu", "", (caution,))))
         return

@@ -37,6 +37,8 @@ class Site(NamedTuple):
     slurm_names: tuple[str, ...] = ()
     # The GPUs that a step asks for on each of them. With 0 it inherits the job's request.
     slurm_gpus: int = 0
+    # The counts that the job has on its nodes, where a step must ask.
+    slurm_grants: tuple[int, ...] = ()
 
     @property
     def is_here(self) -> bool:
@@ -61,10 +63,18 @@ def find_site(request: Request, environment: Environment) -> Site:
     # salloc leaves its shell on the login node.
     if nodes == 1 and "SLURMD_NODENAME" in environment:
         return Site()
-    counts = gpus_for_steps(environment)
+    counts = tuple(gpus_for_steps(environment))
     # A total that Slurm has spread unevenly is inherited, so that the plan can tell of the GPUs that stay idle.
     is_uneven_total = len(counts) > 1 and "SLURM_GPUS" in environment
-    return Site(slurm_nodes=nodes, slurm_gpus=0 if is_uneven_total else min(counts, default=0))
+    return Site(slurm_nodes=nodes, slurm_gpus=0 if is_uneven_total else min(counts, default=0), slurm_grants=counts)
+
+
+def uneven_grant(site: Site) -> Finding | None:
+    """Where the job has GPUs that our steps cannot ask for."""
+    if not 0 < site.slurm_gpus < (most := max(site.slurm_grants, default=0)):
+        return None
+    evidence = f"It has up to {most} GPUs on a node, and Slurm lets linproof have {site.slurm_gpus} on each."
+    return Finding("uneven-nodes", "warn", "the job", evidence, "Ask for like nodes, with --gpus-per-node.")
 
 
 def site_finding(request: Request, environment: Environment) -> Finding | None:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from linproof.launch.launchers import Environment, world_to_join
 from linproof.launch.seats import host_name
-from linproof.launch.sites import Command, Site, find_site, site_finding, start_command
-from linproof.launch.slurm_grant import gpus_for_steps, slurm_hostnames
+from linproof.launch.sites import Command, Site, find_site, site_finding, start_command, uneven_grant
+from linproof.launch.slurm_grant import slurm_hostnames
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.finding import Finding
 from linproof.records.request import Request
@@ -42,9 +42,6 @@ def find_nodes(request: Request, environment: Environment) -> tuple[Nodes, Findi
             evidence = f"The job has {site.slurm_nodes} nodes, and `scontrol show hostnames` names {len(hosts)}."
             raise LinproofError(Finding("launch-failed", "fail", "the job", evidence, "Put scontrol on PATH."))
         # A step on some of the job's nodes cannot inherit a total for all of them.
-        counts = gpus_for_steps(environment)
-        site = site._replace(slurm_gpus=min(counts, default=0))
-        if len(counts) > 1:
-            evidence = f"It has up to {max(counts)} GPUs on a node, and Slurm lets a burn have {min(counts)} on each."
-            caution = Finding("uneven-nodes", "warn", "the job", evidence, "Ask for like nodes, with --gpus-per-node.")
+        site = site._replace(slurm_gpus=min(site.slurm_grants, default=0))
+        caution = uneven_grant(site)
     return Nodes(site, hosts, environment), caution
