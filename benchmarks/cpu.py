@@ -116,13 +116,15 @@ def linproof_run(n: int) -> tuple[dict, int]:
     return result, sum(peaks.values())
 
 
-def dgemm_gflops(n: int, cores: int) -> float:
-    """Of linproof's BLAS, on a square product, which is its best shape."""
+def dgemm_gflops(n: int, cores: int, seconds: float) -> float:
+    """Of linproof's BLAS, on a square product, its best shape. Held as long as a solve, since a host's speed moves."""
     kernels, order = CpuKernels(cores), min(n, DGEMM_ORDER)
     a, b, c = (each[:, :order] for each in np.random.default_rng(0).random((3, order, leading_dimension(order))))
-    start = time.perf_counter()
-    kernels.subtract_product(c, a, b)
-    return 2 * order**3 / (time.perf_counter() - start) / 1e9
+    start, products = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < seconds:
+        kernels.subtract_product(c, a, b)
+        products += 1
+    return 2 * order**3 * products / spent / 1e9
 
 
 def main() -> None:
@@ -141,7 +143,7 @@ def main() -> None:
         result, peak = linproof_run(n)
         ours.append(result["gflops"])
         memory = max(memory, peak)
-        products.append(dgemm_gflops(n, cores))
+        products.append(dgemm_gflops(n, cores, result["seconds"]))
         theirs.append(netlib_gflops(n, nb, cores))
 
     print(f"N = {n:,} on {cores} cores of {seat.machine.cpu_model}; {result['numerics'].partition('; ')[2]}")

@@ -1,11 +1,15 @@
 """The CPU: OpenBLAS called in place on NumPy views."""
 
 import ctypes
+import os
 import platform
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+# OpenBLAS reads this as it loads. Its idle threads then spin for 2^20 cycles only, and leave the cores to ours.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 import numpy as np
 import scipy_openblas64
