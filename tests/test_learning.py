@@ -11,6 +11,7 @@ from support import ON_CPU, TESTS, document, finding, linproof
 
 from linproof.api.site_policy import site_policy
 from linproof.policy.site import GpuPolicy, NodePolicy, Policy
+from linproof.records.finding import Finding
 from linproof.records.plan import Placement, Plan
 from linproof.records.result import GpuUsage, Result
 from linproof.rules.rate import judge_rate
@@ -73,7 +74,7 @@ def test_nothing_is_learned_from_a_fleet_that_failed():
 @pytest.mark.parametrize(
     ("name", "n", "gflops", "kind", "words"),
     [
-        (MODEL, 92_160, 50_000, "rate-good", "97% of the usual 51.30 TFLOP/s"),
+        (MODEL, 92_160, 50_000, "rate-good", "95% of the usual 52.90 TFLOP/s"),
         (MODEL, 92_160, 40_000, "rate-low", "linproof's measurement on an H100"),
         (MODEL, 8192, 9000, "rate-unknown", "no learned limit or sourced figure"),
         ("NVIDIA H100 PCIe", 92_160, 30_000, "rate-unknown", "Not known"),
@@ -97,3 +98,13 @@ def test_a_low_rate_or_a_broken_policy_only_warns_a_run():
 def test_a_policy_with_learned_limits_of_format_1_opens_whole():
     [limits] = site_policy(str(TESTS / "stored/learned-policy-format-1.toml")).learned
     assert None not in [getattr(limits, name) for name in limits.__struct_fields__]
+
+
+def test_a_low_rate_is_put_down_to_a_costly_nb_before_the_hardware():
+    gpus = (GpuUsage("a", MODEL, None, None, None, None),)
+    costly = Finding("nb-costly", "warn", "NB = 288", "It costs 21%.", "Add --nb 2048.")
+    plan = Plan("gpu", f"1 x {MODEL}", (costly,), (Placement(0, "a", 0),))
+    fixes = [
+        judge_rate(Policy(), plan, Result(32_768, nb, 1, 1, 1, 34_700, 0.1, True, gpus=gpus)).fix for nb in (288, 2048)
+    ]
+    assert [("--nb 2048" in fix, "linproof check" in fix) for fix in fixes] == [(True, False), (False, True)]

@@ -29,7 +29,7 @@ class _Figure(NamedTuple):
 _H100 = r"\bH100 .*(HBM3|SXM)"
 # Ours are those of docs/performance.md. The published ones are of runs that fill the memory.
 _FIGURES = (
-    _Figure(_H100, True, ((32_768, 41_100), (92_160, 51_300)), "linproof's measurement on an H100 SXM at 700 W", True),
+    _Figure(_H100, True, ((32_768, 47_000), (92_160, 52_900)), "linproof's measurement on an H100 SXM at 700 W", True),
     _Figure(_H100, False, ((80_000, 45_700),), "a published result of NVIDIA's HPL on 8 H100s"),
     _Figure(r"\bH200$", True, ((110_000, 49_150),), "a published result of NVIDIA's HPL on an H200"),
     _Figure(r"\bA100.*80GB", True, ((80_000, 17_000),), "a published result of NVIDIA's HPL on an A100 80 GB"),

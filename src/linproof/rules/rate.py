@@ -32,4 +32,6 @@ def judge_rate(site: Policy, plan: Plan, result: Result) -> Finding:
     against = f"the floor of {format_rate(floor)}, from {expected.source}."
     if result.gflops >= floor:
         return Finding("rate-good", "info", subject, f"Yes: it is {share}above {against}")
-    return Finding("rate-low", "warn", subject, f"No: it is {share}below {against}", _FIX)
+    costly = (each for each in plan.findings if (each.id, each.subject) == ("nb-costly", f"NB = {result.nb}"))
+    fix = next((f"Its NB is costly. {each.fix}" for each in costly), _FIX)
+    return Finding("rate-low", "warn", subject, f"No: it is {share}below {against}", fix)
