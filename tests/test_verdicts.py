@@ -253,7 +253,8 @@ def test_another_load_or_an_unfinished_burn_clears_nothing():
 
 def test_a_board_that_has_slowed_since_its_first_burn_is_a_warning():
     fleet = Fleet(1, between_runs=0.002)
-    fleet.speeds[fleet.units[0][1]] = 1.02
+    fleet.speeds[fleet.units[0][1]] = 1.06
     first = fleet.burn()
-    fleet.speeds[fleet.units[0][1]] = 0.94
+    # Still above the floor for its model.
+    fleet.speeds[fleet.units[0][1]] = 0.98
     assert named(Report([first, fleet.burn()]), "warn") == [("board-declined", *fleet.units[0])]
