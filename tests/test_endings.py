@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,25 @@ def test_its_own_ranks_open_no_tcp_port(program):
         pids = processes_marked(job.mark)
     assert len(pids) == 6
     assert not [pid for pid in pids if f"pid={pid}," in sockets]
+
+
+DYING_MID_MESSAGE = """import os, signal
+from mpi4py import MPI
+from linproof.benchmark.rank import _ending_job_on_failure
+from linproof.benchmark.watchdog import Watchdog
+from linproof.machine.processes import start_of
+class Team:
+    rank, size = 1, 1
+    def gather_all(self, mine):
+        return [type(mine)(mine.host, child, start_of(child)), mine]
+child = os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "60")
+watchdog = Watchdog(Team(), "n1", 60, lambda event: print(event.finding.id, event.finding.subject, flush=True))
+with _ending_job_on_failure(watchdog, Team()):
+    os.kill(child, signal.SIGKILL)
+    raise MPI.Exception(MPI.ERR_OTHER)
+"""
+
+
+def test_a_message_that_fails_because_its_sender_died_names_the_sender():
+    done = command(sys.executable, "-c", DYING_MID_MESSAGE)
+    assert (done.returncode, done.stdout) == (1, "rank-lost rank 0 on n1\n"), done.stderr

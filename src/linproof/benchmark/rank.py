@@ -96,7 +96,9 @@ def _ending_job_on_failure(watchdog: Watchdog, world: Team) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("LINPROOF_DEBUG"):
             traceback.print_exc()
-        watchdog.end_job(_failure(error, watchdog.name(world.rank)))
+        # A message that was on its way from a rank that died fails here, at the survivor.
+        death = watchdog.death_nearby() if type(error).__module__.startswith("mpi4py") else None
+        watchdog.end_job(death or _failure(error, watchdog.name(world.rank)))
     except KeyboardInterrupt:
         watchdog.end_job(Finding("interrupted", "fail", watchdog.name(world.rank), "It was ended by SIGINT."))
 

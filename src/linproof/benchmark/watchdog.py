@@ -42,9 +42,9 @@ class Watchdog:
         self._world, self._rank, self._timeout, self._listener = world, world.rank, timeout, listener
         self._turn = min(world.rank, 3)
         self._processes = world.gather_all(_Process(host, os.getpid(), start_of(os.getpid())))
-        near = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_here()]
+        self._near = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_here()]
         # Its death shows at once, where its silence must be waited out. A rank that is alone here has itself.
-        self._neighbour = near[near.index(world.rank) - 1]
+        self._neighbour = self._near[self._near.index(world.rank) - 1]
         self._pulse = None
         if world.size > 1:
             from linproof.comm.pulse import Pulse
@@ -85,6 +85,14 @@ class Watchdog:
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self._processes[rank].host}"
 
+    def _death_of(self, rank: int) -> Finding:
+        return Finding("rank-lost", "fail", self.name(rank), "It has died.", _LOOK_THERE)
+
+    def death_nearby(self) -> Finding | None:
+        """Of any rank of this node. It waits a moment, since a process loses its memory before it is gone."""
+        time.sleep(_TICK_SECONDS)
+        return next((self._death_of(rank) for rank in self._near if not self._processes[rank].is_here()), None)
+
     def _watch(self) -> None:
         parent, silent_seconds, gone_seconds = os.getppid(), 0.0, 0.0
         # A lost rank stalls all the others too. Whoever hears its silence knows more, and must speak first.
@@ -96,7 +104,7 @@ class Watchdog:
             if os.getppid() != parent:
                 self.end_job(Finding("launcher-lost", "fail", self.name(self._rank), "Its launcher has gone."))
             if gone_seconds >= _GONE_SECONDS:
-                self.end_job(Finding("rank-lost", "fail", self.name(self._neighbour), "It has died.", _LOOK_THERE))
+                self.end_job(self._death_of(self._neighbour))
             if self._pulse and silent_seconds > max(self._silence_allowed, 3 * _TICK_SECONDS):
                 evidence = f"It has given no sign of life for {format_seconds(silent_seconds)}: it is dead or stopped."
                 self.end_job(Finding("rank-lost", "fail", self.name(self._pulse.watched), evidence, _LOOK_THERE))
