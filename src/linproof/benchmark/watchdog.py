@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 from linproof.comm.base import Team
-from linproof.machine.processes import start_of, status_of
+from linproof.machine.processes import start_of
 from linproof.records.events import Listener, Stopped
 from linproof.records.finding import Finding
 from linproof.records.notation import format_seconds
@@ -34,9 +34,7 @@ class _Process(NamedTuple):
     started: float | None
 
     def is_here(self) -> bool:
-        status = status_of(self.pid)
-        # A zombie has died, though its launcher has not yet noticed.
-        return (status.started if status and status.state != "Z" else None) == self.started
+        return start_of(self.pid) == self.started
 
 
 class Watchdog:

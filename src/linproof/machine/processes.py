@@ -30,8 +30,9 @@ def status_of(task: int | str, root: Path = Path("/")) -> Status | None:
 
 
 def start_of(pid: int) -> float | None:
+    """None once it has died, also where its parent has not yet noticed."""
     status = status_of(pid)
-    return status.started if status else None
+    return status.started if status and status.state != "Z" else None
 
 
 def ancestors(root: Path = Path("/")) -> list[int]:
