@@ -45,7 +45,7 @@ def write_campaign(folder):
     fleet.fault(lambda work: work.gpu == hot, warming)
     fleet.fault(lambda work: work.gpu == wrong, lambda _, number: {"digest": "f" * 64} if number == 7 else {})
     fleet.fault(lambda work: "node0642" in work.hosts and work.port == PORTS[1], lambda *_: {"rate": 11.4})
-    print(f"{len(fleet.burn(8, joint_rounds=3, traced=True).works):,} results", flush=True)
+    print(f"{len(fleet.burn(8, joint_rounds=3).works):,} results", flush=True)
     fleet.save(folder)
 
 

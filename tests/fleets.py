@@ -1,7 +1,7 @@
 """Simulated campaigns: records as a burn would store them, with rates drawn from a seeded generator."""
 
 import random
-from itertools import count
+from itertools import count, pairwise
 
 from msgspec.structs import replace
 
@@ -10,10 +10,11 @@ from linproof.fleet.burning import pairing
 from linproof.fleet.log import Log
 from linproof.fleet.records import Campaign, Checkup, Ending, Point, Trace, Work
 from linproof.fleet.reporting.report import Report
-from linproof.fleet.verdicts.judge import suspects_of
+from linproof.fleet.verdicts.judge import ending_of, suspects_of
 from linproof.policy.site import Policy
+from linproof.records.kernel_log import KernelLog
 from linproof.records.machine import Core, Gpu, Machine, Nic
-from linproof.records.readings import Readings, System
+from linproof.records.readings import Port, Readings, System
 
 MODEL = "NVIDIA H100 80GB HBM3"
 RATE, ORDER, SECONDS = 50_000.0, 86_016, 9.0
@@ -31,6 +32,11 @@ def board(number, index):
         pcie_width=16,
         temperature=35,
         max_temperature=87,
+        slowdown_temperature=89,
+        clock_events=1,
+        uncorrected_errors=0,
+        nvlinks_up=18,
+        sm_clock_mhz=345,
     )
     return Gpu(
         index,
@@ -52,14 +58,29 @@ class Fleet:
         self.boards = {host: [] for host in self.hosts}
         for number in range(gpus):
             self.boards[self.hosts[number // per_node]].append(board(number, number % per_node))
+        # The UUIDs that CUDA_VISIBLE_DEVICES hides.
+        self.hidden = set()
         self.speeds = {unit[1]: self.random.gauss(1, between_boards) for unit in self.units}
         # Each is given every work with its number among that unit's, and returns it as it came out.
         self.faults = []
         self.policy = policy or Policy()
+        # For each host: changes to its machine, and the results of its active tests.
+        self.machines, self.measurements = {}, {}
+        self.order, self.seconds, self.memory_bytes = ORDER, SECONDS, 10**12
+        # A host that has never restarted has no boot id, so that only the clocks put its burns in order.
+        self.boots, self.uptime = {}, 1000
+        # Whether its ending lists the failures, as a real burn's does. That doubles the time of a simulation.
+        self.repeats_failures = False
 
     @property
     def units(self):
-        return [(host, gpu.key) for host, gpus in self.boards.items() for gpu in gpus]
+        return [(host, gpu.key) for host in self.hosts for gpu in self.loaded(host)]
+
+    def loaded(self, host):
+        return tuple(gpu for gpu in self.boards[host] if gpu.key not in self.hidden)
+
+    def restart(self, host):
+        self.boots[host] = f"{host} {self.random.random()}"
 
     def change(self, unit, **readings):
         self.boards[unit[0]] = [
@@ -72,15 +93,18 @@ class Fleet:
 
     def machine(self, host):
         nics = tuple(Nic(name, active=True, gigabits=400, link_layer="InfiniBand") for name in PORTS)
-        return Machine(
+        ports = tuple(Port(name, 1, "ACTIVE", "LinkUp", 400, "InfiniBand") for name in PORTS)
+        machine = Machine(
             host,
             "Xeon 8480C",
             cores=(Core((0,)), Core((1,))),
             nics=nics,
             gpus=tuple(self.boards[host]),
             driver_version="580.65.06",
-            system=System(kernel="6.8.0", uptime_seconds=1000),
+            system=System(self.boots.get(host), self.uptime, kernel="6.8.0", ports=ports),
+            kernel_log=KernelLog(is_live=True),
         )
+        return replace(machine, **self.machines.get(host, {}))
 
     def add(self, entry):
         if isinstance(entry, Work):
@@ -91,14 +115,16 @@ class Fleet:
         self.log.add(self.entries[-1])
 
     def check(self, when):
+        self.uptime += 1
         for host in self.hosts:
-            self.add(Checkup(host, when, self.machine(host), tuple(self.boards[host]) if when == "before" else ()))
+            first = {"gpus": self.loaded(host), "measurements": self.measurements.get(host, ())}
+            self.add(Checkup(host, when, self.machine(host), **(first if when == "before" else {})))
 
     def _solve(self, load, hosts, gpu, gpus, speed, rerun):
         rate = RATE * gpus * speed * self.random.gauss(1, self.between_runs)
         state = {"temperature": round(self.random.gauss(64, 1.5)), "watts": 697.0, "clock_mhz": 1700 * speed}
-        n = int(ORDER * gpus**0.5)
-        blank = Work(load, hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=SECONDS, rate=rate, rerun=rerun)
+        n = int(self.order * gpus**0.5)
+        blank = Work(load, hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=self.seconds, rate=rate, rerun=rerun)
         self.add(replace(blank, residual=0.003, digest=f"{n:064x}", numerics=f"N={n}", **(state if gpu else {})))
 
     def solve_alone(self, *, rerun=False):
@@ -106,15 +132,18 @@ class Fleet:
         first = len(self.entries)
         for host, key in self.units:
             self._solve("gpu", (host,), key, 1, self.speeds[key], rerun)
-        if self.traced:
-            points = {}
-            for work in self.entries[first:]:
-                point = Point(work.gpu, work.temperature, work.watts, work.clock_mhz, 100, work.clock_events, 0, 0, 1)
-                points[work.hosts[0]] = (*points.get(work.hosts[0], ()), point)
-            self.add(Trace(points))
+        points = {}
+        for work in self.entries[first:]:
+            point = Point(work.gpu, work.temperature, work.watts, work.clock_mhz, 100, work.clock_events, 0, 0, 1)
+            points[work.hosts[0]] = (*points.get(work.hosts[0], ()), point)
+        self.add(Trace(points))
+
+    def load_hosts(self):
+        for host in self.hosts:
+            self.add(Work("memory", (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
 
     def solve_together(self, load, hosts, *, rerun=False):
-        speeds = [self.speeds[gpu.key] for host in hosts for gpu in self.boards[host]]
+        speeds = [self.speeds[gpu.key] for host in hosts for gpu in self.loaded(host)]
         self._solve(load, hosts, None, len(speeds), 0.92 * min(speeds), rerun)
 
     def pair_wave(self, pairs, *, rerun=False):
@@ -125,26 +154,49 @@ class Fleet:
                 self.add(replace(link, rate=rate, seconds=0.6))
             self.solve_together("pair", hosts, rerun=rerun)
 
-    def burn(self, repeats=5, *, joint_rounds=0, retries=2, traced=False, command=()):
-        """Suspects are tried again as a burn does it."""
+    def begin(self, duration, command=()):
+        """A new campaign, up to its first health check."""
         number = next(_burns)
-        campaign = Campaign(f"{number:032x}", "0.1.0", _BEGAN + 86400 * number, repeats * SECONDS, self.hosts)
-        self.log = Log(replace(campaign, policy=self.policy, command=command), "simulated")
-        self.entries, self.clock, self.traced, self._counts = [], 0.0, traced, {}
+        campaign = Campaign(f"{number:032x}", "0.1.0", _BEGAN + 86400 * number, duration, self.hosts)
+        self.log = Log(replace(campaign, policy=self.policy, command=command), f"burn-{number}")
+        self.entries, self.clock, self._counts, self.sittings = [], 0.0, {}, []
+        self.resume()
+
+    def resume(self):
+        """A new sitting. Without `end` before it, the last one was killed."""
+        self.sittings.append(len(self.entries))
+        self.log.begin_sitting()
         self.check("before")
+
+    def work(self, repeats=5, *, joint_rounds=0, retries=2):
+        """Suspects are tried again as a burn does it."""
         for _ in range(repeats):
             self.solve_alone()
         for turn in range(joint_rounds):
-            for host in self.hosts:
+            self.load_hosts()
+            for host in (host for host in self.hosts if self.loaded(host)[1:]):
                 self.solve_together("node", (host,))
-            self.pair_wave(pairing.round_robin(self.hosts, turn))
+            self.pair_wave(pairing.round_robin(self.hosts, turn) if self.hosts[1:] else ())
+            if self.hosts[2:]:
+                self.solve_together("all", self.hosts)
+        paired = {work.hosts for work in self.log.works if work.load == "pair"}
+        self.pair_wave(
+            pairing.with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ()
+        )
         for _ in range(retries):
             if not (suspects := suspects_of(self.log)):
                 break
             self._retry(suspects)
+
+    def end(self):
         self.check("after")
-        self.add(Ending())
+        self.add(ending_of(self.log) if self.repeats_failures else Ending())
         return self.log
+
+    def burn(self, repeats=5, *, command=(), **options):
+        self.begin(repeats * SECONDS, command)
+        self.work(repeats, **options)
+        return self.end()
 
     def _retry(self, suspects):
         of_load = {load: {host for each, host in suspects if each == load} for load in ("gpu", "node", "pair")}
@@ -160,9 +212,17 @@ class Fleet:
 
     def save(self, folder):
         """The latest burn, through the product's own store."""
+        log = Log(self.log.campaign, folder)
         with store.held(folder):
-            store.Sitting(Log(self.log.campaign, folder)).store(self.entries)
+            for first, end in pairwise([*self.sittings, len(self.entries)]):
+                store.Sitting(log).store(self.entries[first:end])
+                log.entry_counts.append(end - first)
         return folder
+
+
+def unmet(report):
+    """The name and status of each requirement that is not met."""
+    return sorted({(each.name, each.status) for each in report.requirements if each.status != "met"})
 
 
 def named(report, severity="fail"):

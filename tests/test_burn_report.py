@@ -12,9 +12,11 @@ from support import TESTS, document, finding, linproof
 from linproof.fleet import store
 
 
-def test_the_verdict_and_the_boards_to_pull_come_first():
+def test_the_verdict_the_requirements_and_the_boards_to_pull_come_first():
     done = linproof("report", saved(with_a_slow_gpu()), "out/")
-    verdict, _, title, _, board, *_ = done.stdout.splitlines()
+    (verdict,), (heading, first, *_), (title, _, board) = (part.splitlines() for part in done.stdout.split("\n\n")[:3])
+    assert heading.split() == ["requirement", "required", "measured", "status"]
+    assert first.endswith("failed (15 of 16 meet it)")
     assert (done.returncode, verdict) == (1, "Failed: 16 GPUs on 2 nodes, after 90 s of load. 1 failed, 15 passed.")
     assert (title, board.split()[:3]) == ("Boards to pull:", ["node0002", "3", "1650000000011"])
 

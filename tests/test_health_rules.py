@@ -7,15 +7,16 @@ from machines import server
 from msgspec.structs import replace
 
 from linproof.machine.kernel_log import tally
+from linproof.policy.expected_bandwidths import peer_floor
 from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
 from linproof.records.health import Measurement
 from linproof.records.history import History, after_seeing
 from linproof.records.kernel_log import KernelLog
-from linproof.records.machine import Peer
+from linproof.records.machine import Nic, Peer
 from linproof.records.readings import PciDevice, Port, Readings, System
-from linproof.rules.health.judge import GPU_RULES, NODE_RULES, apply_rule, drains, judge
-from linproof.rules.health.measured import TESTS, judge_measurement
-from linproof.rules.health.views import GpuView, NodeView
+from linproof.rules.health.judge import GPU_RULES, NODE_RULES, drains, judge, judge_measurements
+from linproof.rules.health.measured import TESTS
+from linproof.rules.health.views import NodeView
 
 ZERO = """recovery_action corrected_errors uncorrected_errors corrected_rows uncorrected_rows banks_without_spare
 single_bit_pages double_bit_pages pcie_corrected pcie_nonfatal pcie_fatal hw_thermal_ns power_brake_ns nvlink_replays
@@ -38,6 +39,7 @@ READINGS = Readings(
     max_memory_temperature=95,
     clock_events=0x005,
     sm_clock_mhz=1980,
+    memory_clock_mhz=2619,
     power_limit_watts=700,
     default_power_limit_watts=700,
     nvlinks_up=18,
@@ -104,6 +106,22 @@ def sxid(code, words):
     return f"nvidia-nvswitch0: SXid (PCI:0000:06:00.0): {code}, {words}"
 
 
+def with_ports(*changes, count=8):
+    """So many like ports, with a change to each of the first."""
+    changed = (*changes, *[{}] * (count - len(changes)))
+    return {"system": {"ports": tuple(replace(PORT, adapter=f"mlx5_{n}", **each) for n, each in enumerate(changed))}}
+
+
+def with_lanes(*widths, gigabits=400):
+    """An adapter of 16 lanes on a link of each width."""
+    nics = tuple(Nic(f"mlx5_{n}", 1, True, gigabits, pci_address=f"0000:1{n}:00.0") for n in range(len(widths)))
+    devices = (
+        PciDevice(nic.pci_address, "nic", width=width, max_width=16, generation=5)
+        for nic, width in zip(nics, widths, strict=True)
+    )
+    return {"machine": {"nics": nics}, "system": {"pci": (*PCI, *devices)}}
+
+
 OLD_LIMITS = {"margin": None, "max_temperature": 85, "slowdown_temperature": 89}
 # The check, what it finds (with ! where that drains the node), and the changes to the node.
 FIRING = [
@@ -117,7 +135,7 @@ FIRING = [
     ("gpu-count", "gpus-missing fail !", {"machine": {"gpus": GPUS[:1], "pci_gpus": ("0000:e0:00.0",)}}),
     ("gpu-count", "gpus-missing fail !", {"wants": {"gpus": 4}}),
     ("gpu-count", "gpus-unexpected fail", {"wants": {"gpus": 1}}),
-    ("driver-version", "driver-differs warn", {"wants": {"driver": "58"}}),
+    ("driver-version", "driver-differs fail", {"wants": {"driver": "58"}}),
     ("kernel-log", "xid-hardware fail !", {"log": [xid(48)]}),
     ("kernel-log", "xid-hardware warn", {"log": [xid(94)]}),
     ("kernel-log", "xid-application info", {"log": [xid(31)] * 1000}),
@@ -130,7 +148,7 @@ FIRING = [
     ("uvm", "uvm-not-loaded warn", {"system": {"modules": ("nvidia",)}}),
     ("device-nodes", "device-nodes-missing warn", {"system": {"device_nodes": ("nvidiactl",)}}),
     ("bars", "bar-unassigned fail !", {"bar1_bytes": 0}),
-    ("gpudirect-rdma", "gpudirect-missing warn", {"system": {"modules": ()}, "wants": {"gpudirect_rdma": True}}),
+    ("gpudirect-rdma", "gpudirect-missing fail", {"system": {"modules": ()}, "wants": {"gpudirect_rdma": True}}),
     ("acs", "pcie-acs warn", {"pci": {"0000:02:01.0": {"acs_redirects": True}}}),
     ("iommu", "iommu-translates warn", {"pci": {"0000:e1:00.0": {"iommu": "DMA-FQ"}}}),
     ("error-reporting", "pci-errors-unreported info", {"pci": {"0000:e1:00.0": {"fatal_errors": None}}}),
@@ -187,15 +205,31 @@ FIRING = [
     ("past-slowdowns", "gpu-was-throttled warn", {"power_brake_ns": 10**9}),
     ("identity", "gpu-model fail", {"wants": {"gpu_model": "H10"}}),
     ("vbios", "vbios-differs warn", {"vbios": "97.00"}),
-    ("persistence", "persistence-mode warn", {"persistence": False, "wants": {"persistence": True}}),
-    ("accounting", "accounting-mode warn", {"wants": {"accounting": True}}),
-    ("mig", "mig-mode warn", {"wants": {"mig": True}}),
+    ("persistence", "persistence-mode fail", {"persistence": False, "wants": {"persistence": True}}),
+    ("accounting", "accounting-mode fail", {"wants": {"accounting": True}}),
+    ("mig", "mig-mode fail", {"wants": {"mig": True}}),
     ("ecc-mode", "ecc-mode fail", {"wants": {"ecc": False}}),
     ("ecc-mode", "ecc-mode warn", {"ecc_after_reset": False}),
     ("compute-mode", "gpu-prohibited fail", {"gpu": {"compute_mode": "prohibited"}}),
-    ("compute-mode", "compute-mode warn", {"wants": {"compute_mode": "exclusive"}}),
-    ("power-limit", "power-limit warn", {"power_limit_watts": 500}),
-    ("clocks", "clocks-set warn", {"wants": {"clock_mhz": 1410}}),
+    ("compute-mode", "compute-mode fail", {"wants": {"compute_mode": "exclusive"}}),
+    ("power-limit", "power-limit warn", {"power_limit_watts": 650}),
+    ("power-limit", "power-limit fail", {"power_limit_watts": 500}),
+    ("power-limit", "power-limit fail", {"power_limit_watts": 400, "every": True}),
+    ("power-limit", "power-limit fail", {"wants": {"power_limit_watts": 650}}),
+    ("clocks", "clocks-set fail", {"wants": {"clock_mhz": 1410}}),
+    ("memory-clock", "clocks-set fail", {"wants": {"memory_clock_mhz": 1593}}),
+    ("vbios", "vbios-differs fail", {"wants": {"vbios": "97.00"}}),
+    ("ecc-corrected", "ecc-corrected-rate fail", {"corrected_errors": 30, "wants": {"corrected_errors_a_minute": 10}}),
+    ("pcie-generation", "pcie-generation-low warn", {"pcie_max_generation": 4, "every": True}),
+    ("pcie-generation", "pcie-generation-low fail", {"pcie_max_generation": 3, "every": True}),
+    ("rdma-ports", "port-slow fail !", {"wants": {"rdma_gigabits": 800}}),
+    ("rdma-ports", "port-missing fail", {"wants": {"rdma_gigabits": 400}, "system": {"ports": ()}}),
+    ("rdma-like-ports", "nic-down fail", with_ports({"state": "DOWN", "gigabits": 10})),
+    ("rdma-like-ports", "nic-down fail", with_ports({"state": "INIT"})),
+    ("rdma-like-ports", "nic-slow fail", with_ports({"gigabits": 200})),
+    ("nic-pcie-width", "nic-pcie-width fail", with_lanes(8, 16)),
+    ("nic-pcie-width", "nic-pcie-width fail", with_lanes(8, 8)),
+    ("nic-pcie-width", "nic-pcie-width warn", with_lanes(8, 8, gigabits=200)),
     ("leftover-work", "gpu-in-use fail", {"gpu": {"processes": (7,)}}),
     ("affinity", "ranks-far-from-gpu warn", {"remote_processes": (7,)}),
 ]
@@ -213,6 +247,17 @@ QUIET = [
     ),
     ("fabric-manager", BEFORE_HOPPER),
     ("rdma-ports", {"port": {"adapter": "uncabled", "state": "DOWN"}}),
+    ("rdma-ports", with_ports({"link_layer": "Ethernet", "gigabits": 25}) | {"wants": {"rdma_gigabits": 400}}),
+    ("rdma-like-ports", with_ports({})),
+    ("rdma-like-ports", with_ports({"link_layer": "Ethernet", "state": "DOWN"})),
+    ("rdma-like-ports", with_ports({"state": "DOWN"}) | {"wants": {"rdma_ports": ("mlx5_1", "mlx5_2", "mlx5_3")}}),
+    (
+        "rdma-like-ports",
+        with_ports({"state": "DOWN"}, *[{"gigabits": 100}] * 4, count=13) | {"machine": {"gpus": GPUS * 4}},
+    ),
+    ("nic-pcie-width", with_lanes(16, 16)),
+    ("pcie-generation", {"pcie_max_generation": 3, "every": True, "wants": {"pcie_generation": 3}}),
+    ("memory-clock", {"wants": {"memory_clock_mhz": 2619}}),
     ("rdma-flaps", {"port": {"times_down": 2}}),
     ("ecc-corrected", {"corrected_errors": 120}),
     ("row-remapping", {"corrected_rows": 9, "uncorrected_rows": 511}),
@@ -230,7 +275,7 @@ QUIET = [
     ("persistence", {"wants": {"persistence": True}}),
     ("accounting", {"wants": {"accounting": False}}),
     ("mig", {"wants": {"mig": False}}),
-    ("power-limit", {"power_limit_watts": 500, "every": True}),
+    ("power-limit", {"power_limit_watts": 500, "every": True, "wants": {"power_limit_watts": 500}}),
 ]
 
 
@@ -249,6 +294,7 @@ def test_a_rule_fires(check, expected, changes):
     assert said(found) == {expected}
     for verdict in (each for each in found if each.finding):
         assert verdict.finding.evidence
+        assert (verdict.finding.severity == "fail") == bool(verdict.outcome and verdict.outcome.status == "failed")
         assert verdict.finding.severity == "info" or verdict.finding.fix
         assert "{gpu}" not in verdict.finding.fix
         assert verdict.gpu is None or f"serial {GPUS[0].serial[:3]}" in verdict.finding.subject
@@ -269,19 +315,21 @@ def test_every_rule_has_a_case_of_each_kind():
 def test_what_cannot_be_read_is_never_passed():
     bare = replace(HEALTHY, system=None, kernel_log=None, gpus=tuple(replace(gpu, readings=Readings()) for gpu in GPUS))
     found = list(judge(NodeView(bare, Policy(), is_live=True)))
-    assert {each.check for each in found if not each.skipped} == {"driver", "gpu-count", "identity", "compute-mode"}
+    assert {each.check for each in found if not each.skipped} == {"driver", "gpu-count", "compute-mode"}
+    not_shown = {each.check for each in found if each.outcome and each.outcome.status == "not-shown"}
+    assert {"kernel-log", "temperature", "clock-events", "ecc-uncorrected"} <= not_shown
 
 
 def test_a_few_errors_between_two_quick_checks_are_no_high_rate():
     assert said(judge(node(pcie_replays=160, corrected_errors=30, system={"uptime_seconds": 101}))) == set()
 
 
-def test_a_job_that_is_shown_some_of_the_gpus_misses_none():
+def test_a_job_that_is_shown_some_of_the_gpus_misses_none_and_cannot_show_the_policys_count():
     for confined in ({"system": {"gpus_denied": True}}, {}):
-        view = node(machine={"gpus": GPUS[:1], "in_container": not confined}, **confined)
-        assert [verdict.skipped for verdict in verdicts(view, "gpu-count")] == [
-            "This job or container is shown 1 of 2 GPUs."
-        ]
+        shown = {"machine": {"gpus": GPUS[:1], "in_container": not confined}, **confined}
+        assert verdicts(node(**shown), "gpu-count") == []
+        [verdict] = verdicts(node(**shown, wants={"gpus": 2}), "gpu-count")
+        assert (verdict.skipped, verdict.outcome.status) == ("This job or container is shown 1 of 2 GPUs.", "not-shown")
 
 
 def test_the_policy_switches_a_check_off_and_that_is_no_pass():
@@ -290,22 +338,41 @@ def test_the_policy_switches_a_check_off_and_that_is_no_pass():
 
 
 MEASURED = [
-    ("host-bandwidth", 31, 33, {}, "host-bandwidth-low warn"),
+    ("host-bandwidth", 38, 42, {}, "host-bandwidth-low warn"),
+    ("host-bandwidth", 25, 42, {}, "host-bandwidth-low fail"),
     ("host-bandwidth", 20, 48, {"host_bandwidth": Floor(48, 21)}, "host-bandwidth-low fail"),
+    ("host-bandwidth", 20, 48, {"host_bandwidth": Floor(48)}, "host-bandwidth-low fail"),
+    ("host-bandwidth", 9, 10, {"host_bandwidth": Floor(10)}, "host-bandwidth-low warn"),
     ("pcie-under-load", 4, 5, {}, "pcie-generation warn"),
+    ("pcie-under-load", 3, 5, {}, "pcie-generation-low fail"),
     ("pcie-under-load", 4, 5, {"pcie_generation": 5}, "pcie-generation fail !"),
-    ("peer-bandwidth", 9, 335, {}, "peer-bandwidth-low warn"),
-    ("memory-bandwidth", 1600, 1700, {}, "memory-bandwidth-low warn"),
+    ("peer-bandwidth", 300, 335, {}, "peer-bandwidth-low warn"),
+    ("peer-bandwidth", 200, 335, {}, "peer-bandwidth-low fail"),
+    ("memory-bandwidth", 2300, 2400, {}, "memory-bandwidth-low warn"),
+    ("memory-bandwidth", 1800, 2400, {}, "memory-bandwidth-low fail"),
     ("all-reduce", 459, 460, {"all_reduce_bandwidth": Floor(460)}, "all-reduce-low warn"),
-    ("linpack", 33_000, 34_000, {}, "linpack-low warn"),
+    ("all-reduce", 260, 363, {}, "all-reduce-low warn"),
+    ("all-reduce", 170, 363, {}, "all-reduce-low fail"),
+    ("linpack", 47_000, 50_600, {}, "linpack-low warn"),
+    ("linpack", 39_000, 50_600, {}, "linpack-low fail"),
 ]
 
 
 def of_measurement(test, wants=None, **outcome):
-    view = node(wants=wants, gpu={"peers": (Peer(0, nvlink=True),)})
-    first, second = (GpuView(view, gpu) for gpu in view.machine.gpus)
-    measurement = Measurement(test, (), **outcome)
-    return list(apply_rule(view, test, second.gpu, lambda: judge_measurement(measurement, second, first)))
+    view = node(wants=wants, gpu={"peers": (Peer(0, nvlink=True), Peer(1, nvlink=True))}, every=True)
+    keys = tuple(gpu.key for gpu in GPUS[: 2 if test in ("peer-bandwidth", "all-reduce") else 1])
+    return list(judge_measurements(view, [Measurement(test, keys, n=92_160, **outcome)], "again"))
+
+
+@pytest.mark.parametrize(
+    ("name", "links", "neighbours", "sound"),
+    [("NVIDIA H100 80GB HBM3", 18, 3, 125), ("NVIDIA H100 PCIe", 12, 1, 250), ("Tesla V100-SXM2-32GB", 6, 4, 23)],
+)
+def test_without_a_switch_a_gpus_links_are_divided_among_its_neighbours(name, links, neighbours, sound):
+    peers = tuple(Peer(index, nvlink=True) for index in range(1, 1 + neighbours))
+    gpu = replace(GPUS[0], name=name, peers=peers, readings=Readings(nvlinks_up=links))
+    floor = peer_floor(replace(HEALTHY, system=None), gpu, GPUS[1])
+    assert (floor.missed_by(sound), floor.missed_by(sound / 2)[0]) == (None, "fail")
 
 
 @pytest.mark.parametrize(("test", "low", "enough", "wants", "expected"), MEASURED)

@@ -41,7 +41,7 @@ def test_a_thousand_nodes_stay_readable(look):
     fleet = Fleet(2000, per_node=2)
     for _, key in fleet.units[100::50]:
         fleet.speeds[key] = 0.8
-    Path("page.html").write_text(report_page(fleet.report(3, traced=True), "0"))
+    Path("page.html").write_text(report_page(fleet.report(3), "0"))
     page = look()
     [(verdict, _), (pulls, top), *rest] = page["headings"]
     assert (verdict.startswith("Failed: 2,000 GPUs on 1,000 nodes"), pulls, top < 200) == (True, "Boards to pull", True)
@@ -55,7 +55,7 @@ def test_one_gpu_and_its_hosts_name_and_log_text_stay_text(look):
     name, words = "<b>$x^$</b>'\"&<img src=a>节", "</p><script>alert(1)</script>{{7*7}}"
     fleet = Fleet(1, hosts=(name,))
     fleet.fault(lambda work: True, lambda work, number: {"error": words, "rate": None} if number == 4 else {})
-    fleet.burn(traced=True)
+    fleet.burn()
     done = linproof("report", fleet.save("out"), "--html=page.html")
     assert (done.returncode, "Warning" in done.stderr) == (1, False)
     page = look()

@@ -1,6 +1,7 @@
 """Verdicts on simulated fleets with planted faults."""
 
 import math
+import statistics
 
 import pytest
 from fleets import MODEL, ORDER, PORTS, RATE, Fleet, board, detection, named
@@ -27,8 +28,14 @@ def test_a_slow_gpu_is_named_and_healthy_fleets_pass(gpus, fleets):
     """benchmarks/burn.py does the same with enough fleets to bound the rates closely."""
     caught, alarms = detection(gpus, 0.01, range(fleets))
     assert (caught >= 0.95, alarms < 0.02) == (True, True)
-    wide = [Fleet(gpus, seed=seed, between_boards=0.03).report().verdict for seed in range(fleets)]
-    assert wide.count("failed") / fleets < 0.02
+
+
+@pytest.mark.parametrize(("gpus", "fleets"), [(8, 100), (64, 30)])
+def test_among_boards_that_differ_widely_only_those_that_are_truly_slow_fail(gpus, fleets):
+    for seed in range(fleets):
+        fleet = Fleet(gpus, seed=seed, between_boards=0.03)
+        middle = statistics.median_high(fleet.speeds.values())
+        assert all(fleet.speeds[key] < 0.95 * middle for *_, key in named(fleet.report()))
 
 
 @pytest.mark.parametrize("units", [6, 8, 32, 10_000])
@@ -67,7 +74,7 @@ def test_a_slow_gpu_is_joined_with_what_sets_it_apart(readings, kind, words, is_
     fleet.speeds[slow[1]] = 0.85
     fleet.change(slow, **readings)
     report = fleet.report(joint_rounds=3)
-    assert named(report) == [(kind, *slow)]
+    assert named(report) == [("power-limit", *slow)] * ("power_limit_watts" in readings) + [(kind, *slow)]
     assert (words in said(report, kind), bool(report.to_pull)) == (True, is_pulled)
 
 
@@ -103,7 +110,9 @@ def test_runs_that_keep_dipping_are_unsteady():
 @pytest.mark.parametrize("gpus", [4, 16])
 def test_where_all_runs_scatter_widely_no_unit_is_failed(gpus):
     for seed in range(40):
-        fleet = Fleet(gpus, seed=seed, between_runs=0.15, policy=Policy(gpu=GpuPolicy(clock_mhz=1000)))
+        fleet = Fleet(gpus, seed=seed, between_runs=0.15)
+        # Too small for a floor to apply.
+        fleet.order = 16_384
         assert named(fleet.report()) == []
 
 
@@ -173,6 +182,8 @@ def test_a_fleet_that_is_slow_throughout_is_held_to_a_floor():
     assert "linproof's measurement on an H100" in said(report, "fleet-slow")
 
     fleet.policy = Policy(gpu=GpuPolicy(power_limit_watts=350))
+    for unit in fleet.units:
+        fleet.change(unit, power_limit_watts=350)
     assert fleet.report().verdict == "passed"
 
 
@@ -218,7 +229,7 @@ def test_a_board_is_followed_from_host_to_host():
     one[1], other[4] = (
         replace(a, index=b.index, pci_address=b.pci_address) for a, b in [(other[4], one[1]), (one[1], other[4])]
     )
-    report = Report([fleet.burn(), first])
+    report = Report([first, fleet.burn()])
     assert (named(report), len(report.units)) == ([("slow-unit", "node0002", slow[1])], 16)
     moves = [each.finding.evidence for each in report.blames if each.finding.id == "board-moved"]
     assert sorted("failed in both places" in each for each in moves) == [False, True]
@@ -244,8 +255,9 @@ def test_another_load_or_an_unfinished_burn_clears_nothing():
     fleet.speeds[fleet.units[0][1]] = 0.8
     first = fleet.burn()
     fleet.speeds[fleet.units[0][1]] = 1
-    unfinished = fleet.burn()
-    unfinished.ending = None
+    fleet.begin(45)
+    fleet.work()
+    unfinished = fleet.log
     for later in (unfinished, fleet.burn(command=("app",))):
         assert ("slow-unit", *fleet.units[0]) in named(Report([first, later]))
     assert named(Report([first, fleet.burn()]), "warn") == [("slow-unit", *fleet.units[0])]

@@ -9,7 +9,6 @@ from typing import Literal, get_type_hints
 import msgspec
 from msgspec import Struct
 
-from linproof.fleet.reporting.report import Verdict
 from linproof.fleet.reporting.tallies import Configuration, LoadTally, UnitTally
 from linproof.machine.accounting import Process
 from linproof.machine.mpi_build import MpiBuild
@@ -21,6 +20,7 @@ from linproof.records.health import Level, Measurement
 from linproof.records.machine import Machine
 from linproof.records.plan import DeviceKind, Forecast, Placement
 from linproof.records.request import Transport
+from linproof.records.requirement import FinalVerdict, Requirement
 from linproof.records.result import Result
 from linproof.rules.health.judge import CHECKS
 
@@ -80,6 +80,8 @@ class Check(Document):
     passed: list[_record("Passed", check=str, subject=str)]
     measurements: list[Measurement]
     machine: Machine
+    verdict: FinalVerdict | msgspec.UnsetType = msgspec.UNSET
+    requirements: list[Requirement] = []
 
 
 ShownChange = _record("Change", Change, "setting subject what needs lost_at_reboot by_hand", commands=list[str])
@@ -117,6 +119,7 @@ class Campaign(Struct):
     runs: int
     loads: list[LoadTally]
     configurations: list[Configuration]
+    interruptions: list[_record("Interruption", at=float, cause=str, restarted=list[str])] = []
 
 
 class Board(Struct):
@@ -128,12 +131,13 @@ class Board(Struct):
 class Report(Document):
     """`linproof report` and `linproof burn`."""
 
-    verdict: Verdict
+    verdict: FinalVerdict
     pull: list[_record("BoardToPull", UnitTally, "host gpu model serial uuid pci_address", reasons=list[str])]
     findings: list[Blame]
     campaigns: list[Campaign]
     units: list[UnitTally]
     boards: list[Board]
+    requirements: list[Requirement] = []
 
 
 class ReadResult(Result, frozen=True, kw_only=True):

@@ -3,7 +3,8 @@
 STAND_IN_GPUS holds a JSON list with an object for each GPU, or the name of a file with one, which may change
 while a test runs. A key that is the name of a call, such as "RemappedRows", "TotalEccErrors 1 0" or "field 230",
 replaces a healthy H100's answer: with the values, null for "not supported", {"error": CODE}, or "hang".
-With STAND_IN_LIVE, a change reaches the processes that have started the driver already.
+With STAND_IN_LIVE, a change reaches the processes that have started the driver already, and each code that is added
+to a GPU's "xids" is then one of NVML's events.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ from pathlib import Path
 _real = PathFinder.find_spec("pynvml", [folder for folder in sys.path if Path(folder) != Path(__file__).parent])
 exec(_real.loader.get_code("pynvml"))
 
-_NOT_SUPPORTED, _NOT_FOUND, _TOO_SMALL, _LOST = 3, 6, 7, 15
+_NOT_SUPPORTED, _NOT_FOUND, _TOO_SMALL, _TIMEOUT, _LOST = 3, 6, 7, 10, 15
 _START_ERRORS = {"Driver Not Loaded": 9, "RM has detected an NVML/RM version mismatch.": 18, "none": 12}
 _HEALTHY = {
     "Name": "NVIDIA H100 80GB HBM3",
@@ -131,7 +132,7 @@ class _Library:
 
     def _hand_out(self, device, place):
         self.devices.append(device)
-        ctypes.c_void_p.from_buffer(place._obj).value = self.devices.index(device) + 1
+        ctypes.c_void_p.from_buffer(place._obj).value = len(self.devices)
         return 0
 
     def _status(self, answer):
@@ -217,6 +218,22 @@ class _Library:
             if not field.nvmlReturn:
                 field.valueType, field.value.sllVal = 4, answer
         return 0
+
+    def _EventSetCreate(self, place):
+        return self._hand_out({"taken": 0}, place)
+
+    def _RegisterEvents(self, handle, kinds, events):
+        assert kinds.value == 8
+        gpu = self._device(handle)
+        self._device(events).update(gpu=gpu, taken=len(gpu.get("xids", ())))
+        return self._status(gpu.get("RegisterEvents", 0))
+
+    def _EventSetWait(self, events, place, milliseconds):
+        events = self._device(events)
+        if not (codes := events["gpu"].get("xids", ())[events["taken"] :]):
+            return _TIMEOUT
+        events["taken"] += 1
+        return _write(place, {"eventType": 8, "eventData": codes[0]}) or 0
 
     def _SampleAlloc(self, place):
         return self._hand_out({}, place)

@@ -15,10 +15,12 @@ from linproof.fleet import store
 from linproof.fleet.burning.campaign import Burn, Standing
 from linproof.fleet.burning.nodes import Nodes, find_nodes
 from linproof.fleet.log import Log
+from linproof.fleet.masking import whole_command, with_command
 from linproof.fleet.records import Campaign, Entry
 from linproof.fleet.reporting.report import Report
 from linproof.fleet.verdicts.coverage import is_finished
 from linproof.launch.sites import Site
+from linproof.records.credentials import masked_command
 from linproof.records.errors import bad_usage
 from linproof.records.finding import Finding
 from linproof.records.request import DeviceChoice, Request
@@ -46,19 +48,33 @@ def _new_campaign(request: BurnRequest) -> Campaign:
         fix = "Check the name. With --duration, a burn begins where there is none to resume."
         raise bad_usage(request.folder, "It holds no burn to resume.", fix)
     duration, policy = request.duration or DEFAULT_SECONDS, site_policy(request.policy)
-    device = request.device or "auto"
-    return Campaign(uuid.uuid4().hex, __version__, time.time(), duration, (), device, request.command, policy)
+    return Campaign(uuid.uuid4().hex, __version__, time.time(), duration, (), request.device or "auto", policy=policy)
 
 
 def _resumed_campaign(request: BurnRequest) -> Campaign:
     if not request.resume:
         raise bad_usage(request.folder, "It holds a burn already.", "Add --resume, or name another folder.")
     campaign = store.read_campaign(request.folder)
-    if request.command not in ((), campaign.command) or request.device not in (None, campaign.device):
-        load = shlex.join(campaign.command) or f"Linpack, with --device {campaign.device}"
+    # A credential may have been renewed meanwhile.
+    shown = masked_command(campaign.command)
+    if masked_command(request.command) not in ((), shown) or request.device not in (None, campaign.device):
+        load = shlex.join(shown) or f"Linpack, with --device {campaign.device}"
         raise bad_usage(request.folder, f"Its load is {load}.", "Resume it without another, or name another folder.")
     policy = campaign.policy if request.policy is None else site_policy(request.policy)
     return replace(campaign, duration=request.duration or campaign.duration, policy=policy)
+
+
+def _command(request: BurnRequest, campaign: Campaign) -> tuple[str, ...]:
+    """With its credentials."""
+    if (command := request.command or whole_command(campaign)) is None:
+        evidence = "Its command has credentials, and the key to them is not in this user's state folder here."
+        fix = f"Give the command again, with them filled in: -- {shlex.join(campaign.command)}"
+        raise bad_usage(request.folder, evidence, fix)
+    return command
+
+
+def _seconds_of_policy(campaign: Campaign) -> float:
+    return 3600 * max(campaign.policy.for_host(host).hours_under_load or 0 for host in campaign.hosts)
 
 
 def _nodes(request: BurnRequest, campaign: Campaign) -> tuple[Nodes, Finding | None]:
@@ -67,9 +83,18 @@ def _nodes(request: BurnRequest, campaign: Campaign) -> tuple[Nodes, Finding | N
     return find_nodes(Request(hostfile=request.hostfile, here=request.here), os.environ)
 
 
-def _nothing_left(log: Log, duration: float) -> Report | None:
-    report = Report([log]) if is_finished(log) and duration <= log.campaign.duration else None
-    return report if report and report.verdict != "incomplete" else None
+def _nothing_left(log: Log, campaign: Campaign) -> Report | None:
+    """The report of a finished burn, if it has shown all that the `campaign`, with its policy as it now is, asks."""
+    if not is_finished(log) or campaign.duration > log.campaign.duration:
+        return None
+    before, log.campaign = log.campaign, replace(log.campaign, policy=campaign.policy)
+    if (report := Report([log])).verdict == "incomplete":
+        return None
+    if campaign.policy != before.policy:
+        # Release 0.1.0 stored the command whole, and a later resume needs it.
+        kept = campaign if campaign.encrypted_command else with_command(campaign, campaign.command)
+        store.save_campaign(log, replace(kept, duration=before.duration))
+    return report
 
 
 def burn(
@@ -84,15 +109,19 @@ def burn(
         if is_new and store.holds_campaign(request.folder):
             raise bad_usage(request.folder, "Another burn has just run in it.", "Name another folder.")
         log = Log(campaign, request.folder) if is_new else store.load(request.folder)
-        if report := _nothing_left(log, campaign.duration):
+        if report := _nothing_left(log, campaign):
             fix = "To go on, give a longer --duration."
             on_note(Finding("burn-finished", "info", request.folder, "This burn is finished.", fix))
             return report
+        command = _command(request, campaign)
         nodes, note = found or _nodes(request, campaign)
         if note:
             on_note(note)
         hosts = tuple(dict.fromkeys((*campaign.hosts, *nodes.hosts)))
-        log.campaign = campaign = replace(campaign, hosts=hosts, over_ssh=bool(nodes.site.hosts))
+        campaign = replace(with_command(campaign, command), hosts=hosts, over_ssh=bool(nodes.site.hosts))
+        if request.duration is None and (asked := _seconds_of_policy(campaign)):
+            campaign = replace(campaign, duration=asked if is_new else max(asked, campaign.duration))
+        log.campaign = campaign
         sitting = store.Sitting(log)
-        Burn(sitting, nodes, request.timeout, lambda *news: listener(campaign, *news)).run(request.stagger)
+        Burn(sitting, nodes, command, request.timeout, lambda *news: listener(campaign, *news)).run(request.stagger)
     return Report([log])

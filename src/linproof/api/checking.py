@@ -2,29 +2,41 @@
 
 import dataclasses
 import math
-import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.formats.log_text import read_blocks, unpasted
+from linproof.formats.log_text import read_blocks, shown_name, unpasted
 from linproof.machine import kernel_log, live, naming
 from linproof.machine.saved import load_machine
 from linproof.machine.snapshot import Wanted
-from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
+from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy, names_model
 from linproof.probes import passive
+from linproof.records.credentials import masked
+from linproof.records.errors import bad_usage
 from linproof.records.finding import Finding
-from linproof.records.health import Health, Level, Measurement, Verdict
+from linproof.records.health import Health, Level, Verdict
 from linproof.records.history import after_acknowledging
 from linproof.records.kernel_log import KernelLog
 from linproof.records.machine import Gpu
+from linproof.records.requirement import Outcome
 from linproof.rules.health import presence
-from linproof.rules.health.judge import GPU_RULES, apply_rule, drains, judge
-from linproof.rules.health.measured import LEVELS, judge_measurement
-from linproof.rules.health.views import GpuRule, GpuView, NodeView
+from linproof.rules.health.judge import (
+    GPU_RULES,
+    NODE_RULES,
+    SWITCHED_OFF,
+    apply_rule,
+    drains,
+    judge,
+    judge_measurements,
+)
+from linproof.rules.health.measured import LEVELS
+from linproof.rules.health.views import GpuRule, NodeView, Rule
+
+_SAVE_THE_LOG = "sudo dmesg > FILE"
 
 
 class CheckRequest(NamedTuple):
@@ -41,6 +53,8 @@ class CheckRequest(NamedTuple):
     # The monotonic time after which no active test runs.
     end: float = math.inf
     more_rules: Mapping[str, GpuRule] = {}
+    # What is wrong with the policy's file, of which `site` is then only the sound part.
+    policy_mistakes: tuple[Finding, ...] = ()
 
 
 def patience(site: Policy, given: float | None) -> float:
@@ -77,51 +91,92 @@ def _judged(request: CheckRequest, log: KernelLog | None) -> tuple[NodeView, lis
     if request.between_jobs and driver_answers and (absent := naming.unmatched(machine, request.gpus or ())):
         # With none of the job's GPUs to read, the driver would seem to have none.
         verdicts = verdicts if machine.gpus else []
-        verdicts += apply_rule(node, "gpu-count", None, partial(presence.granted_but_absent, node, absent))
+        rule = Rule(partial(presence.granted_but_absent, absent), "the job's GPUs")
+        verdicts += apply_rule(node, "gpu-count", None, rule, node)
     return node, verdicts + passive.remember(seen)
 
 
-def saved_log(path: str) -> KernelLog:
-    return kernel_log.tally(line for block in read_blocks(path) for line in unpasted(block.text).split("\n"))
+def saved_log(path: str) -> KernelLog | None:
+    """None if the file is empty, as dmesg leaves it for a user who may not read the log."""
+    first_line, is_a_log = "", False
+
+    def lines() -> Iterator[str]:
+        nonlocal first_line, is_a_log
+        for text in (unpasted(block.text) for block in read_blocks(path)):
+            first_line = first_line or text.strip().partition("\n")[0]
+            is_a_log = is_a_log or kernel_log.has_kernel_line(text)
+            yield from text.split("\n")
+
+    log = kernel_log.tally(lines())
+    if first_line and not is_a_log:
+        evidence = f"It holds no line of a kernel's log, and begins with {masked(first_line)[:80]!r}."
+        raise bad_usage(shown_name(path), evidence, f"Save the log as root: {_SAVE_THE_LOG}")
+    return log if is_a_log else None
+
+
+def _not_shown(
+    check: str, subject: str, required: str, reason: str, command: str, *, by_policy: bool = False
+) -> Verdict:
+    outcome = Outcome(check, subject, "not-shown", required, evidence=reason, by_policy=by_policy, command=command)
+    return Verdict(check, subject, skipped=reason, outcome=outcome)
+
+
+def _of_empty_log(path: str) -> Iterator[Verdict]:
+    reason, command = "It is empty, and so shows nothing.", f"{_SAVE_THE_LOG}; linproof check --kernel-log FILE"
+    yield _not_shown("kernel-log", path, NODE_RULES["kernel-log"].required or "", reason, command)
+    yield Verdict("kernel-log", path, finding=Finding("kernel-log-empty", "info", path, reason, _SAVE_THE_LOG))
+
+
+def _of_policy(request: CheckRequest, node: NodeView, gpus: Sequence[Gpu]) -> Iterator[Verdict]:
+    """What the policy may have been meant to state, and does not."""
+    for mistake in request.policy_mistakes[:1]:
+        reason, command = f"{mistake.evidence} Only the rest of it was used.", f"{mistake.fix} Then: linproof check"
+        yield _not_shown("policy", mistake.subject, "no mistake in it", reason, command, by_policy=True)
+    # A site's policy may have tables for other nodes' models. So one is only in doubt if a GPU here has none.
+    tables = request.site.model
+    without = [gpu for gpu in gpus if gpu.name and not any(names_model(words, gpu) for words in tables)]
+    if without and (unmatched := request.site.unmatched_models(gpus)):
+        reason = f"No [model] table matches {without[0].name}, and no GPU here matches {', '.join(unmatched)}."
+        command = f'Correct the name, or add an empty [model."{without[0].name}"]. Then: linproof check'
+        yield _not_shown("model-tables", node.host, "a table for each GPU", reason, command, by_policy=True)
+
+
+def _with_tests(
+    request: CheckRequest, node: NodeView, gpus: Sequence[Gpu], verdicts: list[Verdict], log: KernelLog | None
+) -> Health:
+    from linproof.probes.active import Limits, run_tests
+
+    tests, off = LEVELS[request.level], node.policy.skip or ()
+    faulty = {each.gpu.index for each in verdicts if each.gpu and each.finding and drains(each.finding)}
+    limits = Limits(patience(request.site, request.timeout), request.end)
+    machine = live.with_cuda_order(node.machine, limits.seconds) if request.end == math.inf else node.machine
+    measurements = run_tests(machine, gpus, faulty, [test for test in tests if test not in off], limits)
+    of_tests = [*judge_measurements(node, measurements, f"linproof check --level {request.level}")]
+    of_tests += (Verdict(test, node.host, skipped=SWITCHED_OFF) for test in tests if test in off)
+    if request.level == "extended":
+        # Errors that the load has brought out are in the counters and the log only now.
+        node, after = _judged(request._replace(acknowledge=False), log)
+        known = {(each.check, each.subject, each.finding.severity) for each in after if each.finding}
+        earlier = [
+            each for each in verdicts if each.finding and (each.check, each.subject, each.finding.severity) not in known
+        ]
+        replaced = {(each.check, each.subject) for each in earlier}
+        verdicts = earlier + [each for each in after if not each.passed or (each.check, each.subject) not in replaced]
+    return Health(request.level, node.machine, (*verdicts, *of_tests), tuple(measurements))
 
 
 def check(request: CheckRequest) -> Health:
     log = None if request.kernel_log is None else saved_log(request.kernel_log)
     node, verdicts = _judged(request, log)
-    if request.kernel_log and os.path.isfile(request.kernel_log) and not os.path.getsize(request.kernel_log):
-        fix = "If that is not meant, save it again as root: dmesg > FILE"
-        empty = Finding("kernel-log-empty", "info", request.kernel_log, "It is empty, and so shows no Xid.", fix)
-        verdicts.append(Verdict("kernel-log", request.kernel_log, finding=empty))
-    tests = LEVELS[request.level]
     gpus = node.machine.gpus if request.gpus is None else naming.named_gpus(node.machine, request.gpus)
-    if not (tests and gpus and node.is_live):
+    of_files = list(_of_policy(request, node, gpus))
+    if request.kernel_log is not None and log is None:
+        of_files += _of_empty_log(shown_name(request.kernel_log))
+    health = Health(request.level, node.machine, tuple(verdicts))
+    if request.level != "passive" and gpus and node.is_live:
+        health = _with_tests(request, node, gpus, verdicts, log)
+    elif request.level != "passive" and node.policy.gpus != 0:
         reason = "There is no GPU to test." if node.is_live else "A saved machine cannot be put to work."
-        verdicts += (Verdict(test, node.host, skipped=reason) for test in tests)
-        return Health(request.level, node.machine, tuple(verdicts))
-
-    from linproof.probes.active import Limits, run_tests
-
-    off = [test for test in tests if test in (node.policy.skip or ())]
-    faulty = {each.gpu.index for each in verdicts if each.gpu and each.finding and drains(each.finding)}
-    limits = Limits(patience(request.site, request.timeout), request.end)
-    machine = live.with_cuda_order(node.machine, limits.seconds) if request.end == math.inf else node.machine
-    measurements = run_tests(machine, gpus, faulty, [test for test in tests if test not in off], limits)
-    of_tests = [*_judge_measurements(node, measurements)]
-    of_tests += (Verdict(test, node.host, skipped="The policy switches it off.") for test in off)
-    if request.level == "extended":
-        # Errors that the load has brought out are in the counters and the log only now.
-        node, after = _judged(request._replace(acknowledge=False), log)
-        known = {(each.check, each.subject) for each in after if each.finding}
-        earlier = [each for each in verdicts if each.finding and (each.check, each.subject) not in known]
-        replaced = {(each.check, each.subject) for each in earlier}
-        verdicts = earlier + [each for each in after if (each.check, each.subject) not in replaced]
-    return Health(request.level, node.machine, (*verdicts, *of_tests), tuple(measurements))
-
-
-def _judge_measurements(node: NodeView, measurements: list[Measurement]) -> Iterator[Verdict]:
-    views = {gpu.key: GpuView(node, gpu) for gpu in node.machine.gpus}
-    for each in measurements:
-        view, other = views[each.gpus[0]], views[each.gpus[1]] if len(each.gpus) == 2 else None
-        # A collective does not show which of its GPUs is at fault.
-        blamed = None if each.test == "all-reduce" or view.gpu.error else view.gpu
-        yield from apply_rule(node, each.test, blamed, partial(judge_measurement, each, view, other))
+        command = f"linproof check --level {request.level}, on a node with GPUs"
+        of_files.append(_not_shown("active-tests", node.host, f"those of the level {request.level}", reason, command))
+    return replace(health, verdicts=(*health.verdicts, *of_files))

@@ -18,11 +18,12 @@ from linproof.records.files import read_text, write_atomically
 from linproof.records.finding import Finding
 
 
-def read_report(folders: Sequence[str], policy: Policy | None) -> Report:
+def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
     """Each campaign is judged by the policy that it ran under, unless another is given."""
+    policy = None if policy_file is None else site_policy(policy_file)
     logs = [store.load(folder) for folder in folders]
     for log in logs if policy else ():
-        log.campaign = replace(log.campaign, policy=policy)
+        log.campaign, log.policy_file = replace(log.campaign, policy=policy), policy_file
     return Report(logs)
 
 

@@ -1,5 +1,6 @@
 """The policy that a command goes by."""
 
+from linproof.policy.salvage import salvage_policy
 from linproof.policy.site import Policy
 from linproof.policy.site_file import load_policy, policy_path
 from linproof.records.errors import UsageError
@@ -9,6 +10,14 @@ from linproof.rules.health.judge import CHECKS
 
 def site_policy(given: str | None) -> Policy:
     return load_policy(policy_path(given), CHECKS)
+
+
+def policy_for_guarding(given: str | None) -> tuple[Policy, tuple[Finding, ...]]:
+    """The policy, and its mistakes. These must not switch off a check that runs unattended."""
+    try:
+        return site_policy(given), ()
+    except UsageError as error:
+        return salvage_policy(policy_path(given) or "", CHECKS), error.findings
 
 
 def policy_for_rates() -> tuple[Policy, list[Finding]]:

@@ -10,6 +10,7 @@ from linproof.cli import node_options, options
 from linproof.cli.outputs import Outputs
 from linproof.cli.streams import say
 from linproof.launch.options import choice, seconds_of
+from linproof.records.credentials import masked_command
 from linproof.records.errors import Interrupted, bad_usage
 from linproof.records.request import DeviceChoice
 
@@ -34,7 +35,9 @@ def burn(
             metavar="[-- COMMAND]", help="Repeat this on each node, in place of Linpack.", show_default=False
         ),
     ] = None,
-    duration: Annotated[str | None, _time("--duration", "Of load in all: 30s, 8h. Default: 1h.")] = None,
+    duration: Annotated[
+        str | None, _time("--duration", "Total time under load: 30s, 8h. Default: the policy's hours, or 1h.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on with the burn that DIR holds.")] = False,
     stagger: Annotated[str | None, _time("--stagger", "Spread the start of the first load over this long.")] = None,
     timeout: Annotated[
@@ -57,7 +60,7 @@ def burn(
 
     node_options.refuse_together({"--hostfile": hostfile, "--here": here})
     if command and not hostfile and not shutil.which(command[0]):
-        raise bad_usage(command[0], "No such program can be run.", "Give its path, after `--`.")
+        raise bad_usage(masked_command(command)[0], "No such program can be run.", "Give its path, after `--`.")
     request = burning.BurnRequest(
         folder=out,
         resume=resume,

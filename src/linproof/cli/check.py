@@ -8,14 +8,13 @@ import typer
 from linproof.api import checking
 from linproof.api.draining import drain as drain_node
 from linproof.api.draining import drain_reason
-from linproof.api.site_policy import site_policy
+from linproof.api.site_policy import policy_for_guarding, site_policy
 from linproof.cli import health_text, node_options, options, unattended
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
 from linproof.launch.options import choice
 from linproof.machine import naming
-from linproof.records.errors import LinproofError
-from linproof.records.finding import failures
+from linproof.records.errors import LinproofError, UsageError
 from linproof.records.health import Health, Level
 
 
@@ -48,12 +47,19 @@ def check(
     node_options.refuse_together(
         {"--load-sensor": load_sensor, "--acknowledge, --drain or --json": acknowledge or drain or json}
     )
+    # A saved file may be of any node, and it is this one that would be drained.
+    node_options.refuse_together({"--drain": drain, "--machine or --kernel-log": (machine, kernel_log) != (None, None)})
     outputs = Outputs(machine, kernel_log, policy, json=json)
     names = naming.split_names(gpus) if gpus is not None else naming.names_of_job(os.environ) if prolog else None
+    site, mistakes = (
+        policy_for_guarding(policy) if drain or prolog or nagios or load_sensor else (site_policy(policy), ())
+    )
+    say(*mistakes)
     request = checking.CheckRequest(
         level=choice("--level", level, get_args(Level)),
         timeout=node_options.duration("--timeout", timeout),
-        site=site_policy(policy),
+        site=site,
+        policy_mistakes=mistakes,
         machine=machine,
         kernel_log=kernel_log,
         gpus=names,
@@ -66,7 +72,9 @@ def check(
         return None
 
     health = checking.check(request)
-    reason, status = drain_reason(health), int(bool(failures(health.findings)))
+    reason, status = drain_reason(health), int(health.verdict != "passed")
+    if mistakes and health.verdict != "failed":
+        status = UsageError.exit_status
     if nagios:
         status, text = unattended.nagios_answer(health)
     elif prolog:
@@ -91,6 +99,8 @@ def check(
 
 def _document(health: Health) -> str:
     return json_text(
+        verdict=health.verdict,
+        requirements=health.requirements,
         level=health.level,
         findings=health.findings,
         skipped=health_text.skipped_entries(health.verdicts),

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from linproof.cli.requirements_text import requirements_text
 from linproof.cli.text import finding_text, printable, table
 from linproof.records.health import Health, Verdict
 from linproof.records.notation import count_of, format_cpus
+from linproof.rules.health.judge import SWITCHED_OFF
 
 
 def skipped_entries(verdicts: Iterable[Verdict]) -> list[dict[str, str]]:
@@ -41,8 +43,9 @@ def _gpu_table(health: Health) -> str:
     for gpu in health.machine.gpus:
         own = [each for each in health.verdicts if each.gpu and each.gpu.index == gpu.index]
         severities = {each.finding.severity for each in own if each.finding}
-        state = "passed" if any(each.passed for each in own) else "not checked"
-        state = "failed" if "fail" in severities else "warning" if "warn" in severities else state
+        statuses = {each.outcome.status for each in own if each.outcome}
+        state = "not checked" if statuses != {"met"} else "warning" if "warn" in severities else "passed"
+        state = "failed" if "fail" in severities else state
         rows += [(gpu.index, gpu.name, gpu.serial, gpu.pci_address, state)] if own else []
     return table(("GPU", "model", "serial", "PCI", "health"), rows, None) if rows else ""
 
@@ -65,16 +68,29 @@ def _measurement_table(health: Health) -> str:
     return table(("test", "GPU", "measured"), rows, None) if rows else ""
 
 
+def summary(health: Health) -> str:
+    """Such as "16 of 18 requirements met, 2 not shown, 1 warning"."""
+    statuses = Counter(each.status for each in health.requirements)
+    parts = [f"{statuses['met']} of {count_of(statuses.total(), 'requirement')} met"]
+    parts += (f"{statuses[each]} {each.replace('-', ' ')}" for each in ("failed", "not-shown") if statuses[each])
+    warnings = sum(finding.severity == "warn" for finding in health.findings)
+    return ", ".join([*parts, count_of(warnings, "warning")] if warnings else parts)
+
+
 def report(health: Health, *, verbose: bool) -> str:
-    # Whoever asks for an active test must see that it did not run.
-    active = {each.test for each in health.measurements}
-    shown = [each for each in health.verdicts if verbose or each.check in active]
+    # Whoever signs for the table must see what the policy has taken out of it.
+    shown = [each for each in health.verdicts if not each.outcome and (verbose or each.skipped == SWITCHED_OFF)]
     passed = ", ".join(dict.fromkeys(each.check for each in health.verdicts if each.passed))
     details = (f"passed: {passed}\n" if verbose and passed else "") + skipped_text(shown)
-    severities = {finding.severity for finding in health.findings}
-    has_gpus = any(each.gpu and each.passed for each in health.verdicts)
-    verdict = "Failed" if "fail" in severities else "Passed" if has_gpus else "No GPU was checked"
+    is_empty = health.verdict == "passed" and not health.machine.gpus
+    verdict = "No GPU was checked" if is_empty else health.verdict.capitalize()
     host = f", on {printable(health.machine.host)}" if health.machine.host else ""
-    last = f"{verdict}: {counts(health.verdicts)}{host}" + (".\n" if verbose else " (--verbose says why).\n")
-    parts = (_gpu_table(health), _measurement_table(health), "".join(map(finding_text, health.findings)), details, last)
+    parts = (
+        requirements_text(health.requirements),
+        _gpu_table(health),
+        _measurement_table(health),
+        "".join(map(finding_text, health.findings)),
+        details,
+        f"{verdict}: {summary(health)}{host}.\n",
+    )
     return "\n".join(filter(None, parts))

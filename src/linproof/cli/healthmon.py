@@ -9,7 +9,7 @@ import typer
 
 from linproof.api import checking
 from linproof.api.exact_links import exact_link
-from linproof.api.site_policy import site_policy
+from linproof.api.site_policy import policy_for_guarding
 from linproof.cli import health_text
 from linproof.cli.outputs import Outputs
 from linproof.cli.streams import put, say
@@ -17,6 +17,8 @@ from linproof.cli.text import table
 from linproof.machine.naming import split_names
 from linproof.policy.healthmon_file import load_healthmon_file
 from linproof.records.finding import Finding, failures
+from linproof.rules.health.judge import is_of_the_set_up
+from linproof.rules.health.views import Rule
 
 # LBNL NHC gives all its checks 30 s together, and this one ends within 20.
 _PATIENCE_SECONDS, _ALL_SECONDS = 12, 17
@@ -37,13 +39,16 @@ def healthmon(
     file = None if config is None else load_healthmon_file(config)
     for key, fix in file.ignored if file else ():
         say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
+    site, mistakes = (file.policy, ()) if file else policy_for_guarding(None)
+    say(*mistakes)
     request = checking.CheckRequest(
-        site=file.policy if file else site_policy(None),
+        site=site,
+        policy_mistakes=mistakes,
         level="quick" if extended else "passive",
         gpus=None if gpu is None else split_names(gpu),
         timeout=_PATIENCE_SECONDS,
         end=end,
-        more_rules={"pcie-link": partial(exact_link, file.links)} if file else {},
+        more_rules={"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {},
     )
     if list_devices:
         machine = checking.view_of(request).machine
@@ -53,4 +58,5 @@ def healthmon(
     health = checking.check(request)
     text = health_text.report(health, verbose=verbose)
     outputs.give(text, log_file=lambda: text)
-    raise typer.Exit(int(bool(failures(health.findings))))
+    # NHC takes a node out of service on any other status, and neither a busy GPU nor a setting is a reason to.
+    raise typer.Exit(int(not all(map(is_of_the_set_up, failures(health.findings)))))

@@ -28,25 +28,25 @@ def give_report(outputs: Outputs, report: "Report") -> None:
 
 def report(
     folders: Annotated[
-        list[str], typer.Argument(metavar="DIR...", help="What `burn --out` wrote.", show_default=False)
+        list[str],
+        typer.Argument(metavar="DIR...", help="What `burn --out` wrote, the oldest first.", show_default=False),
     ],
     html: options.Html = None,
     learn: Annotated[
         str | None, typer.Option(metavar="POLICY", help="Write limits from the passing runs into this policy.")
     ] = None,
     policy: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Judge rates by this policy. Default: each burn's own.")
+        str | None, typer.Option(metavar="FILE", help="Judge by this policy. Default: each burn's own.")
     ] = None,
     json: options.Json = None,
 ) -> None:
     """Give the verdict on one burn or several, and the boards to pull."""
     from linproof.api import reporting
-    from linproof.api.site_policy import site_policy
     from linproof.cli.report_text import learned_text
     from linproof.fleet.store import campaign_file
 
     outputs = Outputs(policy, learn, *map(campaign_file, folders), json=json, html=html)
-    found = reporting.read_report(folders, None if policy is None else site_policy(policy))
+    found = reporting.read_report(folders, policy)
 
     def learn_limits() -> None:
         if learn is not None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from linproof.cli.requirements_text import requirements_text
 from linproof.cli.text import finding_text, printable, table
 from linproof.fleet.reporting import tables
 from linproof.fleet.reporting.report import Report
@@ -24,7 +25,9 @@ def _findings(report: Report) -> str:
 
 
 def report_text(report: Report) -> str:
-    parts = [f"{report.headline}\n"]
+    parts = [f"{report.headline}\n", requirements_text(report.requirements)]
+    if report.waived:
+        parts.append(f"The policy switches off: {printable(', '.join(report.waived))}.\n")
     if report.to_pull:
         parts.append("Boards to pull:\n" + table(*tables.of_pulls(report.to_pull)))
     parts.append(_findings(report))

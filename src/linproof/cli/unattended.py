@@ -56,10 +56,12 @@ def _performance_data(health: Health) -> Iterator[str]:
 
 def nagios_answer(health: Health) -> tuple[int, str]:
     findings = [finding for finding in health.findings if finding.severity != "info"]
-    status = _OK if any(each.passed for each in health.verdicts) else _UNKNOWN
-    words = health_text.counts(health.verdicts)
-    if findings:
-        status = _CRITICAL if findings[0].severity == "fail" else _WARNING
+    status, words = _OK, health_text.summary(health)
+    if health.verdict == "incomplete":
+        gap = next((f"{each.name}: {each.evidence}" for each in health.requirements), "Nothing was checked.")
+        status, words = _UNKNOWN, f"{gap} ({words})"
+    elif findings:
+        status = _CRITICAL if health.verdict == "failed" else _WARNING
         words = f"{findings[0].subject}: {findings[0].evidence} ({words})"
     lines = [_plain(line) for finding in findings for line in finding_text(finding).splitlines()]
     first = f"GPU {_STATES[status]}: {_plain(words)} | {' '.join(_performance_data(health))}"

@@ -6,24 +6,28 @@ import selectors
 import signal
 import subprocess
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import IO, Any
 
 from linproof.benchmark.protocol import as_line, receive
 from linproof.launch.sites import Command
 from linproof.launch.supervisor import die_with_parent
+from linproof.records.credentials import masked
 from linproof.records.notation import format_seconds
 
 TICK_SECONDS = 0.25
 _GRACE_SECONDS = 5
 _LAST_LINES, _LONGEST_WORDS = 6, 600
+_KEPT_BYTES = 1 << 14
 _LONGEST_LINE = 64 << 20
 
 
 class Child:
-    """`on_end` is called once: with None after a clean end, or else with what went wrong."""
+    """`on_end` is called once: with None after a clean end, or else with what went wrong.
+
+    That quotes the child's last words, in which the `credentials`, and whatever else looks like one, are masked.
+    """
 
     def __init__(
         self,
@@ -31,6 +35,7 @@ class Child:
         on_message: Callable[[Any], None] = lambda message: None,
         on_end: Callable[[str | None], None] = lambda trouble: None,
         patience: float | None = None,
+        credentials: Sequence[str] = (),
     ) -> None:
         self._kind, self._on_message, self._on_end, self.patience = kind, on_message, on_end, patience
         self.process: subprocess.Popen[bytes] | None = None
@@ -38,7 +43,7 @@ class Child:
         self.silent_seconds = 0.0
         self.is_over = False
         self.kill_at: float | None = None
-        self._words: deque[str] = deque(maxlen=_LAST_LINES)
+        self._words, self._credentials = b"", credentials
         self._has_spoken_since = False
         self._partial = b""
 
@@ -52,7 +57,7 @@ class Child:
 
     def hear_words(self, data: bytes) -> None:
         self._has_spoken_since = True
-        self._note(data[-_LONGEST_WORDS:].decode(errors="replace"))
+        self._words = (self._words + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
 
     def hear_messages(self, data: bytes) -> None:
         if self._kind is None:
@@ -66,18 +71,26 @@ class Child:
                 self._on_message(message)
 
     def _note(self, text: str) -> None:
-        self._words.extend(" ".join(line.split()) for line in text.splitlines() if line.strip())
+        self._words = (self._words + f"{text}\n".encode(errors="replace"))[-_KEPT_BYTES:]
+
+    def _last_words(self) -> str:
+        """Masked before they are cut, since a cut may part a credential from its name."""
+        text = self._words.decode(errors="replace")
+        if len(self._words) == _KEPT_BYTES:
+            text = text.partition("\n")[2] or text
+        lines = (" ".join(line.split()) for line in masked(text, self._credentials).splitlines())
+        return " / ".join(list(filter(None, lines))[-_LAST_LINES:])[-_LONGEST_WORDS:]
 
     def conclude(self, trouble: str | None) -> None:
         if not self.is_over:
             self.end()
-            words = " / ".join(self._words)[-_LONGEST_WORDS:]
+            words = self._last_words() if trouble else ""
             self._on_end(trouble and (f'{trouble} Its last words: "{words}"' if words else trouble))
 
     def give_up(self) -> None:
         """What it said before its last sign of life has nothing to do with its silence."""
         if not self._has_spoken_since:
-            self._words.clear()
+            self._words = b""
         self.conclude(f"It gave no sign of life for {format_seconds(self.patience or 0)}.")
 
     def end(self) -> None:

@@ -4,40 +4,94 @@ import math
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from linproof.fleet.records import Blame, Campaign, Checkup, Ending, Entry, Incident, Load, Trace, UnitName, Work
+from linproof.fleet.records import (
+    CLUSTER,
+    Blame,
+    Campaign,
+    Checkup,
+    Ending,
+    Entry,
+    Incident,
+    Load,
+    Point,
+    Trace,
+    UnitName,
+    Work,
+)
 from linproof.machine.visibility import board_of
 from linproof.records.finding import Finding, Severity
 from linproof.records.machine import Gpu
 from linproof.records.notation import describe_gpu, format_rate, format_seconds, name_hosts
+from linproof.records.readings import ClockEvent
 
+DANGEROUS_EVENTS = int(ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE)
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
+
+
+@dataclass
+class SittingLog:
+    """What one sitting has recorded. Its times are the campaign's seconds of load."""
+
+    start: float
+    end: float
+    # Where its runs begin in the campaign's list.
+    first_work: int
+    before: dict[str, Checkup] = field(default_factory=dict)
+    after: dict[str, Checkup] = field(default_factory=dict)
+    ending: Ending | None = None
+    # Of each GPU that was traced: whether all its points had NVML's events watched, and its most uncorrectable errors.
+    xid_events: dict[UnitName, bool] = field(default_factory=dict)
+    uncorrected_errors: dict[UnitName, int] = field(default_factory=dict)
+
+    def units(self) -> Iterator[UnitName]:
+        """The nodes that took part, and the GPUs that they were to load."""
+        for host, checkup in self.before.items():
+            yield from ((host, key) for key in (None, *(gpu.key for gpu in checkup.gpus)))
 
 
 class Log:
     def __init__(self, campaign: Campaign, folder: str = "") -> None:
         self.campaign, self.folder = campaign, folder
+        # Where the policy comes from, if that is not the campaign's own.
+        self.policy_file: str | None = None
         self.works: list[Work] = []
         self.checkups: list[Checkup] = []
         self.incidents: list[Incident] = []
+        self.sittings: list[SittingLog] = []
         # Of each host: its first checkup, and its latest.
         self.first: dict[str, Checkup] = {}
         self.latest: dict[str, Checkup] = {}
         self.gpus: dict[UnitName, Gpu] = {}
         # Rows of a time and TRACED, flat and in single precision: a large fleet has millions.
         self.traces: dict[UnitName, array[float]] = defaultdict(lambda: array("f"))
+        # The times of the points with a hardware thermal slowdown or a power brake.
+        self.slowdowns: dict[UnitName, list[float]] = {}
         self.spent = 0.0
-        self.ending: Ending | None = None
-        # Files that cannot be read, or that are absent from the sequence.
+        # Files that cannot be read, or that are absent from the sequence; and how many each sitting should have.
         self.damaged: list[str] = []
+        self.entry_counts: list[int] = []
+        # Whether a new sitting has stored nothing yet.
+        self._is_between_sittings = True
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.sittings[-1].ending if self.sittings else None
+
+    def begin_sitting(self) -> None:
+        self._is_between_sittings = True
 
     def add(self, entry: Entry) -> None:
-        self.spent = max(self.spent, entry.at)
-        self.ending = entry if isinstance(entry, Ending) else None
+        if self._is_between_sittings:
+            self.sittings.append(SittingLog(self.spent, self.spent, len(self.works)))
+        sitting, self._is_between_sittings = self.sittings[-1], False
+        self.spent = sitting.end = max(self.spent, entry.at)
+        sitting.ending = entry if isinstance(entry, Ending) else None
         match entry:
             case Work():
                 shared = {
@@ -50,6 +104,7 @@ class Log:
                 self.checkups.append(entry)
                 self.first.setdefault(entry.host, entry)
                 self.latest[entry.host] = entry
+                (sitting.before if entry.when == "before" else sitting.after)[entry.host] = entry
                 for gpu in entry.gpus:
                     self.gpus.setdefault((entry.host, gpu.key), gpu)
             case Incident():
@@ -57,8 +112,28 @@ class Log:
             case Trace():
                 for host, points in entry.points.items():
                     for point in points:
-                        row = entry.at, point.temperature, point.watts, point.clock_mhz, point.busy_percent
-                        self.traces[host, point.gpu].extend([math.nan if value is None else value for value in row])
+                        self._add_point(sitting, (host, point.gpu), entry.at, point)
+
+    def _add_point(self, sitting: SittingLog, unit: UnitName, at: float, point: Point) -> None:
+        row = at, point.temperature, point.watts, point.clock_mhz, point.busy_percent
+        self.traces[unit].extend([math.nan if value is None else value for value in row])
+        sitting.xid_events[unit] = bool(point.xid_events) and sitting.xid_events.get(unit, True)
+        if point.uncorrected_errors:
+            sitting.uncorrected_errors[unit] = max(point.uncorrected_errors, sitting.uncorrected_errors.get(unit, 0))
+        if (point.clock_events or 0) & DANGEROUS_EVENTS:
+            self.slowdowns.setdefault(unit, []).append(at)
+
+    def seconds_under_load(self) -> dict[UnitName, float]:
+        """For each node and GPU, the length of the sittings that it took part in. A board has its MIG devices' time."""
+        seconds: dict[UnitName, float] = defaultdict(float)
+        for sitting in self.sittings:
+            for unit in {name for each in sitting.units() for name in (each, self.board_of(each))}:
+                seconds[unit] += sitting.end - sitting.start
+        return seconds
+
+    def gpus_of(self, host: str) -> tuple[Gpu, ...]:
+        """Those that its latest sitting was to load."""
+        return next((each.before[host].gpus for each in reversed(self.sittings) if host in each.before), ())
 
     def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
         """The times and the values of one of TRACED."""
@@ -82,7 +157,9 @@ class Log:
         return len(set(boots)) < len(boots)
 
     def describe(self, unit: UnitName) -> str:
-        return describe_gpu(unit[0], gpu) if (gpu := self.gpu(unit)) else unit[0]
+        if unit == CLUSTER:
+            return "the cluster"
+        return sys.intern(describe_gpu(unit[0], gpu)) if (gpu := self.gpu(unit)) else unit[0]
 
     def blame(self, unit: UnitName, kind: str, severity: Severity, evidence: str, fix: str = "") -> Blame:
         finding = Finding(kind, severity, self.describe(unit), evidence, fix.replace("{gpu}", unit[1] or ""))

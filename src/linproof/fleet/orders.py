@@ -20,6 +20,7 @@ class Terms(msgspec.Struct, frozen=True, tag=True):
     device: DeviceChoice
     timeout: float
     seconds_a_point: float
+    campaign_id: str
 
 
 class Examine(msgspec.Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ import msgspec
 
 from linproof.policy.site import Policy
 from linproof.records.finding import Finding
+from linproof.records.health import Measurement
 from linproof.records.machine import Gpu, Machine
 from linproof.records.request import DeviceChoice
 
@@ -24,12 +25,18 @@ LOAD_TITLES: dict[Load, str] = {
 }
 # A host, and the key of one of its GPUs or else None.
 UnitName: TypeAlias = tuple[str, str | None]
+CLUSTER: UnitName = ("", None)
+# A slowdown that lasts this long is a failure, so no GPU may go unwatched for longer.
+LONGEST_UNWATCHED_SECONDS = 10
+_POINTS, _LEAST_SECONDS_A_POINT = 240, 2
 
 
 class Size(msgspec.Struct, frozen=True):
     n: int
     nb: int
     ranks: int
+    # Whether it is as large as a burn makes that load, so that a floor of the policy applies.
+    is_full: bool = False
 
 
 class Campaign(msgspec.Struct, frozen=True):
@@ -40,12 +47,22 @@ class Campaign(msgspec.Struct, frozen=True):
     duration: Annotated[float, msgspec.Meta(gt=0, le=1e11)]
     hosts: tuple[str, ...]
     device: DeviceChoice = "auto"
+    # With its credentials masked.
     command: tuple[str, ...] = ()
     policy: Policy = Policy()
     # By load and hardware. Once chosen they stay, so that rates and digests can be compared.
     sizes: dict[str, Size] = {}
     # Whether the hosts came from a host file.
     over_ssh: bool = False
+    # The whole command, if it has credentials, encrypted with a key that stays in the user's state folder.
+    encrypted_command: str = ""
+    # How many entries each sitting before the latest has stored, so that the loss of its last ones shows.
+    entry_counts: tuple[int, ...] = ()
+
+    @property
+    def seconds_a_point(self) -> float:
+        """The stretch of time that one point of telemetry stands for."""
+        return max(self.duration / _POINTS, _LEAST_SECONDS_A_POINT)
 
     def covers(self, other: "Campaign") -> bool:
         """Whether it loads a host with all that the other does."""
@@ -58,6 +75,8 @@ class Blame(msgspec.Struct, frozen=True):
     finding: Finding
     hosts: tuple[str, ...] = ()
     gpu: str | None = None
+    # The requirement that a failure breaks. In a checkup it is the name of the check.
+    requirement: str = ""
 
     def __post_init__(self) -> None:
         if self.gpu and not self.hosts:
@@ -76,6 +95,10 @@ class Checkup(_Entry, frozen=True, tag="checkup"):
     # Those that the burn is answerable for: whole boards or MIG devices.
     gpus: tuple[Gpu, ...] = ()
     blames: tuple[Blame, ...] = ()
+    # Of the active tests for which the policy has a floor.
+    measurements: tuple[Measurement, ...] = ()
+    # The ids of the campaigns that this node remembers. They put campaigns in order whatever the clocks say.
+    earlier_burns: tuple[str, ...] = ()
 
 
 class Work(_Entry, frozen=True, tag="work"):
@@ -88,6 +111,7 @@ class Work(_Entry, frozen=True, tag="work"):
     port: str | None = None
     hardware: str = ""
     n: int | None = None
+    is_full_size: bool = False
     # Of host memory: how much was tested.
     memory_bytes: int | None = None
     # Seconds since 1970.
@@ -117,7 +141,7 @@ class Work(_Entry, frozen=True, tag="work"):
         return 0 < (self.rate or 0) < math.inf and not (self.wrong or self.error)
 
 
-class Point(msgspec.Struct, frozen=True, array_like=True):
+class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """One GPU over a stretch of time: the highest temperature and counts, the means, and all clock events."""
 
     gpu: str
@@ -129,6 +153,8 @@ class Point(msgspec.Struct, frozen=True, array_like=True):
     corrected_errors: int | None = None
     uncorrected_errors: int | None = None
     processes: int | None = None
+    # Whether NVML's events were watched for Xids, where the kernel's log cannot be read.
+    xid_events: bool | None = None
 
 
 class Trace(_Entry, frozen=True, tag="trace"):
@@ -144,6 +170,8 @@ class Incident(_Entry, frozen=True, tag="incident"):
 class Ending(_Entry, frozen=True, tag="ending"):
     # Why the burn stopped before it was done.
     cut_by: str | None = None
+    # Some of the failures as they then stood. They count only if other entries are lost.
+    failures: tuple[Blame, ...] = ()
 
 
 Entry: TypeAlias = Checkup | Work | Trace | Incident | Ending

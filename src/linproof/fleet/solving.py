@@ -52,7 +52,8 @@ def start_linpack(
         least_runs=task.least_runs,
         least_seconds=task.seconds,
     )
-    blank, causes, ended = Work(task.load, hosts, task.gpu, n=task.size.n, rerun=task.rerun), list[str](), False
+    blank = Work(task.load, hosts, task.gpu, n=task.size.n, is_full_size=task.size.is_full, rerun=task.rerun)
+    causes, ended = list[str](), False
 
     def on_event(event: Event) -> None:
         nonlocal blank, ended

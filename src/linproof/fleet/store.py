@@ -13,8 +13,10 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from linproof.fleet.log import Log
+from linproof.fleet.masking import mask_log
 from linproof.fleet.records import Campaign, Entry
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.files import FORMAT, document, is_taken, read_stored, stored_bytes, to_json, write_atomically
@@ -51,35 +53,43 @@ def _numbered(folder: str, pattern: str) -> list[tuple[int, str]]:
 
 
 def _sittings(folder: str) -> list[tuple[int, str]]:
-    return _numbered(folder, r"sitting-([0-9]{1,9})")
+    return _numbered(folder, r"sitting-([0-9]{1,5})")
 
 
-def _entry_files(sitting: str, damaged: list[str]) -> Iterator[str]:
-    expected = 0
-    for _, shard in _numbered(sitting, r"([0-9]{1,9})"):
+def _absent(sitting: str, first: int, end: int) -> list[str]:
+    return [f"{sitting}: {first}" + (f" to {end - 1}" if end > first + 1 else "")] if end > first else []
+
+
+def _read_sitting(sitting: str, least: int, log: Log) -> int:
+    """Add its entries to the log. Return how many it should hold, which is `least` or more."""
+    expected, decoder = 0, msgspec.json.Decoder(Entry, strict=False)
+    log.begin_sitting()
+    for _, shard in _numbered(sitting, r"([0-9]{1,9})") if os.path.isdir(sitting) else ():
         for number, path in _numbered(shard, r"([0-9]{1,12})\.json"):
-            if number > expected:
-                damaged.append(
-                    f"{sitting}: " + (f"{expected}" if number == expected + 1 else f"{expected} to {number - 1}")
-                )
             if number >= expected:
+                log.damaged += _absent(sitting, expected, number)
                 expected = number + 1
-                yield path
-
-
-def load(folder: str) -> Log:
-    log, decoder = Log(read_campaign(folder), folder), msgspec.json.Decoder(Entry, strict=False)
-    try:
-        for expected, (number, sitting) in enumerate(_sittings(folder), 1):
-            if number != expected:
-                log.damaged.append(f"the sitting before {sitting}")
-            for path in _entry_files(sitting, log.damaged):
                 try:
                     log.add(decoder.decode(stored_bytes(path)))
                 except (OSError, ValueError, RecursionError, msgspec.DecodeError):
                     log.damaged.append(path)
+    log.damaged += _absent(sitting, expected, least)
+    return max(expected, least)
+
+
+def load(folder: str) -> Log:
+    log = Log(read_campaign(folder), folder)
+    counts = log.campaign.entry_counts
+    try:
+        found = dict(_sittings(folder))
+        last = max(len(counts) + bool(counts), *found, 0)
+        for number in range(1, last + 1):
+            sitting = found.get(number, os.path.join(folder, f"sitting-{number}"))
+            least = counts[number - 1] if number <= len(counts) else 0 if number in found else 1
+            log.entry_counts.append(_read_sitting(sitting, least, log))
     except OSError as error:
         raise bad_usage(str(error.filename), f"It cannot be read: {error.strerror}.", "Check its rights.") from None
+    mask_log(log)
     return log
 
 
@@ -111,20 +121,24 @@ def _encoded(entry: Entry) -> bytes:
     return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, in_ascii=False)}\n".encode(errors="replace")
 
 
+def save_campaign(log: Log, campaign: Campaign) -> None:
+    with _writing_to(Path(log.folder)):
+        write_atomically(Path(campaign_file(log.folder)), document(**msgspec.to_builtins(campaign)))
+    log.campaign = campaign
+
+
 class Sitting:
     """One life of the coordinator. What it stores is in `log` too."""
 
     def __init__(self, log: Log) -> None:
         self.log, self._folder, self._numbers = log, Path(log.folder), count()
-        self.amend(log.campaign)
+        self._own = self._folder / f"sitting-{len(log.entry_counts) + 1}"
+        # The folder is there before campaign.json counts on it.
+        save_campaign(log, log.campaign)
         with _writing_to(self._folder):
-            self._own = self._folder / f"sitting-{max(_sittings(log.folder), default=(0,))[0] + 1}"
             self._own.mkdir()
-
-    def amend(self, campaign: Campaign) -> None:
-        with _writing_to(self._folder):
-            write_atomically(self._folder / _CAMPAIGN, document(**msgspec.to_builtins(campaign)))
-        self.log.campaign = campaign
+        save_campaign(log, replace(log.campaign, entry_counts=tuple(log.entry_counts)))
+        log.begin_sitting()
 
     def _write(self, number: int, entry: Entry) -> None:
         path = self._own / f"{number // _A_FOLDER:04}" / f"{number:07}.json"

@@ -27,6 +27,14 @@ _SERIAL = re.compile(rf"NVRM: GPU (?:Board Serial Number:|{_ADDRESS}: GPU serial
 _FRESH_START = re.compile(r"(?:^|[;\]:] ?)Linux version [0-9]|^-- (?:Boot|Reboot) |NVRM: loading NVIDIA UNIX")
 _WORTH_READING = re.compile(r"NVRM|Xid|Linux version|^-- |_BOOT_ID")
 _SECONDS = re.compile(r"^[0-9]{1,4},[0-9]{1,20},([0-9]{1,20}),|\[ *([0-9]{1,12}\.[0-9]{6})\]")
+# How dmesg in its forms, /dev/kmsg, syslog and the journal mark a kernel's line, and words that only the kernel writes.
+_DMESG_TIME = r" *\+?[0-9]+\.[0-9]{6}|\w+ \w+ +[0-9]+ [0-9:]{8} [0-9]{4}|\w+ ?[0-9]+ [0-9:]{5}"
+_OF_THE_KERNEL = re.compile(
+    rf"^\W{{0,4}}(?:<[0-9]+>|kern +:\w+ *: )?\[(?:{_DMESG_TIME})(?: < *[0-9.]+>)?\]"
+    r"|^[0-9]{1,4},[0-9]+,[0-9]+,\S*;|^[0-9-]{10}T[0-9:]{8},[0-9]{6}[+-]"
+    r'|\bkernel(?:\[0\])?: |"_TRANSPORT" ?: ?"kernel"|\bNVRM: |\bSXid \(|\bLinux version [0-9]',
+    re.MULTILINE,
+)
 _FATAL = re.compile(r"\b(Non-?)?fatal\b", re.IGNORECASE)
 
 
@@ -69,6 +77,10 @@ class _Tally:
             self.xids = {key: each for key, each in self.xids.items() if each.address != xid.address}
         elif (before := self.xids.pop((xid.address, xid.code, xid.fatal), None)) or len(self.xids) < _MOST_KINDS:
             self.xids[xid.address, xid.code, xid.fatal] = replace(xid, count=before.count + 1 if before else 1)
+
+
+def has_kernel_line(text: str) -> bool:
+    return bool(_OF_THE_KERNEL.search(text))
 
 
 def tally(lines: Iterable[str], earlier: KernelLog | None = None) -> KernelLog:

@@ -21,6 +21,8 @@ _FATAL = (
 )
 # pynvml's constant for it is a tuple, by a stray comma.
 _P2P_READ = 0
+# At one time. An aborted job can give thousands, and the rest wait in the driver.
+_MOST_EVENTS = 1000
 # The member of a field's value for each of NVML's types.
 _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _COMPUTE_MODES: dict[int, Literal["default", "exclusive", "prohibited"]] = {
@@ -104,6 +106,14 @@ class Device(Asker):
         direct, clients = (self.get(f"{kind}ComputeRunningProcesses_v3") for kind in ("", "MPS"))
         return None if direct is None else tuple(dict.fromkeys(each.pid for each in (*direct, *(clients or ()))))
 
+    def xid_events(self) -> "XidEvents | None":
+        """Start to record its Xids, which needs no right to the kernel's log. None if the driver cannot."""
+        events = self.call("EventSetCreate")
+        is_recording = events and self.call(
+            "DeviceRegisterEvents", self.handle, pynvml.nvmlEventTypeXidCriticalError, events
+        )
+        return XidEvents(events) if is_recording else None
+
     def fabric(self) -> Any:
         """In the newest structure that the driver fills."""
         for version, call in (("_v3", "V"), ("_v2", "V"), ("", "")):
@@ -111,6 +121,19 @@ class Device(Asker):
             if self.get(f"GpuFabricInfo{call}", ctypes.byref(fabric)) is not None:
                 return fabric
         return None
+
+
+class XidEvents(Asker):
+    def __init__(self, events: Any) -> None:
+        super().__init__()
+        self._events = events
+
+    def take(self) -> tuple[list[int], bool]:
+        """The codes of the Xids since the last call, and whether those are all."""
+        codes: list[int] = []
+        while len(codes) < _MOST_EVENTS and (event := self.call("EventSetWait_v2", self._events, 1)) is not None:
+            codes.append(event.eventData)
+        return codes, self.code in (0, pynvml.NVML_ERROR_TIMEOUT)
 
 
 @cache

@@ -14,7 +14,8 @@ from linproof.records.finding import Finding
 from linproof.records.history import Acknowledgement, History
 
 _OF_ROOT = Path("/var/lib/linproof")
-_HISTORY, _ACKNOWLEDGED = "history.json", "acknowledged.json"
+_HISTORY, _ACKNOWLEDGED, _BURNS = "history.json", "acknowledged.json", "burns.json"
+_MOST_BURNS = 32
 Remembered = TypeVar("Remembered", History, Acknowledgement)
 
 
@@ -23,11 +24,16 @@ def _of_this_node(folder: Path) -> Path:
     return folder / socket.gethostname()
 
 
-def state_folder() -> Path:
+def shared_state_folder() -> Path:
+    """The folder above each node's own."""
     if chosen := os.environ.get("LINPROOF_STATE"):
-        return _of_this_node(Path(chosen))
+        return Path(chosen)
     of_user = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "linproof")
-    return _of_this_node(_OF_ROOT if os.geteuid() == 0 else of_user)
+    return _OF_ROOT if os.geteuid() == 0 else of_user
+
+
+def state_folder() -> Path:
+    return _of_this_node(shared_state_folder())
 
 
 def save(name: str, record: msgspec.Struct) -> None:
@@ -69,3 +75,17 @@ def load_acknowledgement(boot_id: str | None) -> Acknowledgement:
 
 def save_acknowledgement(repaired: Acknowledgement) -> None:
     save(_ACKNOWLEDGED, repaired)
+
+
+class _Burns(msgspec.Struct):
+    ids: tuple[str, ...]
+
+
+def note_burn(campaign_id: str) -> tuple[str, ...]:
+    """Remember that this campaign runs here now, and return the others that have, as far as that is known."""
+    earlier: tuple[str, ...] = ()
+    with contextlib.suppress(OSError, ValueError):
+        earlier = tuple(each for each in read_stored(state_folder() / _BURNS, _Burns).ids if each != campaign_id)
+    with contextlib.suppress(LinproofError):
+        save(_BURNS, _Burns((*earlier, campaign_id)[-_MOST_BURNS:]))
+    return earlier

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from linproof.nodeconfig.applying import locked_clocks
 from linproof.nodeconfig.changes import Change
 from linproof.nodeconfig.gpu_settings import out_of_range, setting_change, wanted_settings
@@ -11,7 +13,7 @@ from linproof.records.finding import Finding
 from linproof.records.health import Verdict
 from linproof.records.machine import Gpu
 from linproof.rules.health import host, presence, settings
-from linproof.rules.health.judge import judge
+from linproof.rules.health.judge import is_of_the_set_up, judge
 from linproof.rules.health.views import NodeView
 
 
@@ -26,10 +28,17 @@ class Comparison(NamedTuple):
         return [*self.refusals, *(verdict.finding for verdict in self.verdicts if verdict.finding)]
 
 
+def _as_advice(verdict: Verdict) -> Verdict:
+    """A setting that is yet to be changed is no failure of `config`, whose status drains a node in a prolog."""
+    if verdict.finding and verdict.finding.severity == "fail" and is_of_the_set_up(verdict.finding):
+        return replace(verdict, finding=replace(verdict.finding, severity="warn"), outcome=None)
+    return verdict
+
+
 def compare(node: NodeView, chosen: Sequence[Gpu] | None) -> Comparison:
     """With `chosen` GPUs, the host is left as it is."""
     node_rules = {"driver": presence.RULES["driver"], **host.CONFIGURABLE}
-    verdicts = list(judge(node, chosen, node_rules, settings.CONFIGURABLE))
+    verdicts = list(map(_as_advice, judge(node, chosen, node_rules, settings.CONFIGURABLE)))
     findings = [verdict.finding for verdict in verdicts if verdict.finding]
     changes, refusals, locks = list(host_changes(node, findings) if chosen is None else ()), [], locked_clocks(node)
     for gpu in node.machine.gpus if chosen is None else chosen:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from linproof.policy.site import Floor, Policy, highest_floor
+from linproof.policy.gpus import data_sheet_gflops
+from linproof.policy.site import Floor, Learned, Policy, highest_floor, over_default
 from linproof.records.machine import Gpu
 
 
@@ -34,8 +35,8 @@ _FIGURES = (
     _Figure(r"\bH200$", True, ((110_000, 49_150),), "a published result of NVIDIA's HPL on an H200"),
     _Figure(r"\bA100.*80GB", True, ((80_000, 17_000),), "a published result of NVIDIA's HPL on an A100 80 GB"),
 )
-# Shares of the figure. Another program's can only warn.
-_WARN_OURS, _FAIL_OURS, _WARN_OTHERS = 0.9, 0.75, 0.8
+# The shares of a figure below which a rate warns, and fails. Another program's figure says less of ours.
+_OF_OURS, _OF_OTHERS, _OF_DATA_SHEET = (0.9, 0.75), (0.8, 0.6), (0.5, 0.33)
 
 
 def _on_curve(curve: Sequence[tuple[int, float]], order: float) -> float:
@@ -54,9 +55,36 @@ def sourced_expectation(gpus: Sequence[str | None], n: int) -> Expectation | Non
         is_like = re.search(figure.model, gpus[0] or "", re.I) and figure.is_of_one_gpu == (len(gpus) == 1)
         if is_like and order >= figure.curve[0][0]:
             gflops = len(gpus) * _on_curve(figure.curve, order)
-            ours = Floor(_WARN_OURS * gflops, _FAIL_OURS * gflops)
-            return Expectation(ours if figure.is_ours else Floor(_WARN_OTHERS * gflops), figure.source, gflops)
+            warn, fail = (share * gflops for share in (_OF_OURS if figure.is_ours else _OF_OTHERS))
+            # How well linproof scales over several GPUs is not measured, so there the figure only warns.
+            return Expectation(Floor(warn, fail if figure.is_of_one_gpu else None), figure.source, gflops)
     return None
+
+
+def default_expectation(site: Policy, gpus: Sequence[Gpu], n: int, *, is_full_size: bool) -> Expectation | None:
+    """A sourced figure, or else a share of the data sheet's, unless the policy holds these GPUs back."""
+    if not gpus or gpus[0].is_mig_device:
+        return None
+    wanted, default_watts = site.for_gpu(gpus[0]), gpus[0].readings and gpus[0].readings.default_power_limit_watts
+    # A lock at the greatest clock holds nothing back.
+    is_locked_low = (wanted.clock_mhz or math.inf) < (gpus[0].max_clock_mhz or math.inf)
+    if is_locked_low or (wanted.power_limit_watts or math.inf) < (default_watts or math.inf):
+        return None
+    if expected := sourced_expectation([gpu.name for gpu in gpus], n):
+        return expected
+    peak = data_sheet_gflops(gpus[0]) if len(gpus) == 1 and is_full_size else None
+    return Expectation(Floor(*(share * peak for share in _OF_DATA_SHEET)), "the data sheet's peak") if peak else None
+
+
+def with_default(own: Floor | None, learned: Learned | None, default: Expectation | None) -> Expectation | None:
+    """The site's own floor takes the default's place. A learned limit only ever raises a floor."""
+    base = over_default(own, default.floor if default else None)
+    floor = highest_floor(base, learned.linpack_gflops if learned else None)
+    if floor is None or floor == Floor():
+        return None
+    if learned and floor != base:
+        return Expectation(floor, f"the limit learned at N = {learned.n:,}", learned.median_gflops)
+    return default if default and floor == default.floor else Expectation(floor, "the policy's floor")
 
 
 def site_expectation(
@@ -65,9 +93,4 @@ def site_expectation(
     """The policy's own floor is for one GPU at full size."""
     learned = site.learned_for(hardware, n)
     own = site.for_gpu(Gpu(0, name=gpus[0])).linpack_gflops if len(gpus) == 1 and is_full_size else None
-    floor = highest_floor(own, learned.linpack_gflops if learned else None)
-    if floor is None or floor == Floor():
-        return None
-    if learned and floor != own:
-        return Expectation(floor, f"the limit learned at N = {learned.n:,}", learned.median_gflops)
-    return Expectation(floor, "the policy's floor")
+    return with_default(own, learned, None)

@@ -35,11 +35,16 @@ _MEMORY_BANDWIDTHS = (
     (r"\bGH200\b", 4000),
     (r"\bH200$", 4800),
     (r"\bB[23]00\b", 7700),
+    (r"\bGB200\b", 8000),
     (r"\bL40S\b", 864),
     (r"\bRTX 4090$", 1008),
 )
 # Of the boards that are always linked, unlike cards that may take a bridge.
 _NVLINKS = ((r"\bV100-SXM", 6), (r"\bA100-SXM", 12), (r"\bH100 .*HBM3|\bH200$|\bG?B200\b", 18))
+# GB/s of one link in one direction, where it is not that of the second to the fourth generation.
+_NVLINK_BANDWIDTHS, _USUAL_NVLINK = ((r"\bP100\b", 20), (r"\bG?B[23]00\b", 50)), 25
+# For a driver that does not say what the GPU itself can do.
+_PCIE_GENERATIONS = ((r"\b[PV]100\b", 3), (r"\b(A100|A30|L40S)\b", 4), (r"\b(H[12]00|B200)\b", 5))
 # CUDA cores for each FP64 multiply-add a clock, by compute capability. All others have 64.
 _CORES_PER_FP64 = {(6, 0): 2, (6, 1): 32, (7, 0): 2, (7, 5): 32, (8, 0): 1, (9, 0): 1, (10, 0): 2}
 _MIG_SLICES = 7
@@ -58,6 +63,20 @@ def data_sheet_memory_bandwidth(gpu: Gpu) -> int | None:
 
 def nvlinks_of_model(gpu: Gpu) -> int | None:
     return _of_model(_NVLINKS, gpu)
+
+
+def nvlink_bandwidth(gpu: Gpu) -> int:
+    """GB/s of one of its links, in one direction."""
+    return _of_model(_NVLINK_BANDWIDTHS, gpu) or _USUAL_NVLINK
+
+
+def pcie_generation_of_model(gpu: Gpu) -> int | None:
+    return _of_model(_PCIE_GENERATIONS, gpu)
+
+
+def has_ecc_memory(gpu: Gpu) -> bool:
+    """Whether it is a data-centre model, which counts its ECC errors."""
+    return bool(re.search(r"\b([PVAH]100|A30|G?H200|G?B[23]00|L40S)\b", gpu.name or ""))
 
 
 def bypasses_pcie(gpu: Gpu) -> bool:

@@ -1,13 +1,14 @@
-"""A site's policy: the hardware, settings and limits that it expects. What it leaves out is not judged."""
+"""A site's policy: the hardware, settings and limits that it expects. What it leaves out has a default."""
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from linproof.records.finding import Severity
 from linproof.records.machine import Gpu
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -23,11 +24,29 @@ class Floor(msgspec.Struct, frozen=True):
     warn: Amount | None = None
     fail: Amount | None = None
 
+    def missed_by(self, value: float) -> tuple[Severity, float] | None:
+        """How serious it is that the value lies below this floor, and the figure that it misses."""
+        if self.fail and value < self.fail:
+            return "fail", self.fail
+        return ("warn", self.warn) if self.warn and value < self.warn else None
+
+    def words(self, shown: Callable[[float], str]) -> str:
+        """What it requires, for the table of requirements."""
+        return f"at least {shown(self.fail)}" if self.fail else f"measured; warns below {shown(self.warn or 0)}"
+
 
 def highest_floor(*floors: Floor | None) -> Floor | None:
     given = [floor for floor in floors if floor]
     warn, fail = (max(filter(None, (getattr(floor, key) for floor in given)), default=None) for key in ("warn", "fail"))
     return Floor(warn, fail) if given else None
+
+
+def over_default(own: Floor | None, default: Floor | None) -> Floor | None:
+    """The site's floor. One that only warns keeps the default's failure, if that lies lower."""
+    if own is None or own == Floor():
+        return default
+    keeps = own.fail is None and default and default.fail and default.fail <= (own.warn or 0)
+    return Floor(own.warn, default.fail) if keeps and default else own
 
 
 class GpuPolicy(msgspec.Struct, frozen=True):
@@ -61,9 +80,20 @@ class NodePolicy(msgspec.Struct, frozen=True):
     rdma_ports: tuple[str, ...] | None = None
     rdma_gigabits: Amount | None = None
     all_reduce_bandwidth: Floor | None = None
+    # Of all its GPUs together; and GB/s through each port.
+    linpack_gflops: Floor | None = None
+    link_bandwidth: Floor | None = None
+    hours_under_load: Annotated[float, msgspec.Meta(gt=0, le=90 * 24)] | None = None
     harmless_xids: tuple[Count, ...] | None = None
     skip: tuple[str, ...] | None = None
     timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT_SECONDS)] | None = None
+
+
+class ClusterPolicy(msgspec.Struct, frozen=True):
+    nodes: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
+    linpack_gflops: Floor | None = None
+    # A unit that is so far below the median of its peers fails.
+    slow_percent: Annotated[float, msgspec.Meta(gt=0, lt=100)] | None = None
 
 
 class Learned(msgspec.Struct, frozen=True):
@@ -111,6 +141,17 @@ class Policy(msgspec.Struct, frozen=True):
     host: dict[str, NodePolicy] = {}
     model: dict[str, GpuPolicy] = {}
     learned: tuple[Learned, ...] = ()
+    cluster: ClusterPolicy = ClusterPolicy()
+
+    @property
+    def has_bandwidth_floor(self) -> bool:
+        """Whether any table has a floor that takes an active test to measure."""
+        of_gpus = (
+            floor
+            for table in (self.gpu, *self.model.values())
+            for floor in (table.host_bandwidth, table.peer_bandwidth, table.memory_bandwidth)
+        )
+        return any(of_gpus) or any(table.all_reduce_bandwidth for table in (self.node, *self.host.values()))
 
     def for_host(self, host: str) -> NodePolicy:
         names = {host, host.partition(".")[0]}
@@ -122,6 +163,12 @@ class Policy(msgspec.Struct, frozen=True):
         learned = GpuPolicy(warn_temperature=max(filter(None, degrees), default=None))
         models = (self.model[key] for key in sorted(self.model, key=len) if names_model(key, gpu))
         return _overlaid(learned, (self.gpu, *models))
+
+    def unmatched_models(self, gpus: Iterable[Gpu]) -> list[str]:
+        """The names of the [model] tables that state something, and match none of these GPUs."""
+        models = {gpu.name: gpu for gpu in gpus}.values()
+        stating = (words for words, table in self.model.items() if table != GpuPolicy())
+        return [words for words in stating if not any(names_model(words, gpu) for gpu in models)]
 
     def learned_for(self, hardware: str, n: int) -> Learned | None:
         """The rate rises with N, so a floor holds for larger runs too."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from linproof.policy.site import Floor, GpuPolicy, Learned, NodePolicy, Policy
+from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, NodePolicy, Policy
 from linproof.records.errors import UsageError, bad_usage
 from linproof.records.files import read_text
 from linproof.records.finding import Finding
@@ -18,6 +18,14 @@ from linproof.records.finding import Finding
 SITE_FILE = "/etc/linproof/policy.toml"
 POLICY_VARIABLE = "LINPROOF_POLICY"
 LIMIT_BYTES = 1 << 20
+TABLES: dict[str, type[msgspec.Struct]] = {
+    "node": NodePolicy,
+    "host": NodePolicy,
+    "gpu": GpuPolicy,
+    "model": GpuPolicy,
+    "cluster": ClusterPolicy,
+}
+_HOMES = {GpuPolicy: '[gpu] or [model."NAME"]', NodePolicy: '[node] or [host."PATTERN"]', ClusterPolicy: "[cluster]"}
 _MOST_ERRORS = 20
 # tomllib's time grows with the square of a key's parts.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -42,13 +50,13 @@ def load_policy(path: str | None, checks: Collection[str]) -> Policy:
     """`checks` are the names that `skip` may hold."""
     if path is None:
         return Policy()
-    tables = _parse(read_text(path, LIMIT_BYTES, "a policy"), path)
+    tables = parse_toml(read_text(path, LIMIT_BYTES, "a policy"), path)
     if errors := list(islice(_errors("", tables, Policy, checks), _MOST_ERRORS)):
         raise UsageError(*(Finding("bad-usage", "fail", path, *error) for error in errors))
     return msgspec.convert(tables, Policy)
 
 
-def _parse(text: str, path: str) -> dict[str, Any]:
+def parse_toml(text: str, path: str) -> dict[str, Any]:
     fix = 'Write `key = value` under a [table], with text in straight "quotes".'
     try:
         if not _DEEP_KEY.search(text):
@@ -79,7 +87,7 @@ def _errors(
         elif kind is Policy and key == "learned":
             yield from _learned_errors(value, checks)
         elif kind is Policy and key != "format":
-            inner = GpuPolicy if key in ("gpu", "model") else NodePolicy
+            inner = TABLES[key]
             for title, each in _tables(key, value).items():
                 yield from _errors(title, each, inner, checks)
         elif key in _FLOORS:
@@ -107,7 +115,7 @@ def _tables(key: str, value: Any) -> dict[str, object]:
 
 
 def _right_key(key: str, value: object, kind: type[msgspec.Struct]) -> str:
-    for table, home in ((GpuPolicy, '[gpu] or [model."NAME"]'), (NodePolicy, '[node] or [host."PATTERN"]')):
+    for table, home in _HOMES.items():
         if key in table.__struct_fields__ and isinstance(value, dict) == (key in _FLOORS):
             return f"Move it under {home}."
     return suggestion(key, kind.__struct_fields__)

@@ -105,9 +105,14 @@ def run_tests(
 ) -> list[Measurement]:
     reasons = {gpu.key: _why_not(machine, gpu, faulty) for gpu in chosen}
     free = [gpu for gpu in chosen if not reasons[gpu.key]]
-    measured = [Measurement(test, (key,), skipped=why) for key, why in reasons.items() if why for test in tests]
+    measured = [
+        Measurement(test, (key,), skipped=why, absent=not _steps(test, list(chosen)))
+        for key, why in reasons.items()
+        if why
+        for test in tests
+    ]
     for test in (test for test in tests if free and not _steps(test, free)):
-        measured.append(Measurement(test, (free[0].key,), skipped="It takes two free GPUs."))
+        measured.append(Measurement(test, (free[0].key,), skipped="It takes two free GPUs.", absent=len(chosen) < 2))
 
     steps = [step for test in tests if test not in _SOLVES for step in _steps(test, free)]
     if not gpu_software().has_nccl:

@@ -87,7 +87,7 @@ def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
 def _peer_bandwidth(step: Step, devices: list[int]) -> Measurement:
     source, target = devices
     if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
-        return step.gave(skipped=f"It has no peer access {step.detail}.")
+        return step.gave(skipped=f"It has no peer access {step.detail}.", absent=True)
     cupy.cuda.runtime.deviceEnablePeerAccess(target)
     sent = cupy.empty(_COPY_WORDS, np.uint64)
     fill(sent, 1 + source)

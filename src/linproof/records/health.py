@@ -1,11 +1,13 @@
 """What a health check found."""
 
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from linproof.records.finding import Finding
 from linproof.records.machine import Gpu, Machine
+from linproof.records.requirement import FinalVerdict, Outcome, Requirement, requirements_of, verdict_on
 
 Level: TypeAlias = Literal["passive", "quick", "extended"]
 
@@ -19,6 +21,8 @@ class Verdict(msgspec.Struct, frozen=True):
     finding: Finding | None = None
     # Why the check could not be made.
     skipped: str | None = None
+    # None for a check that only advises, and for one that the policy switches off.
+    outcome: Outcome | None = None
 
     @property
     def passed(self) -> bool:
@@ -42,13 +46,23 @@ class Measurement(msgspec.Struct, frozen=True):
     stuck: bool = False
     # The order of a solve.
     n: int | None = None
+    # Whether it was skipped because the hardware has nothing to test, such as a second GPU.
+    absent: bool = False
 
 
-class Health(msgspec.Struct, frozen=True):
+class Health(msgspec.Struct, frozen=True, dict=True):
     level: Level
     machine: Machine
     verdicts: tuple[Verdict, ...]
     measurements: tuple[Measurement, ...] = ()
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        return requirements_of(each.outcome for each in self.verdicts if each.outcome)
+
+    @property
+    def verdict(self) -> FinalVerdict:
+        return verdict_on(self.requirements)
 
     @property
     def findings(self) -> list[Finding]:

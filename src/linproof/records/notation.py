@@ -59,9 +59,9 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def name_hosts(hosts: tuple[str, ...] | list[str]) -> str:
+def name_hosts(hosts: tuple[str, ...] | list[str], separator: str = ", ") -> str:
     more = len(hosts) - _MOST_NAMED
-    return ", ".join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return separator.join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def emulation_notice(moduli: int) -> str:

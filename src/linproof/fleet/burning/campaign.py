@@ -13,7 +13,7 @@ from linproof.fleet.burning.phases import Phases, Turn
 from linproof.fleet.orders import Terms
 from linproof.fleet.records import LOAD_TITLES, Ending, Entry, Load
 from linproof.fleet.store import Sitting
-from linproof.fleet.verdicts.judge import suspects_of
+from linproof.fleet.verdicts.judge import ending_of, loads_left, suspects_of
 from linproof.fleet.verdicts.peers import LEAST_RUNS
 from linproof.launch.slurm_grant import slurm_seconds_left, slurm_step_limit
 from linproof.records.errors import Interrupted, LinproofError
@@ -23,7 +23,6 @@ _PHASES: dict[Load, float] = {"gpu": 10, "node": 3, "cpu": 1.2, "memory": 1, "pa
 _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS = 3, 1200
 # A suspect pair takes two new pairings.
 _PASSES_OVER_SUSPECTS = 2
-_POINTS, _LEAST_SECONDS_A_POINT = 240, 2
 # Left before the job's time limit, to halt the loads and check health: a tenth of the time, within these bounds.
 _MARGIN_SECONDS = (15, 180)
 # The rest are left for what the job ran before.
@@ -56,14 +55,19 @@ def _most_steps(nodes: Nodes) -> float:
 
 class Burn:
     def __init__(
-        self, sitting: Sitting, nodes: Nodes, timeout: float, listener: Callable[[Standing, Sequence[Entry]], None]
+        self,
+        sitting: Sitting,
+        nodes: Nodes,
+        command: tuple[str, ...],
+        timeout: float,
+        listener: Callable[[Standing, Sequence[Entry]], None],
     ) -> None:
+        """`command` is the site's, with its credentials."""
         campaign = sitting.log.campaign
-        seconds_a_point = max(campaign.duration / _POINTS, _LEAST_SECONDS_A_POINT)
-        terms = Terms("", campaign.policy, campaign.device, timeout, seconds_a_point)
+        terms = Terms("", campaign.policy, campaign.device, timeout, campaign.seconds_a_point, campaign.id)
         self._sitting, self._listener, self._duration = sitting, listener, campaign.duration
         self._crew = Crew(nodes, terms, sitting, self._tick)
-        self._phases = Phases(self._crew, sitting)
+        self._phases = Phases(self._crew, sitting, command)
         self._round_seconds = min(campaign.duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS)
         self._stage, self._is_loading = "Checking health", False
         self._deadline, self._most_steps = _deadline(nodes), _most_steps(nodes)
@@ -88,7 +92,7 @@ class Burn:
             crew.halt()
             crew.examine()
             crew.settle()
-            crew.record(Ending(cut_by))
+            crew.record(ending_of(self._sitting.log, cut_by))
             crew.flush()
         except Interrupted:
             self._is_loading = False
@@ -101,10 +105,16 @@ class Burn:
 
     def _load(self, stagger: float) -> str | None:
         """What cut it short, if anything did."""
+        log = self._sitting.log
+        # A node or GPU that has joined late is owed the whole duration too.
+        had = log.seconds_under_load()
+        least = min((had[unit] for unit in log.sittings[-1].units()), default=0) if log.sittings else 0
+        self._duration += max(self._crew.spent - least, 0)
+        loads_done = {work.load for work in log.works} - loads_left(log) if log.works else set()
         self._is_loading = True
         self._crew.run_clock(True)
         try:
-            self._rounds(stagger)
+            self._rounds(stagger, loads_done)
             self._top_up()
             self._retry_suspects()
         except _AtLimit as limit:
@@ -121,9 +131,8 @@ class Burn:
         weights = {phase: weight for phase, weight in _PHASES.items() if self._phases.has_work(phase)}
         return {phase: self._round_seconds * weight / sum(weights.values()) for phase, weight in weights.items()}
 
-    def _rounds(self, stagger: float) -> None:
-        """Every load has at least one turn, however short the duration."""
-        had = {work.load for work in self._sitting.log.works}
+    def _rounds(self, stagger: float, had: set[Load]) -> None:
+        """Every load that the campaign has not `had` gets at least one turn, however short the duration."""
         # So that a later sitting does not begin with the same pairs.
         number = int(self._crew.spent / self._round_seconds)
         while shares := self._shares():

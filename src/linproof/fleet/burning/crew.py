@@ -14,6 +14,7 @@ from linproof.fleet.on_node.agent import PROGRAM
 from linproof.fleet.orders import Answer, Done, Examine, Examined, Points, Start, Stored, Task, Terms
 from linproof.fleet.records import Entry, Incident, Load, Point, Trace, Work
 from linproof.fleet.store import Sitting
+from linproof.fleet.verdicts.interruptions import BMC_FIX
 from linproof.machine.visibility import board_of
 from linproof.records.machine import Gpu
 from linproof.records.seat import Seat
@@ -123,7 +124,7 @@ class Crew:
     def _lose(self, member: Member, trouble: str | None) -> None:
         member.seat, cause = None, trouble or "Its agent ended."
         evidence = f"It was lost under load. {cause}" if member.checkups else f"It never reported. {cause}"
-        fix = "Look in its BMC's event log and its kernel's log for a crash, a power loss or an out-of-memory kill."
+        fix = BMC_FIX
         if not member.checkups:
             fix = f"Check that it is up, can be reached with no password, and has {PROGRAM[0]} and this folder."
         blame = blame_hosts((member.host,), "node-lost", "fail", evidence, fix)

@@ -40,8 +40,8 @@ def _device(seat: Seat) -> DeviceKind:
 
 
 class Phases:
-    def __init__(self, crew: Crew, sitting: Sitting) -> None:
-        self._crew, self._sitting = crew, sitting
+    def __init__(self, crew: Crew, sitting: Sitting, command: tuple[str, ...]) -> None:
+        self._crew, self._sitting, self._command_words = crew, sitting, command
 
     def _loads(self, member: Member, phase: Load) -> list[tuple[Load, Seat]]:
         """A node without GPUs burns its CPUs while the others burn their GPUs."""
@@ -76,7 +76,9 @@ class Phases:
 
     def fewest_runs(self) -> int | None:
         """Of the units that can still be given their main load."""
-        runs = Counter((work.load, work.hosts[0], work.gpu) for work in self._sitting.log.works)
+        at_size = Counter((work.load, work.hosts[0], work.gpu, work.n) for work in self._sitting.log.works)
+        # At its latest size: a resume with a new floor makes that larger.
+        runs = Counter({key[:3]: count for key, count in at_size.items()})
         loads = (each for member in self._crew.members.values() for each in self._loads(member, "gpu"))
         return min(
             (runs[load, seat.host, seat.gpus[0].key if seat.gpus else None] for load, seat in loads), default=None
@@ -101,7 +103,7 @@ class Phases:
             gpu=gpu,
         )
         if load in ("memory", "command"):
-            return replace(task, command=self._sitting.log.campaign.command)
+            return replace(task, command=self._command_words)
         device = _device(seats[0])
         try:
             size = size_for(self._sitting, load, seats, device, turn.seconds / _SOLVES_A_PHASE)

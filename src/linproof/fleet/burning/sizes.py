@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from linproof.fleet.records import Load, Size
-from linproof.fleet.store import Sitting
+from linproof.fleet.records import Campaign, Load, Size
+from linproof.fleet.store import Sitting, save_campaign
 from linproof.launch.capacity import whole_blocks
 from linproof.launch.planner import plan_for_nodes
 from linproof.records.errors import LinproofError
@@ -17,7 +17,9 @@ from linproof.records.seat import Seat
 # Of run's default order. It leaves a fifth of a GPU and a third of a host, so that a like one with less free has room.
 _OF_DEFAULT = {"gpu": 0.9, "cpu": 0.8}
 _SMALLEST = 512
-# An order that limits were learned at is taken, if it is no more than this much larger: twice the time.
+# By the model, so that even in a short burn a GPU's solves are long enough for its speed to be judged.
+_LEAST_GPU_SECONDS = 1.0
+# A burn takes the largest order with a learned limit within this factor (twice the time), or else the least.
 _REACH = 1.26
 
 
@@ -35,17 +37,34 @@ def _plan(seats: Sequence[Seat], device: DeviceKind, n: int | None = None) -> Pl
     return plan
 
 
+def _has_floor(campaign: Campaign, load: Load, seats: Sequence[Seat]) -> bool:
+    """Whether the policy has a floor for this load, which only a run of full size can be held to."""
+    policy = campaign.policy
+    is_whole_node = load == "node" or (load == "gpu" and len(seats[0].machine.gpus) == 1)
+    is_whole_node |= load == "cpu" and not seats[0].machine.gpus
+    is_whole_cluster = load == "all" or (len(seats) == len(campaign.hosts) and (load == "pair" or is_whole_node))
+    return bool(
+        (load == "gpu" and policy.for_gpu(seats[0].gpus[0]).linpack_gflops)
+        or (is_whole_node and any(policy.for_host(host).linpack_gflops for host in campaign.hosts))
+        or (is_whole_cluster and policy.cluster.linpack_gflops)
+    )
+
+
 def size_for(sitting: Sitting, load: Load, seats: Sequence[Seat], device: DeviceKind, seconds: float) -> Size:
     """For a solve of at most about so many seconds. It raises where the planner refuses these seats."""
     campaign, key = sitting.log.campaign, f"{load}, {len(seats)} x {likeness(seats[0], device)}"
-    if key not in campaign.sizes:
+    size, needs_full = campaign.sizes.get(key), _has_floor(campaign, load, seats)
+    if size is None or (needs_full and not size.is_full):
         default = _plan(seats, device)
         full = default.forecasts[0]
-        most = int(full.n * _OF_DEFAULT[device])
-        wanted = min(max(int(full.n * (seconds / full.seconds) ** (1 / 3)), _SMALLEST) if full.seconds else most, most)
-        learned = campaign.policy.learned_for(default.hardware, min(int(wanted * _REACH), full.n))
-        n = max(whole_blocks(wanted, _plan(seats, device, wanted).forecasts[0].nb), learned.n if learned else 0)
+        most, seconds = int(full.n * _OF_DEFAULT[device]), max(seconds, _LEAST_GPU_SECONDS if load == "gpu" else 0)
+        wanted = most
+        if full.seconds and not needs_full:
+            wanted = min(max(int(full.n * (seconds / full.seconds) ** (1 / 3)), _SMALLEST), most)
+        orders = [each.n for each in campaign.policy.learned if each.hardware == default.hardware and each.n <= full.n]
+        learned = max((n for n in orders if n <= wanted * _REACH), default=min(orders, default=0))
+        n = max(whole_blocks(wanted, _plan(seats, device, wanted).forecasts[0].nb), learned)
         plan = _plan(seats, device, n)
-        size = Size(n, plan.forecasts[0].nb, len(plan.placements))
-        sitting.amend(replace(campaign, sizes=campaign.sizes | {key: size}))
-    return sitting.log.campaign.sizes[key]
+        size = Size(n, plan.forecasts[0].nb, len(plan.placements), is_full=wanted == most)
+        save_campaign(sitting.log, replace(campaign, sizes=campaign.sizes | {key: size}))
+    return size

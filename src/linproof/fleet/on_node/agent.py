@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from linproof.benchmark.protocol import send
 from linproof.fleet.children import Child, Children
-from linproof.fleet.on_node.checkup import driver_patience
+from linproof.fleet.on_node.checkup import TESTS_SECONDS, driver_patience
 from linproof.fleet.on_node.samples import Samples
+from linproof.fleet.on_node.sensor_supervisor import SensorSupervisor
 from linproof.fleet.orders import Done, Examine, Examined, Order, Points, Start, Stored, Task, Terms, Watch
 from linproof.fleet.records import Blame, Incident, Work
 from linproof.fleet.solving import start_linpack
 from linproof.launch.sites import Command, Site, start_command
+from linproof.records.credentials import credentials_in
 from linproof.records.finding import Finding
 from linproof.records.machine import Machine
 
@@ -37,29 +39,42 @@ class Agent:
     def __init__(self, terms: Terms) -> None:
         self._terms, self._children, self._samples = terms, Children(), Samples()
         self._first_snapshot: Machine | None = None
+        self._sensors: SensorSupervisor | None = None
+        # A checkup that waits for the sensors, since the loads begin once it is sent.
+        self._unsent: Examined | None = None
         # The `Start` in hand; its tasks that are yet to begin, with their times; and those that have begun.
         self._number: int | None = None
-        self._began = 0.0
+        self._began, self._traced = 0.0, time.time()
         self._waiting: list[tuple[float, Task]] = []
         self._running: list[tuple[Task, Child]] = []
 
     def serve(self, orders: IO[bytes]) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         self._children.listen(orders, Child(Order, self._obey).hear_messages)
-        beaten, traced = 0.0, time.time()
+        beaten = 0.0
         try:
             while not orders.closed:
                 self._children.serve()
                 self._advance()
-                if (now := time.time()) >= traced + self._terms.seconds_a_point or now < traced:
-                    send(Points(self._samples.between(traced, now)))
-                    traced = now
+                self._look_after_sensors()
                 if time.monotonic() >= beaten + _BEAT_SECONDS:
                     send(Points())
                     beaten = time.monotonic()
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self._children.close()
+
+    def _look_after_sensors(self) -> None:
+        if self._sensors:
+            self._sensors.tick()
+        examined = self._unsent if self._sensors is None or self._sensors.is_ready else None
+        now = time.time()
+        if examined or not self._traced <= now < self._traced + self._terms.seconds_a_point:
+            send(Points(self._samples.between(self._traced, now)))
+            self._traced = now
+        if examined:
+            send(examined)
+            self._unsent = None
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Start):
@@ -69,6 +84,7 @@ class Agent:
         elif isinstance(order, Examine):
             # The snapshot, and then CUDA's order of the GPUs, may each take the driver's time.
             patience = self._terms.timeout + 2 * driver_patience(self._terms)
+            patience += TESTS_SECONDS if self._first_snapshot is None and self._terms.policy.has_bandwidth_floor else 0
             checkup = Child(Examined, self._examined, self._not_examined, patience)
             self._start_own(Examine(self._terms, self._first_snapshot), checkup)
 
@@ -82,8 +98,9 @@ class Agent:
             self._first_snapshot = checkup.machine
             if seat and checkup.gpus:
                 gpus = {gpu.key: gpu.index for gpu in checkup.gpus if not gpu.error}
-                self._start_own(Watch(self._terms, checkup.machine, gpus), Child(Points | Stored, self._sensed))
-        send(examined)
+                order = Watch(self._terms, checkup.machine, gpus)
+                self._sensors = SensorSupervisor(order, self._samples, self._start_own, self._sensed) if gpus else None
+        self._unsent = examined
 
     def _not_examined(self, trouble: str | None) -> None:
         if trouble:
@@ -91,14 +108,9 @@ class Agent:
             finding = Finding("node-lost", "fail", host, f"Its health check did not finish. {trouble}", fix)
             send(Stored(Incident(Blame(finding, (host,)))))
 
-    def _sensed(self, message: Points | Stored) -> None:
-        if isinstance(message, Points):
-            for point in message.points:
-                self._samples.add(point)
-            return
-        assert isinstance(message.entry, Incident)
-        send(message)
-        if (blame := message.entry.blame).finding.severity == "fail":
+    def _sensed(self, incident: Incident) -> None:
+        send(Stored(incident))
+        if (blame := incident.blame).finding.severity == "fail":
             self._halt(lambda task: None in (task.gpu, blame.gpu) or task.gpu == blame.gpu)
 
     def _halt(self, concerns: Callable[[Task], bool]) -> None:
@@ -153,4 +165,5 @@ class Agent:
                 again = replace(task, least_runs=task.least_runs - 1)
                 self._waiting.append((began + _SHORTEST_COMMAND_SECONDS, again))
 
-        return self._children.start(_here(1, list(task.command)), Child(on_end=on_end))
+        credentials = credentials_in([*task.command, *(f"{name}={value}" for name, value in os.environ.items())])
+        return self._children.start(_here(1, list(task.command)), Child(on_end=on_end, credentials=credentials))

@@ -1,8 +1,9 @@
 """A node's health before and after its loads, and which of its GPUs may have any."""
 
+import dataclasses
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -12,41 +13,63 @@ from linproof.launch.planner import choose_device
 from linproof.launch.seats import own_seat
 from linproof.machine.live import with_cuda_order
 from linproof.machine.snapshot import Wanted
+from linproof.machine.state import note_burn
 from linproof.machine.visibility import board_of
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS
 from linproof.probes import passive
-from linproof.probes.active import in_use
+from linproof.probes.active import Limits, in_use, run_tests
 from linproof.records.finding import Finding
-from linproof.records.health import Verdict
+from linproof.records.health import Measurement, Verdict
 from linproof.records.machine import Gpu, Machine
 from linproof.records.notation import describe_gpu
 from linproof.records.request import Request
 from linproof.records.seat import Seat
 from linproof.rules.gpu_access import gpu_obstacle
 from linproof.rules.health.judge import drains, judge
-from linproof.rules.health.views import NodeView
+from linproof.rules.health.measured import tests_with_floors
+from linproof.rules.health.views import GpuView, NodeView, is_lacking
 
 _TRIAL_ORDER, _TRIAL_SECONDS = 1536, 0.3
+# The most that all active tests of a node may take.
+TESTS_SECONDS = 300
+_LANES = 16
 
 
 def driver_patience(terms: Terms) -> float:
     return terms.policy.for_host(terms.host).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
 
 
-def blames_of(host: str, verdicts: Iterator[Verdict]) -> list[Blame]:
-    return [Blame(each.finding, (host,), each.gpu.key if each.gpu else None) for each in verdicts if each.finding]
+def blames_of(host: str, verdicts: Iterable[Verdict]) -> list[Blame]:
+    return [
+        Blame(each.finding, (host,), each.gpu.key if each.gpu else None, each.check)
+        for each in verdicts
+        if each.finding
+    ]
 
 
 def _slim(gpu: Gpu) -> Gpu:
-    """For a thousand nodes, twice."""
-    return replace(
-        gpu, peers=(), cpus=None, nic_distances={}, readings=gpu.readings and replace(gpu.readings, unread={})
-    )
+    """Without what no rule of a report reads, since a large fleet stores thousands."""
+    readings = gpu.readings
+    if readings:
+        readings = replace(readings, unread={name: why for name, why in readings.unread.items() if not is_lacking(why)})
+    return replace(gpu, peers=(), cpus=None, nic_distances={}, readings=readings)
 
 
 def _stored(machine: Machine) -> Machine:
-    system = machine.system and replace(machine.system, pci=None, modules=None, device_nodes=None)
+    """With all that a report needs to judge it by another policy."""
+    system = machine.system and replace(machine.system, device_nodes=None)
+    if system and system.pci:
+        wide = {each.address for each in system.pci if each.kind == "bridge" and (each.width or _LANES) >= _LANES}
+        system = replace(system, pci=tuple(each for each in system.pci if each.address not in wide))
     return replace(machine, gpus=tuple(map(_slim, machine.gpus)), system=system)
+
+
+def _measure_floors(node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int], seconds: float) -> list[Measurement]:
+    """Run the active tests for which the policy has a floor, while the GPUs are still idle."""
+    boards = list({board.key: board for gpu in gpus for board in [board_of(node.machine, gpu)]}.values())
+    tests = list(dict.fromkeys(test for board in boards for test in tests_with_floors(GpuView(node, board))))
+    limits = Limits(seconds, time.monotonic() + TESTS_SECONDS)
+    return run_tests(node.machine, boards, faulty, tests, limits) if tests else []
 
 
 def _obstacles(seat: Seat) -> Iterator[Blame]:
@@ -87,10 +110,14 @@ def examine(terms: Terms, since: Machine | None) -> Examined:
     obstacles = list(_obstacles(seat)) if on_gpus else []
     blames += (each for each in obstacles if all(each.finding.id != other.finding.id for other in blames))
     gpus = seat.gpus if on_gpus else ()
-    checkup = Checkup(host, "before", _stored(machine), tuple(map(_slim, gpus)), tuple(blames))
+    earlier = note_burn(terms.campaign_id)
+    checkup = Checkup(host, "before", _stored(machine), tuple(map(_slim, gpus)), tuple(blames), earlier_burns=earlier)
 
     barred = {each.gpu for each in obstacles} | {each.gpu for each in blames if each.gpu and drains(each.finding)}
     if None in barred or machine.stuck:
         return Examined(checkup, None)
     fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))
+    unfit = {gpu.index for gpu in gpus if gpu not in fit}
+    measurements = _measure_floors(dataclasses.replace(node, machine=seat.machine), gpus, unfit, seconds)
+    checkup = replace(checkup, measurements=tuple(measurements))
     return Examined(checkup, _with_measured_speed(replace(seat, gpus=fit, launcher=None)))

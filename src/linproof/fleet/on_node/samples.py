@@ -29,6 +29,7 @@ _MERGED_BY: dict[str, Callable[[list[Any]], Any]] = {
     "corrected_errors": max,
     "uncorrected_errors": max,
     "processes": max,
+    "xid_events": all,
 }
 
 

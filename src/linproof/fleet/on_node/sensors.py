@@ -1,12 +1,17 @@
-"""A child that reads the GPUs every second, a thread for each, and the kernel's log now and then."""
+"""A child that reads the GPUs every second, a thread for each, and the kernel's log now and then.
+
+Where that log cannot be read, the Xids come from NVML's events.
+"""
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from linproof.benchmark.protocol import send
+from linproof.fleet.log import DANGEROUS_EVENTS
 from linproof.fleet.on_node.checkup import blames_of
 from linproof.fleet.orders import Points, Stored, Watch
 from linproof.fleet.records import Incident, Point
@@ -14,15 +19,14 @@ from linproof.machine import kernel_log, nvml
 from linproof.machine.nvml_readings import read_vital_signs
 from linproof.machine.processes import without_mps_server
 from linproof.machine.system import sysroot
-from linproof.records.kernel_log import KernelLog
+from linproof.records.kernel_log import KernelLog, Xid
 from linproof.records.machine import Gpu, Machine
-from linproof.records.readings import ClockEvent, Readings
+from linproof.records.readings import Readings
 from linproof.rules.health import heat, xids
 from linproof.rules.health.judge import judge
 from linproof.rules.health.views import NodeView
 
 _SAMPLE_SECONDS, _LOG_SECONDS = 1, 5
-_DANGER = ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE
 # Each sample with a slowdown counts up and each without counts down, so one that flickers lasts too.
 _LASTING_SAMPLES = 10
 
@@ -31,7 +35,14 @@ Tell = Callable[[object], None]
 
 def _watch_gpu(order: Watch, key: str, gpu: Gpu, tell: Tell) -> None:
     device, danger = nvml.open_gpu(gpu.index), 0
+    events = device.xid_events() if device.handle and order.machine.kernel_log is None else None
+    counts, told = Counter[int](), set[object]()
     while device.handle:
+        codes, are_all = events.take() if events else ([], None)
+        if codes:
+            counts.update(codes)
+            seen = (Xid(gpu.pci_address or "", code, "", count=count) for code, count in counts.items())
+            _tell_of_xids(order, KernelLog(tuple(seen)), told, tell)
         signs, processes = read_vital_signs(device), device.processes()
         point = Point(
             key,
@@ -44,9 +55,10 @@ def _watch_gpu(order: Watch, key: str, gpu: Gpu, tell: Tell) -> None:
             signs.uncorrected_errors,
             # A board does not say on which of its MIG devices they are.
             None if processes is None or key != gpu.key else len(without_mps_server(sysroot(), processes)),
+            are_all,
         )
         tell(Points((point,)))
-        danger = danger + 1 if (signs.clock_events or 0) & _DANGER else max(danger - 1, 0)
+        danger = danger + 1 if (signs.clock_events or 0) & DANGEROUS_EVENTS else max(danger - 1, 0)
         if danger == _LASTING_SAMPLES:
             _tell_of_slowdown(order, replace(gpu, readings=Readings(clock_events=signs.clock_events)), key, tell)
         time.sleep(_SAMPLE_SECONDS)
@@ -60,19 +72,22 @@ def _tell_of_slowdown(order: Watch, gpu: Gpu, key: str, tell: Tell) -> None:
         tell(Stored(Incident(replace(blame, finding=finding, gpu=key))))
 
 
+def _tell_of_xids(order: Watch, log: KernelLog, told: set[object], tell: Tell) -> None:
+    node = NodeView(replace(order.machine, kernel_log=log), order.terms.policy, is_live=True)
+    for blame in blames_of(order.terms.host, judge(node, None, xids.RULES, {})):
+        if (key := (blame.gpu, blame.finding.severity, blame.finding.evidence.partition(",")[0])) not in told:
+            told.add(key)
+            tell(Stored(Incident(blame)))
+
+
 def _watch_log(order: Watch, tell: Tell) -> None:
     """A node that then dies has no later checkup to tell of its Xids."""
-    machine, log = order.machine, order.machine.kernel_log
-    known, told = {xid.mark for xid in log.xids} if log else set(), set()
+    log = order.machine.kernel_log
+    known, told = {xid.mark for xid in log.xids} if log else set(), set[object]()
     while log:
         time.sleep(_LOG_SECONDS)
         log = kernel_log.read_live(sysroot(), log) or log
-        new = KernelLog(tuple(xid for xid in log.xids if xid.mark not in known), log.boards)
-        node = NodeView(replace(machine, kernel_log=new), order.terms.policy, is_live=True)
-        for blame in blames_of(order.terms.host, judge(node, None, xids.RULES, {})):
-            if (key := (blame.gpu, blame.finding.severity, blame.finding.evidence.partition(",")[0])) not in told:
-                told.add(key)
-                tell(Stored(Incident(blame)))
+        _tell_of_xids(order, KernelLog(tuple(xid for xid in log.xids if xid.mark not in known), log.boards), told, tell)
 
 
 def watch(order: Watch) -> None:

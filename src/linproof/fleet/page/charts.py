@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from linproof.fleet.records import LOAD_TITLES, UnitName
 from linproof.fleet.reporting.chapter import Chapter
+from linproof.fleet.verdicts.floors import expectation_of
 from linproof.fleet.verdicts.judge import State
 from linproof.fleet.verdicts.peers import Peers
-from linproof.fleet.verdicts.speed import expectation_of
 from linproof.fleet.verdicts.steadiness import slow_runs
 
 _STYLE: dict[Any, object] = {

@@ -8,7 +8,8 @@ import jinja2
 from linproof.fleet.reporting import tables
 from linproof.fleet.reporting.report import Report
 from linproof.records.finding import Finding
-from linproof.records.notation import format_seconds
+from linproof.records.notation import format_seconds, name_hosts
+from linproof.records.requirement import TABLE_HEADING, table_row
 
 
 def report_page(report: Report, version: str) -> str:
@@ -23,14 +24,20 @@ def report_page(report: Report, version: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"seconds": format_seconds, "command": shlex.join}
+    templates.filters |= {"seconds": format_seconds, "command": shlex.join, "cells": table_row, "some": name_hosts}
     kinds: dict[tuple[str, str], list[Finding]] = {}
     for finding in (blame.finding for blame in report.blames):
         kinds.setdefault((finding.severity, finding.id), []).append(finding)
     blamed = {(host, blame.gpu) for blame in report.blames for host in blame.hosts}
     noted = [board for board in report.boards if len(board) > 1 and any(stay.name in blamed for stay in board)]
     page = templates.get_template("report.html").render(
-        report=report, kinds=kinds, noted_boards=noted, tables=tables, charts_of=charts_of, version=version
+        report=report,
+        heading=TABLE_HEADING,
+        kinds=kinds,
+        noted_boards=noted,
+        tables=tables,
+        charts_of=charts_of,
+        version=version,
     )
     # A name that is not UTF-8 reaches Python with surrogates in it.
     return page.encode(errors="backslashreplace").decode()

@@ -8,6 +8,7 @@ from linproof.fleet.reporting.boards import Board
 from linproof.fleet.reporting.chapter import Chapter
 from linproof.fleet.reporting.report import Report
 from linproof.fleet.verdicts.coverage import is_finished
+from linproof.fleet.verdicts.interruptions import interruptions_of
 from linproof.records.files import document
 
 _OF_A_BOARD = ("host", "gpu", "model", "serial", "uuid", "pci_address")
@@ -22,6 +23,7 @@ def _campaign(chapter: Chapter) -> dict[str, Any]:
         "duration": campaign.duration,
         "seconds": log.spent,
         "finished": is_finished(log),
+        "interruptions": [each._asdict() for each in interruptions_of(log)],
         "command": campaign.command,
         "runs": len(log.works),
         "loads": chapter.loads,
@@ -41,6 +43,7 @@ def report_document(report: Report, version: str) -> str:
     return document(
         version=version,
         verdict=report.verdict,
+        requirements=report.requirements,
         pull=[
             {**{key: getattr(board, key) for key in _OF_A_BOARD}, "reasons": [each.id for each in findings]}
             for board, findings in report.to_pull

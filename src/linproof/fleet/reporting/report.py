@@ -1,24 +1,31 @@
-"""The fleet as it stands: for each host and board, what its latest campaign found."""
+"""The fleet as it stands after all its campaigns: its requirements, its verdict, and the boards to pull."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from itertools import combinations
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.fleet.log import Log
+from linproof.fleet.log import Log, blame_hosts
 from linproof.fleet.records import Blame, UnitName
-from linproof.fleet.reporting.boards import Stay, changes_of, follow_boards
-from linproof.fleet.reporting.chapter import Chapter
+from linproof.fleet.reporting.boards import changes_of, follow_boards
+from linproof.fleet.reporting.chapter import Chapter, has_uuid
+from linproof.fleet.reporting.order import Order
+from linproof.fleet.reporting.retests import Fate, Retests
 from linproof.fleet.reporting.tallies import UnitTally, blank_tally
 from linproof.fleet.verdicts.coverage import is_finished
-from linproof.fleet.verdicts.judge import State, assess
+from linproof.fleet.verdicts.health import GPU_COUNT
+from linproof.fleet.verdicts.judge import State, assess, states_of
+from linproof.fleet.verdicts.nodes import is_hidden
+from linproof.fleet.verdicts.outcomes import Asked, Judged, Key
 from linproof.records.finding import Finding
 from linproof.records.notation import count_of, format_seconds
+from linproof.records.requirement import FinalVerdict, requirements_of, verdict_on
 from linproof.rules.health.judge import drains
 
-Verdict: TypeAlias = Literal["passed", "failed", "incomplete"]
 _OF_THE_BOARD = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed")
 _STATES: dict[State, str] = {
     "failed": "failed",
@@ -37,9 +44,9 @@ class Pull(NamedTuple):
 
 
 def _distinct(logs: Sequence[Log]) -> list[Log]:
-    """The oldest first. Of a campaign and its copy, the one that has got further."""
-    by_id = {log.campaign.id: log for log in sorted(logs, key=lambda log: len(log.works) + len(log.checkups))}
-    return sorted(by_id.values(), key=lambda log: log.campaign.started)
+    """In the order given. Of a campaign and its copy, the one that has got further."""
+    best = {log.campaign.id: log for log in sorted(logs, key=lambda log: len(log.works) + len(log.checkups))}
+    return [best[name] for name in dict.fromkeys(log.campaign.id for log in logs)]
 
 
 def _urgency(blame: Blame) -> tuple[object, ...]:
@@ -53,49 +60,148 @@ def _amended(blame: Blame, words: str, **changes: str) -> Blame:
 
 class Report:
     def __init__(self, logs: Sequence[Log]) -> None:
-        self.chapters = [Chapter(assess(log)) for log in _distinct(logs)]
+        """`logs` are as the user has named them, which should be the oldest first."""
+        self._order = Order(_distinct(logs))
+        self.chapters = [Chapter(assess(log, self._order.oldest_first)) for log in self._order.oldest_first]
         self.boards = follow_boards(self.chapters)
-        self._last_stay = {stay: board[-1] for board in self.boards for stay in board}
-        found = [blame for chapter in reversed(self.chapters) for blame in self._standing(chapter)]
+        self._retests = Retests(self.chapters, self._order, self.boards)
+        self._fates: dict[Chapter, dict[Key, Fate]] = {
+            chapter: {
+                key: self._retests.fate(chapter, each)
+                for key, each in chapter.assessment.outcomes.items()
+                if each.outcome.status != "met"
+            }
+            for chapter in self.chapters
+        }
+        vanished = list(self._vanished())
+        self._outcomes = [*self._standing_outcomes(), *(judged for judged, _ in vanished)]
+        self.requirements = requirements_of(each.outcome for each in self._outcomes)
+        self.verdict: FinalVerdict = verdict_on(self.requirements)
+
+        found = [blame for chapter in reversed(self.chapters) for blame in self._standing_blames(chapter)]
+        found += (*(blame for _, blame in vanished), *self._doubtful_orders())
         found += (blame for board in self.boards for blame in changes_of(board))
         self.blames = sorted(found, key=_urgency)
 
-    def _retested_hosts(self, chapter: Chapter) -> set[str]:
-        """Only a later campaign that put the same load on a host, and finished, takes this one's place."""
-        later = self.chapters[self.chapters.index(chapter) + 1 :]
-        like = (each.log for each in later if each.log.campaign.covers(chapter.log.campaign))
-        return {host for log in like if is_finished(log) for host in log.campaign.hosts}
+    def _standing_outcomes(self) -> Iterator[Judged]:
+        """For each requirement and part, where that now is: what is still not met, or else the latest that is."""
+        unmet, met, inherited = list[Judged](), dict[Key, Judged](), dict[Key, Judged]()
+        for chapter in self.chapters:
+            for key, each in chapter.assessment.outcomes.items():
+                if later := self._retests.departure(chapter, each.unit):
+                    inherited |= {heir.key: heir for heir in self._inherited(each, chapter, later)}
+                    continue
+                now_in, unit = self._retests.last_place(chapter, each.unit) if each.unit[1] else (chapter, each.unit)
+                if unit != each.unit:
+                    each = Judged(unit, replace(each.outcome, subject=now_in.log.describe(unit)))
+                if each.outcome.status == "met":
+                    met[each.key] = each
+                elif self._fates[chapter][key] == "stands":
+                    unmet.append(each)
+        keys = {each.key for each in unmet}
+        yield from (*unmet, *(each for key, each in met.items() if key not in keys))
+        yield from (each for key, each in inherited.items() if key not in keys and key not in met)
 
-    def _standing(self, chapter: Chapter) -> Iterator[Blame]:
-        retested, when = self._retested_hosts(chapter), f"That was on {chapter.began}"
+    def _inherited(self, judged: Judged, chapter: Chapter, later: Chapter) -> Iterator[Judged]:
+        """What the policy asked of a board that has left is asked of the one in its place."""
+        outcome, host = judged.outcome, judged.unit[0]
+        folders = shlex.join(each.log.folder for each in self.chapters)
+        for unit in ((host, gpu.key) for gpu in later.log.gpus_of(host) if outcome.by_policy):
+            if unit not in chapter.installed and not self._retests.departure(later, unit):
+                reason = "It has replaced a board of which the policy asked this, and its own burn had no such policy."
+                asked = Asked(outcome.name, outcome.required, by_policy=True)
+                yield asked.not_shown(later.log, unit, reason, f"linproof report {folders} --policy FILE")
+
+    def _vanished(self) -> Iterator[tuple[Judged, Blame]]:
+        """Boards that a later burn of their node did not find, with none in their place."""
+        asked = Asked(GPU_COUNT, "every board of the earlier burn, or one in its place")
+        for chapter in self.chapters:
+            for unit in sorted(filter(has_uuid, chapter.installed)):
+                if self._retests.last_place(chapter, unit)[0] is not chapter or self._retests.departure(chapter, unit):
+                    continue
+                gpu, later = (
+                    chapter.log.gpu(unit),
+                    (each.log.latest.get(unit[0]) for each in self._retests.later(chapter)),
+                )
+                machines = [checkup.machine for checkup in later if checkup]
+                if not (gpu and machines) or gpu.is_mig_device or is_hidden(gpu, machines[-1]):
+                    continue
+                if len(machines[-1].gpus) < len(chapter.log.latest[unit[0]].machine.gpus):
+                    evidence = f"It was there on {chapter.began}, and a later burn of its node did not find it."
+                    fix = "Inspect its power and seating. If it was taken out for good, set gpus in the policy."
+                    blame = chapter.log.blame(unit, "gpus-missing", "fail", evidence, fix)
+                    yield asked.judged(chapter.log, unit, "failed", "gone", evidence), blame
+
+    def _doubtful_orders(self) -> Iterator[Blame]:
+        for one, other in combinations(self._order.oldest_first, 2):
+            share_hosts = not set(one.campaign.hosts).isdisjoint(other.campaign.hosts)
+            if share_hosts and not (self._order.is_later(one, other) or self._order.is_later(other, one)):
+                evidence = f"It is not certain whether {one.folder} or {other.folder} ran first"
+                evidence += ", so neither clears a failure of the other."
+                fix = "Name the burns oldest first, and check the clocks."
+                yield blame_hosts((), "order-unknown", "warn", evidence, fix)
+
+    def _standing_blames(self, chapter: Chapter) -> Iterator[Blame]:
+        fates, when = self._fates[chapter], f"That was on {chapter.began}"
+        again = (each.log for each in self._retests.later(chapter) if each.log.campaign.covers(chapter.log.campaign))
+        burnt_again = {host for log in again if is_finished(log) for host in log.campaign.hosts}
+        is_in_doubt = any(
+            fate == "stands" and chapter.assessment.outcomes[key].outcome.status == "not-shown"
+            for key, fate in fates.items()
+        )
         for blame in chapter.assessment.blames:
-            last = self._last_stay.get(Stay(chapter, (blame.hosts[0], blame.gpu))) if blame.gpu else None
-            if not retested.issuperset(blame.hosts or chapter.log.campaign.hosts):
-                yield blame if len(self.chapters) == 1 else _amended(blame, f"{when}.")
-            elif blame.finding.severity != "fail":
+            is_retested = burnt_again.issuperset(blame.hosts or chapter.log.campaign.hosts)
+            if blame.finding.severity != "fail":
+                is_kept = (
+                    is_in_doubt
+                    if blame.finding.id == "incomplete"
+                    else blame.finding.id == "interrupted" or not is_retested
+                )
+                yield from [_amended(blame, f"{when}.") if self.chapters[1:] else blame] if is_kept else ()
                 continue
-            elif last and last.chapter is chapter:
-                yield _amended(blame, f"{when}, and the board is in no later burn.", severity="info")
+            own = {fates[key] for key in chapter.assessment.broken[blame]}
+            now_in, unit = (
+                self._retests.last_place(chapter, (blame.hosts[0], blame.gpu)) if blame.gpu else (chapter, None)
+            )
+            if unit and unit[0] != blame.hosts[0]:
+                there, finding = f" on {blame.hosts[0]}", replace(blame.finding, subject=now_in.log.describe(unit))
+                blame = replace(blame, finding=finding, hosts=unit[:1], gpu=unit[1])
             else:
-                subject = last.chapter.log.describe(last.name) if last else blame.finding.subject
-                now = replace(blame, hosts=last.name[:1], gpu=last.name[1]) if last else blame
-                # No later pass makes up for a board's wrong answer, since such faults are rare by nature.
-                severity = "fail" if last and blame.finding.id == "silent-corruption" else "warn"
-                place = f" on {blame.hosts[0]}" if now.hosts != blame.hosts else ""
-                yield _amended(now, f"{when}{place}, before a later burn.", severity=severity, subject=subject)
+                there = ""
+            if own == {"left"}:
+                yield _amended(blame, f"{when}, and the board has left: it is in no later burn.", severity="info")
+            elif "stands" not in own:
+                yield _amended(blame, f"{when}{there}, before a retest that it passed.", severity="warn")
+            elif self.chapters[1:]:
+                why = (
+                    " No later burn has cleared it, which takes the same load on it for at least as long."
+                    if is_retested
+                    else ""
+                )
+                yield _amended(blame, f"{when}{there}.{why}")
+            else:
+                yield blame
 
     @cached_property
     def units(self) -> dict[UnitName, UnitTally]:
-        """Each as it was last seen, less the boards that have left a retested host."""
-        units: dict[UnitName, UnitTally] = {}
+        """Each as it was last loaded, less the boards that have left."""
+        units: dict[UnitName, tuple[Chapter, UnitTally]] = {}
         for chapter in self.chapters:
-            retested = self._retested_hosts(chapter)
             for name, tally in chapter.units.items():
-                last = self._last_stay.get(Stay(chapter, name))
-                if name[0] not in retested and (last is None or last.name == name):
-                    units[name] = tally
-        failed = {(host, each.gpu) for each in self.blames if each.finding.severity == "fail" for host in each.hosts}
-        return {name: replace(tally, state="failed") if name in failed else tally for name, tally in units.items()}
+                if not self._retests.departure(chapter, name):
+                    units[self._retests.last_place(chapter, name)[1]] = chapter, tally
+        with_gpus = {host for host, key in units if key}
+        warned = {(host, each.gpu) for each in self.blames if each.finding.severity == "warn" for host in each.hosts}
+        states: dict[UnitName, State] = {}
+        for chapter in self.chapters:
+            states |= states_of(
+                chapter.log, (name for name, own in units.items() if own[0] is chapter), self._outcomes, warned
+            )
+        return {
+            name: replace(tally, state=states[name])
+            for name, (_, tally) in units.items()
+            if name[1] or name[0] not in with_gpus
+        }
 
     @cached_property
     def to_pull(self) -> list[Pull]:
@@ -110,11 +216,13 @@ class Report:
                 pulls.setdefault(name, Pull(board, [])).findings.append(finding)
         return list(pulls.values())
 
-    @cached_property
-    def verdict(self) -> Verdict:
-        if any(blame.finding.severity == "fail" for blame in self.blames):
-            return "failed"
-        return "incomplete" if any(blame.finding.id == "incomplete" for blame in self.blames) else "passed"
+    @property
+    def waived(self) -> list[str]:
+        """The checks that a policy has switched off on any node."""
+        campaigns = (chapter.log.campaign for chapter in self.chapters)
+        return sorted(
+            {name for each in campaigns for host in each.hosts for name in each.policy.for_host(host).skip or ()}
+        )
 
     @property
     def headline(self) -> str:

@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
 from linproof.fleet.log import Log, blame_hosts
 from linproof.fleet.records import LOAD_TITLES, Blame, Work
+from linproof.fleet.verdicts.outcomes import ANSWERS
 from linproof.records.notation import count_of, format_seconds
 
 _Place = tuple[tuple[str, ...], str | None]
@@ -20,8 +23,10 @@ def _fix(work: Work) -> str:
 
 def _blame(log: Log, work: Work, kind: str, evidence: str, fix: str) -> Blame:
     if work.gpu:
-        return log.blame((work.hosts[0], work.gpu), kind, "fail", evidence, fix)
-    return blame_hosts(work.hosts, kind, "fail", evidence, fix)
+        blame = log.blame((work.hosts[0], work.gpu), kind, "fail", evidence, fix)
+    else:
+        blame = blame_hosts(work.hosts, kind, "fail", evidence, fix)
+    return replace(blame, requirement=ANSWERS[work.load])
 
 
 def _odd_digests(all_works: list[Work]) -> Iterator[tuple[Work, str]]:
@@ -72,7 +77,7 @@ def wrong_answers(log: Log) -> Iterator[Blame]:
         wrong = _wrong_places(works)
         if len(wrong) > 1 and len(wrong[0][0].hosts) > 1 and (host := _narrowed([work for work, _ in wrong])):
             evidence = f"{wrong[0][1]} It is the only node of all {len(wrong)} groups that were wrong."
-            yield blame_hosts(host, "silent-corruption", "fail", evidence, _OF_A_GROUP)
+            yield _blame(log, replace(wrong[0][0], hosts=host), "silent-corruption", evidence, _OF_A_GROUP)
             return
         for work, evidence in wrong:
             guilty.update(work.hosts)

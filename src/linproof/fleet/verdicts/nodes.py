@@ -1,27 +1,24 @@
-"""Each node's health, its hardware against that of its peers, and the counters that moved under load."""
+"""Each node's hardware against that of its peers and its own earlier checkups, and the counters that moved."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from linproof.fleet.log import Log, blame_hosts
-from linproof.fleet.records import Blame, Checkup
+from linproof.fleet.records import LONGEST_UNWATCHED_SECONDS, Checkup, UnitName
+from linproof.fleet.verdicts.health import GPU_COUNT, HEALTH
+from linproof.fleet.verdicts.interruptions import has_restarted
+from linproof.fleet.verdicts.outcomes import Asked, Found, breaking, is_switched_off, resume_command
+from linproof.fleet.verdicts.telemetry import SENSORS
+from linproof.records.finding import Severity
 from linproof.records.history import samples_of
+from linproof.records.machine import Gpu, Machine
 from linproof.records.notation import count_of
+from linproof.rules.health.heat import COOLING, POWER
 from linproof.rules.health.ports import CABLE
 
 # Fewer errors on the wire during a burn are within what InfiniBand allows.
 _MANY_PORT_ERRORS = 10
-
-
-def health(log: Log) -> Iterator[Blame]:
-    """Each kind of fault once for a GPU or node: at its worst, and then as it was last seen."""
-    seen = [*(blame for each in log.checkups for blame in each.blames), *(each.blame for each in log.incidents)]
-    worst: dict[object, Blame] = {}
-    for blame in sorted(seen, key=lambda blame: ("info", "warn", "fail").index(blame.finding.severity)):
-        finding = blame.finding
-        detail = finding.evidence.split()[1:2] if finding.id.startswith(("xid", "sxid", "port")) else ()
-        worst[blame.hosts, blame.gpu, finding.id, *detail] = blame
-    return iter(worst.values())
+COUNT_FIX = "Compare `linproof inventory` with a good node's."
 
 
 def _like_nodes(log: Log) -> Iterator[list[Checkup]]:
@@ -36,16 +33,77 @@ def _like_nodes(log: Log) -> Iterator[list[Checkup]]:
         yield from like[1:]
 
 
-def lacking_hardware(log: Log) -> Iterator[Blame]:
-    """Where the policy says what a node should have, its health check has judged that already."""
-    for like in _like_nodes(log):
-        open_ones = [each for each in like if log.campaign.policy.for_host(each.host).gpus is None]
-        most = max((len(each.machine.gpus) for each in open_ones), default=0) if log.campaign.device != "cpu" else 0
-        for each in (each for each in open_ones if len(each.machine.gpus) < most):
-            evidence = f"It shows {count_of(len(each.machine.gpus), 'GPU')}, and like nodes show {most}."
-            fix = f'Compare `linproof inventory` with a good node\'s. If meant, set gpus under [host."{each.host}"].'
-            yield blame_hosts((each.host,), "gpus-missing", "fail", evidence, fix)
+def boards_loaded(log: Log, host: str) -> int:
+    """MIG devices have their board's number."""
+    return len({gpu.index for gpu in log.gpus_of(host)})
 
+
+def _gpu_counts(log: Log, like: list[Checkup]) -> Iterator[Found]:
+    """Where the policy gives the number, the checkups are held to it, and here only the GPUs that were loaded."""
+    stated = {each.host: log.campaign.policy.for_host(each.host).gpus for each in like}
+    # A few nodes that the policy gives another number are no measure for the rest.
+    by_number = Counter(stated.values())
+    usual = [each for each in like if stated[each.host] is None or 2 * by_number[stated[each.host]] >= len(like)]
+    most = max((len(each.machine.gpus) for each in usual), default=0)
+    most_loaded = max((boards_loaded(log, each.host) for each in usual), default=0)
+    for each in (each for each in like if not is_switched_off(log, each.host, GPU_COUNT)):
+        host, number, shown = each.host, stated[each.host], len(each.machine.gpus)
+        asked = Asked(GPU_COUNT, "as many as like nodes" if number is None else f"{number}", number is not None)
+        if (loaded := boards_loaded(log, host)) < (most_loaded if number is None else number):
+            reason = (
+                f"Only {count_of(loaded, 'GPU')} had load. A job, a container or CUDA_VISIBLE_DEVICES may hide some."
+            )
+            yield asked.not_shown(
+                log, (host, None), reason, f"With all GPUs visible: {resume_command(log)}", f"{loaded} loaded"
+            )
+        elif number is None and most:
+            yield asked.judged(log, (host, None), "met", f"{shown}", "From NVML.", shown)
+        if number is None and shown < most:
+            evidence = f"It shows {count_of(shown, 'GPU')}, and like nodes show {most}."
+            fix = f'{COUNT_FIX} If meant, set gpus under [host."{host}"].'
+            yield from breaking(GPU_COUNT, [blame_hosts((host,), "gpus-missing", "fail", evidence, fix)])
+
+
+def is_hidden(gpu: Gpu, machine: Machine) -> bool:
+    """Whether its slot still holds a board, which this job or container was not shown."""
+    is_confined = machine.in_container or (machine.system and machine.system.gpus_denied)
+    return bool(is_confined) and gpu.pci_address in set(machine.pci_gpus) - {each.pci_address for each in machine.gpus}
+
+
+def _departures(log: Log) -> Iterator[tuple[UnitName, Gpu, Machine]]:
+    """Each board that one checkup shows and a later one does not, with that later machine."""
+    seen: dict[str, dict[str, Gpu]] = {}
+    for checkup in log.checkups:
+        known, now = seen.setdefault(checkup.host, {}), checkup.machine.gpus
+        # One that is out of order has failed already, and may not say who it is.
+        keys, out_of_order = {gpu.key for gpu in now}, {gpu.index for gpu in now if gpu.error}
+        for key, gpu in known.items():
+            if key not in keys and gpu.index not in out_of_order and not checkup.machine.stuck:
+                yield (checkup.host, key), gpu, checkup.machine
+        known |= {gpu.key: gpu for gpu in now if gpu.uuid}
+
+
+def replaced_boards(log: Log) -> set[UnitName]:
+    """Those that another board has taken the place of, between two sittings."""
+    known = {host: {gpu.key for gpu in checkup.machine.gpus} for host, checkup in log.first.items()}
+    return {
+        unit
+        for unit, gpu, machine in _departures(log)
+        if machine is log.latest[unit[0]].machine
+        and any(each.pci_address == gpu.pci_address and each.key not in known[unit[0]] for each in machine.gpus)
+    }
+
+
+def lacking_hardware(log: Log) -> Iterator[Found]:
+    replaced = replaced_boards(log)
+    for unit, gpu, machine in _departures(log):
+        if unit not in replaced and not is_hidden(gpu, machine):
+            evidence = "It was there earlier in the burn, and a later health check did not find it."
+            fix = "Inspect the board's power and seating, and look for an Xid in the log of that boot."
+            yield from breaking(GPU_COUNT, [log.blame(unit, "gpus-missing", "fail", evidence, fix)])
+    for like in _like_nodes(log):
+        if log.campaign.device != "cpu":
+            yield from _gpu_counts(log, like)
         active = {each.host: {nic.name for nic in each.machine.nics if nic.active} for each in like}
         counts = Counter(name for names in active.values() for name in names)
         usual = {name for name, count in counts.items() if 2 * count >= len(like)}
@@ -53,17 +111,18 @@ def lacking_hardware(log: Log) -> Iterator[Blame]:
             if (lacking := sorted(usual - names)) and log.campaign.policy.for_host(host).rdma_ports is None:
                 evidence = f"It has no active port on {', '.join(lacking)}, as like nodes have."
                 # With as many as they have, its adapters are only numbered differently.
-                yield blame_hosts((host,), "port-down", "fail" if len(names) < len(usual) else "info", evidence, CABLE)
+                blame = blame_hosts(
+                    (host,), "port-down", "fail" if len(names) < len(usual) else "info", evidence, CABLE
+                )
+                yield from breaking(HEALTH, [blame])
 
 
 def _rises(log: Log) -> dict[tuple[str, str], Counter[str]]:
-    """By host, and UUID or port. Each sitting's last checkup is held against its first."""
+    """By host, and UUID or port: from the first checkup of each sitting to the next one of the same boot."""
     before, rises = dict[str, Checkup](), dict[tuple[str, str], Counter[str]]()
     for checkup in log.checkups:
-        if checkup.when == "before":
-            before[checkup.host] = checkup
-        elif checkup.host in before:
-            earlier = samples_of(before[checkup.host].machine)
+        if (first := before.pop(checkup.host, None)) and not has_restarted(first, checkup):
+            earlier = samples_of(first.machine)
             for key, sample in samples_of(checkup.machine).items():
                 known = earlier[key].counters if key in earlier else {}
                 moved = {
@@ -73,20 +132,26 @@ def _rises(log: Log) -> dict[tuple[str, str], Counter[str]]:
                 }
                 if moved:
                     rises.setdefault((checkup.host, key), Counter()).update(moved)
+        if checkup.when == "before":
+            before[checkup.host] = checkup
     return rises
 
 
-def moved_counters(log: Log) -> Iterator[Blame]:
-    """A GPU's are judged by its health check, and only listed here."""
+def moved_counters(log: Log) -> Iterator[Found]:
+    """A GPU's errors are judged by its health check, and only listed here."""
     for (host, key), rises in _rises(log).items():
         listed = ", ".join(f"{name.replace('_', ' ')} by {count:,}" for name, count in rises.items())
-        if any(gpu.uuid == key for gpu in log.latest[host].machine.gpus):
-            yield log.blame((host, key), "counters-rose", "info", f"Under load its counters rose: {listed}.")
+        if log.gpu((host, key)) is None:
+            evidence = f"Under load the counters of port {key} rose: {listed}."
+            severity: Severity = (
+                "fail" if rises["times_down"] else "warn" if rises.total() >= _MANY_PORT_ERRORS else "info"
+            )
+            yield from breaking(HEALTH, [blame_hosts((host,), "port-errors", severity, evidence, CABLE)])
             continue
-        evidence = f"Under load the counters of port {key} rose: {listed}."
-        if rises["times_down"]:
-            yield blame_hosts((host,), "port-errors", "fail", evidence, CABLE)
-        else:
-            yield blame_hosts(
-                (host,), "port-errors", "warn" if rises.total() >= _MANY_PORT_ERRORS else "info", evidence, CABLE
+        yield log.blame((host, key), "counters-rose", "info", f"Under load its counters rose: {listed}.")
+        seconds = max(rises["hw_thermal_ns"], rises["power_brake_ns"]) / 1e9
+        if seconds >= LONGEST_UNWATCHED_SECONDS and not is_switched_off(log, host, "clock-events"):
+            evidence = f"By the driver's count, heat or the power brake held its clocks down for {seconds:,.0f} s."
+            yield from breaking(
+                SENSORS, [log.blame((host, key), "gpu-throttled", "fail", evidence, f"{COOLING} {POWER}")]
             )

@@ -1,6 +1,7 @@
 """Like with like: the units that ran the same load, on the same hardware, at the same size."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median, median_high
@@ -52,7 +53,7 @@ class Peers:
     hardware: str
     n: int | None
     units: list[Unit]
-    # Where like hardware has more than one.
+    # Their power, where like hardware has more than one.
     configuration: str = ""
     # Whether they take turns on the same CPUs.
     overlap: bool = False
@@ -102,16 +103,30 @@ def configuration_of(log: Log, unit: UnitName) -> str:
     return (f"{watts:g} W, " if watts else "") + f"ECC {ecc}, driver {checkup.machine.driver_version}"
 
 
-def _by_configuration(log: Log, peers: Peers) -> list[Peers]:
-    settings = {unit: configuration_of(log, unit.name) if peers.load != "cpu" else "" for unit in peers.units}
-    counts = Counter(settings.values()).most_common()
-    least = max(_LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION * len(settings))
-    groups: dict[str, list[Unit]] = {setting: [] for setting, count in counts if count >= least}
-    if len(groups) < 2:
+def common_kinds(kinds: Iterable[str]) -> list[str]:
+    """Those that enough units have to be a group of their own, the commonest first."""
+    counts = Counter(kinds)
+    least = max(_LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION * counts.total())
+    return [kind for kind, count in counts.most_common() if count >= least]
+
+
+def _power_class(log: Log, unit: UnitName) -> str:
+    """Boards of one name may be built for different power. A limit below the default makes no class: it is a fault."""
+    gpu = log.gpus.get(unit) or next(iter(log.gpus_of(unit[0])), None)
+    readings = (gpu.readings if gpu else None) or Readings()
+    default = readings.default_power_limit_watts
+    return f"{max(default, readings.power_limit_watts or 0):g} W" if default else ""
+
+
+def _by_power(log: Log, peers: Peers) -> list[Peers]:
+    classes = {unit: _power_class(log, unit.name) if peers.load != "cpu" else "" for unit in peers.units}
+    common = common_kinds(classes.values())
+    if len(common) < 2:
         return [peers]
-    for unit, setting in settings.items():
-        groups.get(setting, groups[counts[0][0]]).append(unit)
-    return [Peers(peers.load, peers.hardware, peers.n, units, setting) for setting, units in groups.items()]
+    groups: dict[str, list[Unit]] = {kind: [] for kind in common}
+    for unit, kind in classes.items():
+        groups.get(kind, groups[common[0]]).append(unit)
+    return [Peers(peers.load, peers.hardware, peers.n, units, kind) for kind, units in groups.items()]
 
 
 def _hardware(log: Log, work: Work) -> str:
@@ -129,7 +144,9 @@ def peer_groups(log: Log) -> list[Peers]:
             runs = groups.setdefault((work.load, _hardware(log, work), work.n), {})
             runs.setdefault((work.hosts[0], work.gpu), []).append(work)
     found = []
-    for (load, hardware, n), runs in sorted(groups.items(), key=lambda group: _LOADS.index(group[0][0])):
+    for (load, hardware, n), runs in sorted(
+        groups.items(), key=lambda group: (_LOADS.index(group[0][0]), group[0][2] or 0)
+    ):
         overlap = load == "cpu" and log.share_a_machine(host for host, _ in runs)
-        found += _by_configuration(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap))
+        found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap))
     return found

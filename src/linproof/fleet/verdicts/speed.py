@@ -1,125 +1,102 @@
-"""Units that are slow against their peers, or against an absolute floor."""
+"""Units that are slow against their peers."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from linproof.fleet.log import Log, blame_hosts, format_load_rate
-from linproof.fleet.records import LOAD_TITLES, Blame, Load, Work
+from linproof.fleet.records import LOAD_TITLES
 from linproof.fleet.verdicts.causes import Causes
+from linproof.fleet.verdicts.outcomes import SPEEDS, Asked, Found, Judged, Suspect, resume_command
 from linproof.fleet.verdicts.outliers import GAP, level, slow_levels
-from linproof.fleet.verdicts.peers import LEAST_RUNS, SHORTEST_SECONDS, Peers, Unit, readings_of
-from linproof.policy.expected_rates import Expectation, site_expectation, sourced_expectation
-from linproof.policy.gpus import data_sheet_gflops
-from linproof.policy.site import Floor
-from linproof.records.finding import Severity
-from linproof.records.machine import Gpu
-from linproof.records.notation import count_of, format_rate
+from linproof.fleet.verdicts.peers import LEAST_RUNS, SHORTEST_SECONDS, Peers, Unit
+from linproof.records.notation import count_of
 
+# A unit that is so far below the median fails, however much its peers differ among themselves.
+DEFAULT_SLOW_PERCENT = 8
 # Among fewer, scatter cannot be told from a fault, and a unit that is past the gap is a warning.
 _FEW_UNITS = 10
 # A gap within this many is one that the scatter between runs could give.
 _STANDARD_ERRORS = 6
-# A run is of full size if its matrix fills this much of the GPU's memory, or if it takes this long.
-_FULL_SHARE, _FULL_SECONDS = 0.6, 30
-_OF_DATA_SHEET = 0.5
+# Of so many runs, the later half confirms a gap as well as reruns do.
+_MANY_RUNS = 10
 NOT_RERUN = " It has not been run again, so it is only a suspect."
-_FLEET_FIX = "Look for what they have in common: a power cap, locked clocks, the BIOS profile, the driver, the cooling."
 
 
-class Suspect(NamedTuple):
-    """To be run again before it is condemned."""
-
-    load: Load
-    host: str
-
-
-def expectation_of(log: Log, work: Work) -> Expectation | None:
-    """The site's; else a sourced figure, or half the data sheet's, for GPUs that are at their default limits."""
-    if work.n is None:
-        return None
-    gpus: list[Gpu] = [gpu for host in work.hosts if host in log.first for gpu in log.first[host].gpus]
-    gpus = [gpu for gpu in gpus if work.load != "cpu" and work.gpu in (None, gpu.key)]
-    names, site = [gpu.name for gpu in gpus], log.campaign.policy
-    memory = sum(gpu.memory_bytes or 0 for gpu in gpus)
-    is_full_size = 8 * work.n**2 >= _FULL_SHARE * memory > 0 or work.seconds >= _FULL_SECONDS
-    if expected := site_expectation(site, work.hardware, names, work.n, is_full_size=is_full_size):
-        return expected
-    if not gpus or gpus[0].is_mig_device or site.for_gpu(gpus[0]).clock_mhz:
-        return None
-    default_watts = readings_of(log, (work.hosts[0], gpus[0].key)).default_power_limit_watts
-    if site.for_gpu(gpus[0]).power_limit_watts not in (None, default_watts):
-        return None
-    if expected := sourced_expectation(names, work.n):
-        return expected
-    peak = data_sheet_gflops(gpus[0]) if len(gpus) == 1 and is_full_size else None
-    return Expectation(Floor(_OF_DATA_SHEET * peak), "half of the data sheet's peak") if peak else None
-
-
-def below_floor(rate: float, expected: Expectation | None) -> tuple[Severity, str] | None:
-    floors: dict[Severity, float | None] = (
-        {"fail": expected.floor.fail, "warn": expected.floor.warn} if expected else {}
-    )
-    for severity, least in floors.items():
-        if expected and least and rate < least:
-            return severity, f"below the floor of {format_rate(least)}, from {expected.source}"
-    return None
-
-
-def _condemned(
-    log: Log, peers: Peers, unit: Unit, causes: Causes, severity: Severity, how: str, cleared_at: float
-) -> Iterator[Blame | Suspect]:
-    """`cleared_at` is the rate at which a rerun speaks for it."""
-    cause, rate = causes.of(unit), format_load_rate(peers.load, unit.level)
-    evidence = f"{LOAD_TITLES[peers.load]} gave {rate} over {count_of(len(unit.rates), 'run')}, {how}.{cause.evidence}"
-    if not unit.reruns:
-        yield Suspect(peers.load, unit.name[0])
-        yield log.blame(unit.name, cause.id, "warn", evidence + NOT_RERUN, cause.fix)
-    elif (again := level(unit.reruns)) >= cleared_at:
-        evidence += f" Run again, it gave {format_load_rate(peers.load, again)}."
-        yield log.blame(unit.name, "unsteady", "warn", evidence, "Burn it for longer.")
-    else:
-        yield log.blame(unit.name, cause.id, severity, evidence, cause.fix)
-
-
-def _unjudged(peers: Peers) -> tuple[str, str] | None:
-    """Why, and the fix."""
+def _unjudged(peers: Peers) -> str | None:
     if peers.overlap:
-        return "Some of these nodes are one machine", "Give each machine once."
+        return "Some of these nodes are one machine"
     if not peers.is_timed:
-        return f"Its runs take under {SHORTEST_SECONDS} s", "Burn for longer."
+        return f"Its runs take under {SHORTEST_SECONDS} s"
     if 2 * sum(len(unit.rates) >= LEAST_RUNS for unit in peers.units) < len(peers.units):
-        return f"Most units have fewer than {LEAST_RUNS} runs", "Burn for longer."
+        return f"Most units have fewer than {LEAST_RUNS} runs"
     return None
 
 
-def slow_units(log: Log, peers: Peers) -> Iterator[Blame | Suspect]:
-    title = f"{LOAD_TITLES[peers.load]} ({peers.title})"
-    if reason := _unjudged(peers):
-        yield blame_hosts((), "rates-not-judged", "info", f"{title}: {reason[0]}, so speed is not judged.", reason[1])
-        return
-    units, causes = peers.units, Causes(log, peers)
-    expected = expectation_of(log, max(units, key=lambda unit: unit.level).runs[0])
-    if len(units) == 1 and expected is None and peers.load == "gpu":
-        evidence = f"{title} has no peer, learned limit or known figure to be held against."
-        yield blame_hosts((), "rates-not-judged", "info", evidence)
-    if is_fleet_slow := len(units) > 1 and below_floor(peers.level, expected):
-        evidence = f"{title} gave {format_rate(peers.level)} as the median of {len(units):,}, {is_fleet_slow[1]}."
-        hosts = tuple(dict.fromkeys(unit.name[0] for unit in units))
-        yield blame_hosts(hosts, "fleet-slow", is_fleet_slow[0], evidence, _FLEET_FIX)
+def _without_judging(log: Log, peers: Peers, asked: Asked, reason: str) -> Iterator[Found]:
+    """Only the speed of a unit's main load is required, unless the policy sets the gap."""
+    fix = "Give each machine once." if peers.overlap else "Burn for longer."
+    evidence = f"{LOAD_TITLES[peers.load]} ({peers.title}): {reason}, so speed is not judged."
+    yield blame_hosts((), "rates-not-judged", "info", evidence, fix)
+    command = (
+        resume_command(log) if peers.is_timed and peers.load != "command" else "linproof burn --duration 1h --out NEW"
+    )
+    for unit in peers.units if peers.units[1:] and not peers.overlap else ():
+        is_main = peers.load == "gpu" or (peers.load == "cpu" and not log.gpus_of(unit.name[0]))
+        if is_main or (asked.by_policy and peers.load == "command"):
+            yield asked.not_shown(log, unit.name, f"{reason}.", command)
 
-    slow, cleared_at = set(slow_levels([unit.level for unit in units])), peers.rerun_level * (1 - GAP / 2)
+
+def _repeated_share(peers: Peers, unit: Unit) -> float | None:
+    """Its share of the median when it was run again, if it was."""
+    if unit.reruns:
+        return level(unit.reruns) / peers.rerun_level
+    return level(unit.rates[len(unit.rates) // 2 :]) / peers.level if len(unit.rates) >= _MANY_RUNS else None
+
+
+def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
+    percent = log.campaign.policy.cluster.slow_percent
+    limit = (percent or DEFAULT_SLOW_PERCENT) / 100
+    asked = Asked(SPEEDS[peers.load], f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
+    if reason := _unjudged(peers):
+        yield from _without_judging(log, peers, asked, reason)
+        return
+    units, causes, gap = peers.units, Causes(log, peers), min(GAP, limit)
+    outliers, source = (
+        set(slow_levels([unit.level for unit in units])),
+        f"From the rates of {count_of(len(units), 'like unit')}.",
+    )
     for place, unit in enumerate(units):
-        behind = 1 - unit.level / peers.level
-        how = f"{behind:.1%} below the median of {len(units):,} like units"
-        low = None if is_fleet_slow else below_floor(unit.level, expected)
-        if place in slow and behind > _STANDARD_ERRORS * peers.scatter / math.sqrt(len(unit.rates)):
-            yield from _condemned(log, peers, unit, causes, "fail", how, cleared_at)
-        elif low and expected:
-            floor = expected.floor.fail if low[0] == "fail" else expected.floor.warn
-            yield from _condemned(log, peers, unit, causes, *low, floor or 0)
-        elif place in slow or (behind >= GAP and len(units) < _FEW_UNITS):
-            how += f", which are too {'unsteady' if place in slow else 'few'} to be sure"
-            yield from _condemned(log, peers, unit, causes, "warn", how, cleared_at)
-        elif behind >= GAP and not unit.reruns:
+        share, again = unit.level / peers.level, _repeated_share(peers, unit)
+        behind, measured = 1 - share, f"{share:.1%}"
+        judged = asked.judged(log, unit.name, "met", measured, source, share)
+        is_past_limit = behind >= limit
+        is_slow = is_past_limit or place in outliers
+        is_sure = behind > _STANDARD_ERRORS * peers.scatter / math.sqrt(len(unit.rates))
+        is_confirmed = again is not None and again < 1 - gap / 2
+        if (is_slow and again is None) or (is_past_limit and not (is_sure and is_confirmed)):
+            reason = (
+                "It is slow, and has not been run again."
+                if again is None
+                else "It is slow, but its runs differ too much to be sure."
+            )
+            longer = resume_command(log, *(() if again is None else ("--duration", f"{2 * log.spent:.0f}s")))
+            judged = asked.not_shown(log, unit.name, reason, longer, measured)
+        yield Judged(unit.name, judged.outcome, unit.level, peers.level * (1 - gap))
+        if behind >= gap and not unit.reruns:
             yield Suspect(peers.load, unit.name[0])
+        if not (is_slow or (behind >= gap and len(units) < _FEW_UNITS)):
+            continue
+        cause = causes.of(unit)
+        evidence = f"{LOAD_TITLES[peers.load]} gave {format_load_rate(peers.load, unit.level)}"
+        evidence += (
+            f" over {count_of(len(unit.rates), 'run')}, {behind:.1%} below the median of {len(units):,} like units"
+        )
+        evidence += "" if is_slow and is_sure else f", which are too {'unsteady' if is_slow else 'few'} to be sure"
+        evidence += f".{cause.evidence}"
+        if again is None:
+            yield log.blame(unit.name, cause.id, "warn", evidence + NOT_RERUN, cause.fix)
+        elif not is_confirmed:
+            evidence += f" Run again, it gave {again:.1%} of the median."
+            yield log.blame(unit.name, "unsteady", "warn", evidence, "Burn it for longer.")
+        else:
+            yield log.blame(unit.name, cause.id, "fail" if is_slow and is_sure else "warn", evidence, cause.fix)

@@ -7,8 +7,9 @@ from statistics import fmean, median_high
 from linproof.fleet.log import Log, format_load_rate
 from linproof.fleet.records import Blame, Work
 from linproof.fleet.verdicts.causes import THERMAL
+from linproof.fleet.verdicts.outcomes import Suspect
 from linproof.fleet.verdicts.peers import LEAST_RUNS, Peers, Unit
-from linproof.fleet.verdicts.speed import NOT_RERUN, Suspect
+from linproof.fleet.verdicts.speed import NOT_RERUN
 from linproof.records.notation import count_of, format_seconds
 from linproof.rules.health.heat import COOLING
 

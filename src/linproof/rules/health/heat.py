@@ -1,13 +1,17 @@
 """Temperatures, and clocks that heat or power hold down."""
 
-from collections.abc import Iterator
-
 from linproof.records.readings import ClockEvent, Readings
-from linproof.rules.health.views import Fault, GpuRule, GpuView
+from linproof.rules.health.views import Answers, Fault, GpuRule, GpuView, Measured, Rule, always
 
 _NEAR_DEGREES = 5
 COOLING = "Check the fans or pump, the inlet temperature, and the heat sink's seating."
 POWER = "Check the power supplies, their feeds and the GPU's cables."
+_SLOWDOWNS = {
+    ClockEvent.HW_THERMAL: "hardware thermal slowdown",
+    ClockEvent.HW_POWER_BRAKE: "power brake",
+    ClockEvent.HW_SLOWDOWN: "hardware slowdown",
+    ClockEvent.SW_THERMAL: "software thermal slowdown",
+}
 
 
 def default_warning_degrees(readings: Readings) -> int | None:
@@ -18,12 +22,13 @@ def default_warning_degrees(readings: Readings) -> int | None:
     return most and most - _NEAR_DEGREES
 
 
-def _temperature(view: GpuView) -> Iterator[Fault]:
+def _temperature(view: GpuView) -> Answers:
     readings, degrees = view.readings, view.need("temperature")
     if readings.margin is not None and readings.slowdown_margin is not None:
         to_slowdown = readings.margin - readings.slowdown_margin
     else:
         to_slowdown = view.need("slowdown_temperature") - degrees
+    yield Measured(f"{degrees} C", degrees)
     limit, near = view.policy.warn_temperature, default_warning_degrees(readings)
     if to_slowdown <= 0:
         yield Fault("gpu-too-hot", "fail", f"It is at {degrees} C, where the hardware slows it down.", COOLING)
@@ -34,14 +39,15 @@ def _temperature(view: GpuView) -> Iterator[Fault]:
         yield Fault("gpu-too-hot", "warn", evidence, COOLING)
 
 
-def _memory_temperature(view: GpuView) -> Iterator[Fault]:
+def _memory_temperature(view: GpuView) -> Answers:
     degrees, most = view.need("memory_temperature"), view.need("max_memory_temperature")
     if degrees >= most - _NEAR_DEGREES:
         yield Fault("memory-too-hot", "warn", f"Its memory is at {degrees} C, and may reach {most} C.", COOLING)
 
 
-def _clock_events(view: GpuView) -> Iterator[Fault]:
+def _clock_events(view: GpuView) -> Answers:
     events = view.need("clock_events")
+    yield Measured(", ".join(words for bit, words in _SLOWDOWNS.items() if events & bit) or "none")
     if events & ClockEvent.HW_THERMAL:
         yield Fault("gpu-throttled", "fail", "Heat holds its clocks down (hardware thermal slowdown).", COOLING)
     elif events & ClockEvent.HW_POWER_BRAKE:
@@ -54,7 +60,7 @@ def _clock_events(view: GpuView) -> Iterator[Fault]:
         yield Fault("gpu-throttled", "warn", "The driver lowers its clocks to keep it cool.", COOLING)
 
 
-def _past_slowdowns(view: GpuView) -> Iterator[Fault]:
+def _past_slowdowns(view: GpuView) -> Answers:
     for counter, cause, fix in (("hw_thermal_ns", "Heat", COOLING), ("power_brake_ns", "The power brake", POWER)):
         # Less is a blink, as the clocks change.
         if (seconds := view.a_minute(counter) / 1e9) >= 0.1:
@@ -63,8 +69,8 @@ def _past_slowdowns(view: GpuView) -> Iterator[Fault]:
 
 
 RULES: dict[str, GpuRule] = {
-    "temperature": _temperature,
-    "memory-temperature": _memory_temperature,
-    "clock-events": _clock_events,
-    "past-slowdowns": _past_slowdowns,
+    "temperature": Rule(_temperature, "below the slowdown point", is_essential=always),
+    "memory-temperature": Rule(_memory_temperature),
+    "clock-events": Rule(_clock_events, "no hardware slowdown", is_essential=always),
+    "past-slowdowns": Rule(_past_slowdowns),
 }

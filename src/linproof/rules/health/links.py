@@ -1,13 +1,12 @@
 """A GPU's PCIe link, its NVLinks and its fabric."""
 
 import math
-from collections.abc import Iterator
 
-from linproof.policy.gpus import bypasses_pcie, nvlinks_of_model
+from linproof.policy.gpus import bypasses_pcie, nvlinks_of_model, pcie_generation_of_model
 from linproof.policy.xids import RESET
 from linproof.records.notation import count_of
 from linproof.records.readings import GIGATRANSFERS
-from linproof.rules.health.views import ONCE_REPAIRED, Fault, GpuRule, GpuView, Unknown
+from linproof.rules.health.views import ONCE_REPAIRED, Absent, Answers, Fault, GpuRule, GpuView, Measured, Rule
 
 RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."
 _REPLAYS_A_MINUTE_A_GIGATRANSFER = 0.06
@@ -16,8 +15,9 @@ _FABRIC_COMPLETED, _FABRIC_UNHEALTHY, _FABRIC_LIMITED = 3, 2, 3
 FABRIC_MANAGER = "Install the Fabric Manager of the driver's version, and: systemctl enable --now nvidia-fabricmanager"
 
 
-def _pcie_width(view: GpuView) -> Iterator[Fault]:
+def _pcie_width(view: GpuView) -> Answers:
     width, expected, most = view.need("pcie_width"), view.policy.pcie_width, view.readings.pcie_max_width or 0
+    yield Measured(f"x{width}", width)
     # A hypervisor makes up its bridges.
     bridges = [] if view.in_guest else view.node.machine.pci_path(view.gpu)[:-1]
     narrow = next((each for each in bridges if each.width and each.width < (expected or width)), None)
@@ -38,17 +38,25 @@ def _pcie_width(view: GpuView) -> Iterator[Fault]:
         yield Fault("pcie-width", "warn", f"Its PCIe link is x{width} of x{most}.", fix)
 
 
-def _pcie_generation(view: GpuView) -> Iterator[Fault]:
+def _pcie_generation(view: GpuView) -> Answers:
     """By the most that the link can do, since an idle one slows down."""
     most, expected = view.need("pcie_max_generation"), view.policy.pcie_generation
     reaches = f"Its PCIe link reaches generation {most}"
-    if expected and most < expected:
-        yield Fault("pcie-generation", "fail", f"{reaches}, and the policy expects {expected}.", RESEAT)
-    elif not expected and most < (best := max(view.of_siblings("pcie_max_generation"))):
+    own = 0 if bypasses_pcie(view.gpu) else view.readings.pcie_gpu_generation or pcie_generation_of_model(view.gpu) or 0
+    yield Measured(f"generation {most}", most, f"generation {own - 1} or later" if own > 1 else None)
+    if expected:
+        if most < expected:
+            yield Fault("pcie-generation", "fail", f"{reaches}, and the policy expects {expected}.", RESEAT)
+    elif most < (best := max(view.of_siblings("pcie_max_generation"))) and most >= own - 1:
         yield Fault("pcie-generation", "warn", f"{reaches}, and a sibling's reaches {best}.", RESEAT)
+    elif most < own:
+        # Many sound hosts are one generation older than their GPUs.
+        fix = f"{RESEAT} If the host can do no more, write pcie_generation = {most} in the policy."
+        evidence = f"{reaches}, and the GPU can do {own}."
+        yield Fault("pcie-generation-low", "fail" if most < own - 1 else "warn", evidence, fix)
 
 
-def _pcie_replays(view: GpuView) -> Iterator[Fault]:
+def _pcie_replays(view: GpuView) -> Answers:
     rate, generation = view.a_minute("pcie_replays"), view.need("pcie_max_generation")
     lanes = GIGATRANSFERS.get(generation, max(GIGATRANSFERS.values())) * view.need("pcie_width")
     if rate > (most := math.ceil(_REPLAYS_A_MINUTE_A_GIGATRANSFER * lanes)):
@@ -56,8 +64,10 @@ def _pcie_replays(view: GpuView) -> Iterator[Fault]:
         yield Fault("pcie-replays", "warn", evidence, RESEAT)
 
 
-def _pcie_errors(view: GpuView) -> Iterator[Fault]:
-    if fatal := view.new("pcie_fatal"):
+def _pcie_errors(view: GpuView) -> Answers:
+    fatal = view.new("pcie_fatal")
+    yield Measured(f"{fatal:,}", fatal)
+    if fatal:
         evidence = f"Its PCIe link has had {count_of(fatal, 'new fatal error')}."
         yield Fault("pcie-errors", "fail", evidence, f"{RESEAT} {ONCE_REPAIRED}")
     elif nonfatal := view.new("pcie_nonfatal"):
@@ -67,10 +77,10 @@ def _pcie_errors(view: GpuView) -> Iterator[Fault]:
         yield Fault("pcie-errors", "warn", f"Its PCIe link corrects {rate:,.0f} errors a minute.", RESEAT)
 
 
-def _nvlink_state(view: GpuView) -> Iterator[Fault]:
+def _nvlink_state(view: GpuView) -> Answers:
     up, expected, whose = view.need("nvlinks_up"), view.policy.nvlinks, "the policy expects"
     if view.readings.mig:
-        raise Unknown("MIG switches NVLink off.")
+        raise Absent("MIG switches NVLink off.")
     if expected is None:
         of_model, siblings = nvlinks_of_model(view.gpu), view.of_siblings("nvlinks_up")
         if of_model and len(siblings) > 1 and not view.in_guest:
@@ -78,16 +88,27 @@ def _nvlink_state(view: GpuView) -> Iterator[Fault]:
         elif up or (of_model and len(siblings) > 1):
             expected, whose = max(siblings), "a sibling has"
         else:
-            raise Unknown("No link is up, as on a card without a bridge or a lone GPU. Set nvlinks in the policy.")
+            raise Absent("No link is up, as on a card without a bridge or a lone GPU.")
+    yield Measured(f"{up} up", up, f"{expected} links up")
     if up < expected:
         evidence = f"It has {count_of(up, 'NVLink')} up, and {whose} {expected}."
         yield Fault("nvlink-down", "fail", evidence, f"{RESET} If they stay down, inspect the bridge or baseboard.")
 
 
-def _nvlink_errors(view: GpuView) -> Iterator[Fault]:
+def _should_have_nvlinks(view: GpuView) -> bool:
+    """nvidia-smi's XML, which has no system, does not hold them."""
+    machine = view.node.machine
+    is_divided = view.gpu.mig_devices is not None
+    return bool(machine.system and machine.gpus[1:] and nvlinks_of_model(view.gpu)) and not (
+        view.in_guest or is_divided
+    )
+
+
+def _nvlink_errors(view: GpuView) -> Answers:
     recoveries = view.new("nvlink_recoveries")
     # NVLink 5 counts no replays.
     replays = 0 if view.readings.nvlink_replays is None else view.new("nvlink_replays")
+    yield Measured(f"{recoveries + replays:,}", recoveries + replays)
     if recoveries or replays:
         evidence = f"Its NVLinks have had {replays:,} new replay errors and {recoveries:,} new recoveries."
         yield Fault("nvlink-errors", "fail", evidence, f"{RESET} Inspect both ends. {ONCE_REPAIRED}")
@@ -96,8 +117,10 @@ def _nvlink_errors(view: GpuView) -> Iterator[Fault]:
         yield Fault("nvlink-errors", "warn", evidence, "Inspect both ends of its links.")
 
 
-def _fabric(view: GpuView) -> Iterator[Fault]:
+def _fabric(view: GpuView) -> Answers:
     state, status, health = view.need("fabric_state"), view.readings.fabric_status, view.readings.fabric_health
+    has_joined = state == _FABRIC_COMPLETED and status in (None, "Success")
+    yield Measured("not joined" if not has_joined else "unhealthy" if health == _FABRIC_UNHEALTHY else "joined")
     if state != _FABRIC_COMPLETED:
         system = view.node.machine.system
         switchless = system and not any(device.kind == "nvswitch" for device in system.pci or ())
@@ -115,11 +138,11 @@ def _fabric(view: GpuView) -> Iterator[Fault]:
 
 
 RULES: dict[str, GpuRule] = {
-    "pcie-width": _pcie_width,
-    "pcie-generation": _pcie_generation,
-    "pcie-replays": _pcie_replays,
-    "pcie-errors": _pcie_errors,
-    "nvlink-state": _nvlink_state,
-    "nvlink-errors": _nvlink_errors,
-    "fabric": _fabric,
+    "pcie-width": Rule(_pcie_width, keys={"pcie_width": "x{} or wider"}),
+    "pcie-generation": Rule(_pcie_generation, keys={"pcie_generation": "generation {} or later"}),
+    "pcie-replays": Rule(_pcie_replays),
+    "pcie-errors": Rule(_pcie_errors, "no new fatal error"),
+    "nvlink-state": Rule(_nvlink_state, "all links up", {"nvlinks": "{} links up"}, _should_have_nvlinks),
+    "nvlink-errors": Rule(_nvlink_errors, "no new replay or recovery"),
+    "fabric": Rule(_fabric, "no fault of the NVLink fabric"),
 }

@@ -1,14 +1,15 @@
 """The verdict on what the active tests measured."""
 
-from collections.abc import Iterator
+from functools import partial
 
-from linproof.policy.gpus import bypasses_pcie, data_sheet_gflops, data_sheet_memory_bandwidth
-from linproof.policy.site import Floor, highest_floor, one_gpu
+from linproof.policy import expected_bandwidths
+from linproof.policy.expected_rates import default_expectation, with_default
+from linproof.policy.gpus import bypasses_pcie
+from linproof.policy.site import Floor, one_gpu, over_default
 from linproof.policy.xids import REPLACE
 from linproof.records.health import Level, Measurement
-from linproof.records.readings import GIGATRANSFERS
 from linproof.rules.health.links import RESEAT
-from linproof.rules.health.views import Fault, GpuView, Unknown, known
+from linproof.rules.health.views import Absent, Answers, Fault, GpuRule, GpuView, Measured, Rule, Unknown, known
 
 LEVELS: dict[Level, tuple[str, ...]] = {
     "passive": (),
@@ -25,10 +26,14 @@ LEVELS: dict[Level, tuple[str, ...]] = {
     ),
 }
 TESTS = LEVELS["extended"]
-# Without a floor in the policy, only a rate below half of the nominal one is a warning.
-_OF_NOMINAL = 0.5
-# GB/s of one link of the first NVLink, in one direction.
-_ONE_NVLINK = 20
+# The policy's key for the floor of each test, and its unit.
+FLOORS = {
+    "host-bandwidth": ("host_bandwidth", "GB/s"),
+    "peer-bandwidth": ("peer_bandwidth", "GB/s"),
+    "memory-bandwidth": ("memory_bandwidth", "GB/s"),
+    "all-reduce": ("all_reduce_bandwidth", "GB/s"),
+    "linpack": ("linpack_gflops", "GFLOP/s"),
+}
 _SLOW = {
     "host-bandwidth": f"Check its PCIe link and the IOMMU, and that nothing else loads the host's memory. {RESEAT}",
     "peer-bandwidth": "Check its NVLinks, or ACS and the IOMMU on the PCIe path.",
@@ -38,56 +43,78 @@ _SLOW = {
 }
 
 
-def _nominal(view: GpuView, test: str, other: GpuView | None) -> float | None:
-    readings = view.readings
-    if test == "host-bandwidth" and readings.pcie_width and not bypasses_pcie(view.gpu):
-        return GIGATRANSFERS.get(readings.pcie_max_generation or 0, 0) * readings.pcie_width / 8
-    if test == "peer-bandwidth" and other:
-        return _ONE_NVLINK if any(peer.nvlink and peer.index == other.gpu.index for peer in view.gpu.peers) else None
-    if test == "memory-bandwidth":
-        return data_sheet_memory_bandwidth(view.gpu)
-    held_down = view.policy.clock_mhz or readings.power_limit_watts != readings.default_power_limit_watts
-    return data_sheet_gflops(view.gpu) if test == "linpack" and not held_down else None
+def stated_floor(test: str, view: GpuView) -> Floor | None:
+    """The policy's own floor for this test on this GPU."""
+    table = view.node.policy if test == "all-reduce" else view.policy
+    floor: Floor | None = getattr(table, FLOORS[test][0]) if test in FLOORS else None
+    return None if floor == Floor() else floor
 
 
-def _floor(view: GpuView, measurement: Measurement, other: GpuView | None) -> Floor:
-    test, site = measurement.test, view.node.site
-    learned = site.learned_for(one_gpu(view.gpu.name), measurement.n or 0)
-    of_policy = {
-        "host-bandwidth": view.policy.host_bandwidth,
-        "peer-bandwidth": view.policy.peer_bandwidth,
-        "memory-bandwidth": view.policy.memory_bandwidth,
-        "all-reduce": view.node.policy.all_reduce_bandwidth,
-        "linpack": highest_floor(view.policy.linpack_gflops, learned.linpack_gflops if learned else None),
-    }[test]
-    nominal = _nominal(view, test, other)
-    default = Floor(warn=_OF_NOMINAL * nominal) if nominal else None
-    return known(of_policy or default, "It ran correctly, but the policy has no floor for its rate.")
+def tests_with_floors(view: GpuView) -> list[str]:
+    """The tests of bandwidth for which the policy has a floor."""
+    off = ("linpack", *(view.node.policy.skip or ()))
+    return [test for test in FLOORS if test not in off and stated_floor(test, view)]
 
 
-def judge_measurement(measurement: Measurement, view: GpuView, other: GpuView | None) -> Iterator[Fault]:
-    """`other` is the target of a copy between GPUs."""
+def _floor(measurement: Measurement, view: GpuView) -> Floor | None:
+    test, machine, site = measurement.test, view.node.machine, view.node.site
+    gpus, own = [gpu for key in measurement.gpus for gpu in machine.gpus if gpu.key == key], stated_floor(test, view)
+    default = None
+    if test == "linpack":
+        n = measurement.n or 0
+        sourced = default_expectation(site, [view.gpu], n, is_full_size=True)
+        expected = with_default(own, site.learned_for(one_gpu(view.gpu.name), n), sourced)
+        return expected.floor if expected else None
+    if test == "host-bandwidth":
+        default = expected_bandwidths.host_floor(view.gpu)
+    elif test == "memory-bandwidth" and not view.policy.memory_clock_mhz:
+        default = expected_bandwidths.memory_floor(view.gpu)
+    elif test == "peer-bandwidth" and len(gpus) == 2:
+        default = expected_bandwidths.peer_floor(machine, *gpus)
+    elif test == "all-reduce" and gpus[1:]:
+        default = expected_bandwidths.all_reduce_floor(machine, gpus)
+    return over_default(own, default)
+
+
+def _judge(measurement: Measurement, floor: Floor | None, command: str, view: GpuView) -> Answers:
     test, value = measurement.test, measurement.value
     what = f"The {test} test" + (f" {measurement.detail}" if measurement.detail else "")
     if measurement.skipped:
-        raise Unknown(measurement.skipped)
+        raise (Absent if measurement.absent and not floor else Unknown)(measurement.skipped, command)
     if measurement.stuck:
+        yield Measured("no answer")
         yield Fault("driver-stuck", "fail", f"{what} never returned.", "Drain and reboot the node.")
     elif measurement.error:
+        yield Measured("an error")
         fix = "If `nvidia-smi` and other CUDA programs fail too, reset the GPU. If not, check linproof's CUDA packages."
         yield Fault("test-failed", "fail", f"{what} could not run: {measurement.error}", fix)
     elif measurement.wrong:
+        yield Measured("wrong data")
         kind = "residual-failed" if test in ("solve", "linpack") else "data-corrupted"
         yield Fault(kind, "fail", f"{what} gave wrong data: {measurement.wrong}.", f"Repeat it once. {REPLACE}")
     elif test == "pcie-under-load":
         most = view.policy.pcie_generation or view.need("pcie_max_generation")
-        if known(value, "The driver does not give the link's speed.") < most and not bypasses_pcie(view.gpu):
+        generation = known(value, "The driver does not give the link's speed.")
+        yield Measured(f"generation {generation:g}", generation)
+        if generation < most and not bypasses_pcie(view.gpu):
             evidence = f"Under load its PCIe link runs at generation {value:g}, and should reach {most}."
-            yield Fault("pcie-generation", "fail" if view.policy.pcie_generation else "warn", evidence, RESEAT)
-    elif test in _SLOW and value is not None:
-        floor = _floor(view, measurement, other)
-        failed = floor.fail is not None and value < floor.fail
-        if failed or (floor.warn is not None and value < floor.warn):
-            least = floor.fail if failed else floor.warn
-            evidence = f"{what} gave {value:,.1f} {measurement.unit}, below the floor of {least:,.1f}."
-            yield Fault(f"{test}-low", "fail" if failed else "warn", evidence, _SLOW[test])
+            if view.policy.pcie_generation or generation >= most - 1:
+                yield Fault("pcie-generation", "fail" if view.policy.pcie_generation else "warn", evidence, RESEAT)
+            else:
+                yield Fault("pcie-generation-low", "fail", evidence, RESEAT)
+    elif value is not None:
+        yield Measured(f"{value:,.1f} {measurement.unit}", value)
+        if floor and (low := floor.missed_by(value)):
+            evidence = f"{what} gave {value:,.1f} {measurement.unit}, below the floor of {low[1]:,.1f}."
+            yield Fault(f"{test}-low", low[0], evidence, _SLOW[test])
+
+
+def rule_for(measurement: Measurement, view: GpuView, command: str) -> GpuRule:
+    """The rule that judges this measurement. `command` would make it again, if it was skipped."""
+    test = measurement.test
+    floor = _floor(measurement, view) if test in FLOORS else None
+    required = floor.words(lambda rate: f"{rate:,.1f} {FLOORS[test][1]}") if floor else "right data"
+    keys = {FLOORS[test][0]: required} if stated_floor(test, view) else {}
+    if test == "pcie-under-load":
+        required, keys = "at most one generation slower", {"pcie_generation": "generation {} or later"}
+    return Rule(partial(_judge, measurement, floor, command), required, keys, source=f"the {test} test")

@@ -1,17 +1,30 @@
 """Whether the driver answers, and whether every GPU is there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from linproof.records.kernel_log import Board
 from linproof.records.machine import Gpu
 from linproof.records.notation import count_of
 from linproof.rules.gpu_access import driver_obstacle
-from linproof.rules.health.views import NOT_IN_FILE, Fault, NodeRule, NodeView, Unknown
+from linproof.rules.health.views import (
+    NOT_IN_FILE,
+    Absent,
+    Answers,
+    Fault,
+    Measured,
+    NodeRule,
+    NodeView,
+    NotAsked,
+    Rule,
+    Unknown,
+    known,
+)
 
 NO_NUMBER = -1
 _PASSED_TO_A_GUEST = ("vfio-pci", "pci-stub")
 _REBOOT = "Drain and reboot the node, and look for an Xid: dmesg | grep NVRM"
 _INSPECT = "Drain and power-cycle the node. If it stays away, inspect the board's power and seating."
+_WITH_ALL = "linproof check, on the host or in a job or container that has all of the node's GPUs"
 
 
 def board_at(node: NodeView, address: str) -> Gpu:
@@ -42,47 +55,56 @@ def _is_denied(node: NodeView) -> bool:
     return bool(node.machine.system and node.machine.system.gpus_denied)
 
 
+def is_confined(node: NodeView) -> bool:
+    """Whether this is a job or a container, which is often given only some of the GPUs."""
+    return _is_denied(node) or bool(node.machine.in_container and gpus_on_the_bus(node))
+
+
 def _sign_of_gpus(node: NodeView) -> str | None:
     if on_the_bus := gpus_on_the_bus(node):
         return f"PCI shows {count_of(len(on_the_bus), 'NVIDIA GPU')}"
     return f"The policy expects {count_of(node.policy.gpus, 'GPU')}" if node.policy.gpus else None
 
 
-def _driver(node: NodeView) -> Iterator[Fault]:
+def _driver(node: NodeView) -> Answers:
     machine = node.machine
     if machine.stuck:
         yield Fault("driver-stuck", "fail", f"{machine.stuck}.", _REBOOT)
     elif not node.is_live and machine.driver_version is None and machine.driver_error is None:
         raise Unknown(NOT_IN_FILE)
     elif machine.gpus:
+        yield Measured(f"{sum(not gpu.error for gpu in machine.gpus)} of {len(machine.gpus)} answer")
         for gpu in machine.gpus:
             if gpu.stuck:
                 yield Fault("driver-stuck", "fail", f"{gpu.error}.", _REBOOT, gpu)
             elif gpu.error:
                 yield Fault("gpu-lost", "fail", f"It is out of order. The driver says: {gpu.error}.", _INSPECT, gpu)
     elif _is_denied(node):
-        raise Unknown("This process may open no GPU: a job's cgroup hides them, or /dev/nvidia* is closed to it.")
+        raise Unknown(
+            "This process may open no GPU: a job's cgroup hides them, or /dev/nvidia* is closed to it.", _WITH_ALL
+        )
     elif sign := _sign_of_gpus(node):
         kind, evidence, fix = driver_obstacle(machine, sign)
         yield Fault(kind, "fail", evidence, fix)
     else:
-        raise Unknown("The node has no NVIDIA GPU, and the policy expects none.")
+        raise NotAsked("The node has no NVIDIA GPU, and the policy expects none.")
 
 
-def _driver_version(node: NodeView) -> Iterator[Fault]:
-    version, expected = node.machine.driver_version, node.policy.driver
-    if version is None or expected is None:
-        raise Unknown("It is not known." if version is None else "The policy does not say.")
+def _driver_version(node: NodeView) -> Answers:
+    if (expected := node.policy.driver) is None:
+        raise NotAsked("The policy does not say.")
+    if node.policy.gpus == 0:
+        node.require_gpus()
+    yield Measured(version := known(node.machine.driver_version, "It is not known."))
     if not f"{version}.".startswith(f"{expected}."):
         evidence = f"The driver is {version}, and the policy expects {expected}."
-        yield Fault("driver-differs", "warn", evidence, "Install the same driver on all like nodes.")
+        yield Fault("driver-differs", "fail", evidence, "Install the same driver on all like nodes.")
 
 
-def _count(node: NodeView) -> Iterator[Fault]:
+def _count(node: NodeView) -> Answers:
     machine, expected, on_the_bus = node.machine, node.policy.gpus, gpus_on_the_bus(node)
-    shown = len(machine.gpus)
-    # A job or a container is often given only some of them.
-    confined = _is_denied(node) or bool(machine.in_container and on_the_bus)
+    shown, confined = len(machine.gpus), is_confined(node)
+    yield Measured(f"{shown}", shown)
     gone = sorted(_remembered(node)) if not machine.in_container else []
     for address in gone:
         evidence = "It has left the PCI bus since an earlier check of this boot."
@@ -99,19 +121,25 @@ def _count(node: NodeView) -> Iterator[Fault]:
     elif expected is not None and present > expected:
         evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
         yield Fault("gpus-unexpected", "fail", evidence, "Correct the policy.")
-    elif not shown:
-        raise Unknown("The driver shows no GPU.")
-    elif confined and shown < len(on_the_bus):
-        raise Unknown(f"This job or container is shown {shown} of {len(on_the_bus)} GPUs.")
-    elif expected is None and not on_the_bus:
-        raise Unknown("Neither the PCI bus nor the policy says how many there should be.")
+    elif confined and shown < max(len(on_the_bus), expected or 0):
+        raise Absent(
+            f"This job or container is shown {shown} of {max(len(on_the_bus), expected or 0)} GPUs.", _WITH_ALL
+        )
+    elif not shown and (on_the_bus or expected):
+        raise Absent("The driver shows no GPU.")
+    elif shown and expected is None and not on_the_bus:
+        raise NotAsked("Neither the PCI bus nor the policy says how many there should be.")
 
 
-def granted_but_absent(node: NodeView, names: Sequence[str]) -> Iterator[Fault]:
+def granted_but_absent(names: Sequence[str], node: NodeView) -> Answers:
     if _is_denied(node):
         raise Unknown("This process may not open all of the job's GPUs.")
     evidence = f"The job was given GPU {', '.join(names)}, which the driver does not show."
     yield Fault("gpus-missing", "fail", evidence, f"Compare gres.conf with `linproof inventory`. {_INSPECT}")
 
 
-RULES: dict[str, NodeRule] = {"driver": _driver, "gpu-count": _count, "driver-version": _driver_version}
+RULES: dict[str, NodeRule] = {
+    "driver": Rule(_driver, "every GPU answers"),
+    "gpu-count": Rule(_count, "as many as on the PCI bus", {"gpus": "{}"}, source="NVML and /sys"),
+    "driver-version": Rule(_driver_version, keys={"driver": "{}"}),
+}

@@ -1,22 +1,53 @@
 """What a rule is given, and how it answers."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from linproof.policy.site import GpuPolicy, NodePolicy, Policy
 from linproof.records.finding import Severity
 from linproof.records.history import RATE_SECONDS, Acknowledgement, History, Sample, Track, samples_of
 from linproof.records.machine import Gpu, Machine
+from linproof.records.notation import describe_gpu
 from linproof.records.readings import PciDevice, Readings, System
 
 T = TypeVar("T")
 NOT_IN_FILE = "The saved file does not hold it."
+AS_ROOT = "sudo linproof check"
+# NVML's words for a reading that this GPU or driver does not have.
+_LACKING = re.compile("Not Supported|Not Found|Invalid Argument|version mismatch|deprecated", re.IGNORECASE)
 
 
 class Unknown(Exception):
-    """The check cannot be made, for this reason. It is then skipped, and never passed."""
+    """The check cannot be made, for this reason, and so its requirement is not shown. `command` would show it."""
+
+    def __init__(self, reason: str, command: str = "") -> None:
+        super().__init__(reason)
+        self.command = command
+
+
+class Absent(Unknown):
+    """The hardware, driver or saved file has no such reading. Only the policy or an essential rule then asks for it."""
+
+
+class NotAsked(Unknown):
+    """There is nothing to judge here, or this level of check cannot show it."""
+
+
+def is_lacking(reason: str) -> bool:
+    """Whether NVML's reason for giving no reading says that there is none to give."""
+    return bool(_LACKING.search(reason))
+
+
+class Measured(NamedTuple):
+    """What a rule has seen. Its requirement is met only if it yields one of these."""
+
+    text: str
+    value: float | None = None
+    # The default requirement, where that depends on the hardware.
+    required: str | None = None
 
 
 class Fault(NamedTuple):
@@ -31,7 +62,7 @@ class Fault(NamedTuple):
 
 def known(value: T | None, reason: str) -> T:
     if value is None:
-        raise Unknown(reason)
+        raise Absent(reason)
     return value
 
 
@@ -55,28 +86,34 @@ class NodeView:
 
     @property
     def system(self) -> System:
-        return known(self.machine.system, "The node's state could not be read." if self.is_live else NOT_IN_FILE)
+        if self.machine.system is None and self.is_live:
+            raise Unknown("The node's state could not be read.")
+        return known(self.machine.system, NOT_IN_FILE)
+
+    def describe(self, gpu: Gpu | None) -> str:
+        """The subject of a finding: the GPU, or else the node."""
+        return describe_gpu(self.host, gpu) if gpu else self.host
 
     def pci(self, kind: str) -> list[PciDevice]:
         return [device for device in known(self.system.pci, "There is no /sys/bus/pci.") if device.kind == kind]
 
     def require_gpus(self) -> None:
         if not (self.machine.gpus or self.machine.pci_gpus):
-            raise Unknown("The node has no NVIDIA GPU.")
+            raise NotAsked("The node has no NVIDIA GPU.")
 
     def require_host(self) -> None:
         if self.machine.in_container:
-            raise Unknown("A container does not show the host's.")
+            raise Absent("A container does not show the host's.")
 
     @cached_property
     def _now(self) -> dict[str, Sample]:
         return samples_of(self.machine)
 
     def _growth(self, key: str, counter: str, since: Callable[[Track, float], Sample]) -> tuple[int, float]:
-        track, now = known(self.history, "One snapshot shows no change.").tracks.get(key), self._now.get(key)
+        track, now = self.history.tracks.get(key) if self.history else None, self._now.get(key)
         before = track and now and since(track, now.seconds)
         if not (now and before and counter in before.counters):
-            raise Unknown("No earlier check of this boot has counted it.")
+            raise NotAsked("No earlier check of this boot has counted it.")
         return max(now.counters[counter] - before.counters[counter], 0), now.seconds - before.seconds
 
     def new(self, key: str, counter: str) -> int:
@@ -107,8 +144,10 @@ class GpuView:
         if value is not None:
             return value
         if reason is None:
-            raise Unknown("The driver does not give it." if self.node.is_live else NOT_IN_FILE)
-        raise Unknown(f"NVML says: {reason}." + (" It takes root." if "Permission" in reason else ""))
+            raise Absent("The driver does not give it." if self.node.is_live else NOT_IN_FILE)
+        if "Permission" in reason:
+            raise Unknown(f"NVML says: {reason}. It takes root.", AS_ROOT)
+        raise (Absent if is_lacking(reason) else Unknown)(f"NVML says: {reason}.")
 
     def of_siblings(self, name: str) -> list[Any]:
         """That reading of the node's GPUs of this model, this one among them."""
@@ -129,6 +168,28 @@ class GpuView:
         return self.node.a_minute(self.gpu.key, counter)
 
 
-GpuRule: TypeAlias = Callable[[GpuView], Iterable[Fault]]
-NodeRule: TypeAlias = Callable[[NodeView], Iterable[Fault]]
+View = TypeVar("View", GpuView, NodeView)
+Answers: TypeAlias = Iterable[Fault | Measured]
+
+
+@dataclass(frozen=True)
+class Rule(Generic[View]):
+    """A check. One that requires nothing, by default or by the policy, only gives advice."""
+
+    judge: Callable[[View], Answers]
+    # What it requires by default.
+    required: str | None = None
+    # The policy's keys that it judges, each with the words for what the key's value requires.
+    keys: Mapping[str, str] = field(default_factory=dict)
+    # Whether nothing passes without it, even where the reading is absent.
+    is_essential: Callable[[View], bool] = lambda view: False
+    source: str = "NVML"
+
+
+def always(view: object) -> bool:
+    return True
+
+
+GpuRule: TypeAlias = Rule[GpuView]
+NodeRule: TypeAlias = Rule[NodeView]
 ONCE_REPAIRED = "After the repair: linproof check --acknowledge"

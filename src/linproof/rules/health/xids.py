@@ -9,10 +9,24 @@ from linproof.records.kernel_log import KernelLog, Xid
 from linproof.records.machine import Gpu
 from linproof.rules.health.memory import recovery_fault
 from linproof.rules.health.presence import NO_NUMBER, board_at
-from linproof.rules.health.views import ONCE_REPAIRED, Fault, NodeRule, NodeView, known
+from linproof.rules.health.views import (
+    AS_ROOT,
+    ONCE_REPAIRED,
+    Answers,
+    Fault,
+    Measured,
+    NodeRule,
+    NodeView,
+    NotAsked,
+    Rule,
+    Unknown,
+)
 
 _FELL_OFF = 79
-_NO_RIGHT = "Reading it takes CAP_SYSLOG, kernel.dmesg_restrict=0, or the group systemd-journal. Or give --kernel-log."
+_NO_RIGHT = (
+    "The kernel's log cannot be read. That takes CAP_SYSLOG, kernel.dmesg_restrict=0, or the group systemd-journal."
+    " Or give --kernel-log."
+)
 
 
 def _culprit(node: NodeView, log: KernelLog, address: str) -> Gpu:
@@ -34,8 +48,19 @@ def _quoted(xid: Xid) -> str:
     return f'{times}: "{xid.text}"' if xid.text else times.partition(";")[0]
 
 
-def _xids(node: NodeView) -> Iterator[Fault]:
-    log = known(node.machine.kernel_log, _NO_RIGHT if node.is_live else "No log was given with --kernel-log.")
+def _kernel_log(node: NodeView) -> Answers:
+    if (log := node.machine.kernel_log) is None:
+        node.require_gpus()
+        if node.machine.system is None and not node.is_live:
+            raise NotAsked("No log was given with --kernel-log.")
+        raise Unknown(_NO_RIGHT, AS_ROOT)
+    faults = list(_xids(node, log))
+    yield from faults
+    serious = sum(fault.severity == "fail" for fault in faults)
+    yield Measured(f"{serious:,}", serious)
+
+
+def _xids(node: NodeView, log: KernelLog) -> Iterator[Fault]:
     repaired, harmless = node.repaired.xids if node.repaired else (), node.policy.harmless_xids or ()
     xids = [xid for xid in log.xids if xid.mark not in repaired and xid.code not in harmless]
     for xid in (xid for xid in xids if not xid.of_switch):
@@ -78,4 +103,4 @@ def _cooled(hot: Xid, in_order: list[Xid]) -> bool:
     return any((xid.address, xid.code) == (hot.address, SXID_COOLED) for xid in in_order[in_order.index(hot) :])
 
 
-RULES: dict[str, NodeRule] = {"kernel-log": _xids}
+RULES: dict[str, NodeRule] = {"kernel-log": Rule(_kernel_log, "no hardware Xid", source="the kernel's log")}

@@ -1,0 +1,27 @@
+"""The table of requirements as text."""
+
+from collections.abc import Sequence
+
+from linproof.cli.text import printable, table
+from linproof.records.notation import name_hosts
+from linproof.records.requirement import TABLE_HEADING, Requirement, table_row
+
+
+def requirements_text(requirements: Sequence[Requirement]) -> str:
+    """The table, and below it why something was not shown and what would show it."""
+    gaps: dict[tuple[str, str], dict[str, None]] = {}
+    subjects: dict[tuple[str, str], dict[str, None]] = {}
+    for row in requirements:
+        if row.status == "not-shown":
+            gaps.setdefault(why := (row.evidence, row.command or ""), {})[row.name] = None
+            subjects.setdefault(why, {}).update(dict.fromkeys(row.subjects))
+    lines = [
+        line
+        for (reason, command), names in gaps.items()
+        for line in (
+            f"not shown: {', '.join(names)}: {name_hosts(list(subjects[reason, command]), '; ')}: {reason}",
+            f"  to show it: {command}",
+        )
+    ]
+    notes = "".join(f"{printable(line)}\n" for line in lines)
+    return table(TABLE_HEADING, list(map(table_row, requirements)), None) + (f"\n{notes}" if notes else "")

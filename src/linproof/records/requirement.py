@@ -1,0 +1,92 @@
+"""What must be true of a GPU, node, link or cluster, and whether that was shown. A verdict follows from these alone."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
+
+import msgspec
+
+Status: TypeAlias = Literal["met", "failed", "not-shown"]
+FinalVerdict: TypeAlias = Literal["passed", "failed", "incomplete"]
+WORST_FIRST: tuple[Status, ...] = ("failed", "not-shown", "met")
+TABLE_HEADING = ("requirement", "required", "measured", "status")
+NOTHING = "nothing"
+_MOST_VALUES = 3
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """One requirement on one subject."""
+
+    name: str
+    subject: str
+    status: Status
+    required: str
+    measured: str = NOTHING
+    # Where the measurement comes from, what failed, or why there is no measurement.
+    evidence: str = ""
+    # The measurement as a number, by which those of many subjects are put in order.
+    value: float | None = None
+    by_policy: bool = False
+    # The command that would show it.
+    command: str = ""
+
+
+class Requirement(msgspec.Struct, frozen=True):
+    """One row of the table: a requirement over all the subjects of which it is asked."""
+
+    name: str
+    required: str
+    measured: str
+    status: Status
+    # Those that do not meet it, and how many it is asked of.
+    subjects: tuple[str, ...]
+    asked_of: int
+    source: Literal["default", "policy"]
+    evidence: str
+    command: str | None
+
+
+def _measured(outcomes: Sequence[Outcome]) -> str:
+    """The range of numbers, or else the first few different texts."""
+    if all(each.value is not None for each in outcomes):
+        ends = (end(outcomes, key=lambda each: each.value or 0).measured for end in (min, max))
+        return " to ".join(dict.fromkeys(ends))
+    texts = list(dict.fromkeys(each.measured for each in outcomes))
+    return "; ".join(texts[:_MOST_VALUES]) + ("; ..." if texts[_MOST_VALUES:] else "")
+
+
+def _row(outcomes: list[Outcome]) -> Requirement:
+    outcomes.sort(key=lambda each: WORST_FIRST.index(each.status))
+    worst = outcomes[0]
+    return Requirement(
+        worst.name,
+        worst.required,
+        _measured([each for each in outcomes if each.status == worst.status]),
+        worst.status,
+        subjects=tuple(dict.fromkeys(each.subject for each in outcomes if each.status != "met")),
+        asked_of=len({each.subject for each in outcomes}),
+        source="policy" if worst.by_policy else "default",
+        evidence=worst.evidence,
+        command=next((each.command for each in outcomes if each.status == "not-shown"), None),
+    )
+
+
+def requirements_of(outcomes: Iterable[Outcome]) -> list[Requirement]:
+    """Fold outcomes into rows. Those that are not met come first, and then the policy's."""
+    alike: dict[tuple[str, str, bool], list[Outcome]] = {}
+    for each in outcomes:
+        alike.setdefault((each.name, each.required, each.by_policy), []).append(each)
+    return sorted(map(_row, alike.values()), key=lambda row: (WORST_FIRST.index(row.status), row.source != "policy"))
+
+
+def verdict_on(requirements: Sequence[Requirement]) -> FinalVerdict:
+    """A pass needs something that was asked, and all of it met."""
+    statuses = {each.status for each in requirements}
+    return "failed" if "failed" in statuses else "passed" if statuses == {"met"} else "incomplete"
+
+
+def table_row(row: Requirement) -> tuple[str, str, str, str]:
+    """Its cells under TABLE_HEADING, with a status such as "met" or "failed (62 of 64 meet it)"."""
+    status = row.status.replace("-", " ")
+    if row.subjects and row.asked_of > len(row.subjects):
+        status += f" ({row.asked_of - len(row.subjects):,} of {row.asked_of:,} meet it)"
+    return row.name + (" (policy)" if row.source == "policy" else ""), row.required, row.measured, status
