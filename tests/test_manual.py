@@ -172,7 +172,7 @@ def test_the_examples_run_and_their_json_fits_the_schemas(capfd):
         words, output = split(line)
         name, words = named_command(words)
         if "--json" in flags_of(name) and {"--json", "--emit"}.isdisjoint(words):
-            words += ["--json", "document.json"]
+            words += ["--json", f"{name.split()[-1]}-document.json"]
         out = run_example(name, words, node, capfd)
         if output:
             assert out, line

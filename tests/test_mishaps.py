@@ -23,7 +23,7 @@ from support import (
 )
 
 from linproof import LinproofError, UsageError
-from linproof.cli.outputs import Destination, RunDestination, open_report
+from linproof.cli.run_files import ReportDevice, RunJson
 
 MACHINE = f"--machine={TESTS / 'stored/inventory-format-1.json'}"
 CAMPAIGN = TESTS / "stored/campaign-format-1"
@@ -112,7 +112,7 @@ def test_a_working_folder_that_is_gone(monkeypatch, tmp_path):
     monkeypatch.chdir("gone")
     os.rmdir(tmp_path / "gone")
     with pytest.raises(UsageError, match="cannot be written"):
-        Destination("--json", "x.json")
+        RunJson("x.json")
 
 
 def test_a_slow_reader_of_a_non_blocking_pipe_gets_everything():
@@ -125,6 +125,10 @@ def test_a_slow_reader_of_a_non_blocking_pipe_gets_everything():
 
 
 def test_two_runs_do_not_write_one_file():
+    def open_report(name):
+        with ReportDevice(name, None).opening() as report:
+            return report
+
     with open_report("HPL.out") as first:
         print("finished", file=first, flush=True)
         write_dat(lines={4: "8"})
@@ -134,11 +138,11 @@ def test_two_runs_do_not_write_one_file():
     open_report("HPL.out").close()
     assert Path("HPL.out").read_text() == ""
 
-    running = RunDestination("--json", "run.json")
-    for text in ("one", "two"):
+    running, stored = RunJson("run.json"), (TESTS / "stored/run-format-1.json").read_text()
+    for text in (stored, f"{stored}\n"):
         running.save(text)
         with pytest.raises(LinproofError, match="Another run"):
-            RunDestination("--json", "run.json").save("other")
+            RunJson("run.json").save("other")
         assert Path("run.json").read_text() == text
 
 

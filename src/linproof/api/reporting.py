@@ -13,7 +13,7 @@ from linproof.fleet.reporting.report import Report
 from linproof.policy.learned_file import policy_text, tightened, with_learned
 from linproof.policy.site import Learned, Policy
 from linproof.policy.site_file import LIMIT_BYTES
-from linproof.records.errors import LinproofError, bad_usage
+from linproof.records.errors import LinproofError, UsageError, bad_usage
 from linproof.records.files import read_text, write_atomically
 from linproof.records.finding import Finding
 
@@ -27,19 +27,32 @@ def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
     return Report(logs)
 
 
-def _policy_to_learn_into(path: str, report: Report) -> tuple[str, Policy]:
-    """Its text too. A new file starts from the settings that the last campaign ran under."""
-    if os.path.lexists(path):
-        if not os.path.isfile(path):
-            raise bad_usage("--learn", f"{path} is not a plain file.", "Name a policy, or a new file.")
-        return read_text(path, LIMIT_BYTES, "a policy", exactly=True), site_policy(path)
-    policy = report.chapters[-1].log.campaign.policy
-    return policy_text(policy), policy
+def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
+    """Its text too, or None if there is no file yet. A file that is no policy is refused."""
+    # The file that would be written, even where the system finds nothing by the name: `absent/../job.sh`.
+    if not (os.path.lexists(path) or os.path.lexists(os.path.realpath(path))):
+        return None
+    fix = "Name a policy, or a new file."
+    if not os.path.isfile(path):
+        raise bad_usage("--learn", f"{path} is not a plain file.", fix)
+    try:
+        text, policy = read_text(path, LIMIT_BYTES, "a policy", exactly=True), site_policy(path)
+    except UsageError as error:
+        refusal = bad_usage("--learn", f"{path} cannot be read as a policy, so it is left as it is.", fix)
+        raise UsageError(*error.findings, *refusal.findings) from None
+    # To TOML, a job script that has only its #SBATCH lines so far is all comments.
+    if text.startswith("#!"):
+        raise bad_usage("--learn", f"{path} is a script, so it is left as it is.", fix)
+    return text, policy
 
 
 def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
-    """Each limit as it now stands, and whether it has changed."""
-    text, policy = _policy_to_learn_into(path, report)
+    """Each limit as it now stands, and whether it has changed.
+
+    A new file starts from the settings that the last campaign ran under.
+    """
+    last = report.chapters[-1].log.campaign.policy
+    text, policy = policy_to_learn_into(path) or (policy_text(last), last)
     known = {(each.hardware, each.n): each for each in policy.learned}
     limits = [tightened(known.get((each.hardware, each.n)), each) for each in learn(report)]
     if not limits:

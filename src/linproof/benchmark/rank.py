@@ -28,6 +28,7 @@ from linproof.records.events import (
     Skipped,
     Solved,
     Stage,
+    Started,
 )
 from linproof.records.finding import Finding
 from linproof.records.plan import Plan
@@ -160,6 +161,7 @@ class _Rank:
         world, plan, dat = self._world, self._plan, self._plan.dat
         assert dat
         self._note(self._take_place())
+        self._listener(Started())
         too_large = {(each.n, each.nb, each.p, each.q) for each in plan.forecasts if each.fits is False}
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):

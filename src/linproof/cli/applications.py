@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from linproof.cli import bind, options
+from linproof.cli.output_kinds import running_command
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = (
@@ -23,6 +26,14 @@ _COMMANDS = (
 )
 
 
+class _Command(TyperCommand):
+    """It records which command is running, which typer has no public way to ask."""
+
+    def invoke(self, ctx: Any) -> Any:
+        running_command.set(self.name or "")
+        return super().invoke(ctx)
+
+
 def _application() -> typer.Typer:
     return typer.Typer(
         add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -38,7 +49,7 @@ def linproof_application(asked: str | None) -> typer.Typer:
     application = _application()
     application.callback(no_args_is_help=True)(_overview)
     for name in [asked] if asked in _COMMANDS else _COMMANDS:
-        application.command(name)(getattr(import_module(f"linproof.cli.{name}"), name))
+        application.command(name, cls=_Command)(getattr(import_module(f"linproof.cli.{name}"), name))
     # For the list of commands: `main` hands a real call to `bind` before it gets here.
     application.command("bind", help=bind.SUMMARY)(lambda: bind.bind([]))
     return application
@@ -47,5 +58,5 @@ def linproof_application(asked: str | None) -> typer.Typer:
 def drop_in_application(command: Callable[..., None]) -> typer.Typer:
     """One that stands in for another program, and so has no subcommands."""
     application = _application()
-    application.command()(command)
+    application.command(cls=_Command)(command)
     return application

@@ -1,11 +1,9 @@
 """`linproof monitor`."""
 
-import contextlib
 import os
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,14 +11,14 @@ import typer
 from linproof.api import checking
 from linproof.api.site_policy import site_policy
 from linproof.cli import node_options
-from linproof.cli.outputs import refuse_to_overwrite
+from linproof.cli.output_kinds import METRICS
+from linproof.cli.overwriting import refuse_to_destroy, remove_own, replace_own
 from linproof.cli.streams import put, say, writing_to
 from linproof.monitor import ganglia as to_ganglia
 from linproof.monitor.exposition import Latest
 from linproof.monitor.sampling import sample, ticks
 from linproof.monitor.server import DEFAULT_ADDRESS, parse_address, serve
 from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import write_atomically
 from linproof.records.finding import Finding
 
 
@@ -45,9 +43,9 @@ def monitor(
     if gmond_conf is not None and not (os.path.isfile(gmond_conf) and os.access(gmond_conf, os.R_OK)):
         raise bad_usage("--gmond-conf", f"{gmond_conf} cannot be read.", "Name the node's gmond.conf.")
     if textfile is not None:
-        refuse_to_overwrite(textfile, policy, gmond_conf)
         if os.path.exists(textfile or ".") and not os.path.isfile(textfile):
             raise bad_usage("--textfile", f"{textfile} is not a file.", "Name a .prom file in node_exporter's folder.")
+        refuse_to_destroy("--textfile", textfile, METRICS, (policy, gmond_conf))
     if listen is not None or not (once or textfile or ganglia):
         host, port = parse_address(DEFAULT_ADDRESS if listen is None else listen)
         url = f"http://{f'[{host}]' if ':' in host else host}:{serve(host, port, latest.text)}/metrics"
@@ -58,7 +56,7 @@ def monitor(
         latest.update(points, time.monotonic() - began)
         if textfile:
             with writing_to(textfile):
-                write_atomically(Path(textfile), latest.text())
+                replace_own(textfile, METRICS, latest.text())
         if ganglia:
             to_ganglia.send(points, seconds, gmond_conf)
 
@@ -78,5 +76,4 @@ def monitor(
     finally:
         if textfile:
             # node_exporter would go on serving its last values.
-            with contextlib.suppress(OSError):
-                os.unlink(textfile)
+            remove_own(textfile, METRICS)

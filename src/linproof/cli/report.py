@@ -45,7 +45,7 @@ def report(
     from linproof.cli.report_text import learned_text
     from linproof.fleet.store import campaign_file
 
-    outputs = Outputs(policy, learn, *map(campaign_file, folders), json=json, html=html)
+    outputs = Outputs(policy, *map(campaign_file, folders), learn=learn, json=json, html=html)
     found = reporting.read_report(folders, policy)
 
     def learn_limits() -> None:

@@ -50,7 +50,7 @@ def takes_request(command: Callable[..., None]) -> Callable[..., None]:
         command(_request(**{name: given[name] for name in shared}), **{each.name: given[each.name] for each in own})
 
     parameters = [*shared.values(), *own, *hpl_sh.PARAMETERS]
-    with_options.__doc__ = command.__doc__
+    with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {each.name: each.annotation for each in parameters}
     return with_options

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from linproof.cli import options
 from linproof.cli.csv_text import csv_text
 from linproof.cli.inputs import files_or_stdin
+from linproof.cli.output_kinds import RESULTS_COLUMNS
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
 from linproof.cli.text import printable, shape, table
@@ -17,11 +18,6 @@ from linproof.formats.log_text import shown_name
 from linproof.formats.report_reader import Reported, read_report
 from linproof.records.finding import Finding
 from linproof.records.notation import format_rate
-
-_CSV_KEYS = (
-    *("file", "line", "variant", "n", "nb", "p", "q", "seconds", "gflops", "residual", "passed"),
-    *("mixed_precision", "gflops_with_refinement", "verdict", "best"),
-)
 
 Files = Annotated[
     list[str] | None,
@@ -52,7 +48,7 @@ def results(files: Files = None, *, csv: Csv = None, json: options.Json = None) 
     outputs.give(
         _table(reports, best) + "\n" + _closing(best) if reports else "",
         json=lambda: json_text(results=records, findings=findings),
-        csv=lambda: csv_text(_CSV_KEYS, ([record[key] for key in _CSV_KEYS] for record in records)),
+        csv=lambda: csv_text(RESULTS_COLUMNS, ([record[key] for key in RESULTS_COLUMNS] for record in records)),
     )
 
 

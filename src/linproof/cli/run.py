@@ -43,9 +43,12 @@ def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
         if isinstance(event, Stopped):
             say(*event.findings)
 
-    listener: Listener = RunDisplay(outcome, request, json, drop_in=drop_in) if speaks else quietly
+    display = RunDisplay(outcome, request, json, drop_in=drop_in)
+    listener: Listener = display if speaks else quietly
     if launcher:
         exit_on_signal(lambda finding: listener(Stopped(finding)) if speaks else None)
+    else:
+        display.check_json()
 
     try:
         execute(request, listener)

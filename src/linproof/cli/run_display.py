@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from functools import cached_property
+from contextlib import nullcontext
 from typing import TextIO
 
 from msgspec.structs import replace
@@ -11,18 +11,22 @@ from linproof import __version__
 from linproof.api.outcome import Outcome
 from linproof.api.site_policy import policy_for_rates
 from linproof.cli import text
-from linproof.cli.outputs import STDOUT, RunDestination, attempt_each, json_text, open_report
+from linproof.cli.outputs import attempt_each, json_text
+from linproof.cli.overwriting import STDOUT
 from linproof.cli.progress import ProgressDisplay
+from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.streams import put, say, tell
 from linproof.formats import report
 from linproof.records.errors import LinproofError
-from linproof.records.events import Ended, Event, Noted, Planned, Progress, Skipped, Solved, Stopped
+from linproof.records.events import Ended, Event, Noted, Planned, Progress, Skipped, Solved, Started, Stopped
 from linproof.records.finding import Finding
 from linproof.records.plan import Plan
 from linproof.records.request import Request
 from linproof.rules.rate import judge_rate
 
 _MOST_NOTES_OF_A_KIND = 5
+# Once its plan is accepted, a run that ends with one of these has failed, and was not refused.
+_FAILURES_OF_RANKS = ("rank-failed", "rank-lost", "rank-hung")
 
 
 class RunDisplay:
@@ -31,19 +35,21 @@ class RunDisplay:
     def __init__(self, outcome: Outcome, request: Request, json: str | None, *, drop_in: bool) -> None:
         self._outcome, self._json_name = outcome, json
         self._inputs = request.dat_path, request.hostfile
+        self._json: RunJson | None = None
+        self._device: ReportDevice | None = None
         self._report: TextIO | None = None
         # xhpl's stdout holds netlib's layout and nothing else.
         self._summary_is_a_note = drop_in or json == STDOUT
         self._progress = ProgressDisplay()
-        self._closed = self._saving_failed = False
+        self._started = self._closed = self._saving_failed = False
         self._rate_verdict: Finding | None = None
         # The watchdog and the signal thread speak too.
         self._lock = threading.RLock()
 
-    @cached_property
-    def _json(self) -> RunDestination | None:
-        """Not made at once: an error in its name has to reach the other ranks too."""
-        return None if self._json_name is None else RunDestination("--json", self._json_name, *self._inputs)
+    def check_json(self) -> None:
+        """Under a launcher this waits for the plan, with which an error reaches the other ranks too."""
+        if self._json is None and self._json_name is not None:
+            self._json = RunJson(self._json_name, *self._inputs)
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -58,7 +64,9 @@ class RunDisplay:
         outcome = self._outcome
         match event:
             case Planned(plan):
-                self._begin(plan)
+                self._announce(plan)
+            case Started():
+                self._start()
             case Solved(result):
                 self._report_result(report.result_block(result, first=len(outcome.results) == 1))
             case Skipped():
@@ -66,26 +74,34 @@ class RunDisplay:
             case Noted(finding):
                 if sum(each.id == finding.id for each in outcome.findings[-1000:]) <= _MOST_NOTES_OF_A_KIND:
                     say(finding)
-            case Stopped():
+            case Stopped(finding):
                 say(*event.findings)
-                self._close()
+                self._close(was_refused=not (self._started or (outcome.plan and finding.id in _FAILURES_OF_RANKS)))
             case Ended():
                 self._end()
         self._save_so_far()
 
-    def _begin(self, plan: Plan) -> None:
-        if self._json:
-            self._json.save_so_far(self._document)
+    def _announce(self, plan: Plan) -> None:
+        self.check_json()
         if plan.refused or plan.dat is None:
             say(*(finding for finding in plan.findings if finding.severity != "info"))
-            self._close()
+            self._close(was_refused=True)
             return
         if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
-            self._report = open_report(plan.dat.output, *self._inputs)
+            self._device = ReportDevice(plan.dat.output, self._json, *self._inputs)
         say(*plan.findings)
         tell(text.headline(plan) + text.binding_table(plan.placements))
-        if self._report not in (None, sys.stdout, sys.stderr):
+        if plan.dat.output not in ("stdout", "stderr"):
             tell(f"The report goes to {text.printable(plan.dat.output)}.\n")
+
+    def _start(self) -> None:
+        """No file is changed before this, so a run that is refused leaves the last run's."""
+        plan = self._outcome.plan
+        assert plan and plan.dat
+        with self._device.opening() if self._device else nullcontext() as stream:
+            if self._json and not self._closed:
+                self._json.save_so_far(self._document)
+        self._report, self._started = stream, True
         self._to_report(report.preamble(plan.dat, __version__, text.printable(plan.hardware), plan.moduli))
 
     def _end(self) -> None:
@@ -122,7 +138,7 @@ class RunDisplay:
     def _save_so_far(self) -> None:
         """Once the tests have begun they go on: their report is whole, and there may be room again by the end."""
         try:
-            if self._json and not self._closed:
+            if self._json and self._started and not self._closed:
                 self._json.save_so_far(self._document)
         except LinproofError as error:
             if not self._saving_failed:
@@ -139,7 +155,10 @@ class RunDisplay:
             rate_verdict=self._rate_verdict,
         )
 
-    def _close(self) -> None:
-        if self._json and not self._closed:
+    def _close(self, *, was_refused: bool = False) -> None:
+        """A refused run writes no file. Stdout or a pipe still gets its findings."""
+        if not self._closed:
             self._closed = True
-            self._json.save(self._document())
+            self.check_json()
+            if self._json and not (was_refused and self._json.is_file):
+                self._json.save(self._document())

@@ -21,21 +21,25 @@ _LONGEST_SECONDS = {"solve": 60, "linpack": 900}
 
 
 def _start(step: Step, folder: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "linproof", "run", "--here", "--device=gpu", f"--json={folder}/run.json"]
+    # A run that is refused writes no file, and gives its findings only on stdout.
+    command = [sys.executable, "-P", "-m", "linproof", "run", "--here", "--device=gpu", "--json=-"]
     folder.mkdir()
-    with open(folder / "log", "wb") as log:
+    with open(folder / "log", "wb") as log, open(folder / "run.json", "wb") as document:
         return subprocess.Popen(
             [*command, *(_SHORT_SOLVE if step.test == "solve" else ())],
             env=outside_any_job(os.environ) | {"CUDA_VISIBLE_DEVICES": step.keys[0]},
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=document,
             stderr=log,
             start_new_session=True,
         )
 
 
 def outcome_of(step: Step, folder: Path) -> Measurement:
-    run = json.loads(saved.read_text()) if (saved := folder / "run.json").exists() else {}
+    try:
+        run = json.loads((folder / "run.json").read_text())
+    except ValueError:  # It ended before it had written its document.
+        run = {}
     if results := run.get("results"):
         [result] = results
         wrong = None if result["passed"] else f"a scaled residual of {result['residual']}"

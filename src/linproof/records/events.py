@@ -19,6 +19,10 @@ class Planned(msgspec.Struct, frozen=True, tag=True):
     plan: Plan
 
 
+class Started(msgspec.Struct, frozen=True, tag=True):
+    """Every rank is in its place, and the first test comes next. Until now the run could still be refused."""
+
+
 class Progress(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
     stage: Stage
@@ -55,5 +59,5 @@ class Ended(msgspec.Struct, frozen=True, tag=True):
     """Every test has had its turn."""
 
 
-Event: TypeAlias = Planned | Progress | Solved | Skipped | Noted | Stopped | Ended
+Event: TypeAlias = Planned | Started | Progress | Solved | Skipped | Noted | Stopped | Ended
 Listener: TypeAlias = Callable[[Event], None]

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -116,8 +117,11 @@ def is_taken(file: IO[str]) -> bool:
     return False
 
 
-def write_atomically(path: Path, text: str | bytes) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner."""
+def write_atomically(path: Path, text: str | bytes, before_replacing: Callable[[], None] = lambda: None) -> None:
+    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner.
+
+    If `before_replacing` raises, the old file stays.
+    """
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         # Root could replace /dev/null.
@@ -132,6 +136,7 @@ def write_atomically(path: Path, text: str | bytes) -> None:
             file.write(text if isinstance(text, bytes) else text.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
+        before_replacing()
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

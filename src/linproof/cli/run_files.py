@@ -1,0 +1,113 @@
+"""The two files that a run keeps up to date. Both are checked before it starts, and written only once it has."""
+
+import errno
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from linproof.cli.output_kinds import RUN_JSON
+from linproof.cli.outputs import Destination
+from linproof.cli.overwriting import is_same_file, refuse_input
+from linproof.cli.streams import writing_to
+from linproof.records.errors import LinproofError, bad_usage
+from linproof.records.files import is_taken
+
+# Saving may take this share of a run's time. It matters only where tests take milliseconds.
+_SAVING_SHARE = 0.1
+
+
+def _claimed(name: str, *, create: bool = False) -> TextIO:
+    """Open, and ours until it is closed: two runs that write one file would lose the results of one."""
+
+    def opener(path: str, flags: int) -> int:
+        return os.open(path, flags if create else flags & ~os.O_CREAT, 0o666)
+
+    file = open(name, "a", encoding="utf-8", opener=opener)  # noqa: SIM115
+    if os.path.isfile(name) and is_taken(file):
+        file.close()
+        raise bad_usage(name, "Another run is writing it.", "Wait for that one, or name another file or folder.")
+    return file
+
+
+class RunJson(Destination):
+    """A file is kept up to date as a run goes. Anything else gets the final document alone."""
+
+    def __init__(self, name: str, *inputs: str | None) -> None:
+        super().__init__("--json", name, RUN_JSON, *inputs)
+        self._next_save = 0.0
+        self._claim: TextIO | None = None
+        self._renew_claim()
+
+    def save_so_far(self, text: Callable[[], str]) -> None:
+        if self._is_replaced and (start := time.monotonic()) >= self._next_save:
+            self.save(text())
+            self._next_save = start + (time.monotonic() - start) / _SAVING_SHARE
+
+    def save(self, text: str) -> None:
+        self._renew_claim()
+        super().save(text)
+        self._renew_claim()
+
+    def _renew_claim(self) -> None:
+        """A lock is on a file and not on its name, and each save makes a new file."""
+        if self._claim:
+            self._claim.close()
+        if self.is_file and os.path.isfile(self.name) and os.access(self.name, os.W_OK):
+            with writing_to(self.name):
+                self._claim = _claimed(self.name)
+
+
+class ReportDevice:
+    """HPL.dat's output device. As in netlib's HPL, a file is emptied whatever it holds."""
+
+    def __init__(self, output: str, json: RunJson | None, *inputs: str | None) -> None:
+        """It raises what `opening` would, and neither makes nor changes a file."""
+        self._output, self._stream = output, {"stdout": sys.stdout, "stderr": sys.stderr}.get(output)
+        if self._stream:
+            return
+        with self._explaining_failure():
+            if os.path.exists(output) and not os.path.isfile(output):
+                self._stream = _claimed(output)
+                return
+            refuse_input(output, inputs)
+            if json and json.is_file and is_same_file(json.name, output):
+                evidence = f"HPL.dat sends its report to {output} too, and one would overwrite the other."
+                raise bad_usage("--json", evidence, "Name another file after --json, or on line 3 of the HPL.dat.")
+            try:
+                _claimed(output).close()
+            except FileNotFoundError:
+                folder = os.path.dirname(os.path.realpath(output) if os.path.islink(output) else output) or "."
+                if not os.path.isdir(folder):
+                    raise
+                if not os.access(folder, os.W_OK):
+                    raise OSError(errno.EACCES, os.strerror(errno.EACCES)) from None
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "Name another file on line 3 of the HPL.dat, or write 6 on line 4 for stdout."
+            raise bad_usage(self._output, f"cannot open file {self._output}. {error.strerror}.", fix) from None
+
+    @contextmanager
+    def opening(self) -> Iterator[TextIO]:
+        """The file is claimed before the block and emptied after it, so a run that the block refuses leaves it."""
+        if self._stream:
+            yield self._stream
+            return
+        is_new = not os.path.exists(self._output)
+        with self._explaining_failure():
+            report = _claimed(self._output, create=True)
+        try:
+            yield report
+        except LinproofError:
+            if is_new:
+                os.unlink(os.path.realpath(self._output))
+            report.close()
+            raise
+        with self._explaining_failure():
+            report.truncate(0)
