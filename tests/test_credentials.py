@@ -4,14 +4,28 @@ Tokens are put together as the tests run, so that no secret scanner finds one in
 """
 
 import base64
+import json
 import random
 import shlex
 import string
+import sys
 import time
 
 import pytest
+from diagnosing import diagnose
+from machines import stand_in_gpus
+from support import LINPROOF, command, hydra, in_process, linproof
 
+from linproof.api.explaining import explaining_failure
+from linproof.formats.dat_reader import read_dat
+from linproof.formats.hostfile import read_hostfile
+from linproof.launch.overhearing import overhear
+from linproof.machine.saved import load_machine
+from linproof.policy.healthmon_file import load_healthmon_file
+from linproof.policy.site_file import load_policy
 from linproof.records.credentials import MASK, credentials_in, masked, masked_command
+from linproof.records.errors import LinproofError, UsageError
+from linproof.records.finding import Finding
 
 SECRET = "Zq7" + "xW3vT9" + "kLm2Rp"
 
@@ -106,6 +120,8 @@ TEXTS = [
     ("machine example.org login ann password @@", "sudo: a password is required"),
     ("<password>@@</password>", "export HF_TOKEN=<your token>"),
     ("sent Bearer @@ to the server", "Bearer authentication failed"),
+    ("Run `app --token @@`, or 'app --token @@'.", "Run `app --token $TOKEN`, or TOKEN=`cat file` app."),
+    ("Pwd=@@", "apptainer exec --pwd /workspace a.sif; cmd=get key=PMI_process_mapping"),
     ("# HF_TOKEN=@@", "GPU-5f2c1a9e-77b0-4c3d-9e1f-0a1b2c3d4e5f, rkey=0x1f2e3d, PASS: test_3a4b"),
 ]
 TOKENS = [
@@ -198,10 +214,10 @@ def test_masking_twice_is_masking_once(seed):
         once = masked(" ".join(words), [SECRET])
         assert masked(once, [SECRET]) == once
         assert SECRET not in once
-        command = masked_command(words)
-        assert len(command) == len(words)
-        assert masked_command(command) == command
-        assert (command == tuple(words)) == (credentials_in(words) == ())
+        shown = masked_command(words)
+        assert len(shown) == len(words)
+        assert masked_command(shown) == shown
+        assert (shown == tuple(words)) == (credentials_in(words) == ())
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -232,4 +248,191 @@ def test_the_time_is_linear_in_the_length_of_a_line(piece):
 
     seconds(100)
     # Sixteen times the length would take 256 times as long if the time were quadratic.
-    assert seconds(64_000) < 60 * max(seconds(4_000), 0.002)
+    assert seconds(32_000) < 60 * max(seconds(2_000), 0.002)
+
+
+TOO_FEW_RANKS = ">>> Need at least 8 processes for these tests <<<\n"
+
+
+def leaks(text, secret=SECRET):
+    """Any five characters in a row count, since a cut leaves a part."""
+    return [secret[at : at + 5] for at in range(len(secret) - 4) if secret[at : at + 5].lower() in text.lower()]
+
+
+@pytest.fixture
+def doctor(tmp_path, capfd):
+    """Its text and its JSON for a job script and a log."""
+
+    def both(script, log=""):
+        (tmp_path / "job.sh").write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / "job.out").write_text(log)
+        (saved := tmp_path / "doctor.json").unlink(missing_ok=True)
+        in_process("doctor", tmp_path / "job.sh", tmp_path / "job.out", "--json", saved)
+        return capfd.readouterr().out + saved.read_text()
+
+    return both
+
+
+def test_the_doctor_masks_a_command_in_its_quotes_and_its_fix(tmp_path):
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\nmpirun -np 4 -x HF_TOKEN={SECRET} ./xhpl --max-tokens 512\n")
+    (tmp_path / "job.out").write_text(TOO_FEW_RANKS)
+    done = linproof("doctor", tmp_path / "job.sh", tmp_path / "job.out", "--json", tmp_path / "out.json")
+    assert "`mpirun -np 8 -x HF_TOKEN=*** ./xhpl --max-tokens 512`" in done.stdout
+    [finding] = json.loads(saved := (tmp_path / "out.json").read_text())["findings"]
+    text = "mpirun -np 4 -x HF_TOKEN=*** ./xhpl --max-tokens 512"
+    assert {"file": str(tmp_path / "job.sh"), "line": 2, "text": text} in finding["lines"]
+    assert (done.returncode, leaks(done.stdout + done.stderr + saved)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("script", "log", "cause"),
+    [
+        ("srun -n 2 bash -c CUDA_VISIBLE_DEVICES=$SLURM_LOCALID ./app --password=@@", "", "shell-quoting"),
+        ("srun -n 2 bash -c TOKEN=@@ ./app", "", "shell-quoting"),
+        ("mpirun \u2013np 4 ./app \u2013password \u201c@@\u201d", "", "typographic-characters"),
+        ("mpirun -np 4 -x TOKEN=@@ \\ \n  ./app", "", "shell-line-continuation"),
+        ("mpirun -np 4 sh -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID ./a --token @@'", "", "wrong-local-rank-variable"),
+        ("mpirun -np 4 ./xhpl \\\n  --password \\\n  @@", TOO_FEW_RANKS, "grid-rank-mismatch"),
+        ("docker run -e NGC_API_KEY=@@ image ./xhpl", "no CUDA-capable device is detected", "container-without-gpus"),
+        ("date\n#SBATCH --export=ALL,HF_TOKEN=@@\nsrun ./app", "", "directive-ignored"),
+    ],
+)
+def test_a_cause_is_the_same_with_a_credential_as_without(doctor, script, log, cause):
+    shown = doctor(script.replace("@@", SECRET), log)
+    assert f"({cause})" in shown
+    assert shown == doctor(script.replace("@@", MASK), log)
+
+
+@pytest.mark.parametrize(
+    ("script", "earlier"),
+    [
+        ("export WANDB_API_KEY=@@", ""),
+        ("K=@@\nmpirun ./app --password $K", ""),
+        ('K="@@"\nexport HF_TOKEN="${K}"', ""),
+        (f"export HF_TOKEN='{SECRET[:7]}'\"{SECRET[7:]}\"", ""),
+        ("./app", "Namespace(api_key='@@')\n"),
+    ],
+)
+def test_a_value_that_is_named_elsewhere_is_masked_in_the_first_error(doctor, script, earlier):
+    shown = doctor(script.replace("@@", SECRET), f"{earlier.replace('@@', SECRET)}ERROR: {SECRET} was refused\n")
+    assert "ERROR: *** was refused" in shown
+    assert not leaks(shown)
+
+
+def test_a_value_of_the_environment_is_masked_and_a_harmless_one_is_not(doctor, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", SECRET)
+    monkeypatch.setenv("WANDB_PROJECT", "burn-2b7")
+    shown = doctor("NAME=run-4c1d\n./app --name $NAME", f"ERROR: {SECRET} may not write burn-2b7/run-4c1d\n")
+    assert "ERROR: *** may not write burn-2b7/run-4c1d" in shown
+
+
+def test_a_short_password_on_a_line_of_its_own_is_masked(doctor):
+    shown = doctor("mpirun -np 4 ./app --password \\\n  x9z \u2013v")
+    assert "job.sh:3: *** \u2013v" in shown
+    assert "x9z" not in shown
+
+
+def test_a_line_of_a_private_key_is_not_shown_as_the_first_error(doctor):
+    lines = key_block()
+    lines[2] = f"{SECRET}+Error/{drawn(40)}"
+    shown = doctor("./app", "\n".join(lines))
+    assert "job.out:3: ***\n" in shown
+    assert not leaks(shown)
+
+
+@pytest.mark.parametrize("length", [*range(225, 300, 9), *range(530, 600, 9)])
+def test_no_cut_of_a_command_leaves_a_part_of_a_credential(doctor, length):
+    script = f"export TOKEN={SECRET[::-1]}\nmpirun -np 4 ./xhpl {'n' * length} {SECRET[::-1]} ftp://ann:{SECRET}@host"
+    shown = doctor(script, TOO_FEW_RANKS)
+    assert "`mpirun -np 8 ./xhpl nnn" in shown
+    assert not leaks(shown) + leaks(shown, SECRET[::-1])
+    assert "n" * 600 not in shown
+
+
+@pytest.mark.parametrize("length", [40, 100, 1000, 5000])
+def test_no_cut_of_a_log_line_leaves_a_part_of_a_credential(doctor, length):
+    secret = drawn(length)
+    shown = doctor("./xhpl", f"{'step ' * 900}password={secret} {TOO_FEW_RANKS[:-1]} token={secret} {'step ' * 900}\n")
+    assert "Need at least 8 processes" in shown
+    assert not leaks(shown, secret)
+
+
+def test_a_long_command_is_still_cut(tmp_path):
+    (tmp_path / "job").write_text(f"$ mpirun -np 4 ./xhpl {'n' * 2000}\n{TOO_FEW_RANKS}")
+    [found] = diagnose(tmp_path / "job")
+    assert "n ...`" in found.fix
+    assert len(found.fix) < 800
+    assert max(len(each.uncut) for each in found.quotes) == 300
+
+
+def test_the_causes_of_a_failed_run_are_masked(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    with pytest.raises(LinproofError) as raised, explaining_failure(print):
+        overhear(f"app {SECRET} --password={SECRET[::-1]}: error while loading shared libraries: libfoo.so.1: ")
+        overhear("cannot open shared object file: No such file or directory\n")
+        overhear(f"{SECRET} NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes\n")
+        raise LinproofError(Finding("rank-lost", "fail", "rank 1", "It has died."))
+    assert "*** NCCL WARN" in str(raised.value)
+    assert not leaks(str(raised.value)) + leaks(str(raised.value), SECRET[::-1])
+
+
+WRONG_FILES = [
+    "HF_TOKEN=@@\n" * 40,
+    f"{'N' * 20}=ftp://ann:@@{'0' * 60}@host\n" * 40,
+    "#!/bin/sh\n\n" + "./app --password \\\n@@\n" * 20,
+    "[default]\n" + "curl -u ann:@@ host\nsshpass -p @@ ssh -o a=b\n",
+    "[default]\nwandb login @@\n",
+    "[gpu]\nwarn_temperature = 'https://ann:@@" + "0" * 60 + "@host'\n",
+    "hf_@@" + "a" * 19,
+    "\n".join(key_block()).replace("\n", "\n@@", 4),
+]
+
+
+@pytest.mark.parametrize("text", WRONG_FILES, ids=range(len(WRONG_FILES)))
+@pytest.mark.parametrize(
+    "read", [read_dat, read_hostfile, load_machine, load_healthmon_file, lambda path: load_policy(path, ())]
+)
+def test_a_wrong_file_is_not_quoted_with_its_credentials(tmp_path, read, text):
+    (tmp_path / "wrong").write_text(text.replace("@@", SECRET))
+    try:
+        said = repr(read(str(tmp_path / "wrong")))
+    except UsageError as error:
+        said = str(error)
+    assert not leaks(said)
+
+
+def test_a_wrong_line_without_credentials_is_quoted_as_it_is(tmp_path):
+    (tmp_path / "hosts").write_text("token-server-01 slots=8\nexport MAX_TOKENS=512\n")
+    with pytest.raises(UsageError, match="line 2: 'export MAX_TOKENS=512' is not a host name"):
+        read_hostfile(str(tmp_path / "hosts"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("bind", "--dry-run", "--", "env", "HF_TOKEN=@@", "./app", "--password", "@@"),
+        ("bind", "--", "HF_TOKEN=@@", "./app"),
+        ("bind", "--password=@@", "./app"),
+        ("plan", "HF_TOKEN=@@"),
+        ("inventory", "--", "--password", "@@"),
+    ],
+)
+def test_arguments_are_masked_where_they_are_repeated(words):
+    done = linproof(*(word.replace("@@", SECRET) for word in words), env=stand_in_gpus({}))
+    assert MASK in done.stdout + done.stderr
+    assert not leaks(done.stdout + done.stderr)
+
+
+def test_bind_masks_its_corrected_command_and_gives_the_program_the_real_one():
+    words = (LINPROOF, "bind", "--", "echo", f"--password={SECRET}")
+    refused = command(*hydra(2), *words, env=stand_in_gpus({}))
+    assert "linproof bind -- echo '--password=***'" in refused.stderr
+    assert not leaks(refused.stderr)
+    assert command(*words, env=stand_in_gpus({})).stdout == f"--password={SECRET}\n"
+
+
+@pytest.mark.parametrize("words", [("bind", "--", "true"), ("check",)])
+def test_bind_and_a_passive_check_start_without_the_masking(words):
+    done = command(sys.executable, "-X", "importtime", "-m", "linproof", *words, env=stand_in_gpus({}))
+    assert "linproof.records.errors" in done.stderr
+    assert "credential" not in done.stderr

@@ -1,5 +1,6 @@
 """The doctor's word on a run of linproof's own that has failed."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,8 +29,9 @@ def _causes(ending: Finding, transcript: Transcript) -> list[Finding]:
 
     papers = Papers()
     papers.add("stderr", [Block(1, f"{transcript.text()}\n{ending.evidence}\n")])
+    diagnoses = examine(papers, os.environ.items()).diagnoses
     # A guess says no more than the ending does: a kill may as well be someone's `kill -9`.
-    proved = (each for each in examine(papers).diagnoses if each.severity == "fail" and not each.is_guess)
+    proved = (each for each in diagnoses if each.severity == "fail" and not each.is_guess)
     return [each.finding for each in proved if each.id not in (ending.id, _RULED_OUT)]
 
 

@@ -27,11 +27,23 @@ _COMMANDS = (
 
 
 class _Command(TyperCommand):
-    """It records which command is running, which typer has no public way to ask."""
-
     def invoke(self, ctx: Any) -> Any:
+        """Record which command is running, which typer has no public way to ask."""
         running_command.set(self.name or "")
         return super().invoke(ctx)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """typer repeats the words that it cannot use, and those may be a program's command with its credentials."""
+        given = tuple(args)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # The class of these errors is click's or typer's own, depending on typer's version.
+            if isinstance(message := getattr(error, "message", None), str):
+                from linproof.records.credentials import credentials_in, masked
+
+                vars(error)["message"] = masked(message, credentials_in(given))
+            raise
 
 
 def _application() -> typer.Typer:

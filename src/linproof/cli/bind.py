@@ -15,7 +15,7 @@ from linproof.launch.pinning import pin
 from linproof.launch.seats import task_seat
 from linproof.launch.task_binding import TaskOptions, bind_task
 from linproof.records.finding import Finding
-from linproof.records.notation import format_cpus
+from linproof.records.notation import format_cpus, shown_command
 
 SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and then become that program."
 # As a shell reports them.
@@ -37,7 +37,9 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    options = parser().parse_args(words)
+    options, unknown = parser().parse_known_args(words)
+    if unknown:
+        parser().error(f"unrecognized arguments: {printable(shown_command(unknown))}")
     options.program = options.program[options.program[:1] == ["--"] :]
     if not options.program:
         parser().error("name the program, after --")
@@ -66,7 +68,7 @@ def bind(words: list[str]) -> None:
         }
         where = ", ".join(f"{name} {'-' if value is None else value}" for name, value in places.items())
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        line = f"rank {placement.rank} on {placement.host}: {where}: {settings} {shlex.join(program)}"
+        line = f"rank {placement.rank} on {placement.host}: {where}: {settings} {shown_command(program)}"
         put(sys.stdout, printable(line) + "\n")
         return
 
@@ -82,5 +84,7 @@ def bind(words: list[str]) -> None:
             f"It cannot be run: {getattr(error, 'strerror', error)}.",
             "Check its path and permissions.",
         )
-        say(Finding("launch-failed", "fail", program[0], evidence, fix))
+        # It may be `NAME=value`, which a shell would have taken for a variable.
+        [name] = shlex.split(shown_command(program[:1]))
+        say(Finding("launch-failed", "fail", name, evidence, fix))
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)

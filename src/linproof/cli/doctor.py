@@ -1,5 +1,6 @@
 """`linproof doctor`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -32,7 +33,7 @@ def doctor(files: Files = None, *, json: options.Json = None) -> None:
     papers = Papers()
     for path in paths:
         papers.add(shown_name(path), read_blocks(path))
-    examination = examine(papers)
+    examination = examine(papers, os.environ.items())
     text = "\n".join((*_opening(examination), *map(_paragraph, examination.diagnoses)))
     outputs.give(text, json=lambda: _document(papers, examination))
     raise typer.Exit(int(any(each.severity == "fail" for each in examination.diagnoses)))
@@ -40,11 +41,15 @@ def doctor(files: Files = None, *, json: options.Json = None) -> None:
 
 def _document(papers: Papers, examination: Examination) -> str:
     findings = [
-        asdict(each.finding) | {"proved": not each.is_guess, "lines": [quote._asdict() for quote in each.quotes]}
+        asdict(each.finding) | {"proved": not each.is_guess, "lines": list(map(_fields, each.quotes))}
         for each in examination.diagnoses
     ]
     read = [{"file": name, "holds": kinds} for name, kinds in papers.kinds.items()]
     return json_text(findings=findings, files=read, collect=examination.next_steps)
+
+
+def _fields(quote: Quote) -> dict[str, object]:
+    return {"file": quote.file, "line": quote.line, "text": quote.text}
 
 
 def _opening(examination: Examination) -> list[str]:

@@ -21,6 +21,7 @@ from linproof.doctor.causes import (
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.facts import Facts
 from linproof.doctor.harmless import harmless
+from linproof.doctor.masking import Masking
 from linproof.doctor.papers import Papers
 from linproof.doctor.signs import Quote
 from linproof.doctor.speed import slow_run
@@ -90,7 +91,14 @@ class Examination(NamedTuple):
     unexplained: Quote | None = None
 
 
-def examine(papers: Papers) -> Examination:
+def examine(papers: Papers, environment: Iterable[tuple[str, str]] = ()) -> Examination:
+    """The credentials of the files, and those among the variables of `environment`, are masked in what it returns."""
+    found, masking = _unmasked(papers), Masking(papers, environment)
+    diagnoses = [masking.diagnosis(each) for each in found.diagnoses]
+    return found._replace(diagnoses=diagnoses, unexplained=found.unexplained and masking.quote(found.unexplained))
+
+
+def _unmasked(papers: Papers) -> Examination:
     facts = Facts(papers)
     found = [each for module in _MODULES for rule in module.RULES for each in rule(facts)]
     causes = _root_causes([each for each in found if each.severity == "fail"])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script
-from linproof.doctor.signs import LONGEST_QUOTE, Quote, Scanner, Sighting
+from linproof.doctor.signs import Quote, Scanner, Sighting, quote_of
 from linproof.formats.dat_reader import parse_dat
 from linproof.formats.log_text import Block, unpasted, untagged
 from linproof.formats.report_reader import Reported, ReportReader
@@ -50,8 +50,8 @@ class DatFile(NamedTuple):
 
     def quote(self, line: int) -> Quote:
         """By its number within the HPL.dat, which may end before it."""
-        text = self.lines[line - 1].strip()[:LONGEST_QUOTE] if line <= len(self.lines) else ""
-        return Quote(self.name, self.first_line + line - 1, text)
+        text = self.lines[line - 1].strip() if line <= len(self.lines) else ""
+        return quote_of(self.name, self.first_line + line - 1, text)
 
 
 class Papers:
@@ -97,9 +97,7 @@ class Papers:
             self.sightings[sign] += (each for each in found if in_log(each.quote.line))
         self.reports += (each for each in reports.results() if in_log(each.line))
         logged = ((number, untagged(unpasted(line)).strip()) for number, line in enumerate(lines, 1) if in_log(number))
-        log = [
-            Quote(name, number, text[:LONGEST_QUOTE]) for number, text in logged if text and not _FRAMING.match(text)
-        ]
+        log = [quote_of(name, number, text) for number, text in logged if text and not _FRAMING.match(text)]
         self.opening_of_logs += log
         self.kinds[name] = [kind for kind, found in (("log", log), ("script", script), ("dat", dat)) if found]
 

@@ -19,7 +19,6 @@ LOCAL_RANK = {
     "jsrun": "JSM_NAMESPACE_LOCAL_RANK",
     "aprun": "ALPS_APP_PE",
 }
-_LONGEST_COMMAND = 600
 # Past this the numbers are a slip of the keyboard, and no grid is worth looking for.
 MOST_RANKS = 10**8
 
@@ -60,7 +59,8 @@ def aside(detail: object) -> str:
 
 
 def as_code(command: str) -> str:
-    return f"`{command}`" if len(command) <= _LONGEST_COMMAND else f"`{command[:_LONGEST_COMMAND]} ...`"
+    """Whole: `masking` cuts a long one once its credentials are out."""
+    return f"`{command}`"
 
 
 def with_option(command: str, after: str, option: str) -> str:
@@ -108,7 +108,7 @@ def _request(facts: Facts, ranks_per_node: int, gpus_per_node: int, nodes: int) 
     if scheduler == "PBS":
         gpus = f":ngpus={gpus_per_node}" if gpus_per_node else ""
         for quote in facts.directives(r"select=\d"):
-            line = re.sub(r":mpiprocs=\w+" + (r"|:ngpus=\w+" if gpus else ""), "", quote.text)
+            line = re.sub(r":mpiprocs=\w+" + (r"|:ngpus=\w+" if gpus else ""), "", quote.uncut)
             return re.sub(r"select=\d+(\S*)", rf"select={nodes}\1:mpiprocs={ranks_per_node}{gpus}", line)
         return f"#PBS -l nodes={nodes}:ppn={ranks_per_node}{gpus.replace('ngpus', 'gpus')}"
     if scheduler == "LSF":

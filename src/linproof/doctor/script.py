@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
 from linproof.doctor.grant import Grant, grid_engine_grant, lsf_grant, pbs_grant, slurm_grant
-from linproof.doctor.signs import LONGEST_QUOTE, Quote
+from linproof.doctor.signs import Quote, quote_of
 from linproof.formats.shell import Command, Word, split_script
 
 DIRECTIVE = re.compile(r"[ \t]*#(SBATCH|PBS|BSUB|\$)[ \t\xa0](.*)")
@@ -81,6 +81,7 @@ class Script:
     def __init__(self, name: str, text: str, *, typed: bool = False) -> None:
         """`typed`: the commands were found at a prompt in a log."""
         self.name, self.text, self.typed, self.lines = name, text, typed, text.split("\n")
+        self._stripped = [line.strip() for line in self.lines]
         self.variables: dict[str, str] = {}
         self.launches: list[Launch] = []
         self.containers: list[Container] = []
@@ -96,7 +97,7 @@ class Script:
                 self._read_commands(split_script(document.text, document.line)[0], 1)
 
     def quote(self, line: int) -> Quote:
-        return Quote(self.name, line, self.lines[min(line, len(self.lines)) - 1].strip()[:LONGEST_QUOTE])
+        return quote_of(self.name, line, self._stripped[min(line, len(self.lines)) - 1])
 
     @property
     def grant(self) -> Grant | None:

@@ -19,6 +19,9 @@ MOST_SIGHTINGS = 500
 LONGEST_QUOTE = 300
 # A long line is matched only this far to each side of the wording's fixed text.
 _REACH = 600
+# Of a very long line, this much is kept to each side of a quote, for finding the credentials that reach into it.
+_KEPT = 4000
+_IN_TOKEN = string.ascii_letters + string.digits + "_.+/=-"
 _OPENING = 16 << 20
 _EXCERPTS_KEPT = 16
 _TO_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
@@ -27,7 +30,19 @@ _TO_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowerc
 class Quote(NamedTuple):
     file: str
     line: int
+    # Up to LONGEST_QUOTE characters of the line.
     text: str
+    # Where `text` is only a part: the line, which is needed to mask it, and where the part starts in it.
+    whole: str = ""
+    start: int = 0
+
+    @property
+    def uncut(self) -> str:
+        return self.whole or self.text
+
+
+def quote_of(file: str, line: int, text: str) -> Quote:
+    return Quote(file, line, text[:LONGEST_QUOTE], text if len(text) > LONGEST_QUOTE else "")
 
 
 class Sighting(NamedTuple):
@@ -155,12 +170,29 @@ class Scanner:
 
     def _note(self, wording: Wording, line: str, number: int) -> None:
         """From the line as it was written, for names in their own case."""
-        text = _within_reach(wording, line)
+        reach = _reach(wording, line)
+        text = line[reach]
         if match := _compiled(wording.pattern, re.IGNORECASE).search(text):
             self._times_seen[wording.pattern] += 1
             values = {name: value for name, value in match.groupdict().items() if value is not None}
-            quote = Quote(self._name, number, _around(text, match.start()))
+            quote = self._quote(line, number, reach, match.start())
             self._found[wording.sign].setdefault(number, Sighting(quote, values, sys.intern(match[0][:100])))
+
+    def _quote(self, line: str, number: int, reach: slice, at: int) -> Quote:
+        """The part of the line around a match, which is `at` this place within the reach."""
+        text = line[reach]
+        first = max(min(at - LONGEST_QUOTE // 4, len(text) - LONGEST_QUOTE), 0)
+        if len(line) <= LONGEST_QUOTE:
+            return Quote(self._name, number, line.strip())
+        start = reach.start + first
+        left, right = max(start - _KEPT, 0), start + LONGEST_QUOTE + _KEPT
+        # A token that has lost its beginning cannot be recognised, so the rest of it goes too.
+        before = line[left:start].lstrip(_IN_TOKEN if left else "")
+        after = line[start:right]
+        if left and not before:
+            after = "..." + after.lstrip(_IN_TOKEN)
+            return Quote(self._name, number, cut_at(after, 0), after)
+        return Quote(self._name, number, cut_at(text, first), before + after, len(before))
 
 
 def _fitting(wording: Wording, outlines: bytes) -> frozenset[bytes]:
@@ -184,17 +216,19 @@ def _nearly_matching(wording: Wording, excerpt: _Excerpt) -> Iterator[int]:
     has_fixed = all(any(text in excerpt.text for text in choice) for choice in wording.fixed)
     if has_fixed and (excerpt.has_long_line or search(excerpt.text)):
         for at, line in zip(excerpt.places, excerpt.lines, strict=True):
-            if search(_within_reach(wording, line)):
+            if search(line[_reach(wording, line)]):
                 yield at
 
 
-def _within_reach(wording: Wording, line: str) -> str:
+def _reach(wording: Wording, line: str) -> slice:
     if len(line) <= 2 * _REACH:
-        return line
+        return slice(0, None)
     start = max(max(map(line.lower().find, wording.fixed[0])) - _REACH, 0)
-    return line[start : start + 2 * _REACH]
+    return slice(start, start + 2 * _REACH)
 
 
-def _around(text: str, start: int, width: int = LONGEST_QUOTE) -> str:
-    first = max(min(start - width // 4, len(text) - width), 0)
-    return ("..." if first else "") + text[first : first + width].strip() + ("..." if len(text) > first + width else "")
+def cut_at(text: str, first: int) -> str:
+    """A quote's length of the text from `first` on, with dots for what is left out."""
+    first = max(min(first, len(text) - LONGEST_QUOTE), 0)
+    last = first + LONGEST_QUOTE
+    return ("..." if first else "") + text[first:last].strip() + ("..." if len(text) > last else "")

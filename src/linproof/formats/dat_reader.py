@@ -40,7 +40,11 @@ def parse_dat(text: str, name: str = "HPL.dat") -> Dat:
     if not reader.faults:
         return _within_limit(reader.dat(), name)
 
-    faults = _shifted_lines(lines) or reader.faults
+    # The file may be a job script. The faults quote words of it, so they are found again with its credentials masked.
+    from linproof.records.masked_lines import masked_lines
+
+    shown = masked_lines(lines)
+    faults = _shifted_lines(shown) or _Reader(list(enumerate(shown, 1))).faults
     findings = [
         Finding(
             "dat-malformed",

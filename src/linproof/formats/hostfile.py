@@ -2,8 +2,10 @@
 
 import re
 
+from linproof.records.credential_shapes import is_token
 from linproof.records.errors import bad_usage
 from linproof.records.files import read_text
+from linproof.records.masked_lines import masked_line
 from linproof.records.request import MOST_NODES
 
 _LIMIT_BYTES = 4 << 20
@@ -13,9 +15,11 @@ _ENTRY = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*)(:[0-9]+)?(\s+[A-Za-z_-]+\s*=
 def read_hostfile(path: str) -> list[str]:
     """Each host once, in order. Slot counts are passed over: ranks follow the hardware."""
     hosts: dict[str, None] = {}
-    for number, line in enumerate(read_text(path, _LIMIT_BYTES, "a host file").splitlines(), 1):
+    lines = read_text(path, _LIMIT_BYTES, "a host file").splitlines()
+    for number, line in enumerate(lines, 1):
         if entry := line.partition("#")[0].strip():
-            if not (match := _ENTRY.fullmatch(entry)):
+            if not (match := _ENTRY.fullmatch(entry)) or is_token(match[1]):
+                entry = masked_line(lines, number - 1).partition("#")[0].strip()
                 fix = "Write one host a line, as `node01`, `node01:8` or `node01 slots=8`."
                 raise bad_usage(f"{path}, line {number}", f"{entry[:60]!r} is not a host name.", fix)
             hosts[match[1]] = None

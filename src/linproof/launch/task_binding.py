@@ -6,6 +6,7 @@ Where the launcher has given each a part, they claim shares of it in a way that 
 
 import math
 import os
+import shlex
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from linproof.launch.pinning import nic_variables, not_set_yet, thread_variables
 from linproof.records.errors import LinproofError, bad_usage
 from linproof.records.finding import Finding
 from linproof.records.machine import Gpu
-from linproof.records.notation import count_of
+from linproof.records.notation import count_of, shown_command
 from linproof.records.plan import Placement
 from linproof.records.request import Affinity
 from linproof.records.seat import Launcher, Seat
@@ -121,14 +122,17 @@ def _count_findings(seat: Seat, launcher: Launcher, tasks: int, gpus: int, optio
             raise LinproofError(obstacle)
         return []
     room, nodes = gpus * options.ranks_per_gpu, max(round((launcher.size or tasks) / tasks), 1)
-    command = launch_line(launcher.name or "Hydra", room * nodes, nodes, options.command)
     evidence = f"It has {count_of(tasks, 'task')} for {count_of(gpus, 'GPU')}."
+
+    def command() -> str:
+        return launch_line(launcher.name or "Hydra", room * nodes, nodes, shown_command(shlex.split(options.command)))
+
     if tasks > room:
-        fix = f"Ask for more GPUs, share them with --ranks-per-gpu {math.ceil(tasks / gpus)}, or run: {command}"
+        fix = f"Ask for more GPUs, share them with --ranks-per-gpu {math.ceil(tasks / gpus)}, or run: {command()}"
         raise LinproofError(Finding("more-ranks-than-gpus", "fail", seat.host, evidence, fix))
     if tasks < gpus and launcher.local_rank == 0 and (launcher.name or seat.scheduler):
         fault = "one-task-only" if tasks == 1 else "gpus-idle"
-        return [Finding(fault, "warn", seat.host, f"{evidence} The other GPUs stay idle.", f"Run: {command}")]
+        return [Finding(fault, "warn", seat.host, f"{evidence} The other GPUs stay idle.", f"Run: {command()}")]
     return []
 
 

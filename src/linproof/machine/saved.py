@@ -13,6 +13,7 @@ from linproof.records.files import parse_stored, read_text
 from linproof.records.machine import Machine
 
 _FIX = "Save it whole with `linproof inventory --json`, `nvidia-smi -q -x`, `nvidia-smi topo -m` or `lstopo --of xml`."
+_LOOKED_AT = 1 << 16
 
 
 class _Document(msgspec.Struct):
@@ -24,7 +25,7 @@ def load_machine(path: str) -> Machine:
     try:
         check_machine(machine := _parse(text))
     except (ValueError, ParseError) as error:
-        raise bad_usage(path, f"Not a machine file that can be read: {str(error)[:300]}.", _FIX) from None
+        raise bad_usage(path, f"Not a machine file that can be read: {_masked(str(error))[:300]}.", _FIX) from None
     return machine
 
 
@@ -40,4 +41,12 @@ def _parse(text: str) -> Machine:
         return parse_topology_matrix(text)
     if not text:
         raise ValueError("it is empty")
-    raise ValueError(f"it is none of the kinds that are known, and begins with {text[:80].splitlines()[0]!r}")
+    raise ValueError(f"it is none of the kinds that are known, and begins with {_masked(text)[:80]!r}")
+
+
+def _masked(text: str) -> str:
+    """The first line, without credentials."""
+    # Here, so that a check starts without it.
+    from linproof.records.masked_lines import masked_line
+
+    return masked_line(text[:_LOOKED_AT].splitlines() or [""], 0)

@@ -8,6 +8,7 @@ from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
 from linproof.policy.site_file import LIMIT_BYTES, suggestion
 from linproof.records.errors import bad_usage
 from linproof.records.files import read_text
+from linproof.records.masked_lines import masked_lines
 
 _MOST_LINES = 2000
 _GLOBAL_KEYS = ("devices.tesla.count", "drivers.blacklist")
@@ -43,7 +44,8 @@ def load_healthmon_file(path: str) -> HealthmonFile:
     if len(lines) > _MOST_LINES:
         raise bad_usage(path, f"Over {_MOST_LINES:,} lines, the limit for an INI file.", "Check the file's name.")
     try:
-        parser.read_file(lines, path)
+        # Errors and notes quote the file, which may be another program's, with its credentials.
+        parser.read_file(masked_lines(lines), path)
     except configparser.Error as error:
         evidence = f"Not an INI file: {' '.join(error.message.split())[:300]}"
         raise bad_usage(path, evidence, "Write `key = value` under [global] or a product's name.") from None

@@ -64,13 +64,20 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         # As repr() writes it, a pasted no-break space or a stray carriage return can be seen.
         at = re.search(r"at line ([0-9]+)", str(error))
-        line = f" The line is {text.split(chr(10))[int(at[1]) - 1][:80]!r}." if at else ""
+        line = f" The line is {_quoted(text.split(chr(10)), int(at[1]) - 1, 80)}." if at else ""
         raise bad_usage(path, f"Not TOML: {error}.{line}", fix) from None
     except ValueError:
         raise bad_usage(path, "A number in it is too long.", "Check its values.") from None
     except RecursionError:
         pass
     raise bad_usage(path, "Its parts are nested too deeply: a policy has four levels.", fix)
+
+
+def _quoted(lines: list[str], index: int, length: int) -> str:
+    # Here, so that a check with a sound policy starts without it.
+    from linproof.records.masked_lines import masked_line
+
+    return repr(masked_line(lines, index)[:length])
 
 
 def _errors(
@@ -130,10 +137,11 @@ def _value_errors(
         allowed = re.search(r"Literal\[(.*?)\]", str(kind.__annotations__[key]))
         reason = str(error).partition(" - at ")[0].replace(" | null", "")
         fix = f"Write one of: {allowed[1]}." if allowed else "Quote text, and not numbers, true or false."
-        yield f"{name} cannot be {str(value)[:60]!r}: {reason}.", fix
+        yield f"{name} cannot be {_quoted([str(value)], 0, 60)}: {reason}.", fix
         return
     if key == "skip":
         unknown = (check for check in value if check not in checks)
         yield from (
-            (f"{name} names {check[:60]!r}, which is no check.", suggestion(check, checks)) for check in unknown
+            (f"{name} names {_quoted([check], 0, 60)}, which is no check.", suggestion(check, checks))
+            for check in unknown
         )

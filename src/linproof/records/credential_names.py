@@ -56,6 +56,9 @@ def holds(name: str) -> Holds | None:
     joined = "_".join(parts)
     if re.search(_OTHER_MEANING, joined):
         return None
+    # For Apptainer this is the working folder.
+    if name == "--pwd":
+        return Holds.PROBABLY
     if re.search(_SURE_ENDING, joined):
         return Holds.CREDENTIAL
     if parts[-1] in _WEAK_ENDINGS:
@@ -80,7 +83,7 @@ def is_credential(value: str, kind: Holds, *, expanded: bool) -> bool:
     if re.fullmatch(_PATH, value) and not (re.fullmatch(r"[A-Za-z0-9/]{40}", value) and looks_random(value)):
         return False
     if kind is Holds.PROBABLY:
-        return not re.fullmatch(r"[0-9.,]{1,5}|[a-z]{1,12}(?:[_./-][a-z]{1,12})*", value)
+        return not re.fullmatch(r"[0-9.,]{1,5}|(?:/|[A-Z]{2,8}_)?[a-z]{1,12}(?:[_./-][a-z]{1,12})*", value)
     return kind is Holds.CREDENTIAL or looks_random(value)
 
 

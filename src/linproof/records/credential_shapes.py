@@ -21,6 +21,7 @@ _TOKENS = (
     # A JSON web token. Its first part is bounded because another may start after each hyphen in it.
     r"eyJ(?:(?!-eyJ)[\w-]){8,}+\.[\w-]{2,}+(?:\.[\w-]*+){1,3}",
 )
+_SHORTEST_TOKEN = 15
 # It may follow an escape: `\n` in JSON, `%3D` in a URL.
 _TOKEN = rf"(?:(?<![A-Za-z0-9])|(?<=\\[nt])|(?<=%[0-9A-F]{{2}}))(?:{'|'.join(_TOKENS)})"
 _IN_URL = r"""[^\s"'<>&#\\]"""
@@ -56,6 +57,11 @@ def shaped(text: str) -> Iterator[Span]:
             yield match.span(2)
     if "PRIVATE KEY" in text:
         yield from ((start, start + len(text[start:end].rstrip())) for start, end in _private_keys(text))
+
+
+def is_token(word: str) -> bool:
+    """Whether the whole word is a token with a well-known prefix."""
+    return len(word) >= _SHORTEST_TOKEN and bool(re.fullmatch(_TOKEN, word, re.ASCII))
 
 
 def _is_literal(value: str) -> bool:

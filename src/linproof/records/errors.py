@@ -24,9 +24,20 @@ class LinproofError(Exception):
 
 
 class UsageError(LinproofError, ValueError):
-    """A bad option or a malformed file."""
+    """A bad option or a malformed file. It quotes what the user gave, so credentials are masked in it."""
 
     exit_status = 2
+
+    def __init__(self, *findings: Finding) -> None:
+        # Here, so that a command that is used rightly starts without it.
+        from linproof.records.credentials import masked
+
+        super().__init__(
+            *(
+                Finding(each.id, each.severity, *map(masked, (each.subject, each.evidence, each.fix)))
+                for each in findings
+            )
+        )
 
 
 class Interrupted(SystemExit):

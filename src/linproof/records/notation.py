@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from linproof.records.machine import Gpu
@@ -72,6 +72,14 @@ def describe_gpu(host: str, gpu: Gpu) -> str:
     """A board that only a log or the bus shows has no number."""
     identity = ", ".join(filter(None, (gpu.serial and f"serial {gpu.serial}", gpu.uuid, gpu.pci_address)))
     return f"{host}, GPU" + (f" {gpu.index}" if gpu.index >= 0 else "") + (f" ({identity})" if identity else "")
+
+
+def shown_command(words: Sequence[str]) -> str:
+    """A user's command as a shell line, with its credentials masked."""
+    # Here, so that `bind` loads it only when it has something to say.
+    from linproof.records.credentials import masked_command
+
+    return shlex.join(masked_command(words))
 
 
 def run_arguments(request: Request) -> list[str]:

@@ -35,7 +35,7 @@ def pasted_characters(facts: Facts) -> Iterator[Diagnosis]:
     quotes = list(dict.fromkeys(quote for script in facts.scripts for quote in _pasted_lines(script)))
     if quotes or facts.seen("typographic-word"):
         why = "Long dashes, curly quotes or no-break spaces came in with pasted text. The shell takes them for letters."
-        lines = "; ".join(f"line {quote.line}: {as_code(retyped(quote.text))}" for quote in quotes[:6])
+        lines = "; ".join(f"line {quote.line}: {as_code(retyped(quote.uncut))}" for quote in quotes[:6])
         fix = f"Retype them. {lines}" if lines else "Retype the dashes as - or --, and the quotes as ' or \"."
         yield cause("typographic-characters", why, fix, quotes, facts.seen("typographic-word"))
 

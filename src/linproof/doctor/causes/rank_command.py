@@ -40,7 +40,7 @@ def _split_by_quotes(command: Command) -> str | None:
         runs_text = SHELL.fullmatch(base_name(shell)) and re.fullmatch("-[a-z]*c", flag.text)
         is_split = more or (command.end in (";", "&&") and ASSIGNMENT.match(text.text))
         if runs_text and is_split and not re.search("['\"$]", text.raw[:1]):
-            return f"Without quotes, `{shell.text} -c` runs only `{text.text[:80]}`, and not what follows it."
+            return f"Without quotes, `{shell.text} -c` runs only `{text.text}`, and not what follows it."
     return None
 
 
@@ -60,7 +60,7 @@ def _rank_variables_expanded(command: Command) -> list[str]:
 
 
 def _requoted(facts: Facts, script: Script, command: Command, family: str | None) -> str:
-    line = retyped(script.quote(command.words[-1].line).text)
+    line = retyped(script.quote(command.words[-1].line).uncut)
     if match := re.fullmatch(r"(.*sh -[a-z]*c) +(.+)", line):
         inner = _RANK_VARIABLE.sub(LOCAL_RANK[family or "mpirun"], match[2].strip("\"'"))
         if "'" not in inner:
@@ -109,7 +109,7 @@ def _wrong_variable(facts: Facts, launch: Launch, script: Script, text: str) -> 
     quote, right = script.quote(next(lines, launch.quote.line)), LOCAL_RANK[family]
     why = f"The GPU is chosen by ${wrong}, {fault}."
     # Where the quotes are wrong too, the fix for those has the whole line.
-    corrected = "." if _launch_misquoted(script, launch) else f": {as_code(quote.text.replace(wrong, right))}"
+    corrected = "." if _launch_misquoted(script, launch) else f": {as_code(quote.uncut.replace(wrong, right))}"
     fix = f"Use ${right}{corrected}"
     fix += " (with MPICH or Intel MPI: $MPI_LOCALRANKID)" if family == "mpirun" else ""
     yield cause("wrong-local-rank-variable", why, fix, [quote], [launch.quote], facts.seen("no-local-rank"))

@@ -94,7 +94,7 @@ def one_task_only(facts: Facts) -> Iterator[Diagnosis]:
     elif facts.containers:
         fix = f"Put `mpirun -np {ranks}` before the program, inside the container."
     else:
-        fix = f"Run: {as_code(f'mpirun -np {ranks} {quote.text}')}"
+        fix = f"Run: {as_code(f'mpirun -np {ranks} {quote.uncut}')}"
     proofs = ([quote], facts.seen("needs-processes", "world-of-one"), facts.gpu_quotes)
     yield (advice if _may_be_meant(facts) else cause)("one-task-only", why, fix, *proofs)
 
