@@ -124,5 +124,14 @@ def skipped(report, check):
     return [each["reason"] for each in report["skipped"] if each["check"] == check]
 
 
+def unmet(report):
+    """The name and status of each requirement that is not met."""
+    return sorted({f"{each['name']} {each['status']}" for each in report["requirements"] if each["status"] != "met"})
+
+
+def requirement(report, name):
+    return next((each for each in report["requirements"] if each["name"] == name), None)
+
+
 def passed(report):
     return [each["check"] for each in report["passed"]]

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from nodes import UNCORRECTED, Node, faults, passed, policy, skipped
+from nodes import UNCORRECTED, Node, faults, passed, policy, requirement, skipped, unmet
 from support import ON_CPU, linproof, write_dat
 
 from linproof.probes.solves import outcome_of, solve_on_each
@@ -26,7 +26,7 @@ def test_every_test_of_the_extended_level_runs_with_no_home_to_write_to():
     counts = {"host-bandwidth": 4, "pcie-under-load": 2, "peer-bandwidth": 2, "memory-patterns": 2, "all-reduce": 1}
     assert {test: len(measured(report, test)) for test in counts} == counts
     assert {"memory-patterns", "memory-bandwidth"} <= set(passed(report))
-    assert skipped(report, "all-reduce") == ["It ran correctly, but the policy has no floor for its rate."]
+    assert (requirement(report, "all-reduce")["required"], unmet(report)) == ("right data", [])
 
 
 def test_a_gpu_that_is_busy_faulty_divided_or_hidden_is_left_alone():
@@ -38,8 +38,22 @@ def test_a_gpu_that_is_busy_faulty_divided_or_hidden_is_left_alone():
     assert all(word in reason for word, reason in zip(words, skipped(report, "solve"), strict=True))
 
 
+@pytest.mark.parametrize("busy", [1, 2])
+def test_a_level_that_could_not_test_a_gpu_is_incomplete(busy):
+    node = Node(*[{"pids": [999_999_999]}] * busy, *[{}] * (2 - busy)).with_cupy()
+    report = node.document("check", "--level=extended", policy(NO_SOLVES), status=1)
+    assert (report["verdict"], faults(report)) == ("incomplete", [])
+    row = requirement(report, "memory-patterns")
+    assert (row["status"], len(row["subjects"]), row["command"]) == (
+        "not-shown",
+        busy,
+        "linproof check --level extended",
+    )
+    assert node.document("check")["verdict"] == "passed"
+
+
 def test_wrong_data_is_found():
-    node = Node({"CurrPcieLinkGeneration": 3}).with_cupy({0: "corrupt-copy"})
+    node = Node({"CurrPcieLinkGeneration": 4}).with_cupy({0: "corrupt-copy"})
     report = node.document("check", "--level=quick", policy(NO_SOLVES), status=1)
     assert set(faults(report)) == {"data-corrupted fail 0", "pcie-generation warn 0"}
     only_patterns = NO_SOLVES.replace('"solve"', '"solve", "host-bandwidth", "pcie-under-load", "memory-bandwidth"')

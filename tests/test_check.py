@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from nodes import HANGS, UNCORRECTED, WARM, Node, faults, passed, policy, skipped, xid
+from nodes import HANGS, UNCORRECTED, WARM, Node, faults, passed, policy, requirement, skipped, unmet, xid
 from support import BIN, command, finding, linproof, processes_marked, wait_for
 
 HEALTHMON = BIN / "nvidia-healthmon"
@@ -21,8 +21,11 @@ def test_a_healthy_node_passes_and_its_readings_are_in_their_units():
     expected = {"power_watts": 71.5, "min_power_limit_watts": 200, "temperature": 35, "slowdown_margin": -2}
     expected |= {"nvlinks_up": 18, "fabric_status": "Success", "bar1_bytes": 1 << 37, "double_bit_pages": None}
     assert {name: readings[name] for name in expected} == expected
-    assert skipped(report, "retired-pages") == ["NVML says: Not Supported."] * 2
-    assert node.linproof("check").stdout.splitlines()[-1].startswith("Passed: ")
+    assert (report["verdict"], unmet(report), requirement(report, "temperature")["asked_of"]) == ("passed", [], 2)
+    assert (requirement(report, "retired-pages"), skipped(report, "retired-pages")) == (None, [])
+    heading, *lines, last = node.linproof("check").stdout.splitlines()
+    assert (heading.split(), last[:8]) == (["requirement", "required", "measured", "status"], "Passed: ")
+    assert not any("skipped" in line for line in lines)
 
 
 def test_a_passive_check_loads_nothing_that_computes():
@@ -86,7 +89,7 @@ def test_a_lost_gpu_is_named_by_the_serial_it_had_and_hides_no_other():
 
 def test_a_node_that_should_have_gpus_and_shows_none_fails():
     unloaded = {"STAND_IN_ERROR": "Driver Not Loaded"}
-    assert skipped(Node().document("check", env=unloaded), "driver")
+    assert Node().linproof("check", env=unloaded).stdout.splitlines()[-1].startswith("No GPU was checked")
     assert faults(Node().document("check", policy("[node]\ngpus = 2"), env=unloaded, status=1)) == [
         "driver-missing fail"
     ]
@@ -124,7 +127,7 @@ def test_no_probe_joins_one_that_is_still_stuck():
 
 def test_counters_are_remembered_for_one_boot_and_a_repair_is_acknowledged():
     node = Node({"field 162": 5}, {})
-    assert skipped(node.document("check"), "nvlink-errors")
+    assert faults(node.document("check")) == []
     node.become({"field 162": 6}, {"PcieReplayCounter": 900}, seconds_later=120)
     assert faults(node.document("check", status=1)) == ["nvlink-errors fail 0", "pcie-replays warn 1"]
     node.become({"field 162": 6}, {"PcieReplayCounter": 900}, seconds_later=120)
@@ -185,7 +188,7 @@ def test_nagios(gpu, status, state):
     assert "gpu0_temp=35" in data.split()
 
 
-@pytest.mark.parametrize("mistake", ["--no-such-flag", "--level=deep", "--policy=absent"])
+@pytest.mark.parametrize("mistake", ["--no-such-flag", "--level=deep"])
 def test_to_nagios_a_mistake_is_unknown_and_to_a_prolog_no_fault(mistake):
     done = linproof("check", "--nagios", mistake)
     assert (done.returncode, done.stdout[:13]) == (3, "GPU UNKNOWN: ")

@@ -402,8 +402,8 @@ def test_a_wrong_file_is_not_quoted_with_its_credentials(tmp_path, read, text):
 
 
 def test_a_wrong_line_without_credentials_is_quoted_as_it_is(tmp_path):
-    (tmp_path / "hosts").write_text("token-server-01 slots=8\nexport MAX_TOKENS=512\n")
-    with pytest.raises(UsageError, match="line 2: 'export MAX_TOKENS=512' is not a host name"):
+    (tmp_path / "hosts").write_text("token-server-01 slots=8\n./app --max-tokens 512\n")
+    with pytest.raises(UsageError, match=r"line 2: '\./app --max-tokens 512' is not a host name"):
         read_hostfile(str(tmp_path / "hosts"))
 
 

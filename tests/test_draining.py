@@ -5,10 +5,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from nodes import UNCORRECTED, WARM, Node, policy
+from nodes import UNCORRECTED, WARM, Node, policy, xid
 from support import command, linproof, wait_for
 
 REASON = "linproof: GPU {0} serial 165000{0}: ecc-uncorrected"
+SETTINGS = '[node]\ndriver = "570"\n[gpu]\nvbios = "97"\npower_limit_watts = 600\npersistence = false'
 
 
 @pytest.fixture
@@ -49,9 +50,12 @@ def job(gpus):
     return command("srun", "--nodelist=n1", f"--gpus={gpus}", "--immediate=20", "true").returncode
 
 
-def test_the_health_check_drains_on_a_fault_and_not_on_a_warning(cluster, node):
+@pytest.mark.parametrize("text", ["", "[gpu]\necc_mode = true"])
+def test_the_health_check_drains_on_a_fault_and_not_on_a_warning_or_a_typo(cluster, node, text):
     node.become({}, WARM, {}, {})
     install(cluster, node, "healthcheck")
+    policy(text)
+    after_a_run()
     after_a_run()
     assert "operating maximum" in (Path(cluster).parent / "log/healthcheck.n1.log").read_text()
     assert reason() is None
@@ -64,8 +68,7 @@ def test_a_prolog_drains_only_for_the_jobs_own_gpus_and_never_for_a_typo(cluster
     install(cluster, node, "prolog")
     assert (job(1), reason()) == (0, None)
     policy("[gpu]\necc_mode = true")
-    assert (job(4), reason()) == (0, None)
-    policy("")
+    assert (job(1), reason()) == (0, None)
     assert job(4) != 0
     assert wait_for(reason) == REASON.format(3)
 
@@ -90,6 +93,16 @@ def test_an_admins_reason_is_kept_and_our_own_is_brought_up_to_date(node):
     check()
     assert reason() == "new fans [ticket 7]"
     assert "not drained" in node.linproof("check", "--drain", env={"SLURMD_NODENAME": "absent"}).stderr
+
+
+def test_a_saved_file_or_a_setting_never_drains_this_node(node):
+    Path("dmesg.txt").write_text(f"[ 9.1] {xid(0, 48)}\n")
+    node.become(UNCORRECTED, {}, {}, {})
+    node.linproof("inventory", "--json=other.json")
+    node.become({}, {}, {}, {})
+    for option, status in (("--machine=other.json", 2), ("--kernel-log=dmesg.txt", 2), (policy(SETTINGS), 1)):
+        done = node.linproof("check", "--drain", option, env={"SLURMD_NODENAME": "n1"})
+        assert (done.returncode, "cannot be used with" in done.stderr, reason()) == (status, status == 2, None)
 
 
 def test_an_epilog_saves_the_jobs_usage(cluster, node):

@@ -247,7 +247,7 @@ QUIET = [
     ),
     ("fabric-manager", BEFORE_HOPPER),
     ("rdma-ports", {"port": {"adapter": "uncabled", "state": "DOWN"}}),
-    ("rdma-ports", with_ports({"link_layer": "Ethernet", "gigabits": 25}) | {"wants": {"rdma_gigabits": 400}}),
+    ("rdma-ports", with_ports({}, {"link_layer": "Ethernet", "gigabits": 25}) | {"wants": {"rdma_gigabits": 400}}),
     ("rdma-like-ports", with_ports({})),
     ("rdma-like-ports", with_ports({"link_layer": "Ethernet", "state": "DOWN"})),
     ("rdma-like-ports", with_ports({"state": "DOWN"}) | {"wants": {"rdma_ports": ("mlx5_1", "mlx5_2", "mlx5_3")}}),

@@ -18,6 +18,15 @@ def test_a_healthy_machine_has_no_failure_or_warning(name):
     assert {"temperature", "ecc-uncorrected", "clock-events"} <= set(passed(report))
 
 
+@pytest.mark.parametrize("kind", ["topo", "hwloc"])
+def test_a_healthy_machine_of_which_only_the_layout_was_saved_has_no_failure_and_no_pass(kind):
+    paths = sorted(shared(f"samples/machines/{kind}").iterdir())
+    assert paths
+    for path in paths:
+        report = document("check", "--machine", path, status=1)
+        assert (report["verdict"], faults(report)) == ("incomplete", []), path
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

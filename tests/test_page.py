@@ -43,8 +43,10 @@ def test_a_thousand_nodes_stay_readable(look):
         fleet.speeds[key] = 0.8
     Path("page.html").write_text(report_page(fleet.report(3), "0"))
     page = look()
-    [(verdict, _), (pulls, top), *rest] = page["headings"]
-    assert (verdict.startswith("Failed: 2,000 GPUs on 1,000 nodes"), pulls, top < 200) == (True, "Boards to pull", True)
+    [(verdict, _), (first, top), (second, _), *rest] = page["headings"]
+    assert verdict.startswith("Failed: 2,000 GPUs on 1,000 nodes")
+    assert (first, top < 200, second) == ("Requirements", True, "Boards to pull")
+    assert re.search(r"requirement\s+required\s+measured\s+status\s+evidence\s+gpu-speed", page["text"], re.IGNORECASE)
     assert {"Each unit against the fleet", "Over time", "Configuration"} < {title for title, _ in rest}
     assert (page["size"][0] <= 1200, page["size"][1] < 4000) == (True, True)
     assert all(height > 200 and "node0051 GPU 0" in text for height, text in page["charts"])

@@ -15,7 +15,6 @@ from linproof.machine.saved import load_machine
 from linproof.machine.snapshot import Wanted
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy, names_model
 from linproof.probes import passive
-from linproof.records.credentials import masked
 from linproof.records.errors import bad_usage
 from linproof.records.finding import Finding
 from linproof.records.health import Health, Level, Verdict
@@ -109,6 +108,9 @@ def saved_log(path: str) -> KernelLog | None:
 
     log = kernel_log.tally(lines())
     if first_line and not is_a_log:
+        # Here, so that a check starts without it.
+        from linproof.records.credentials import masked
+
         evidence = f"It holds no line of a kernel's log, and begins with {masked(first_line)[:80]!r}."
         raise bad_usage(shown_name(path), evidence, f"Save the log as root: {_SAVE_THE_LOG}")
     return log if is_a_log else None

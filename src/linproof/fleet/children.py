@@ -98,6 +98,8 @@ class Child:
         if not self.is_over:
             self.is_over, self.kill_at = True, time.monotonic() + _GRACE_SECONDS
             self.signal(signal.SIGTERM)
+            # A stopped process acts on no other signal until it runs again.
+            self.signal(signal.SIGCONT)
 
     def signal(self, number: int) -> None:
         if self.process:

@@ -20,11 +20,13 @@ from linproof.records.files import read_text
 _EXEMPTIONS = ("skip", "harmless_xids", "timeout_seconds")
 _TYPES = {**GpuPolicy.__annotations__, **NodePolicy.__annotations__}
 _MOST_LINES = 2000
+# A check is switched off only by a name that is this much like its own. A looser guess could hide a fault.
+_A_LETTER_OR_TWO = 0.85
 Table = dict[str, Any]
 
 
-def _meant(word: object, known: Collection[str]) -> str | None:
-    return next(iter(get_close_matches(str(word)[:100].lower(), known, n=1)), None)
+def _meant(word: object, known: Collection[str], likeness: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(str(word)[:100].lower(), known, n=1, cutoff=likeness)), None)
 
 
 def _is_valid(key: str, value: object) -> bool:
@@ -65,7 +67,7 @@ def _exemptions(doubted: list[tuple[str, Any]], checks: Collection[str]) -> Tabl
     for key, value in doubted:
         items = value if isinstance(value, list) else [value]
         if key == "skip":
-            found[key] += filter(None, (_meant(item, checks) for item in items))
+            found[key] += filter(None, (_meant(item, checks, _A_LETTER_OR_TWO) for item in items))
         elif key == "harmless_xids":
             found[key] += (int(text) for text in map(str, items) if text.isascii() and text.isdigit() and len(text) < 6)
         elif key == "timeout_seconds" and _is_valid(key, value):

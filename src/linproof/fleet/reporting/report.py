@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from linproof.fleet.reporting.retests import Fate, Retests
 from linproof.fleet.reporting.tallies import UnitTally, blank_tally
 from linproof.fleet.verdicts.coverage import is_finished
 from linproof.fleet.verdicts.health import GPU_COUNT
-from linproof.fleet.verdicts.judge import State, assess, states_of
+from linproof.fleet.verdicts.judge import OF_SPEED, State, assess, states_of
 from linproof.fleet.verdicts.nodes import is_hidden
 from linproof.fleet.verdicts.outcomes import Asked, Judged, Key
 from linproof.records.finding import Finding
@@ -54,6 +54,16 @@ def _urgency(blame: Blame) -> tuple[object, ...]:
     return _SEVERITIES.index(finding.severity), finding.id != "silent-corruption", blame.gpu is None, blame.hosts
 
 
+def _latest(newest_first: Iterable[Blame]) -> Iterator[Blame]:
+    """A unit that is slow in several burns has one fault, and the latest says how it stands."""
+    seen = set[object]()
+    for blame in newest_first:
+        key = blame.finding.id, blame.finding.severity, blame.hosts, blame.gpu, blame.requirement
+        if blame.finding.id not in OF_SPEED or key not in seen:
+            yield blame
+        seen.add(key)
+
+
 def _amended(blame: Blame, words: str, **changes: str) -> Blame:
     return replace(blame, finding=replace(blame.finding, evidence=f"{blame.finding.evidence} {words}", **changes))
 
@@ -78,7 +88,7 @@ class Report:
         self.requirements = requirements_of(each.outcome for each in self._outcomes)
         self.verdict: FinalVerdict = verdict_on(self.requirements)
 
-        found = [blame for chapter in reversed(self.chapters) for blame in self._standing_blames(chapter)]
+        found = list(_latest(blame for chapter in reversed(self.chapters) for blame in self._standing_blames(chapter)))
         found += (*(blame for _, blame in vanished), *self._doubtful_orders())
         found += (blame for board in self.boards for blame in changes_of(board))
         self.blames = sorted(found, key=_urgency)

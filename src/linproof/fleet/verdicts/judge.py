@@ -1,8 +1,10 @@
 """All the rules over one campaign: the outcome of each requirement, and each fault named once."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -79,6 +81,25 @@ def _of_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
     return [*found, *floors.of_cluster(log, fleet_nodes, slow_alone | _failed_hosts(found))]
 
 
+def _of_all_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
+    """A resume is no retest. So each earlier sitting is also judged alone, where no later run averages it away."""
+    found = _of_rates(log, groups, fleet_nodes)
+
+    def broken(blame: Blame) -> set[tuple[str, str, str | None]]:
+        hosts = (blame.hosts or ("",)) if blame.finding.severity == "fail" else ()
+        return {(blame.requirement, host, blame.gpu) for host in hosts}
+
+    known = {key for each in only(Blame, found) for key in broken(each)}
+    for sitting, following in pairwise(log.sittings):
+        part = copy.copy(log)
+        part.works = log.works[sitting.first_work : following.first_work]
+        earlier = _of_rates(part, peer_groups(part), fleet_nodes)
+        if new := [each for each in only(Blame, earlier) if broken(each) - known]:
+            found += (*new, *(each for each in only(Judged, earlier) if each.outcome.status == "failed"))
+            known.update(*map(broken, new))
+    return found
+
+
 def _mixed_configurations(log: Log) -> Iterator[Blame]:
     models: dict[str | None, list[str]] = {}
     for unit, gpu in log.gpus.items():
@@ -94,7 +115,7 @@ def _units_with(blames: Iterable[Blame], severity: str) -> set[UnitName]:
 
 
 def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found]:
-    found = _of_rates(log, groups, len({host for each in fleet for host in each.campaign.hosts}))
+    found = _of_all_rates(log, groups, len({host for each in fleet for host in each.campaign.hosts}))
     of_health = [
         *health.health(log),
         *nodes.lacking_hardware(log),
