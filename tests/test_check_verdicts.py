@@ -72,7 +72,7 @@ def test_a_kernel_log_that_cannot_be_read_is_not_shown_unless_the_policy_waives_
     node = Node({})
     (node.root / "dev/kmsg").unlink()
     row = requirement(node.document("check", status=1), "kernel-log")
-    assert (row["status"], "root" in row["command"]) == ("not-shown", True)
+    assert (row["status"], row["command"]) == ("not-shown", "sudo linproof check")
     done = node.linproof("check", policy('[node]\nskip = ["kernel-log"]'))
     assert (done.returncode, "kernel-log: The policy switches it off." in done.stdout) == (0, True)
     assert node.linproof("check", "--prolog", env={"SLURM_JOB_GPUS": "0"}).returncode == 0

@@ -9,15 +9,20 @@ from statistics import fmean
 
 import pytest
 from burns import burning, failures, works
+from nodes import policy, requirement, unmet
 from support import command, document, wait_for
 
 from linproof.benchmark.protocol import rank_program
 from linproof.fleet.on_node.link import End, LinkOrder
 from linproof.fleet.records import Work
 from linproof.launch.sites import Site, start_command
+from linproof.machine import nvml
 
 pytestmark = pytest.mark.gpu
 RIVAL = "import cupy\na = cupy.ones((8192, 8192))\nwhile True: (a @ a).sum().get()"
+STRAY = """import cupy
+cupy.RawKernel('extern "C" __global__ void stray(int *p) { *p = 1; }', "stray")((1,), (1,), (cupy.uint64(8),))
+cupy.cuda.Device().synchronize()"""
 
 
 def test_two_minutes_pass_with_one_digest_near_the_power_limit():
@@ -28,6 +33,30 @@ def test_two_minutes_pass_with_one_digest_near_the_power_limit():
     watts = fmean(each["watts"] for each in works(gpu=unit["uuid"]))
     print(unit, f"mean power {watts:.0f} W")
     assert (len(unit["digests"]), unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == (1, [], True)
+
+
+def test_a_burn_measures_what_the_policy_asks_and_a_stricter_one_fails_it():
+    floors = "[gpu]\nhost_bandwidth = {{ fail = {0} }}\nmemory_bandwidth = {{ fail = {0} }}\n"
+    floors += "linpack_gflops = {{ fail = {0} }}\n[node]\nlinpack_gflops = {{ fail = {0} }}\nhours_under_load = 0.005"
+    with burning("--here", policy(floors.format(1))) as burn:
+        burn.process.wait(300)
+        report = burn.report(0)
+    names = ["gpu-linpack", "host-bandwidth", "memory-bandwidth", "node-linpack"]
+    print(*(requirement(report, name) for name in names), sep="\n")
+    assert {requirement(report, name)["source"] for name in (*names, "hours-under-load")} == {"policy"}
+    stricter = unmet(document("report", "out", policy(floors.format(1e9)), status=1))
+    assert [each for each in stricter if each.endswith("failed")] == [f"{name} failed" for name in names]
+
+
+def test_nvmls_events_give_the_xid_of_a_program_that_writes_out_of_bounds():
+    assert not nvml.start()
+    events = nvml.open_gpu(0).xid_events()
+    assert events.take() == ([], True)
+    assert (
+        "cudaErrorIllegalAddress"
+        in subprocess.run([sys.executable, "-c", STRAY], capture_output=True, text=True).stderr
+    )
+    assert set(wait_for(lambda: events.take()[0], 10)) <= {13, 31, 43}
 
 
 def test_the_runs_beside_a_rival_are_flagged():

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from nodes import faults, passed
+from nodes import passed, unmet
 from support import BIN, command, document, linproof
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_the_readings_agree_with_nvidia_smi(program):
 )
 def test_each_level_passes(level, checks):
     report = document("check", f"--level={level}", timeout=600)
-    assert not [each for each in faults(report) if " fail" in each]
+    assert (report["verdict"], unmet(report)) == ("passed", [])
     assert checks <= set(passed(report))
     free = {gpu["uuid"]: gpu["free_bytes"] for gpu in report["machine"]["gpus"]}
     for each in (each for each in report["measurements"] if each["test"] == "memory-patterns"):
