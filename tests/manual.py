@@ -11,7 +11,7 @@ from schemas import rewritten
 from support import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
-PAGES = (REPOSITORY / "README.md", *sorted(DOCS.glob("*.md")))
+PAGES = (REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(DOCS.glob("*.md")))
 _COMMAND = re.compile(r"(?:(?:srun|sbatch|mpirun|mpiexec)\b.*?[ '])?((?:linproof|xhpl)(?: [^#']*|$))")
 
 

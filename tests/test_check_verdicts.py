@@ -31,7 +31,7 @@ def test_a_gpu_of_which_only_the_name_was_read_does_not_pass():
     assert (report["verdict"], faults(report)) == ("incomplete", [])
     assert {"temperature not-shown", "ecc-uncorrected not-shown"} <= set(unmet(report))
     text = linproof("check", "--machine=node.xml").stdout
-    assert ("not checked" in text, "passed" in text.lower(), "linproof check, on the node" in text) == (
+    assert (" incomplete\n" in text, "passed" in text.lower(), "linproof check, on the node" in text) == (
         True,
         False,
         True,

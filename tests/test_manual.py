@@ -18,13 +18,27 @@ from support import BIN, REPOSITORY, command, strict_json, write_dat
 
 from linproof.api.site_policy import site_policy
 from linproof.cli import bind
+from linproof.fleet.verdicts.outcomes import LOAD_OF
 from linproof.nodeconfig.emitting import RECIPES
-from linproof.policy.site import GpuPolicy, Learned, NodePolicy
+from linproof.policy.site import ClusterPolicy, GpuPolicy, Learned, NodePolicy
+from linproof.records.requirement import Requirement
 from linproof.records.result import Result
 from linproof.rules.health.judge import CHECKS
 
 COMMANDS = commands()
-OF_OTHER_PROGRAMS = {"--no-kill", "--cpu-bind", "--mpi", "--bind-to", "--nv"}
+POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned)
+OF_OTHER_PROGRAMS = {
+    "--no-kill",
+    "--cpu-bind",
+    "--mpi",
+    "--bind-to",
+    "--nv",
+    "--export",
+    "--password",
+    "--api-key",
+    "--max-tokens",
+    "--key",
+}
 # They last for hours, never end, or need more of CUDA than these stand-ins have. Other files test them.
 NOT_RUN = re.compile(r"linproof burn|linproof monitor$|--level|--ucx-affinity")
 ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15, "time": 1500}}}
@@ -107,10 +121,11 @@ def test_every_command_in_an_example_parses(page):
     ("page", "names"),
     [
         ("health.md", CHECKS),
-        ("policy.md", GpuPolicy.__struct_fields__ + NodePolicy.__struct_fields__ + Learned.__struct_fields__),
-        ("interfaces.md", Result.__struct_fields__),
+        ("policy.md", [key for table in POLICY_TABLES for key in table.__struct_fields__]),
+        ("interfaces.md", Result.__struct_fields__ + Requirement.__struct_fields__),
+        ("verdicts.md", LOAD_OF),
     ],
-    ids=["checks", "policy keys", "result keys"],
+    ids=["checks", "policy keys", "result keys", "requirements"],
 )
 def test_a_page_explains_every_name(page, names):
     assert set(names) - set(code_spans(DOCS / page)) == set()
@@ -140,7 +155,7 @@ def test_the_example_for_a_new_device_runs():
 def write_readers_files():
     """What the examples suppose, beside a node of two GPUs."""
     write_dat([200], [64], [(1, 2)])
-    Path("policy.toml").write_text("[node]\ngpus = 2\n[gpu]\npower_limit_watts = 600\n")
+    Path("policy.toml").write_text("[node]\ngpus = 2\n[gpu]\npower_limit_watts = 700\n")
     Path("job.toml").write_text("[gpu]\nclock_mhz = 1410\n")
     Path("job.sh").write_text("mpirun -np 2 ./xhpl\n")
     for name in ("job.out", "old.out", "slurm-812.out"):

@@ -19,12 +19,14 @@ A length of time is `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `Gi
 
 | Exit status | Meaning |
 |---|---|
-| 0 | Passed, perhaps with warnings, skipped health checks or the residual check off |
-| 1 | A test failed or could not run, a burn is incomplete, or a finding has severity `fail` |
+| 0 | Passed, perhaps with warnings or with the residual check off |
+| 1 | A test failed or could not run, a verdict is [incomplete](verdicts.md), or a finding has severity `fail` |
 | 2 | Bad usage, or a malformed file or one past [its limit](interfaces.md#limits-on-input) |
 | 128 + signal | Ctrl-C, SIGTERM or SIGHUP. `monitor` takes SIGTERM for its normal end |
 
 `check --nagios` has Nagios's statuses, and `bind` the program's. `results` gives 0 whatever the verdicts that it reads.
+The status of `check --prolog` and of [`nvidia-healthmon`](health.md#nvidia-healthmon) says whether to take the node out
+of service.
 """
 _PAGES = {
     "linproof run": "running.md",

@@ -39,7 +39,7 @@ def check(
     load_sensor: Annotated[bool, _switch("--load-sensor", "Serve Grid Engine as a load sensor.")] = False,
     json: options.Json = None,
 ) -> None:
-    """Check the health of this node's GPUs, without root."""
+    """Check the health of this node's GPUs."""
     node_options.refuse_together(
         {"--nagios": nagios, "--prolog": prolog, "--load-sensor": load_sensor, "--json -": json == "-"}
     )

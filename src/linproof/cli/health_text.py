@@ -39,12 +39,14 @@ def counts(verdicts: Sequence[Verdict]) -> str:
 
 
 def _gpu_table(health: Health) -> str:
-    rows = []
+    """No GPU passes while a requirement of the node, such as its kernel's log, is not shown."""
+    of_node = [each.outcome for each in health.verdicts if each.outcome and not each.gpu]
+    rows, is_node_shown = [], all(each.status != "not-shown" for each in of_node)
     for gpu in health.machine.gpus:
         own = [each for each in health.verdicts if each.gpu and each.gpu.index == gpu.index]
         severities = {each.finding.severity for each in own if each.finding}
-        statuses = {each.outcome.status for each in own if each.outcome}
-        state = "not checked" if statuses != {"met"} else "warning" if "warn" in severities else "passed"
+        is_shown = is_node_shown and {each.outcome.status for each in own if each.outcome} == {"met"}
+        state = "incomplete" if not is_shown else "warning" if "warn" in severities else "passed"
         state = "failed" if "fail" in severities else state
         rows += [(gpu.index, gpu.name, gpu.serial, gpu.pci_address, state)] if own else []
     return table(("GPU", "model", "serial", "PCI", "health"), rows, None) if rows else ""

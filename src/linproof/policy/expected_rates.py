@@ -84,7 +84,7 @@ def with_default(own: Floor | None, learned: Learned | None, default: Expectatio
         return None
     if learned and floor != base:
         return Expectation(floor, f"the limit learned at N = {learned.n:,}", learned.median_gflops)
-    return default if default and floor == default.floor else Expectation(floor, "the policy's floor")
+    return default if default and floor == default.floor else Expectation(floor, "the policy")
 
 
 def site_expectation(

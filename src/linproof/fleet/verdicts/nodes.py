@@ -46,9 +46,10 @@ def _gpu_counts(log: Log, like: list[Checkup]) -> Iterator[Found]:
     usual = [each for each in like if stated[each.host] is None or 2 * by_number[stated[each.host]] >= len(like)]
     most = max((len(each.machine.gpus) for each in usual), default=0)
     most_loaded = max((boards_loaded(log, each.host) for each in usual), default=0)
+    by_default = "as many as like nodes" if like[1:] else "as many as at the start"
     for each in (each for each in like if not is_switched_off(log, each.host, GPU_COUNT)):
         host, number, shown = each.host, stated[each.host], len(each.machine.gpus)
-        asked = Asked(GPU_COUNT, "as many as like nodes" if number is None else f"{number}", number is not None)
+        asked = Asked(GPU_COUNT, by_default if number is None else f"{number}", number is not None)
         if (loaded := boards_loaded(log, host)) < (most_loaded if number is None else number):
             reason = (
                 f"Only {count_of(loaded, 'GPU')} had load. A job, a container or CUDA_VISIBLE_DEVICES may hide some."

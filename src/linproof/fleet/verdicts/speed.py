@@ -61,13 +61,11 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
         yield from _without_judging(log, peers, asked, reason)
         return
     units, causes, gap = peers.units, Causes(log, peers), min(GAP, limit)
-    outliers, source = (
-        set(slow_levels([unit.level for unit in units])),
-        f"From the rates of {count_of(len(units), 'like unit')}.",
-    )
+    outliers = set(slow_levels([unit.level for unit in units]))
+    source = f"From the rates of {len(units):,} like units." if units[1:] else "Only its steadiness can be judged."
     for place, unit in enumerate(units):
         share, again = unit.level / peers.level, _repeated_share(peers, unit)
-        behind, measured = 1 - share, f"{share:.1%}"
+        behind, measured = 1 - share, f"{share:.1%}" if units[1:] else "no peers"
         judged = asked.judged(log, unit.name, "met", measured, source, share)
         is_past_limit = behind >= limit
         is_slow = is_past_limit or place in outliers
