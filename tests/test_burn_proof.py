@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,13 +35,19 @@ def has_stored(text):
     return any(text in each for each in stored().values())
 
 
-def sensors(burn):
-    """Under a site's command, they are the agent's only child of its own kind."""
+def agents(burn):
+    """The pid of each agent and each child of its own kind, with that of its parent."""
     parents = {}
     for pid in burn.pids():
         with suppress(OSError):
             if Path(f"/proc/{pid}/cmdline").read_text().startswith("\0".join(PROGRAM)):
                 parents[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return parents
+
+
+def sensors(burn):
+    """Under a site's command, they are the agent's only child of its own kind."""
+    parents = agents(burn)
     return [pid for pid, parent in parents.items() if parent in parents]
 
 
@@ -89,6 +96,21 @@ def test_a_burn_that_is_killed_and_resumed_forgets_nothing(has_crashed):
     found = [(each.split()[0], each.partition(" GPU-")[2][:1]) for each in failures(report)]
     assert found == [("ecc-uncorrected", "1"), ("gpus-missing", "2"), ("node-restarted", "")] * has_crashed
     assert [len(each["restarted"]) for each in report["campaigns"][0]["interruptions"]] == [has_crashed]
+
+
+@pytest.mark.parametrize("had_crashed", [True, False])
+def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had_crashed):
+    node, line = Node(), ("--device=cpu", "--resume", "--duration=12s", *NAP)
+    with burning("--here", *line, env=node.env) as burn:
+        wait_for(works)
+        if had_crashed:
+            send(agents(burn), signal.SIGSTOP)
+            time.sleep(8)
+        burn.process.terminate()
+        burn.ending()
+    node.write({"proc/sys/kernel/random/boot_id": "second"})
+    report = burnt(node, *line, status=int(had_crashed))
+    assert [each.split()[0] for each in failures(report)] == ["node-restarted"] * had_crashed
 
 
 def test_a_command_that_ends_once_and_then_hangs_fails():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from linproof.cli.text import printable, table
-from linproof.records.notation import name_hosts
+from linproof.records.notation import name_subjects
 from linproof.records.requirement import TABLE_HEADING, Requirement, table_row
 
 
@@ -19,7 +19,7 @@ def requirements_text(requirements: Sequence[Requirement]) -> str:
         line
         for (reason, command), names in gaps.items()
         for line in (
-            f"not shown: {', '.join(names)}: {name_hosts(list(subjects[reason, command]), '; ')}: {reason}",
+            f"not shown: {', '.join(names)}: {name_subjects(list(subjects[reason, command]))}: {reason}",
             f"  to show it: {command}",
         )
     ]

@@ -172,6 +172,8 @@ class Ending(_Entry, frozen=True, tag="ending"):
     cut_by: str | None = None
     # Some of the failures as they then stood. They count only if other entries are lost.
     failures: tuple[Blame, ...] = ()
+    # The hosts that had fallen silent before a signal came, and so were not stopped by it.
+    silent: tuple[str, ...] = ()
 
 
 Entry: TypeAlias = Checkup | Work | Trace | Incident | Ending

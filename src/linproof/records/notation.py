@@ -64,6 +64,11 @@ def name_hosts(hosts: tuple[str, ...] | list[str], separator: str = ", ") -> str
     return separator.join(hosts[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
+def name_subjects(subjects: Sequence[str]) -> str:
+    """The first few GPUs or nodes. Only one alone keeps the serial and addresses that `describe_gpu` gives it."""
+    return name_hosts([each.partition(" (")[0] if subjects[1:] else each for each in subjects], "; ")
+
+
 def emulation_notice(moduli: int) -> str:
     return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
 

@@ -97,7 +97,7 @@ class Burn:
         except Interrupted:
             self._is_loading = False
             with contextlib.suppress(LinproofError):
-                crew.record(Ending("a signal"))
+                crew.record(Ending("a signal", silent=crew.silent_hosts()))
                 crew.flush()
             raise
         finally:

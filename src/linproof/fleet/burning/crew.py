@@ -23,6 +23,8 @@ from linproof.records.seat import Seat
 _DOUBT_SECONDS = 3
 # However short the timeout is, an agent needs this long to start on a busy node.
 _START_SECONDS = 30
+# An agent gives a sign of life each second.
+_SILENT_SECONDS = 5
 
 
 @dataclass
@@ -149,6 +151,10 @@ class Crew:
             if time.monotonic() > self._traced + self.terms.seconds_a_point:
                 self._trace()
             self.flush()
+
+    def silent_hosts(self) -> tuple[str, ...]:
+        """Those that have missed many signs of life, though the timeout may not have run out yet."""
+        return tuple(host for host, member in self.members.items() if member.agent.silent_seconds > _SILENT_SECONDS)
 
     def _alive(self) -> Iterable[Member]:
         return (member for member in self.members.values() if member.is_alive)

@@ -8,7 +8,7 @@ import jinja2
 from linproof.fleet.reporting import tables
 from linproof.fleet.reporting.report import Report
 from linproof.records.finding import Finding
-from linproof.records.notation import format_seconds, name_hosts
+from linproof.records.notation import format_seconds, name_subjects
 from linproof.records.requirement import TABLE_HEADING, table_row
 
 
@@ -24,7 +24,7 @@ def report_page(report: Report, version: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"seconds": format_seconds, "command": shlex.join, "cells": table_row, "some": name_hosts}
+    templates.filters |= {"seconds": format_seconds, "command": shlex.join, "cells": table_row, "some": name_subjects}
     kinds: dict[tuple[str, str], list[Finding]] = {}
     for finding in (blame.finding for blame in report.blames):
         kinds.setdefault((finding.severity, finding.id), []).append(finding)

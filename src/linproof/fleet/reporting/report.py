@@ -29,7 +29,7 @@ from linproof.rules.health.judge import drains
 _OF_THE_BOARD = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed")
 _STATES: dict[State, str] = {
     "failed": "failed",
-    "not tested": "not tested",
+    "not tested": "not fully tested",
     "warning": "passed with a warning",
     "passed": "passed",
 }

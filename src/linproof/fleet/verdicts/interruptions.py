@@ -43,7 +43,8 @@ def _restarts(log: Log) -> Iterator[tuple[SittingLog, str, bool]]:
     for host, own in checkups.items():
         for (sitting, before), (following, later) in pairwise(own):
             if has_restarted(before, later):
-                yield sitting, host, before.when == "after" or (sitting.ending is not None and following is not sitting)
+                was_stopped = sitting.ending and following is not sitting and host not in sitting.ending.silent
+                yield sitting, host, before.when == "after" or bool(was_stopped)
 
 
 def interruptions_of(log: Log) -> list[Interruption]:
