@@ -194,7 +194,8 @@ def test_what_a_failing_command_prints_is_masked():
     assert (done.returncode, "denied: *** ***" in done.stdout, leaks(done.stdout, done.stderr)) == (1, True, [])
 
 
-def test_a_campaign_of_format_1_shows_no_credential_and_resumes():
+@pytest.mark.parametrize("is_masked_first", [False, True])
+def test_a_campaign_of_format_1_shows_no_credential_and_resumes(is_masked_first):
     shutil.copytree(TESTS / "stored/command-campaign-format-1", "out")
     for path in Path("out").rglob("*.json"):
         path.write_text(path.read_text().replace("@TOKEN@", TOKEN).replace("@PASSWORD@", PASSWORD))
@@ -202,6 +203,8 @@ def test_a_campaign_of_format_1_shows_no_credential_and_resumes():
     shown = "".join((done.stdout, Path("report.json").read_text(), Path("page.html").read_text()))
     assert (done.returncode, "HF_TOKEN=***" in shown, TOKEN in shown, PASSWORD[:9] in shown) == (0, True, False, False)
 
+    if is_masked_first:
+        assert (linproof("burn", "--out=out", "--resume").returncode, leaks()) == (0, [])
     linproof("burn", "--out=out", "--resume", "--duration=3s", *ON_CPU)
     assert set(Path("heard").read_text().splitlines()) == {f"{TOKEN} --password={PASSWORD}"}
     assert (leaks(), json.loads(Path("out/campaign.json").read_text())["command"][1]) == ([], "HF_TOKEN=***")

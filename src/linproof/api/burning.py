@@ -90,9 +90,9 @@ def _nothing_left(log: Log, campaign: Campaign) -> Report | None:
     before, log.campaign = log.campaign, replace(log.campaign, policy=campaign.policy)
     if (report := Report([log])).verdict == "incomplete":
         return None
-    if campaign.policy != before.policy:
-        # Release 0.1.0 stored the command whole, and a later resume needs it.
-        kept = campaign if campaign.encrypted_command else with_command(campaign, campaign.command)
+    # Release 0.1.0 stored the command in the clear.
+    kept = campaign if campaign.encrypted_command else with_command(campaign, campaign.command)
+    if kept.policy != before.policy or kept.command != campaign.command:
         store.save_campaign(log, replace(kept, duration=before.duration))
     return report
 

@@ -51,9 +51,8 @@ def check(
     node_options.refuse_together({"--drain": drain, "--machine or --kernel-log": (machine, kernel_log) != (None, None)})
     outputs = Outputs(machine, kernel_log, policy, json=json)
     names = naming.split_names(gpus) if gpus is not None else naming.names_of_job(os.environ) if prolog else None
-    site, mistakes = (
-        policy_for_guarding(policy) if drain or prolog or nagios or load_sensor else (site_policy(policy), ())
-    )
+    is_unattended = drain or prolog or nagios or load_sensor
+    site, mistakes = policy_for_guarding(policy) if is_unattended else (site_policy(policy), ())
     say(*mistakes)
     request = checking.CheckRequest(
         level=choice("--level", level, get_args(Level)),

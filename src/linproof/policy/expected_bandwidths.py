@@ -8,13 +8,11 @@ from linproof.records.machine import Gpu, Machine
 from linproof.records.readings import GIGATRANSFERS
 
 # The shares below which a rate warns, and fails.
-_OF_PCIE, _OF_MEMORY, _OF_NVLINK, _OF_NVLINK_REDUCED, _OF_PORT = (
-    (0.6, 0.4),
-    (0.7, 0.55),
-    (0.7, 0.5),
-    (0.6, 0.4),
-    (0.8, 0.65),
-)
+_OF_PCIE = 0.6, 0.4
+_OF_MEMORY = 0.7, 0.55
+_OF_NVLINK = 0.7, 0.5
+_OF_NVLINK_REDUCED = 0.6, 0.4
+_OF_PORT = 0.8, 0.65
 
 
 def _floor(nominal: float | None, shares: tuple[float, float]) -> Floor | None:

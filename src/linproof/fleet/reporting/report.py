@@ -129,10 +129,8 @@ class Report:
             for unit in sorted(filter(has_uuid, chapter.installed)):
                 if self._retests.last_place(chapter, unit)[0] is not chapter or self._retests.departure(chapter, unit):
                     continue
-                gpu, later = (
-                    chapter.log.gpu(unit),
-                    (each.log.latest.get(unit[0]) for each in self._retests.later(chapter)),
-                )
+                gpu = chapter.log.gpu(unit)
+                later = (each.log.latest.get(unit[0]) for each in self._retests.later(chapter))
                 machines = [checkup.machine for checkup in later if checkup]
                 if not (gpu and machines) or gpu.is_mig_device or is_hidden(gpu, machines[-1]):
                     continue
@@ -152,45 +150,38 @@ class Report:
                 yield blame_hosts((), "order-unknown", "warn", evidence, fix)
 
     def _standing_blames(self, chapter: Chapter) -> Iterator[Blame]:
-        fates, when = self._fates[chapter], f"That was on {chapter.began}"
         again = (each.log for each in self._retests.later(chapter) if each.log.campaign.covers(chapter.log.campaign))
         burnt_again = {host for log in again if is_finished(log) for host in log.campaign.hosts}
         is_in_doubt = any(
             fate == "stands" and chapter.assessment.outcomes[key].outcome.status == "not-shown"
-            for key, fate in fates.items()
+            for key, fate in self._fates[chapter].items()
         )
+        kept = {"incomplete": is_in_doubt, "interrupted": True}
         for blame in chapter.assessment.blames:
-            is_retested = burnt_again.issuperset(blame.hosts or chapter.log.campaign.hosts)
-            if blame.finding.severity != "fail":
-                is_kept = (
-                    is_in_doubt
-                    if blame.finding.id == "incomplete"
-                    else blame.finding.id == "interrupted" or not is_retested
-                )
-                yield from [_amended(blame, f"{when}.") if self.chapters[1:] else blame] if is_kept else ()
-                continue
-            own = {fates[key] for key in chapter.assessment.broken[blame]}
-            now_in, unit = (
-                self._retests.last_place(chapter, (blame.hosts[0], blame.gpu)) if blame.gpu else (chapter, None)
-            )
-            if unit and unit[0] != blame.hosts[0]:
-                there, finding = f" on {blame.hosts[0]}", replace(blame.finding, subject=now_in.log.describe(unit))
-                blame = replace(blame, finding=finding, hosts=unit[:1], gpu=unit[1])
-            else:
-                there = ""
-            if own == {"left"}:
-                yield _amended(blame, f"{when}, and the board has left: it is in no later burn.", severity="info")
-            elif "stands" not in own:
-                yield _amended(blame, f"{when}{there}, before a retest that it passed.", severity="warn")
-            elif self.chapters[1:]:
-                why = (
-                    " No later burn has cleared it, which takes the same load on it for at least as long."
-                    if is_retested
-                    else ""
-                )
-                yield _amended(blame, f"{when}{there}.{why}")
-            else:
-                yield blame
+            is_burnt_again = burnt_again.issuperset(blame.hosts or chapter.log.campaign.hosts)
+            if blame.finding.severity == "fail":
+                yield self._as_it_stands(chapter, blame, is_burnt_again)
+            elif kept.get(blame.finding.id, not is_burnt_again):
+                yield _amended(blame, f"That was on {chapter.began}.") if self.chapters[1:] else blame
+
+    def _as_it_stands(self, chapter: Chapter, failure: Blame, is_burnt_again: bool) -> Blame:
+        """The failure after all later campaigns, set against the place where its board now is."""
+        fates = {self._fates[chapter][key] for key in chapter.assessment.broken[failure]}
+        when = f"That was on {chapter.began}"
+        if failure.gpu:
+            now_in, unit = self._retests.last_place(chapter, (failure.hosts[0], failure.gpu))
+            if unit[0] != failure.hosts[0]:
+                when += f" on {failure.hosts[0]}"
+                finding = replace(failure.finding, subject=now_in.log.describe(unit))
+                failure = replace(failure, finding=finding, hosts=unit[:1], gpu=unit[1])
+        if fates == {"left"}:
+            return _amended(failure, f"{when}, and the board has left: it is in no later burn.", severity="info")
+        if "stands" not in fates:
+            return _amended(failure, f"{when}, before a retest that it passed.", severity="warn")
+        if is_burnt_again:
+            why = "No later burn has cleared it, which takes the same load on it for at least as long."
+            return _amended(failure, f"{when}. {why}")
+        return _amended(failure, f"{when}.") if self.chapters[1:] else failure
 
     @cached_property
     def units(self) -> dict[UnitName, UnitTally]:

@@ -73,6 +73,10 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     return due | {load: units for load, units in others.items() if load in had}
 
 
+def _was_busy(log: Log, unit: UnitName) -> bool:
+    return any(busy >= _BUSY_PERCENT for busy in log.series(unit, "busy_percent")[1])
+
+
 def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
     """A unit that did no work never passes. That is a failure of its own only if it has not `failed` otherwise."""
     runs = Counter((work.load, host, work.gpu) for work in log.works if work.is_good for host in work.hosts)
@@ -83,11 +87,7 @@ def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
         source = f"From the stored runs of: {LOAD_TITLES[load]}."
         for unit in units:
             count = runs[load, unit[0], unit[1] if load == "gpu" else None]
-            if (
-                load == "command"
-                and unit[1]
-                and not any(busy >= _BUSY_PERCENT for busy in log.series(unit, "busy_percent")[1])
-            ):
+            if load == "command" and unit[1] and not _was_busy(log, unit):
                 count = 0
             if count:
                 yield asked.judged(log, unit, "met", count_of(count, "run"), source, count)
@@ -140,13 +140,10 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
 
 
 def records(log: Log) -> Iterator[Found]:
-    asked, unchecked = (
-        Asked(RECORDS, "none lost"),
-        [host for host in log.campaign.hosts if not was_checked_after(log, host)],
-    )
+    asked = Asked(RECORDS, "none lost")
     lost = {host for each in log.incidents if each.blame.finding.id == "node-lost" for host in each.blame.hosts}
     missing = [] if is_finished(log) else [_why_unfinished(log)]
-    if unchecked := [host for host in unchecked if host not in lost]:
+    if unchecked := [host for host in log.campaign.hosts if not was_checked_after(log, host) and host not in lost]:
         missing.append(f"Health was not checked afterwards on {name_hosts(unchecked)}.")
     if missing:
         yield blame_hosts((), "incomplete", "warn", " ".join(missing), f"Carry on with: {resume_command(log)}")

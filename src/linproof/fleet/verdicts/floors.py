@@ -76,41 +76,33 @@ def below_floor(rate: float, expected: Expectation | None) -> tuple[Severity, st
     return None
 
 
-def _against(
-    log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor | None
-) -> Iterator[tuple[Judged, Expectation | None]]:
-    """The outcome of these like runs, if a floor applies, and what they were held to."""
-    sample, rate = runs[0], level([run.rate or 0 for run in runs])
-    learned = [
-        each for each in log.campaign.policy.learned if each.hardware == sample.hardware and len(sample.hosts) == 1
-    ]
-    expected = expectation_of(log, sample, own) if sample.seconds >= SHORTEST_SECONDS else None
-    evidence = f"From {count_of(len(runs), 'run')} of N = {sample.n or 0:,}"
+def _held_to(log: Log, runs: list[Work], own: Floor | None) -> Expectation | None:
+    """None for runs that are too short to be timed."""
+    return expectation_of(log, runs[0], own) if runs[0].seconds >= SHORTEST_SECONDS else None
+
+
+def _against(log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor | None) -> Iterator[Found]:
+    """The outcome of these like runs, if a floor applies."""
+    sample, rate, expected = runs[0], level([run.rate or 0 for run in runs]), _held_to(log, runs, own)
+    limits = log.campaign.policy.learned if len(sample.hosts) == 1 else ()
+    learned = sorted((each for each in limits if each.hardware == sample.hardware), key=lambda each: each.n)
+    evidence, measured = f"From {count_of(len(runs), 'run')} of N = {sample.n or 0:,}.", format_rate(rate)
     # The rate rises with N. So a run that is too short for the policy's floor can still meet it, but cannot fail it.
     unreached = own if own and not (expected and _is_full_size(log, sample)) else None
-    if learned and not (expected and min(each.n for each in learned) <= (sample.n or 0)):
-        unreached = highest_floor(unreached, min(learned, key=lambda each: each.n).linpack_gflops)
-    if unreached and not (expected and rate < (expected.floor.fail or 0)):
+    if learned and not (expected and learned[0].n <= (sample.n or 0)):
+        unreached = highest_floor(unreached, learned[0].linpack_gflops)
+    has_failed = expected is not None and rate < (expected.floor.fail or 0)
+    if unreached and not has_failed:
         asked = Asked(name, unreached.words(format_rate), by_policy=True)
         if rate >= (unreached.fail or unreached.warn or 0):
-            yield asked.judged(log, unit, "met", format_rate(rate), f"{evidence}.", rate), expected
+            yield asked.judged(log, unit, "met", measured, evidence, rate)
         else:
             reason = "Its runs were too small to be held to this floor."
-            yield (
-                asked.not_shown(
-                    log, unit, reason, resume_command(log), f"{format_rate(rate)} at N = {sample.n or 0:,}"
-                ),
-                expected,
-            )
+            yield asked.not_shown(log, unit, reason, resume_command(log), f"{measured} at N = {sample.n or 0:,}")
     elif expected:
         asked = Asked(name, expected.floor.words(format_rate), by_policy=bool(own or learned))
-        status: Status = "failed" if rate < (expected.floor.fail or 0) else "met"
-        yield (
-            asked.judged(
-                log, unit, status, format_rate(rate), f"{evidence}. The floor is from {expected.source}.", rate
-            ),
-            expected,
-        )
+        evidence += f" The floor is from {expected.source}."
+        yield asked.judged(log, unit, "failed" if has_failed else "met", measured, evidence, rate)
 
 
 def _gpu_floor(log: Log, unit: UnitName) -> Floor | None:
@@ -150,9 +142,9 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
     lows: dict[tuple[str, Severity], list[tuple[Unit, str]]] = {}
     for unit in peers.units:
         for name, whose, own in _floors_of(log, peers.load, unit.name):
-            for judged, expected in _against(log, name, whose, unit.own_runs, own) if own or not peers.overlap else ():
-                yield judged
-                if low := below_floor(unit.level, expected):
+            if own or not peers.overlap:
+                yield from _against(log, name, whose, unit.own_runs, own)
+                if low := below_floor(unit.level, _held_to(log, unit.own_runs, own)):
                     lows.setdefault((name, low[0]), []).append((unit, low[1]))
     causes, title = Causes(log, peers), LOAD_TITLES[peers.load]
     for (name, severity), found in lows.items():
@@ -174,10 +166,8 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
 def node_scaling(log: Log, groups: list[Peers]) -> Iterator[Found]:
     """Peers cannot show a fault that every node has between its GPUs. The sum of its own GPUs' rates does."""
     alone = {unit.name: unit.level for peers in groups if peers.load == "gpu" for unit in peers.units}
-    asked, lows = (
-        Asked(NODE_SCALING, _OF_THE_SUM.words(lambda share: f"{share:.0%} of its GPUs' sum")),
-        dict[Severity, dict[str, float]](),
-    )
+    asked = Asked(NODE_SCALING, _OF_THE_SUM.words(lambda share: f"{share:.0%} of its GPUs' sum"))
+    lows: dict[Severity, dict[str, float]] = {}
     for unit in (unit for peers in groups if peers.load == "node" for unit in peers.units):
         host, sample = unit.name[0], unit.runs[0]
         rates = [alone.get((host, gpu.key), 0) for gpu in log.gpus_of(host)]
@@ -226,8 +216,7 @@ def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterat
         is_whole = count >= needed and all(_whole_node_load(log, host) for host in used)
         if (own and not is_whole) or (not own and any(host in explained for host in used)):
             continue
-        for judged, expected in _against(log, FLOORS["all"], CLUSTER, runs, own):
-            yield judged
-            if low := below_floor(rate := level([run.rate or 0 for run in runs]), expected):
-                evidence = f"{LOAD_TITLES['all']} gave {format_rate(rate)}, {low[1]}."
-                yield from breaking(FLOORS["all"], [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])
+        yield from _against(log, FLOORS["all"], CLUSTER, runs, own)
+        if low := below_floor(rate := level([run.rate or 0 for run in runs]), _held_to(log, runs, own)):
+            evidence = f"{LOAD_TITLES['all']} gave {format_rate(rate)}, {low[1]}."
+            yield from breaking(FLOORS["all"], [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])

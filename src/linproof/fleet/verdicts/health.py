@@ -78,10 +78,8 @@ def _view(log: Log, checkup: Checkup, before: Checkup) -> NodeView:
 def _locked_clocks(log: Log, node: NodeView) -> Iterator[Verdict]:
     """An idle GPU does not show to what its clock is locked, and one under load does."""
     for gpu in log.gpus_of(node.host):
-        view, clocks = (
-            GpuView(node, gpu),
-            [each for each in log.series((node.host, gpu.key), "clock_mhz")[1] if each > 0],
-        )
+        view = GpuView(node, gpu)
+        clocks = [each for each in log.series((node.host, gpu.key), "clock_mhz")[1] if each > 0]
         if view.policy.clock_mhz and clocks:
             rule = dataclasses.replace(GPU_RULES["clocks"], judge=partial(settings.clock_under_load, max(clocks)))
             yield from apply_rule(node, "clocks", board_of(node.machine, gpu), rule, view)

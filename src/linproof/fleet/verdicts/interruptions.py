@@ -76,11 +76,8 @@ def staying_up(log: Log) -> Iterator[Found]:
 
 def hung_commands(log: Log, failed_hosts: Collection[str]) -> Iterator[Found]:
     """A run that is cut off at the end leaves no record, so a hang shows as time in which no run ended."""
-    asked, longest, had = (
-        Asked(ANSWERS["command"], "every run ends well"),
-        dict[str, float](),
-        defaultdict[str, float](float),
-    )
+    asked = Asked(ANSWERS["command"], "every run ends well")
+    longest, had = dict[str, float](), defaultdict[str, float](float)
     for work in log.works:
         longest[work.hosts[0]] = max(work.seconds, longest.get(work.hosts[0], 0))
     for sitting, following in zip_longest(log.sittings, log.sittings[1:]):

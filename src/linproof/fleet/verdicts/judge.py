@@ -171,16 +171,8 @@ def _fail(log: Log, outcomes: dict[Key, Judged], blames: list[Blame]) -> dict[Bl
             if key not in outcomes:
                 like = next((each.outcome for each in outcomes.values() if each.outcome.name == name), None)
                 subject = finding.subject if blame.gpu else log.describe(key[1])
-                outcomes[key] = Judged(
-                    key[1],
-                    Outcome(
-                        name,
-                        subject,
-                        "met",
-                        like.required if like else "no fault",
-                        by_policy=bool(like and like.by_policy),
-                    ),
-                )
+                required, by_policy = (like.required, like.by_policy) if like else ("no fault", False)
+                outcomes[key] = Judged(key[1], Outcome(name, subject, "not-shown", required, by_policy=by_policy))
             if (outcome := outcomes[key].outcome).status != "failed":
                 measured = finding.id if outcome.value is None else f"{outcome.measured} ({finding.id})"
                 failed = replace(outcome, status="failed", measured=measured, evidence=finding.evidence, command="")
