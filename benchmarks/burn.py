@@ -29,7 +29,7 @@ def verdicts():
     with ProcessPoolExecutor() as pool:
         for (gpus, scatter, seeds), rates in zip(cases, pool.map(detection, *zip(*cases, strict=True)), strict=True):
             print(f"{gpus} GPUs, {scatter:.0%} between boards, {len(seeds)} fleets of each kind:", end=" ")
-            print("slow GPU failed in {:.1%}, false alarm in {:.2%}".format(*rates), flush=True)
+            print("slow GPU failed in {:.1%}, others not passed in {:.2%}".format(*rates), flush=True)
 
 
 def write_campaign(folder):

@@ -139,7 +139,7 @@ def _by_default(log: Log, unit: UnitName, verdicts: list[Verdict]) -> Judged:
         return _ASKED.not_shown(log, unit, "It was not checked after the load.", resume_command(log))
     if gap := next((each.outcome for each in verdicts if each.outcome and each.outcome.status == "not-shown"), None):
         return _ASKED.not_shown(log, unit, f"{gap.name}: {gap.evidence}", resume_command(log))
-    return _ASKED.judged(log, unit, "met", "none", "From the checks of `linproof check`, before and after.")
+    return _ASKED.judged(log, unit, "met", "none", "From the health checks before and after the load.")
 
 
 def health(log: Log) -> Iterator[Found]:

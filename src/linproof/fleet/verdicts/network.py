@@ -108,7 +108,10 @@ def _of_ends(
         rate = (min if is_stated else max)(own, default=0)
         low, measured = floor.missed_by(rate) if floor and own else None, format_load_rate(sample.load, rate)
         status: Status = "failed" if low and low[0] == "fail" else "met"
-        judged = asked.judged(log, unit, status, measured, f"From: {LOAD_TITLES[sample.load]}.", rate)
+        evidence = (
+            f"From its {'worst sound' if is_stated else 'best'} partner{f', on port {end[1]}' if end[1] else ''}."
+        )
+        judged = asked.judged(log, unit, status, measured, evidence, rate)
         if status == "met" and (end in doubted or not own):
             judged = asked.not_shown(log, unit, "It did well with no partner, and needs another.", resume_command(log))
         yield Judged(unit, judged.outcome, rate, least)
