@@ -40,7 +40,7 @@ def agents(burn):
     parents = {}
     for pid in burn.pids():
         with suppress(OSError):
-            if Path(f"/proc/{pid}/cmdline").read_text().startswith("\0".join(PROGRAM)):
+            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1:-1] == PROGRAM[1:]:
                 parents[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
     return parents
 
@@ -104,7 +104,7 @@ def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had
     with burning("--here", *line, env=node.env) as burn:
         wait_for(works)
         if had_crashed:
-            send(agents(burn), signal.SIGSTOP)
+            send(wait_for(lambda: agents(burn)), signal.SIGSTOP)
             time.sleep(8)
         burn.process.terminate()
         burn.ending()

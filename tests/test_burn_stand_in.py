@@ -31,7 +31,7 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
 
     entries = list(map(json.loads, stored().values()))
     [points] = next(each["points"] for each in entries if each["kind"] == "trace").values()
-    assert sorted(points) == [[uuid(index), 35, 71.5, 345, 3, 1, 0, 0, 0] for index in range(4)]
+    assert sorted(points) == [[uuid(index), 35, 71.5, 345, 3, 1, 0, 0, 0, None] for index in range(4)]
 
 
 def test_what_happens_under_load_stops_that_gpu_and_no_other():

@@ -41,6 +41,8 @@ _OTHER_MEANING = (
     r"|(?:forward|backward|first|second|single|multi|per)_pass)$"
 )
 _SWITCH = r"(?i)true|false|yes|no|on|off|none|null|nil|unset|\(null\)|required|optional|enabled|disabled|[01]"
+# As in a parser's "unclosed token: line 4".
+_POSITION = "line"
 _PLACEHOLDER = r"\*+|\.\.\.|<[\w /|-]*>|\[[A-Z]+\]|\{\{?[\w. ]*\}\}?|%s|[|>][-+]?|[\[{(]+[\]})]*"
 _CODE = r"os\.(?:environ|getenv)\b.*|(?:args|self|cfg|config|opts)\.[a-z_.]+"
 _EXPANSION = r"\$\{[\w\[\]@]+(?::?[?+].*|:?-)?\}|\$\{\{.*\}\}|(?:\$\(|`)(?!echo |printf ).*"
@@ -76,7 +78,7 @@ def is_credential(value: str, kind: Holds, *, expanded: bool) -> bool:
     if len(value) > LONGEST_HARMLESS:
         return True
     variable = r"\$(?:[A-Za-z_]\w*|[0-9@*])" if expanded else r"\$[A-Z_][A-Z0-9_]*"
-    harmless = (_SWITCH, _PLACEHOLDER, _CODE, _EXPANSION, variable)
+    harmless = (_SWITCH, _POSITION, _PLACEHOLDER, _CODE, _EXPANSION, variable)
     if not value.strip() or any(re.fullmatch(pattern, value) for pattern in harmless):
         return False
     # One AWS secret key in 64 begins with a slash.
