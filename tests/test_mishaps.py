@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from nodes import HANGS, UNCORRECTED, Node
+from quick_commands import LOG, QUICK
 from support import (
     BIN,
     ON_CPU,
@@ -24,19 +25,6 @@ from support import (
 
 from linproof import LinproofError, UsageError
 from linproof.cli.run_files import ReportDevice, RunJson
-
-MACHINE = f"--machine={TESTS / 'stored/inventory-format-1.json'}"
-CAMPAIGN = TESTS / "stored/campaign-format-1"
-LOG = "WR11C2R4 1000 64 2 2 0.33 2.0247e+00\n"
-REPORTING = {
-    "plan": (MACHINE,),
-    "inventory": (MACHINE,),
-    "check": (MACHINE,),
-    "config": (MACHINE,),
-    "report": (CAMPAIGN,),
-    "results": ("log",),
-    "doctor": ("log",),
-}
 
 
 def shell(line, *arguments, **options):
@@ -54,15 +42,15 @@ def broken_stdout(monkeypatch, how):
         yield
 
 
-@pytest.mark.parametrize("name", REPORTING)
+@pytest.mark.parametrize("name", QUICK)
 def test_an_output_that_fails_costs_no_other(name, monkeypatch, capfd):
     Path("log").write_text(LOG)
     for how in ("Broken pipe", "No space left"):
         with broken_stdout(monkeypatch, how):
-            status, said = in_process(name, *REPORTING[name], f"--json={how}")
+            status, said = in_process(name, *QUICK[name], f"--json={how}")
         assert (status, f"stdout: It cannot be written: {how}" in said) == (1, True)
         assert "findings" in strict_json(Path(how).read_text())
-    status, said = in_process(name, *REPORTING[name], "--json=/dev/full")
+    status, said = in_process(name, *QUICK[name], "--json=/dev/full")
     assert (status, "/dev/full: It cannot be written" in said, bool(capfd.readouterr().out)) == (1, True, True)
 
 

@@ -14,11 +14,11 @@ import pytest
 from fleets import Fleet, saved
 from long_job import running
 from nodes import SMALL, Node
+from quick_commands import CAMPAIGN, LOG, QUICK, STORED
 from support import (
     BIN,
     LINPROOF,
     ON_CPU,
-    TESTS,
     XHPL,
     command,
     finding,
@@ -39,22 +39,8 @@ from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.probes.solves import solve_on_each
 from linproof.records.machine import Gpu
 
-STORED = TESTS / "stored"
-CAMPAIGN = STORED / "campaign-format-1"
-MACHINE = f"--machine={STORED / 'inventory-format-1.json'}"
 HEALTHMON = BIN / "nvidia-healthmon"
-LOG = "WR11C2R4 1000 64 2 2 0.33 2.0247e+00\n"
 MINE = "#!/bin/sh\nsrun xhpl\n"
-# Those that need no process of their own.
-QUICK = {
-    "plan": (MACHINE,),
-    "inventory": (MACHINE,),
-    "check": (MACHINE,),
-    "config": (MACHINE,),
-    "report": (CAMPAIGN,),
-    "results": ("log",),
-    "doctor": ("log",),
-}
 ARGUMENTS = QUICK | {
     "run": ("--size=20", *ON_CPU),
     "usage": (),

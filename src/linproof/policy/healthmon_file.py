@@ -4,7 +4,7 @@ import configparser
 import re
 from typing import NamedTuple
 
-from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
+from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy, stated
 from linproof.policy.site_file import LIMIT_BYTES, suggestion
 from linproof.records.errors import bad_usage
 from linproof.records.files import read_text
@@ -58,7 +58,7 @@ def load_healthmon_file(path: str) -> HealthmonFile:
 
     def floor(section: str, prefix: str) -> Floor | None:
         megabytes = Floor(*(number(section, f"{prefix}.{end}", 1e-3) for end in ("warn", "min")))
-        return None if megabytes == Floor() else megabytes
+        return stated(megabytes)
 
     node, models, links, ignored = NodePolicy(), {}, {}, []
     for section in parser.sections():

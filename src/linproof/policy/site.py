@@ -35,6 +35,11 @@ class Floor(msgspec.Struct, frozen=True):
         return f"at least {shown(self.fail)}" if self.fail else f"measured; warns below {shown(self.warn or 0)}"
 
 
+def stated(floor: Floor | None) -> Floor | None:
+    """None also for a floor that has no figure, as `{}` in a policy."""
+    return None if floor == Floor() else floor
+
+
 def highest_floor(*floors: Floor | None) -> Floor | None:
     given = [floor for floor in floors if floor]
     warn, fail = (max(filter(None, (getattr(floor, key) for floor in given)), default=None) for key in ("warn", "fail"))

@@ -23,6 +23,12 @@ _OF_EARLIER_SIZE = 0.8
 _ON_ONE_NODE: tuple[Load, ...] = ("gpu", "node", "cpu", "memory", "command")
 
 
+def _has_the_policys_gpus(chapter: Chapter, host: str) -> bool:
+    """Whether the policy gives this node's number of GPUs, and it has them all."""
+    count = chapter.assessment.outcomes.get((GPU_COUNT, (host, None)))
+    return bool(count and count.outcome.by_policy and count.outcome.status == "met")
+
+
 class Retests:
     def __init__(self, chapters: Sequence[Chapter], order: Order, boards: Sequence[Board]) -> None:
         self._chapters, self._order = chapters, order
@@ -56,11 +62,11 @@ class Retests:
         gpu, before = seen_in.log.gpu((host, key)) or chapter.log.gpu(seen_as), seen_in.log.latest.get(host)
         others = sum(each.key != key for each in before.machine.gpus) if before else 0
         for later in self.later(seen_in):
-            if (now := later.log.latest.get(host)) and not (gpu and is_hidden(gpu, now.machine)):
-                count = later.assessment.outcomes.get((GPU_COUNT, (host, None)))
-                is_as_ordered = count and count.outcome.by_policy and count.outcome.status == "met"
-                if is_as_ordered or boards_loaded(later.log, host) > others:
-                    return later
+            now = later.log.latest.get(host)
+            if now is None or (gpu and is_hidden(gpu, now.machine)):
+                continue
+            if _has_the_policys_gpus(later, host) or boards_loaded(later.log, host) > others:
+                return later
         return None
 
     def _is_as_wide(self, later: Chapter, place: UnitName, chapter: Chapter, judged: Judged) -> bool:
@@ -73,10 +79,9 @@ class Retests:
             return is_as_long and set(later.log.campaign.hosts) >= set(earlier.hosts)
         if later.seconds[place] + SLACK_SECONDS < min(chapter.seconds[unit], earlier.duration):
             return False
-        if unit[1] is None and boards_loaded(later.log, unit[0]) < boards_loaded(chapter.log, unit[0]):
-            count = later.assessment.outcomes.get((GPU_COUNT, unit))
-            if not (count and count.outcome.by_policy and count.outcome.status == "met"):
-                return False
+        has_fewer = unit[1] is None and boards_loaded(later.log, unit[0]) < boards_loaded(chapter.log, unit[0])
+        if has_fewer and not _has_the_policys_gpus(later, unit[0]):
+            return False
         loads = (
             (LOAD_OF[name],)
             if name in LOAD_OF

@@ -6,7 +6,15 @@ from collections.abc import Collection, Iterator
 
 from linproof.fleet.log import Log, blame_hosts
 from linproof.fleet.records import CLUSTER, LOAD_TITLES, Blame, Load, UnitName
-from linproof.fleet.verdicts.outcomes import ANSWERS, Asked, Found, Judged, breaking, new_burn_command, resume_command
+from linproof.fleet.verdicts.outcomes import (
+    Asked,
+    Found,
+    Judged,
+    breaking,
+    new_burn_command,
+    resume_command,
+    right_answers,
+)
 from linproof.records.notation import count_of, format_seconds, name_hosts
 
 TIME, HOURS, RECORDS = "time-under-load", "hours-under-load", "stored-entries"
@@ -83,7 +91,7 @@ def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
     has_had_its_time = is_finished(log) or (log.ending is None and log.spent >= log.campaign.duration)
     resume = resume_command(log)
     for load, units in _due(log).items():
-        asked = Asked(ANSWERS[load], "every run ends well" if load == "command" else "every run right")
+        asked = right_answers(load)
         source = f"From the stored runs of: {LOAD_TITLES[load]}."
         for unit in units:
             count = runs[load, unit[0], unit[1] if load == "gpu" else None]

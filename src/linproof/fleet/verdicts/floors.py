@@ -23,7 +23,7 @@ from linproof.fleet.verdicts.outcomes import (
 from linproof.fleet.verdicts.outliers import level
 from linproof.fleet.verdicts.peers import SHORTEST_SECONDS, Peers, Unit
 from linproof.policy.expected_rates import Expectation, default_expectation, with_default
-from linproof.policy.site import Floor, highest_floor
+from linproof.policy.site import Floor, highest_floor, stated
 from linproof.records.finding import Severity
 from linproof.records.machine import Gpu
 from linproof.records.notation import count_of, format_rate
@@ -81,9 +81,11 @@ def _held_to(log: Log, runs: list[Work], own: Floor | None) -> Expectation | Non
     return expectation_of(log, runs[0], own) if runs[0].seconds >= SHORTEST_SECONDS else None
 
 
-def _against(log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor | None) -> Iterator[Found]:
-    """The outcome of these like runs, if a floor applies."""
-    sample, rate, expected = runs[0], level([run.rate or 0 for run in runs]), _held_to(log, runs, own)
+def _against(
+    log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor | None, expected: Expectation | None
+) -> Iterator[Found]:
+    """The outcome of these like runs, if a floor applies. `own` is the policy's floor."""
+    sample, rate = runs[0], level([run.rate or 0 for run in runs])
     limits = log.campaign.policy.learned if len(sample.hosts) == 1 else ()
     learned = sorted((each for each in limits if each.hardware == sample.hardware), key=lambda each: each.n)
     evidence, measured = f"From {count_of(len(runs), 'run')} of N = {sample.n or 0:,}.", format_rate(rate)
@@ -106,21 +108,19 @@ def _against(log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor |
 
 
 def _gpu_floor(log: Log, unit: UnitName) -> Floor | None:
-    floor = log.campaign.policy.for_gpu(gpu).linpack_gflops if (gpu := log.gpu(unit)) else None
-    return None if floor == Floor() else floor
+    return stated(log.campaign.policy.for_gpu(gpu).linpack_gflops) if (gpu := log.gpu(unit)) else None
 
 
 def _node_floor(log: Log, host: str) -> Floor | None:
-    policy = log.campaign.policy.for_host(host)
-    return None if policy.linpack_gflops == Floor() else policy.linpack_gflops
+    return stated(log.campaign.policy.for_host(host).linpack_gflops)
 
 
 def unmeasured_floors(log: Log) -> Iterator[Judged]:
     """Every floor that the policy states, as not shown. The outcomes of runs take their place."""
     for host, checkup in log.first.items():
         units = [(host, gpu.key) for gpu in log.gpus_of(host) or checkup.machine.gpus]
-        stated = [(FLOORS["gpu"], unit, _gpu_floor(log, unit)) for unit in units]
-        for name, unit, floor in (*stated, (FLOORS["node"], (host, None), _node_floor(log, host))):
+        of_gpus = [(FLOORS["gpu"], unit, _gpu_floor(log, unit)) for unit in units]
+        for name, unit, floor in (*of_gpus, (FLOORS["node"], (host, None), _node_floor(log, host))):
             if floor:
                 asked = Asked(name, floor.words(format_rate), by_policy=True)
                 yield asked.not_shown(log, unit, "No such run of Linpack is on record.", linpack_command(log))
@@ -143,8 +143,9 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
     for unit in peers.units:
         for name, whose, own in _floors_of(log, peers.load, unit.name):
             if own or not peers.overlap:
-                yield from _against(log, name, whose, unit.own_runs, own)
-                if low := below_floor(unit.level, _held_to(log, unit.own_runs, own)):
+                expected = _held_to(log, unit.own_runs, own)
+                yield from _against(log, name, whose, unit.own_runs, own, expected)
+                if low := below_floor(unit.level, expected):
                     lows.setdefault((name, low[0]), []).append((unit, low[1]))
     causes, title = Causes(log, peers), LOAD_TITLES[peers.load]
     for (name, severity), found in lows.items():
@@ -200,7 +201,7 @@ def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterat
         else:
             command = f"Burn the other nodes into NEW, and then: linproof report {shlex.quote(log.folder)} NEW"
             yield asked.not_shown(log, CLUSTER, "Not all nodes were burnt.", command, f"{fleet_nodes:,}")
-    own, needed = None if policy.linpack_gflops == Floor() else policy.linpack_gflops, policy.nodes or fleet_nodes
+    own, needed = stated(policy.linpack_gflops), policy.nodes or fleet_nodes
     if own:
         reason = f"No run of Linpack on all {count_of(needed, 'node')} is on record."
         command = linpack_command(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
@@ -216,7 +217,8 @@ def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterat
         is_whole = count >= needed and all(_whole_node_load(log, host) for host in used)
         if (own and not is_whole) or (not own and any(host in explained for host in used)):
             continue
-        yield from _against(log, FLOORS["all"], CLUSTER, runs, own)
-        if low := below_floor(rate := level([run.rate or 0 for run in runs]), _held_to(log, runs, own)):
+        expected = _held_to(log, runs, own)
+        yield from _against(log, FLOORS["all"], CLUSTER, runs, own, expected)
+        if low := below_floor(rate := level([run.rate or 0 for run in runs]), expected):
             evidence = f"{LOAD_TITLES['all']} gave {format_rate(rate)}, {low[1]}."
             yield from breaking(FLOORS["all"], [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])

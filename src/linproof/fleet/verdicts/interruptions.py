@@ -8,7 +8,7 @@ from typing import NamedTuple
 from linproof.fleet.log import Log, SittingLog, blame_hosts
 from linproof.fleet.records import Checkup
 from linproof.fleet.verdicts.coverage import was_checked_after
-from linproof.fleet.verdicts.outcomes import ANSWERS, Asked, Found, breaking, new_burn_command, resume_command
+from linproof.fleet.verdicts.outcomes import Asked, Found, breaking, new_burn_command, resume_command, right_answers
 from linproof.records.notation import format_seconds
 
 STAYS_UP = "node-stays-up"
@@ -76,7 +76,7 @@ def staying_up(log: Log) -> Iterator[Found]:
 
 def hung_commands(log: Log, failed_hosts: Collection[str]) -> Iterator[Found]:
     """A run that is cut off at the end leaves no record, so a hang shows as time in which no run ended."""
-    asked = Asked(ANSWERS["command"], "every run ends well")
+    asked = right_answers("command")
     longest, had = dict[str, float](), defaultdict[str, float](float)
     for work in log.works:
         longest[work.hosts[0]] = max(work.seconds, longest.get(work.hosts[0], 0))

@@ -22,7 +22,7 @@ from linproof.fleet.verdicts.outcomes import (
 from linproof.fleet.verdicts.outliers import level, spread
 from linproof.fleet.verdicts.peers import SHORTEST_SECONDS
 from linproof.policy.expected_bandwidths import port_floor
-from linproof.policy.site import Floor, over_default
+from linproof.policy.site import Floor, over_default, stated
 from linproof.records.finding import Severity
 from linproof.records.notation import count_of, name_hosts
 from linproof.records.requirement import WORST_FIRST, Status
@@ -83,7 +83,7 @@ def _gigabytes(rate: float) -> str:
 
 def _stated_floor(log: Log, host: str) -> Floor | None:
     floor = log.campaign.policy.for_host(host).link_bandwidth
-    return None if floor == Floor() or is_switched_off(log, host, FLOORS["link"]) else floor
+    return None if is_switched_off(log, host, FLOORS["link"]) else stated(floor)
 
 
 def _floor(log: Log, host: str, sample: Work) -> Floor | None:

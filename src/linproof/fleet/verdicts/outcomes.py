@@ -72,6 +72,10 @@ class Asked(NamedTuple):
         return Judged(unit, replace(outcome, command=command))
 
 
+def right_answers(load: Load) -> Asked:
+    return Asked(ANSWERS[load], "every run ends well" if load == "command" else "every run right")
+
+
 class Suspect(NamedTuple):
     """To be run again before it is condemned."""
 

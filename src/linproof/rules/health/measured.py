@@ -5,7 +5,7 @@ from functools import partial
 from linproof.policy import expected_bandwidths
 from linproof.policy.expected_rates import default_expectation, with_default
 from linproof.policy.gpus import bypasses_pcie
-from linproof.policy.site import Floor, one_gpu, over_default
+from linproof.policy.site import Floor, one_gpu, over_default, stated
 from linproof.policy.xids import REPLACE
 from linproof.records.health import Level, Measurement
 from linproof.rules.health.links import RESEAT
@@ -46,8 +46,7 @@ _SLOW = {
 def stated_floor(test: str, view: GpuView) -> Floor | None:
     """The policy's own floor for this test on this GPU."""
     table = view.node.policy if test == "all-reduce" else view.policy
-    floor: Floor | None = getattr(table, FLOORS[test][0]) if test in FLOORS else None
-    return None if floor == Floor() else floor
+    return stated(getattr(table, FLOORS[test][0])) if test in FLOORS else None
 
 
 def tests_with_floors(view: GpuView) -> list[str]:
