@@ -20,7 +20,8 @@ CHECKOUT = Path(__file__).resolve().parent
 VENV = CHECKOUT / ".venv"
 PYTHON, PIP = VENV / "bin" / "python", VENV / "bin" / "pip"
 CHOOSE_CUDA = (
-    "from linproof.machine.live import read_machine; from linproof.policy.gpus import usable_cuda; "
+    "from linproof.hardware.live import read_machine; "
+    "from linproof.hardware.nvidia.data_sheets import usable_cuda; "
     "print(usable_cuda(read_machine()) or 'none')"
 )
 

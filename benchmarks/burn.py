@@ -14,11 +14,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/helpers"))
 
 from fleets import PORTS, Fleet, detection
 
-from linproof.records.readings import ClockEvent
+from linproof.hardware.readings import ClockEvent
 
 FLEETS = {4: 4000, 8: 4000, 64: 2000, 1000: 500}
 PARSE = "import glob, json, sys; [json.load(open(name)) for name in glob.glob(sys.argv[1] + '/sitting-*/*/*.json')]"

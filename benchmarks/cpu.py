@@ -19,13 +19,12 @@ from pathlib import Path
 import numpy as np
 import scipy_openblas64
 
-from linproof.devices.cpu import CpuKernels
-from linproof.formats.dat_writer import format_dat
-from linproof.launch.binding import cores_within
-from linproof.launch.grids import grids_for
-from linproof.launch.seats import own_seat
-from linproof.layout.workspace import leading_dimension
-from linproof.records.dat import Dat
+from linproof.backends.cpu.device import CpuKernels
+from linproof.hpl.dat.record import Dat
+from linproof.hpl.dat.writer import format_dat
+from linproof.hpl.plan.grids import grids_for
+from linproof.hpl.solver.workspace import leading_dimension
+from linproof.launch.resources import cores_within, own_resources
 
 BLOCK_SIZES = (128, 192, 256, 384)
 DGEMM_ORDER = 6000
@@ -132,8 +131,8 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=10_000)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    n, seat = arguments.size, own_seat(os.environ)
-    cores = len(cores_within(seat, seat.cpus))
+    n, resources = arguments.size, own_resources(os.environ)
+    cores = len(cores_within(resources, resources.cpus))
     if not (shutil.which("hpcc") and shutil.which("gcc")):
         sys.exit("hpcc and gcc are needed: apt-get install hpcc gcc")
 
@@ -146,7 +145,7 @@ def main() -> None:
         products.append(dgemm_gflops(n, cores, result["seconds"]))
         theirs.append(netlib_gflops(n, nb, cores))
 
-    print(f"N = {n:,} on {cores} cores of {seat.machine.cpu_model}; {result['numerics'].partition('; ')[2]}")
+    print(f"N = {n:,} on {cores} cores of {resources.machine.cpu_model}; {result['numerics'].partition('; ')[2]}")
     for name, block, rates in (("linproof", result["nb"], ours), ("netlib HPL", nb, theirs)):
         print(
             f"{name}, NB {block}: median {statistics.median(rates):.1f} GFLOP/s ({min(rates):.1f} to {max(rates):.1f})"

@@ -12,11 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import linproof
-from linproof.comm.base import ONE_BY_ONE
-from linproof.machine import nvml
-from linproof.machine.live import read_machine
-from linproof.machine.visibility import visible_gpus
-from linproof.records.problem import Problem
+from linproof.backends.comm.base import ONE_BY_ONE
+from linproof.hardware.live import read_machine
+from linproof.hardware.nvidia import nvml
+from linproof.hardware.nvidia.visibility import visible_gpus
+from linproof.hpl.problem import Problem
 
 WARM_UP_ORDER = 16384
 HELD_ORDER, HELD_SECONDS = 32768, 1.5
@@ -26,8 +26,8 @@ HYBRID_ORDER = 114_688
 def cusolver_gflops(n: int) -> float:
     import numpy as np
 
-    from linproof.devices.cuda import CudaDevice
-    from linproof.solver.system import System
+    from linproof.backends.cuda.device import CudaDevice
+    from linproof.hpl.solver.system import System
 
     device = CudaDevice()
     system = System(Problem(n, 1), device, ONE_BY_ONE)
@@ -47,9 +47,9 @@ def cusolver_gflops(n: int) -> float:
 
 def dgemm_gflops(n: int, nb: int) -> float:
     """The first step's update of at most HELD_ORDER rows and columns, held until the card is at its power limit."""
-    from linproof.devices.cuda import CudaDevice
-    from linproof.solver.panel import Panel
-    from linproof.solver.system import System
+    from linproof.backends.cuda.device import CudaDevice
+    from linproof.hpl.solver.panel import Panel
+    from linproof.hpl.solver.system import System
 
     system = System(Problem(min(n, HELD_ORDER + nb), nb), CudaDevice(), ONE_BY_ONE)
     system.generate()

@@ -7,11 +7,11 @@ import sys
 import time
 from collections import Counter
 
-from linproof.comm.base import ONE_BY_ONE
-from linproof.devices.cuda import CudaDevice
-from linproof.records.problem import Problem
-from linproof.solver.linpack import solve, warm_up
-from linproof.solver.system import System
+from linproof.backends.comm.base import ONE_BY_ONE
+from linproof.backends.cuda.device import CudaDevice
+from linproof.hpl.problem import Problem
+from linproof.hpl.solver.linpack import solve, warm_up
+from linproof.hpl.solver.system import System
 
 PARTS = {
     "update": ("subtract_product", "multiply"),

@@ -5,10 +5,10 @@ Nothing is run or measured here. A node has eight H100s on NVLink, each with a 4
 
 from msgspec.structs import replace
 
-from linproof.launch.options import make_request
-from linproof.launch.planner import plan_for_nodes
-from linproof.launch.seats import saved_seat
-from linproof.records.machine import Core, Distance, Gpu, Machine, Nic
+from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic
+from linproof.hpl.options import make_request
+from linproof.hpl.plan.planner import plan_for_nodes
+from linproof.launch.resources import saved_resources
 
 MEMORY, FREE = 81559 << 20, 81079 << 20
 NODE = Machine(
@@ -30,8 +30,8 @@ NODE = Machine(
 print("| GPUs | Grid | N | NB | Matrix, of GPU memory | Workspace a GPU | Time | TFLOP/s a GPU | Of dgemm |")
 print("|---|---|---|---|---|---|---|---|---|")
 for nodes in (1, 8, 128):
-    seats = [replace(saved_seat(NODE), node=node) for node in range(nodes)]
-    [test] = plan_for_nodes(make_request(size="max"), seats).forecasts
+    all_resources = [replace(saved_resources(NODE), node=node) for node in range(nodes)]
+    [test] = plan_for_nodes(make_request(size="max"), all_resources).forecasts
     gpus = test.p * test.q
     matrix = 8 * test.n**2 / gpus
     print(

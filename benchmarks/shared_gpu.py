@@ -7,8 +7,8 @@ import os
 import sys
 
 import linproof
-from linproof.machine.live import read_machine
-from linproof.machine.visibility import visible_gpus
+from linproof.hardware.live import read_machine
+from linproof.hardware.nvidia.visibility import visible_gpus
 
 n, machine = int(sys.argv[1]) if sys.argv[1:] else 65536, read_machine()
 os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(machine, os.environ.get("CUDA_VISIBLE_DEVICES"))[0].key

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support import JOB_VARIABLES, REPOSITORY, command, missing, wait_for
 
-from linproof.machine import nvml
-from linproof.machine.software import gpu_software
+from linproof.hardware.nvidia import nvml
+from linproof.hardware.nvidia.software import gpu_software
 
 
 def pytest_collection_modifyitems(items):

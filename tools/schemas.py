@@ -9,20 +9,23 @@ from typing import Literal, get_type_hints
 import msgspec
 from msgspec import Struct
 
-from linproof.fleet.reporting.tallies import Configuration, LoadTally, UnitTally
-from linproof.machine.accounting import Process
-from linproof.machine.mpi_build import MpiBuild
-from linproof.nodeconfig.changes import Change
+from linproof.backends.comm.base import Transport
+from linproof.burnin.report.tallies import Configuration, LoadTally, UnitTally
+from linproof.core.finding import Finding
+from linproof.hardware.machine import Machine
+from linproof.hardware.nvidia.accounting import Process
+from linproof.health.config.changes import Change
+from linproof.health.rules.judge import CHECKS
+from linproof.health.verdicts import Level
+from linproof.hpl.dat.record import Dat
+from linproof.hpl.plan.record import Forecast
+from linproof.hpl.result import Result
+from linproof.launch.binding import Placement
+from linproof.launch.mpi_build import MpiBuild
+from linproof.launch.resources import DeviceKind
+from linproof.policy.requirement import FinalVerdict, Requirement
 from linproof.policy.site import Policy
-from linproof.records.dat import Dat
-from linproof.records.finding import Finding
-from linproof.records.health import Level, Measurement
-from linproof.records.machine import Machine
-from linproof.records.plan import DeviceKind, Forecast, Placement
-from linproof.records.request import Transport
-from linproof.records.requirement import FinalVerdict, Requirement
-from linproof.records.result import Result
-from linproof.rules.health.judge import CHECKS
+from linproof.workloads.base import Measurement
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _RECORDS = "records.json"
@@ -101,7 +104,7 @@ class Usage(Document):
     processes: list[Process]
 
 
-class Blame(Finding, frozen=True, kw_only=True):
+class AttributedFinding(Finding, frozen=True, kw_only=True):
     """A finding of a burn, and whom it is about."""
 
     hosts: list[str]
@@ -133,7 +136,7 @@ class Report(Document):
 
     verdict: FinalVerdict
     pull: list[_record("BoardToPull", UnitTally, "host gpu model serial uuid pci_address", reasons=list[str])]
-    findings: list[Blame]
+    findings: list[AttributedFinding]
     campaigns: list[Campaign]
     units: list[UnitTally]
     boards: list[Board]

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from linproof.api.reading import read_results
-    from linproof.api.running import run
-    from linproof.records.errors import LinproofError, UsageError
-    from linproof.records.finding import Finding
-    from linproof.records.result import Result
+    from linproof.core.errors import LinproofError, UsageError
+    from linproof.core.finding import Finding
+    from linproof.hpl.result import Result
+    from linproof.hpl.run import run
 
 __version__ = "0.1.0"
 __all__ = ["Finding", "LinproofError", "Result", "UsageError", "__version__", "read_results", "run"]
 # Each is loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
-    "Finding": "records.finding",
-    "LinproofError": "records.errors",
-    "Result": "records.result",
-    "UsageError": "records.errors",
+    "Finding": "core.finding",
+    "LinproofError": "core.errors",
+    "Result": "hpl.result",
+    "UsageError": "core.errors",
     "read_results": "api.reading",
-    "run": "api.running",
+    "run": "hpl.run",
 }
 
 

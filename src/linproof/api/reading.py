@@ -2,8 +2,8 @@
 
 import os
 
-from linproof.formats.report_reader import read_report
-from linproof.records.result import Result
+from linproof.hpl.report_reader import read_report
+from linproof.hpl.result import Result
 
 
 def read_results(path: str | os.PathLike[str]) -> list[Result]:

@@ -40,7 +40,7 @@ class _Command(TyperCommand):
         except Exception as error:
             # The class of these errors is click's or typer's own, depending on typer's version.
             if isinstance(message := getattr(error, "message", None), str):
-                from linproof.records.credentials import credentials_in, masked
+                from linproof.core.credentials.masking import credentials_in, masked
 
                 vars(error)["message"] = masked(message, credentials_in(given))
             raise

@@ -7,15 +7,15 @@ import signal
 import sys
 
 from linproof.cli.streams import put, say
-from linproof.cli.text import printable
+from linproof.core.finding import Finding
+from linproof.core.text import printable, shown_command
+from linproof.core.units import format_cpus
+from linproof.hpl.options import make_request
 from linproof.launch.launchers import detect_launcher
-from linproof.launch.linkage import check_linkage
-from linproof.launch.options import make_request
+from linproof.launch.mpi_library import check_linkage
 from linproof.launch.pinning import pin
-from linproof.launch.seats import task_seat
+from linproof.launch.resources import task_resources
 from linproof.launch.task_binding import TaskOptions, bind_task
-from linproof.records.finding import Finding
-from linproof.records.notation import format_cpus, shown_command
 
 SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and then become that program."
 # As a shell reports them.
@@ -53,8 +53,8 @@ def bind(words: list[str]) -> None:
     kept = ["--visible=all"] * show_all + [f"--ranks-per-gpu={request.ranks_per_gpu}"] * (request.ranks_per_gpu > 1)
     command = shlex.join(["linproof", "bind", *kept, "--", *program])
     task = TaskOptions(request.affinity, request.ranks_per_gpu, show_all, command)
-    seat, launcher = task_seat(os.environ), detect_launcher(os.environ)
-    placement, variables, findings = bind_task(seat, task, os.environ)
+    resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
+    placement, variables, findings = bind_task(resources, task, os.environ)
     say(*findings)
     if launcher and launcher.rank == 0 and launcher.size != 1 and (mismatch := check_linkage(program[0], os.environ)):
         say(mismatch)
@@ -72,7 +72,7 @@ def bind(words: list[str]) -> None:
         put(sys.stdout, printable(line) + "\n")
         return
 
-    if (refusal := pin(placement, seat.machine)) and not (launcher and launcher.local_rank):
+    if (refusal := pin(placement, resources.machine)) and not (launcher and launcher.local_rank):
         say(refusal)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

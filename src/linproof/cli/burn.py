@@ -9,10 +9,10 @@ import typer
 from linproof.cli import node_options, options
 from linproof.cli.outputs import Outputs
 from linproof.cli.streams import say
-from linproof.launch.options import choice, seconds_of
-from linproof.records.credentials import masked_command
-from linproof.records.errors import Interrupted, bad_usage
-from linproof.records.request import DeviceChoice
+from linproof.core.credentials.masking import masked_command
+from linproof.core.errors import Interrupted, bad_usage
+from linproof.hpl.options import choice, seconds_of
+from linproof.launch.resources import DeviceChoice
 
 _LONGEST_SECONDS = 90 * 86400
 
@@ -53,15 +53,15 @@ def burn(
     json: options.Json = None,
 ) -> None:
     """Burn in this node, this Slurm allocation or a file's hosts, and name what is faulty."""
-    from linproof.api import burning
+    from linproof.burnin import campaign
+    from linproof.burnin.store import campaign_file
     from linproof.cli.burn_display import BurnDisplay
     from linproof.cli.report import give_report
-    from linproof.fleet.store import campaign_file
 
     node_options.refuse_together({"--hostfile": hostfile, "--here": here})
     if command and not hostfile and not shutil.which(command[0]):
         raise bad_usage(masked_command(command)[0], "No such program can be run.", "Give its path, after `--`.")
-    request = burning.BurnRequest(
+    request = campaign.BurnRequest(
         folder=out,
         resume=resume,
         duration=None if duration is None else _seconds("--duration", duration),
@@ -76,7 +76,7 @@ def burn(
     outputs = Outputs(policy, hostfile, campaign_file(out), to_come=out, json=json, html=html)
     display = BurnDisplay()
     try:
-        report = burning.burn(request, say, display)
+        report = campaign.burn(request, say, display)
     except Interrupted as interruption:
         display.clear()
         say(interruption.finding("the burn", f"Carry on with: linproof burn --resume --out {shlex.quote(out)}"))

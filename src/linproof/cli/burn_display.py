@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from linproof.burnin.log import format_load_rate
+from linproof.burnin.records import LOAD_TITLES, Campaign, Checkup, Entry, Incident, Trace, Work
+from linproof.burnin.rounds import Standing
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.streams import say, tell
-from linproof.cli.text import printable
-from linproof.fleet.burning.campaign import Standing
-from linproof.fleet.log import format_load_rate
-from linproof.fleet.records import LOAD_TITLES, Campaign, Checkup, Entry, Incident, Trace, Work
-from linproof.records.finding import Finding
-from linproof.records.notation import count_of, format_seconds, name_hosts
+from linproof.core.finding import Finding
+from linproof.core.text import count_of, name_hosts, printable
+from linproof.core.units import format_seconds
 
 _LINES_A_BURN = 100
 _MOST_OF_A_KIND = 5

@@ -5,17 +5,17 @@ from typing import Annotated, get_args
 
 import typer
 
-from linproof.api import checking
-from linproof.api.draining import drain as drain_node
-from linproof.api.draining import drain_reason
-from linproof.api.site_policy import policy_for_guarding, site_policy
 from linproof.cli import health_text, node_options, options, unattended
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
-from linproof.launch.options import choice
-from linproof.machine import naming
-from linproof.records.errors import LinproofError, UsageError
-from linproof.records.health import Health, Level
+from linproof.core.errors import LinproofError, UsageError
+from linproof.hardware import naming
+from linproof.health import check as checking
+from linproof.health.draining import drain as drain_node
+from linproof.health.draining import drain_reason
+from linproof.health.site_policy import policy_for_guarding, site_policy
+from linproof.health.verdicts import Health, Level
+from linproof.hpl.options import choice
 
 
 def _switch(flag: str, text: str) -> object:

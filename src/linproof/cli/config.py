@@ -7,23 +7,24 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from linproof.api import checking
-from linproof.api.site_policy import site_policy
 from linproof.cli import health_text, node_options, options
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
-from linproof.cli.text import finding_text, printable
-from linproof.launch.options import choice
-from linproof.machine import naming
-from linproof.nodeconfig import applying, emitting
-from linproof.nodeconfig.changes import Change
-from linproof.nodeconfig.comparing import Comparison, compare
-from linproof.nodeconfig.gpu_settings import out_of_range
+from linproof.cli.text import finding_text
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding, failures
+from linproof.core.text import printable
+from linproof.hardware import naming
+from linproof.health import check
+from linproof.health.config import applying, emitting
+from linproof.health.config.changes import Change
+from linproof.health.config.comparing import Comparison, compare
+from linproof.health.config.gpu_settings import out_of_range
+from linproof.health.rules.settings import CONFIG
+from linproof.health.site_policy import site_policy
+from linproof.hpl.options import choice
 from linproof.policy.site import Policy
 from linproof.policy.site_file import POLICY_VARIABLE
-from linproof.records.errors import LinproofError
-from linproof.records.finding import Finding, failures
-from linproof.rules.health.settings import CONFIG
 
 _NEEDS = {"reboot": "needs a reboot", "bios": "in the BIOS", None: ""}
 
@@ -48,7 +49,7 @@ def config(
     choice("--emit", emit, emitting.KINDS)
     applying.point_file(name)
     outputs = Outputs(machine, policy, json=json)
-    request = checking.CheckRequest(
+    request = check.CheckRequest(
         # A policy that has since been spoilt must not keep the old values from coming back.
         site=Policy() if restore else site_policy(policy),
         machine=machine,
@@ -58,8 +59,8 @@ def config(
     if emit:
         return outputs.give(os.fsencode(_emitted(emit, request, policy)))
 
-    node = checking.view_of(request)
-    chosen = checking.chosen_gpus(node, request)
+    node = check.view_of(request)
+    chosen = check.chosen_gpus(node, request)
     comparison, made, errors = compare(node, chosen), list[Change](), list[Finding]()
     if restore or (apply and not comparison.refusals and not node.machine.stuck):
         only = None if chosen is None else {gpu.key for gpu in chosen}
@@ -73,8 +74,8 @@ def config(
         if restore:
             comparison = Comparison([], [], [])
         elif made:
-            node = checking.view_of(request)
-            comparison = compare(node, checking.chosen_gpus(node, request))
+            node = check.view_of(request)
+            comparison = compare(node, check.chosen_gpus(node, request))
     findings = errors + comparison.findings
     # A blocked module stays loaded until the reboot, and its change would be listed again.
     done = {(change.setting, change.gpu) for change in made if change.needs}
@@ -89,12 +90,12 @@ def config(
     raise typer.Exit(int(bool(failures(findings))))
 
 
-def _emitted(kind: str, request: checking.CheckRequest, policy: str | None) -> str:
+def _emitted(kind: str, request: check.CheckRequest, policy: str | None) -> str:
     if kind not in emitting.OF_THE_NODE:
         # Slurm and systemd will not have the variable.
         of_variable = os.environ.get(POLICY_VARIABLE, "")
         return emitting.recipe(kind, policy or (of_variable if os.path.isfile(of_variable) else None))
-    node = checking.view_of(request)
+    node = check.view_of(request)
     if kind == "gres":
         return emitting.gres(node)
     wanted = {gpu.index: node.site.for_gpu(gpu) for gpu in node.machine.gpus}

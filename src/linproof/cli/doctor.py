@@ -9,12 +9,12 @@ from msgspec.structs import asdict
 from linproof.cli import options
 from linproof.cli.inputs import files_or_stdin
 from linproof.cli.outputs import Outputs, json_text
-from linproof.cli.text import printable
+from linproof.core.logs import read_blocks, shown_name
+from linproof.core.text import printable
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.examination import Examination, examine
 from linproof.doctor.papers import Papers
 from linproof.doctor.signs import Quote
-from linproof.formats.log_text import read_blocks, shown_name
 
 _HEADINGS = {"fail": "Cause", "warn": "Advice", "info": "Can be ignored"}
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 
 from linproof.cli.streams import prepare_streams, say
+from linproof.core.errors import LinproofError, UsageError
+from linproof.core.finding import Finding
 from linproof.launch.launchers import YIELD_TO_RANK_0_SECONDS, detect_launcher
-from linproof.records.errors import LinproofError, UsageError
-from linproof.records.finding import Finding
 
 _LIMITS = "Check that the working folder still exists, the room on its disk (df -h .), and the limits (ulimit -a)."
 

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from linproof.cli.requirements_text import requirements_text
-from linproof.cli.text import finding_text, printable, table
-from linproof.records.health import Health, Verdict
-from linproof.records.notation import count_of, format_cpus
-from linproof.rules.health.judge import SWITCHED_OFF
+from linproof.cli.text import finding_text, table
+from linproof.core.text import count_of, printable
+from linproof.core.units import format_cpus
+from linproof.health.rules.judge import SWITCHED_OFF
+from linproof.health.verdicts import Health, Verdict
 
 
 def skipped_entries(verdicts: Iterable[Verdict]) -> list[dict[str, str]]:

@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
-from linproof.api import checking
-from linproof.api.exact_links import exact_link
-from linproof.api.site_policy import policy_for_guarding
 from linproof.cli import health_text
 from linproof.cli.outputs import Outputs
 from linproof.cli.streams import put, say
 from linproof.cli.text import table
-from linproof.machine.naming import split_names
+from linproof.core.finding import Finding, failures
+from linproof.hardware.naming import split_names
+from linproof.health import check
+from linproof.health.rules.judge import is_of_the_set_up
+from linproof.health.rules.links import exact_link
+from linproof.health.rules.views import Rule
+from linproof.health.site_policy import policy_for_guarding
 from linproof.policy.healthmon_file import load_healthmon_file
-from linproof.records.finding import Finding, failures
-from linproof.rules.health.judge import is_of_the_set_up
-from linproof.rules.health.views import Rule
 
 # LBNL NHC gives all its checks 30 s together, and this one ends within 20.
 _PATIENCE_SECONDS, _ALL_SECONDS = 12, 17
@@ -41,7 +41,7 @@ def healthmon(
         say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
     site, mistakes = (file.policy, ()) if file else policy_for_guarding(None)
     say(*mistakes)
-    request = checking.CheckRequest(
+    request = check.CheckRequest(
         site=site,
         policy_mistakes=mistakes,
         level="quick" if extended else "passive",
@@ -51,11 +51,11 @@ def healthmon(
         more_rules={"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {},
     )
     if list_devices:
-        machine = checking.view_of(request).machine
+        machine = check.view_of(request).machine
         rows = [(each.index, each.name, each.serial, each.pci_address, each.uuid) for each in machine.gpus]
         put(sys.stdout, table(("GPU", "model", "serial", "PCI", "UUID"), rows, None))
         raise typer.Exit(int(bool(machine.stuck or any(each.error for each in machine.gpus))))
-    health = checking.check(request)
+    health = check.check(request)
     text = health_text.report(health, verbose=verbose)
     outputs.give(text, log_file=lambda: text)
     # NHC takes a node out of service on any other status, and neither a busy GPU nor a setting is a reason to.

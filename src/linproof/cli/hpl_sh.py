@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from linproof.records.errors import bad_usage
+from linproof.core.errors import bad_usage
 
 _BINDS_ITSELF = "Leave it out: linproof binds its ranks by itself."
 _FIXES = {

@@ -2,8 +2,8 @@
 
 import os
 
-from linproof.formats.log_text import STDIN
-from linproof.records.errors import bad_usage
+from linproof.core.errors import bad_usage
+from linproof.core.logs import STDIN
 
 
 def files_or_stdin(files: list[str] | None, command: str) -> list[str]:

@@ -2,16 +2,16 @@
 
 import typer
 
-from linproof.api import checking
 from linproof.cli import inventory_text, node_options, options
 from linproof.cli.outputs import Outputs, json_text
-from linproof.machine.live import with_cuda_order
-from linproof.machine.mpi_build import mpi_on_path
+from linproof.core.finding import failures
+from linproof.hardware.live import with_cuda_order
+from linproof.health import check
+from linproof.health.inventory import costly_layouts
+from linproof.health.rules import presence
+from linproof.health.rules.judge import judge
+from linproof.launch.mpi_build import mpi_on_path
 from linproof.policy.site import Policy
-from linproof.records.finding import failures
-from linproof.rules.health import presence
-from linproof.rules.health.judge import judge
-from linproof.rules.layout import costly_layouts
 
 
 def inventory(
@@ -19,8 +19,8 @@ def inventory(
 ) -> None:
     """List this node's GPUs and NICs, and how they are connected. Its JSON serves as a --machine file."""
     outputs = Outputs(machine, json=json)
-    seconds = checking.patience(Policy(), node_options.duration("--timeout", timeout))
-    node = checking.view_of(checking.CheckRequest(Policy(), machine=machine, timeout=seconds), peers=True)
+    seconds = check.patience(Policy(), node_options.duration("--timeout", timeout))
+    node = check.view_of(check.CheckRequest(Policy(), machine=machine, timeout=seconds), peers=True)
     seen, mpi = node.machine, mpi_on_path() if node.is_live else None
     if node.is_live and not seen.stuck and not any(gpu.error for gpu in seen.gpus):
         seen = with_cuda_order(seen, seconds)

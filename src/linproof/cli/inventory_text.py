@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from linproof.cli.text import finding_text, printable, table
-from linproof.machine.mpi_build import MpiBuild
-from linproof.records.finding import Finding
-from linproof.records.machine import Gpu, Machine, Peer
-from linproof.records.notation import count_of, format_bytes, format_cpus
-from linproof.rules.layout import nearest_nics
+from linproof.cli.text import finding_text, table
+from linproof.core.finding import Finding
+from linproof.core.text import count_of, printable
+from linproof.core.units import format_bytes, format_cpus
+from linproof.hardware.machine import Gpu, Machine, Peer
+from linproof.health.inventory import nearest_nics
+from linproof.launch.mpi_build import MpiBuild
 
 Tree: TypeAlias = dict[str, "Tree"]
 _LEGEND = (

@@ -8,18 +8,18 @@ from typing import Annotated
 
 import typer
 
-from linproof.api import checking
-from linproof.api.site_policy import site_policy
 from linproof.cli import node_options
 from linproof.cli.output_kinds import METRICS
 from linproof.cli.overwriting import refuse_to_destroy, remove_own, replace_own
 from linproof.cli.streams import put, say, writing_to
-from linproof.monitor import ganglia as to_ganglia
-from linproof.monitor.exposition import Latest
-from linproof.monitor.sampling import sample, ticks
-from linproof.monitor.server import DEFAULT_ADDRESS, parse_address, serve
-from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.finding import Finding
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.finding import Finding
+from linproof.health import check
+from linproof.health.monitor import ganglia as to_ganglia
+from linproof.health.monitor.exposition import Latest
+from linproof.health.monitor.sampling import sample, ticks
+from linproof.health.monitor.server import DEFAULT_ADDRESS, parse_address, serve
+from linproof.health.site_policy import site_policy
 
 
 def monitor(
@@ -37,7 +37,7 @@ def monitor(
     """Export this node's GPU readings and health, under dcgm-exporter's names."""
     node_options.refuse_together({"--once": once, "--listen": listen})
     seconds, site = node_options.duration("--interval", interval) or 0, site_policy(policy)
-    patience = checking.patience(site, node_options.duration("--timeout", timeout))
+    patience = check.patience(site, node_options.duration("--timeout", timeout))
     ganglia, latest = ganglia or gmond_conf is not None, Latest(seconds)
     # gmetric would go on with its defaults, and send to a multicast group.
     if gmond_conf is not None and not (os.path.isfile(gmond_conf) and os.access(gmond_conf, os.R_OK)):

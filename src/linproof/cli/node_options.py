@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from linproof.launch.options import seconds_of
+from linproof.core.errors import bad_usage
+from linproof.hpl.options import seconds_of
 from linproof.policy.site import LONGEST_TIMEOUT_SECONDS
-from linproof.records.errors import bad_usage
 
 MachineFile = Annotated[
     str | None,

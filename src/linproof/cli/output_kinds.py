@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from linproof.records.files import FORMAT
+from linproof.core.files import FORMAT
 
 RESULTS_COLUMNS = (
     *("file", "line", "variant", "n", "nb", "p", "q", "seconds", "gflops", "residual", "passed"),

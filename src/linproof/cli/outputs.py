@@ -17,8 +17,8 @@ from linproof.cli.overwriting import (
     replace_own,
 )
 from linproof.cli.streams import put, writing_to
-from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import document
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.files import document
 
 
 def json_text(**fields: object) -> str:
@@ -94,7 +94,7 @@ class Outputs:
                 raise bad_usage(second.flag, evidence, "Name another file for one of them.")
         if learn is not None:
             # Here, so that a health check does not load the code that reads campaigns.
-            from linproof.api.reporting import policy_to_learn_into
+            from linproof.burnin.report.reading import policy_to_learn_into
 
             policy_to_learn_into(learn)
             refuse_file_in_use("--learn", learn)

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from linproof.cli.output_kinds import Kind
-from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import write_atomically
-from linproof.records.finding import Finding
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.files import write_atomically
+from linproof.core.finding import Finding
 
 STDOUT = "-"
 _DESCRIPTOR = re.compile(r"/dev/std(?:out|err)|/(?:dev|proc/self)/fd/[1-9][0-9]*")

@@ -10,11 +10,12 @@ from linproof.cli.node_options import MachineFile
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.request import takes_request
 from linproof.cli.streams import say
-from linproof.launch.options import choice, with_dat
-from linproof.records.errors import bad_usage
-from linproof.records.machine import Machine
-from linproof.records.plan import Plan
-from linproof.records.request import MOST_NODES, Request
+from linproof.core.errors import bad_usage
+from linproof.hardware.machine import Machine
+from linproof.hpl.options import choice, with_dat
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.request import Request
+from linproof.launch.hosts import MOST_NODES
 
 _STORED_DAT_KEYS = ("ns", "nbs", "grids", "threshold", "pmap", "output")
 
@@ -35,7 +36,7 @@ def plan(
     json: options.Json = None,
 ) -> None:
     """Show what `run` would do, and judge an HPL.dat. Nothing is run."""
-    from linproof.api import planning
+    from linproof.hpl import run
     from linproof.launch import scripts
 
     choice("--emit", emit, scripts.KINDS)
@@ -43,7 +44,7 @@ def plan(
         raise bad_usage("--json", "It would share stdout with --emit.", "Name a file for the JSON.")
     outputs = Outputs(request.dat_path, machine, request.hostfile, json=json)
     request = with_dat(request)
-    made, seen = planning.plan(request, machine, nodes)
+    made, seen = run.plan(request, machine, nodes)
     shown: str | bytes
     if emit:
         say(*made.findings)

@@ -8,8 +8,8 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from linproof.cli.streams import tell
-from linproof.records.events import ANNOUNCED_ORDER, Progress
-from linproof.records.notation import format_seconds
+from linproof.core.units import format_seconds
+from linproof.hpl.events import ANNOUNCED_ORDER, Progress
 
 _LINES_A_TEST = 20
 _FEWEST_SECONDS_BETWEEN_LINES = 5

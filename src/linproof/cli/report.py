@@ -11,13 +11,13 @@ from linproof.cli.outputs import Outputs, attempt_each
 from linproof.cli.streams import put, writing_to
 
 if TYPE_CHECKING:
-    from linproof.fleet.reporting.report import Report
+    from linproof.burnin.report.report import Report
 
 
 def give_report(outputs: Outputs, report: "Report") -> None:
+    from linproof.burnin.report.document import report_document
+    from linproof.burnin.report.page import report_page
     from linproof.cli.report_text import report_text
-    from linproof.fleet.page.page import report_page
-    from linproof.fleet.reporting.document import report_document
 
     outputs.give(
         report_text(report),
@@ -41,17 +41,17 @@ def report(
     json: options.Json = None,
 ) -> None:
     """Give the verdict on one burn or several, and the boards to pull."""
-    from linproof.api import reporting
+    from linproof.burnin.report import reading
+    from linproof.burnin.store import campaign_file
     from linproof.cli.report_text import learned_text
-    from linproof.fleet.store import campaign_file
 
     outputs = Outputs(policy, *map(campaign_file, folders), learn=learn, json=json, html=html)
-    found = reporting.read_report(folders, policy)
+    found = reading.read_report(folders, policy)
 
     def learn_limits() -> None:
         if learn is not None:
             with writing_to(learn):
-                limits = reporting.learn_into(learn, found)
+                limits = reading.learn_into(learn, found)
             put(sys.stdout if outputs.shows_text else sys.stderr, learned_text(learn, limits))
 
     attempt_each(lambda: give_report(outputs, found), learn_limits)

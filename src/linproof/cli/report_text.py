@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from linproof.burnin.report import tables
+from linproof.burnin.report.report import Report
 from linproof.cli.requirements_text import requirements_text
-from linproof.cli.text import finding_text, printable, table
-from linproof.fleet.reporting import tables
-from linproof.fleet.reporting.report import Report
+from linproof.cli.text import finding_text, table
+from linproof.core.text import printable
+from linproof.core.units import format_rate
 from linproof.policy.site import Learned
-from linproof.records.notation import format_rate
 
 _MOST_OF_A_KIND = 5
 # So many units are listed even if all is well.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from linproof.cli import hpl_sh, options
-from linproof.launch.options import make_request
-from linproof.records.errors import bad_usage
-from linproof.records.request import DEFAULT_TIMEOUT_SECONDS, Request
+from linproof.core.errors import bad_usage
+from linproof.hpl.options import make_request
+from linproof.hpl.request import DEFAULT_TIMEOUT_SECONDS, Request
 
 
 def _request(

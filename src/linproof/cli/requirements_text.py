@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from linproof.cli.text import printable, table
-from linproof.records.notation import name_subjects
-from linproof.records.requirement import TABLE_HEADING, Requirement, table_row
+from linproof.cli.text import table
+from linproof.core.text import name_subjects, printable
+from linproof.policy.requirement import TABLE_HEADING, Requirement, table_row
 
 
 def requirements_text(requirements: Sequence[Requirement]) -> str:

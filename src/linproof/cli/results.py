@@ -12,12 +12,12 @@ from linproof.cli.inputs import files_or_stdin
 from linproof.cli.output_kinds import RESULTS_COLUMNS
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
-from linproof.cli.text import printable, shape, table
-from linproof.doctor.ranking import best_of, verdict
-from linproof.formats.log_text import shown_name
-from linproof.formats.report_reader import Reported, read_report
-from linproof.records.finding import Finding
-from linproof.records.notation import format_rate
+from linproof.cli.text import shape, table
+from linproof.core.finding import Finding
+from linproof.core.logs import shown_name
+from linproof.core.text import printable
+from linproof.core.units import format_rate
+from linproof.hpl.report_reader import Reported, best_of, read_report, verdict
 
 Files = Annotated[
     list[str] | None,

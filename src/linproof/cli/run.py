@@ -9,10 +9,10 @@ from linproof.cli import options
 from linproof.cli.request import takes_request
 from linproof.cli.signals import exit_on_signal
 from linproof.cli.streams import say
+from linproof.core.errors import Interrupted, LinproofError, UsageError
+from linproof.hpl.events import Event, Listener, Stopped
+from linproof.hpl.request import Request
 from linproof.launch.launchers import world_to_join
-from linproof.records.errors import Interrupted, LinproofError, UsageError
-from linproof.records.events import Event, Listener, Stopped
-from linproof.records.request import Request
 
 
 @takes_request
@@ -28,9 +28,9 @@ def xhpl(request: Request, *, json: options.Json = None, version: options.Versio
 
 
 def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
-    from linproof.api.outcome import Outcome
-    from linproof.api.running import execute
     from linproof.cli.run_display import RunDisplay
+    from linproof.hpl.events import Outcome
+    from linproof.hpl.run import execute
 
     program = ("xhpl",) if drop_in else request.program
     request = replace(request, program=program if json is None else (*program, "--json", json))

@@ -8,21 +8,21 @@ from typing import TextIO
 from msgspec.structs import replace
 
 from linproof import __version__
-from linproof.api.outcome import Outcome
-from linproof.api.site_policy import policy_for_rates
 from linproof.cli import text
 from linproof.cli.outputs import attempt_each, json_text
 from linproof.cli.overwriting import STDOUT
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.streams import put, say, tell
-from linproof.formats import report
-from linproof.records.errors import LinproofError
-from linproof.records.events import Ended, Event, Noted, Planned, Progress, Skipped, Solved, Started, Stopped
-from linproof.records.finding import Finding
-from linproof.records.plan import Plan
-from linproof.records.request import Request
-from linproof.rules.rate import judge_rate
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
+from linproof.core.text import printable
+from linproof.health.site_policy import policy_for_rates
+from linproof.hpl import report
+from linproof.hpl.events import Ended, Event, Noted, Outcome, Planned, Progress, Skipped, Solved, Started, Stopped
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.rate import judge_rate
+from linproof.hpl.request import Request
 
 _MOST_NOTES_OF_A_KIND = 5
 # Once its plan is accepted, a run that ends with one of these has failed, and was not refused.
@@ -92,7 +92,7 @@ class RunDisplay:
         say(*plan.findings)
         tell(text.headline(plan) + text.binding_table(plan.placements))
         if plan.dat.output not in ("stdout", "stderr"):
-            tell(f"The report goes to {text.printable(plan.dat.output)}.\n")
+            tell(f"The report goes to {printable(plan.dat.output)}.\n")
 
     def _start(self) -> None:
         """No file is changed before this, so a run that is refused leaves the last run's."""
@@ -102,7 +102,7 @@ class RunDisplay:
             if self._json and not self._closed:
                 self._json.save_so_far(self._document)
         self._report, self._started = stream, True
-        self._to_report(report.preamble(plan.dat, __version__, text.printable(plan.hardware), plan.moduli))
+        self._to_report(report.preamble(plan.dat, __version__, printable(plan.hardware), plan.moduli))
 
     def _end(self) -> None:
         outcome, plan = self._outcome, self._outcome.plan

@@ -12,8 +12,8 @@ from linproof.cli.output_kinds import RUN_JSON
 from linproof.cli.outputs import Destination
 from linproof.cli.overwriting import is_same_file, refuse_input
 from linproof.cli.streams import writing_to
-from linproof.records.errors import LinproofError, bad_usage
-from linproof.records.files import is_taken
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.files import is_taken
 
 # Saving may take this share of a run's time. It matters only where tests take milliseconds.
 _SAVING_SHARE = 0.1

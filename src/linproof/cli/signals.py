@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from linproof.records.errors import Interrupted
-from linproof.records.finding import Finding
+from linproof.core.errors import Interrupted
+from linproof.core.finding import Finding
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORD_SECONDS = 3

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from linproof.cli.text import finding_text
-from linproof.records.errors import LinproofError
-from linproof.records.finding import Finding
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

@@ -1,21 +1,17 @@
 """Records as plain text for a terminal or a log."""
 
-import re
 from collections.abc import Sequence
 
-from linproof.records.finding import Finding
-from linproof.records.notation import count_of, emulation_notice, format_bytes, format_cpus, format_rate, format_seconds
-from linproof.records.plan import Forecast, Placement, Plan
-from linproof.records.result import Result
+from linproof.core.finding import Finding
+from linproof.core.text import count_of, printable
+from linproof.core.units import format_bytes, format_cpus, format_rate, format_seconds
+from linproof.hpl.plan.record import Forecast, Plan
+from linproof.hpl.result import Result, emulation_notice
+from linproof.launch.binding import Placement
 
 _LABELS = {"fail": "error", "warn": "warning", "info": "note"}
 _MOST_ROWS = 64
 _TRANSPORTS = {"nccl": "NCCL", "mpi": "MPI"}
-
-
-def printable(text: str) -> str:
-    """Users' files and names must not drive the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def finding_text(finding: Finding) -> str:

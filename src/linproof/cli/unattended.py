@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 
 from linproof.cli import health_text
 from linproof.cli.streams import put, say, tell
-from linproof.cli.text import finding_text, printable
-from linproof.records.errors import LinproofError
-from linproof.records.health import Health
-from linproof.rules.health.judge import drains
+from linproof.cli.text import finding_text
+from linproof.core.errors import LinproofError
+from linproof.core.text import printable
+from linproof.health.rules.judge import drains
+from linproof.health.verdicts import Health
 
 _STATES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 _OK, _WARNING, _CRITICAL, _UNKNOWN = range(4)

@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 from msgspec.structs import astuple
 
-from linproof.api import accounting
 from linproof.cli import node_options, options
 from linproof.cli.csv_text import csv_text
 from linproof.cli.outputs import Outputs, json_text
 from linproof.cli.streams import say
 from linproof.cli.text import table
-from linproof.machine import naming
-from linproof.machine.accounting import Process
-from linproof.records.errors import bad_usage
-from linproof.records.finding import failures
-from linproof.records.notation import format_bytes, format_seconds
+from linproof.core.errors import bad_usage
+from linproof.core.finding import failures
+from linproof.core.units import format_bytes, format_seconds
+from linproof.hardware import naming
+from linproof.hardware.nvidia.accounting import Process
+from linproof.health import usage as accounting
 
 
 def _moment(text: str) -> float:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from linproof.formats.shell import Word
+from linproof.doctor.shell import Word
 
 _TWO_VALUES = {"mca", "gmca", "omca", "prtemca", "pmixmca", "genv"}
 _TAKES_PATH = re.compile(

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from linproof.core.finding import Finding, Severity
 from linproof.doctor.signs import Quote, Sighting
-from linproof.records.finding import Finding, Severity
 
 _MOST_QUOTES = 5
 

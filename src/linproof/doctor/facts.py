@@ -11,8 +11,8 @@ from linproof.doctor.grant import Grant, size_in_bytes
 from linproof.doctor.papers import Papers
 from linproof.doctor.script import Container, Launch, Script, base_name, is_hpl
 from linproof.doctor.signs import Quote, Sighting, sign_names
-from linproof.formats import dat_layout
-from linproof.records.problem import Problem
+from linproof.hpl.dat import layout
+from linproof.hpl.problem import Problem
 
 GIB = 1 << 30
 # Where nothing tells the nodes, so many ranks are taken to be on one.
@@ -255,17 +255,17 @@ class Facts:
                 return Problem(n, nb, p, q)
         return None
 
-    def place_of(self, *fields: dat_layout.Field) -> str:
+    def place_of(self, *fields: layout.Field) -> str:
         """Where to change the problem."""
         if self._problem_by_options:
             return " in the program's options"
-        return f" on {dat_layout.lines_of(*fields)} of HPL.dat"
+        return f" on {layout.lines_of(*fields)} of HPL.dat"
 
-    def problem_quotes(self, *fields: dat_layout.Field) -> list[Quote]:
+    def problem_quotes(self, *fields: layout.Field) -> list[Quote]:
         """Where N, NB, P or Q is set."""
         for each in self.papers.dats:
             if each.dat and not each.dat.dialect:
-                return [each.quote(dat_layout.LINES[field]) for field in fields]
+                return [each.quote(layout.LINES[field]) for field in fields]
         names = [field.name for field in fields]
         return [each.quote for each in self.seen("parameter") if each.values["name"].upper() in names][: len(names)]
 

@@ -8,13 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from linproof.core.credentials.masking import MASK, credentials_in, masked, spans_by_line
+from linproof.core.credentials.names import Holds, is_credential
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.papers import Papers
 from linproof.doctor.script import Script
 from linproof.doctor.signs import Quote, cut_at
-from linproof.records.credential_names import Holds, is_credential
-from linproof.records.credentials import MASK, credentials_in, masked
-from linproof.records.masked_lines import spans_by_line
 
 _LONGEST_COMMAND = 600
 _CODE = re.compile(r"`([^`]*+)`")

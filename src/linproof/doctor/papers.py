@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from linproof.core.errors import UsageError
+from linproof.core.finding import Finding
+from linproof.core.logs import Block, unpasted, untagged
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script
+from linproof.doctor.shell import split_script
 from linproof.doctor.signs import Quote, Scanner, Sighting, quote_of
-from linproof.formats.dat_reader import parse_dat
-from linproof.formats.log_text import Block, unpasted, untagged
-from linproof.formats.report_reader import Reported, ReportReader
-from linproof.formats.shell import split_script
-from linproof.records.dat import Dat
-from linproof.records.errors import UsageError
-from linproof.records.finding import Finding
+from linproof.hpl.dat.reader import parse_dat
+from linproof.hpl.dat.record import Dat
+from linproof.hpl.report_reader import Reported, ReportReader
 
 # Scripts, typed commands and HPL.dat files are looked for in this many characters at the top of a file.
 HEAD = 1 << 17

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from linproof.doctor.facts import Facts
 from linproof.doctor.script import Launch
-from linproof.formats.dat_layout import P, Q
-from linproof.launch.grids import grids_for
+from linproof.hpl.dat.layout import P, Q
+from linproof.hpl.plan.grids import grids_for
 
 # The matrix's share of memory: panels, MPI and the system need the rest.
 MATRIX_SHARE = 0.8

@@ -11,8 +11,8 @@ from importlib.resources import files
 from itertools import chain
 from typing import NamedTuple
 
+from linproof.core.logs import Block
 from linproof.doctor.fixed_text import Choice, fixed_texts
-from linproof.formats.log_text import Block
 
 # A wording is no longer looked for in a file once it has been seen this often.
 MOST_SIGHTINGS = 500

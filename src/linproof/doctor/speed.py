@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from linproof.core.units import format_rate
 from linproof.doctor.diagnosis import Diagnosis, advice
 from linproof.doctor.facts import Facts
-from linproof.doctor.ranking import best_of
 from linproof.doctor.remedies import MATRIX_SHARE, MOST_RANKS, fitting_n, gib, grid_for, matrix_bytes
 from linproof.doctor.signs import Quote
-from linproof.launch.grids import grids_for
-from linproof.policy.gpus import data_sheet_gflops
-from linproof.records.machine import Gpu
-from linproof.records.notation import format_rate
+from linproof.hardware.machine import Gpu
+from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
+from linproof.hpl.plan.grids import grids_for
+from linproof.hpl.report_reader import best_of
 
 _LEAST_MEMORY_SHARE = 0.4
 _LEAST_SHARE_OF_PEAK = 0.5

@@ -1,1 +1,1 @@
-"""From a request to running ranks: size, grid, binding, launchers and job scripts."""
+"""Starting and binding ranks: launchers, Slurm, job scripts, and the watchdog of each rank."""

@@ -4,32 +4,48 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
-from linproof.records.finding import Finding
-from linproof.records.machine import Core, Distance, Gpu, Machine
-from linproof.records.notation import count_of, format_cpus
-from linproof.records.plan import Placement
-from linproof.records.request import Affinity
-from linproof.records.seat import Seat
-
-Cores = tuple[Core, ...]
+from linproof.core.finding import Finding
+from linproof.core.text import count_of
+from linproof.core.units import format_cpus
+from linproof.hardware.machine import Distance, Gpu, Machine
+from linproof.launch.affinity import Affinity
+from linproof.launch.resources import Cores, RankResources, cores_within
 
 
-def node_gpus(seats: Sequence[Seat]) -> list[Gpu]:
+class Placement(msgspec.Struct, frozen=True):
+    rank: int
+    host: str
+    node: int
+    # The node's index of the GPU.
+    gpu: int | None = None
+    gpu_uuid: str | None = None
+    cpus: tuple[int, ...] = ()
+    threads: int = 1
+    numa: int | None = None
+    nic: str | None = None
+
+
+def node_gpus(all_resources: Sequence[RankResources]) -> list[Gpu]:
     """Each rank may see all of the node's GPUs or only its own, and all of those under the number 0."""
-    return list({gpu.key: gpu for seat in seats for gpu in seat.gpus}.values())
+    return list({gpu.key: gpu for resources in all_resources for gpu in resources.gpus}.values())
 
 
-def assign_gpus(seats: Sequence[Seat], ranks_per_gpu: int, wanted: Sequence[int] | None) -> list[Gpu | None]:
+def assign_gpus(
+    all_resources: Sequence[RankResources], ranks_per_gpu: int, wanted: Sequence[int] | None
+) -> list[Gpu | None]:
     """None for a rank that finds every GPU that it may use taken."""
     room = (
-        min(ranks_per_gpu, math.ceil(len(seats) / max(len(node_gpus(seats)), 1))) if wanted is None else ranks_per_gpu
+        min(ranks_per_gpu, math.ceil(len(all_resources) / max(len(node_gpus(all_resources)), 1)))
+        if wanted is None
+        else ranks_per_gpu
     )
     load: Counter[str] = Counter()
     assigned: list[Gpu | None] = []
-    for local_rank, seat in enumerate(seats):
-        choices = [gpu for gpu in seat.gpus if wanted is None or gpu.index == wanted[local_rank]]
+    for local_rank, resources in enumerate(all_resources):
+        choices = [gpu for gpu in resources.gpus if wanted is None or gpu.index == wanted[local_rank]]
         free = (gpu for limit in (room, ranks_per_gpu) for gpu in choices if load[gpu.key] < limit)
         assigned.append(gpu := next(free, None))
         if gpu:
@@ -37,15 +53,9 @@ def assign_gpus(seats: Sequence[Seat], ranks_per_gpu: int, wanted: Sequence[int]
     return assigned
 
 
-def cores_within(seat: Seat, cpus: Sequence[int]) -> Cores:
-    allowed = set(cpus)
-    cut = (replace(core, cpus=tuple(cpu for cpu in core.cpus if cpu in allowed)) for core in seat.machine.cores)
-    return tuple(sorted((core for core in cut if core.cpus), key=lambda core: (core.numa or 0, core.cpus)))
-
-
-def near_cores(seat: Seat, gpu: Gpu | None) -> Cores:
+def near_cores(resources: RankResources, gpu: Gpu | None) -> Cores:
     """Those of this rank's cores that are local to the GPU: all of them, if its place is not known."""
-    return cores_within(seat, sorted(set(seat.cpus) & set(gpu.cpus)) if gpu and gpu.cpus else seat.cpus)
+    return cores_within(resources, sorted(set(resources.cpus) & set(gpu.cpus)) if gpu and gpu.cpus else resources.cpus)
 
 
 def share_of(pool: Cores, turn: int, sharers: int) -> Cores:
@@ -54,12 +64,12 @@ def share_of(pool: Cores, turn: int, sharers: int) -> Cores:
     return pool[first : first + max(len(pool) // sharers, 1)]
 
 
-def _pools(seats: Sequence[Seat], gpus: Sequence[Gpu | None]) -> list[Cores]:
+def _pools(all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None]) -> list[Cores]:
     """A rank with no core near its GPU joins whichever pool of the others has the most to spare."""
-    pools = [near_cores(seat, gpu) for seat, gpu in zip(seats, gpus, strict=True)]
-    for rank, seat in enumerate(seats):
+    pools = [near_cores(resources, gpu) for resources, gpu in zip(all_resources, gpus, strict=True)]
+    for rank, resources in enumerate(all_resources):
         if not pools[rank]:
-            own, users = cores_within(seat, seat.cpus), Counter(filter(None, pools))
+            own, users = cores_within(resources, resources.cpus), Counter(filter(None, pools))
             shared = [pool for pool in users if set(pool) <= set(own)]
             unclaimed = tuple(core for core in own if not any(core in pool for pool in shared))
             pools[rank] = max([unclaimed, *shared], key=lambda pool: len(pool) / (users[pool] + 1))
@@ -79,23 +89,25 @@ def _distance(gpu: Gpu, nic: str) -> Distance:
     return gpu.nic_distances.get(nic, Distance.SYS)
 
 
-def nearest_nic(seat: Seat, gpu: Gpu | None, load: Counter[str]) -> str | None:
+def nearest_nic(resources: RankResources, gpu: Gpu | None, load: Counter[str]) -> str | None:
     """Among equally near ones, the least used."""
-    if gpu is None or not (fabric := main_fabric(seat.machine)):
+    if gpu is None or not (fabric := main_fabric(resources.machine)):
         return None
     nic = min(fabric, key=lambda nic: (_distance(gpu, nic), load[nic]))
     load[nic] += 1
     return nic
 
 
-def placement(rank: int, seat: Seat, gpu: Gpu | None, cores: Cores, nic: str | None, neighbours: int) -> Placement:
+def placement(
+    rank: int, resources: RankResources, gpu: Gpu | None, cores: Cores, nic: str | None, neighbours: int
+) -> Placement:
     """`neighbours` is the number of ranks on the node, among which a cgroup's CPU quota is split."""
     numas = {core.numa for core in cores}
-    quota = seat.machine.cpu_quota
+    quota = resources.machine.cpu_quota
     return Placement(
         rank=rank,
-        host=seat.host,
-        node=seat.node,
+        host=resources.host,
+        node=resources.node,
         gpu=gpu.index if gpu else None,
         gpu_uuid=gpu.uuid if gpu else None,
         cpus=tuple(sorted(cpu for core in cores for cpu in core.cpus)),
@@ -106,27 +118,27 @@ def placement(rank: int, seat: Seat, gpu: Gpu | None, cores: Cores, nic: str | N
 
 
 def place_node(
-    ranks: Sequence[int], seats: Sequence[Seat], gpus: Sequence[Gpu | None], affinity: Affinity
+    ranks: Sequence[int], all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None], affinity: Affinity
 ) -> list[Placement]:
-    pools = _pools(seats, gpus)
+    pools = _pools(all_resources, gpus)
     sharers, turns = Counter(pools), Counter[Cores]()
     nic_load = Counter[str]()
     placements = []
-    for local_rank, (rank, seat, gpu, pool) in enumerate(zip(ranks, seats, gpus, pools, strict=True)):
+    for local_rank, (rank, resources, gpu, pool) in enumerate(zip(ranks, all_resources, gpus, pools, strict=True)):
         cores = share_of(pool, turns[pool], sharers[pool])
         turns[pool] += 1
         if affinity.cpus:
-            cores = cores_within(seat, affinity.cpus[local_rank])
-        nic = affinity.nics[local_rank] if affinity.nics else nearest_nic(seat, gpu, nic_load)
-        placed = placement(rank, seat, gpu, cores, nic, len(seats))
+            cores = cores_within(resources, affinity.cpus[local_rank])
+        nic = affinity.nics[local_rank] if affinity.nics else nearest_nic(resources, gpu, nic_load)
+        placed = placement(rank, resources, gpu, cores, nic, len(all_resources))
         placements.append(replace(placed, numa=affinity.numas[local_rank]) if affinity.numas else placed)
     return placements
 
 
 def binding_warnings(
-    seats: Sequence[Seat], gpus: Sequence[Gpu | None], placements: Sequence[Placement]
+    all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None], placements: Sequence[Placement]
 ) -> Iterator[Finding]:
-    host = seats[0].host
+    host = all_resources[0].host
     cpus = [cpu for each in placements for cpu in each.cpus]
     if len(set(cpus)) < len(cpus):
         evidence = f"{len(placements)} ranks have {count_of(len(set(cpus)), 'CPU')} between them, so some share."
@@ -135,7 +147,7 @@ def binding_warnings(
     far = [
         f"rank {each.rank}'s {' and '.join(parts)}"
         for each, gpu in zip(placements, gpus, strict=True)
-        if gpu and (parts := list(_far_parts(seats[0].machine, gpu, each)))
+        if gpu and (parts := list(_far_parts(all_resources[0].machine, gpu, each)))
     ]
     if far:
         fix = "Leave binding to linproof: no affinity flags, and mpirun --bind-to none or srun --cpu-bind=none."

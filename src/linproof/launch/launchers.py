@@ -1,16 +1,29 @@
 """Who started this process, and under which scheduler, as their variables tell."""
 
+import os
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from linproof.records.seat import Launcher
+import msgspec
+
+from linproof.hardware.processes import ancestors
 
 Environment: TypeAlias = Mapping[str, str]
 # Long enough for rank 0 to say why, before the launcher sees a failed rank and kills it.
 YIELD_TO_RANK_0_SECONDS = 2
+
+
+class Launcher(msgspec.Struct, frozen=True):
+    """What the program that started this process says of it."""
+
+    name: str
+    rank: int
+    size: int | None = None
+    local_rank: int | None = None
+    local_size: int | None = None
 
 
 class _Variables(NamedTuple):
@@ -128,3 +141,45 @@ def gpu_grant(environment: Environment) -> str | None:
         if value not in ("", "-1", "NoDevFiles") and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
             return f"{name}={value}"
     return None
+
+
+def launch_line(launcher: str | None, ranks: int, nodes: int, program: str) -> str:
+    """`program` on this many ranks, spread evenly, in the launcher's own words."""
+    per_node = -(-ranks // nodes)
+    if launcher is None:
+        return program
+    one_node, spread = {
+        "Slurm": ("srun --mpi=pmi2 --cpu-bind=none --ntasks={ranks}", " --nodes={nodes} --ntasks-per-node={per_node}"),
+        "Open MPI": ("mpirun -n {ranks}", " --map-by ppr:{per_node}:node"),
+        "LSF": ("jsrun --nrs {ranks}", " --rs_per_host {per_node}"),
+        "Flux": ("flux run -n {ranks}", " -N {nodes}"),
+    }.get(launcher, ("mpiexec -n {ranks}", " -ppn {per_node}"))
+    line = one_node + (spread if nodes > 1 else "")
+    return f"{line.format(ranks=ranks, nodes=nodes, per_node=per_node)} {program}"
+
+
+class Daemon(NamedTuple):
+    pid: int
+    # Empty where it may not be read, as with Slurm's.
+    environment: Environment
+
+    @property
+    def cpus(self) -> set[int]:
+        """Those of the whole job on this node, before any rank was bound."""
+        return os.sched_getaffinity(self.pid)
+
+
+def _environment(pid: int) -> dict[str, str]:
+    try:
+        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    except OSError:
+        return {}
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def launcher_daemon(environment: Environment) -> Daemon:
+    """The nearest process above this one that is not itself this rank."""
+    me = detect_launcher(environment)
+    above = (Daemon(pid, _environment(pid)) for pid in ancestors()[1:])
+    # A container's first process has none.
+    return next((each for each in above if me is None or detect_launcher(each.environment) != me), Daemon(0, {}))

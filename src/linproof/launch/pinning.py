@@ -7,11 +7,11 @@ import platform
 from collections.abc import Iterable
 from pathlib import Path
 
+from linproof.core.finding import Finding
+from linproof.hardware.machine import Machine
+from linproof.hardware.sysfs import read
+from linproof.launch.binding import Placement
 from linproof.launch.launchers import Environment
-from linproof.machine.sysfs import read
-from linproof.records.finding import Finding
-from linproof.records.machine import Machine
-from linproof.records.plan import Placement
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}
 # Preferred, not bound: a full node then spills to its neighbour, where binding would make it swap.

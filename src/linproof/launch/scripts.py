@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.formats.dat_writer import format_dat
+from linproof.core.errors import bad_usage
+from linproof.hpl.dat.writer import format_dat
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.request import Request, run_arguments
 from linproof.launch.mpi_library import embedded_program
-from linproof.records.errors import bad_usage
-from linproof.records.notation import run_arguments
-from linproof.records.plan import Plan
-from linproof.records.request import Request
 
 # Generating and checking, a slower machine than the model's, and start-up.
 _TIME_FACTOR, _START_UP_MINUTES, _UNKNOWN_MINUTES = 2, 10, 120

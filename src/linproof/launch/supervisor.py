@@ -8,11 +8,11 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator
 
-from linproof.launch.overhearing import stderr_for_launcher
-from linproof.launch.sites import Command
-from linproof.records.errors import LinproofError
-from linproof.records.finding import Finding
-from linproof.records.notation import format_seconds
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
+from linproof.core.stderr_capture import stderr_for_launcher
+from linproof.core.units import format_seconds
+from linproof.launch.targets import Command
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3

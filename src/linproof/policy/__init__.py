@@ -1,1 +1,1 @@
-"""What is expected of hardware: the site's policy, data sheets, reference rates and the meaning of Xids."""
+"""The site's policy file, the default floors, and the requirements that follow from them."""

@@ -4,11 +4,11 @@ import configparser
 import re
 from typing import NamedTuple
 
+from linproof.core.credentials.masking import masked_lines
+from linproof.core.errors import bad_usage
+from linproof.core.files import read_text
 from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy, stated
 from linproof.policy.site_file import LIMIT_BYTES, suggestion
-from linproof.records.errors import bad_usage
-from linproof.records.files import read_text
-from linproof.records.masked_lines import masked_lines
 
 _MOST_LINES = 2000
 _GLOBAL_KEYS = ("devices.tesla.count", "drivers.blacklist")

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
+from linproof.core.errors import UsageError
+from linproof.core.files import read_text
 from linproof.policy.site import GpuPolicy, NodePolicy, Policy
 from linproof.policy.site_file import LIMIT_BYTES, TABLES, parse_toml
-from linproof.records.errors import UsageError
-from linproof.records.files import read_text
 
 _EXEMPTIONS = ("skip", "harmless_xids", "timeout_seconds")
 _TYPES = {**GpuPolicy.__annotations__, **NodePolicy.__annotations__}

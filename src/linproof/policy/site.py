@@ -8,8 +8,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
-from linproof.records.finding import Severity
-from linproof.records.machine import Gpu
+from linproof.core.finding import Severity
+from linproof.hardware.machine import Gpu
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 LONGEST_TIMEOUT_SECONDS = 3600.0

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from linproof.core.errors import UsageError, bad_usage
+from linproof.core.files import read_text
+from linproof.core.finding import Finding
 from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, NodePolicy, Policy
-from linproof.records.errors import UsageError, bad_usage
-from linproof.records.files import read_text
-from linproof.records.finding import Finding
 
 SITE_FILE = "/etc/linproof/policy.toml"
 POLICY_VARIABLE = "LINPROOF_POLICY"
@@ -75,7 +75,7 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
 
 def _quoted(lines: list[str], index: int, length: int) -> str:
     # Here, so that a check with a sound policy starts without it.
-    from linproof.records.masked_lines import masked_line
+    from linproof.core.credentials.masking import masked_line
 
     return repr(masked_line(lines, index)[:length])
 

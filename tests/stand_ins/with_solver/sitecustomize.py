@@ -17,7 +17,7 @@ def _gpus():
 
 
 def _cuda_device(ordinal, cpu_threads):
-    from linproof.devices.cpu import CpuDevice
+    from linproof.backends.cpu.device import CpuDevice
 
     device, solves = CpuDevice(1), []
     generate, solve_upper = device.kernels.generate, device.kernels.solve_upper
@@ -39,9 +39,9 @@ def _cuda_device(ordinal, cpu_threads):
     return device
 
 
-if sys.orig_argv[-2:-1] == ["linproof.benchmark"]:
-    from linproof.machine import cuda_order
+if sys.orig_argv[-2:-1] == ["linproof.hpl"]:
+    from linproof.hardware.nvidia import cuda_order
 
     cuda_order.visible_uuids = lambda: [f"{index}0000000-aaaa" for index in range(len(_gpus()))]
-    sys.modules["linproof.devices.cuda"] = cuda = ModuleType("linproof.devices.cuda")
+    sys.modules["linproof.backends.cuda.device"] = cuda = ModuleType("linproof.backends.cuda.device")
     cuda.CudaDevice = _cuda_device

@@ -9,8 +9,8 @@ from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import as_code
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script, base_name, is_stray_option, retyped, starts_a_job
+from linproof.doctor.shell import Command, split_script
 from linproof.doctor.signs import Quote
-from linproof.formats.shell import Command, split_script
 
 _PASTED = re.compile(r"(?:^|(?<=\s))-?[\u2010-\u2014\u2212]|[\u2018\u2019\u201c-\u201e\xa0\u200b]")
 _GLUED = re.compile(r"\w\\\n(?:-|\.?/|\w)")

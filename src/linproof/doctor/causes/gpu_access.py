@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from linproof.core.text import count_of
 from linproof.doctor.causes import rank_command
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import launch_of, launch_with, own_gpu_each, problem_for, request_for, with_option
 from linproof.doctor.signs import Quote, Sighting
-from linproof.records.notation import count_of
 
 # Ways to put several ranks on a GPU on purpose.
 _SHARES_ON_PURPOSE = re.compile(r"cuda-mps|CUDA_MPS|ranks-per-gpu|ntasks-per-gpu|\$\(\([^)]{0,80}[%/]|gmx|namd|\blmp")

@@ -10,7 +10,7 @@ from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import aside
 from linproof.doctor.speed import share_of_peak
-from linproof.policy.gpus import OLDEST_DRIVER
+from linproof.hardware.nvidia.data_sheets import OLDEST_DRIVER
 
 _ARCHITECTURES = (
     (r"K80|K40|K20", 35),

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from linproof.doctor.diagnosis import Diagnosis, cause
 from linproof.doctor.facts import Facts
-from linproof.doctor.ranking import USUAL_THRESHOLD
-from linproof.formats.dat_layout import THRESHOLD, lines_of
+from linproof.hpl.dat.layout import THRESHOLD, lines_of
+from linproof.hpl.report_reader import USUAL_THRESHOLD
 
 
 def input_file(facts: Facts) -> Iterator[Diagnosis]:

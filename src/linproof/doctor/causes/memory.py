@@ -6,7 +6,7 @@ from linproof.doctor.command_line import whole_number
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import RANKS_OF_A_NODE, Facts
 from linproof.doctor.remedies import MATRIX_SHARE, aside, container_with, fitting_n, gib, matrix_bytes
-from linproof.formats.dat_layout import N
+from linproof.hpl.dat.layout import N
 
 # With more of the memory than this, HPL seldom starts.
 _FULL = 0.95

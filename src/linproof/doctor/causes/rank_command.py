@@ -7,7 +7,7 @@ from linproof.doctor.diagnosis import Diagnosis, cause
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import LOCAL_RANK, as_code, own_gpu_each
 from linproof.doctor.script import ASSIGNMENT, SHELL, Launch, Script, base_name, retyped, starts_a_job
-from linproof.formats.shell import Command
+from linproof.doctor.shell import Command
 
 # Which launchers give each rank its own value. "mpirun" is one whose MPI is not known.
 _SET_BY = {

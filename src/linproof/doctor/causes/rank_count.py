@@ -11,9 +11,9 @@ from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
 from linproof.doctor.remedies import as_code, aside, grid_for, launch_of, per_node, problem_for, request_for
 from linproof.doctor.script import ASSIGNMENT, is_hpl
+from linproof.doctor.shell import Word
 from linproof.doctor.signs import Quote
-from linproof.formats.dat_layout import P, Q, lines_of
-from linproof.formats.shell import Word
+from linproof.hpl.dat.layout import P, Q, lines_of
 
 # Programs that drive several GPUs from one process, or start their own.
 _SELF_STARTING = re.compile(

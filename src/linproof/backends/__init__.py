@@ -1,0 +1,1 @@
+"""The devices that compute, and the communicators that connect them."""

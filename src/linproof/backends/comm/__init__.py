@@ -1,0 +1,1 @@
+"""Communication between ranks, over MPI."""

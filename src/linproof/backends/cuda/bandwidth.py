@@ -1,0 +1,154 @@
+"""The active tests that use CuPy. Every rate is of data that is then verified."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from linproof.backends.cuda.cupy_import import cupy, load_nccl
+from linproof.backends.cuda.patterns import count_wrong, fill, memory_patterns
+from linproof.hardware.nvidia import nvml
+from linproof.workloads.base import Measurement, Step
+
+_COPY_WORDS = 1 << 24
+_ALL_REDUCE_BYTES = 1 << 29
+# Far more than any GPU's L2 cache holds.
+_MEMORY_COPY_BYTES = 1 << 30
+_OWN_CPUS = os.sched_getaffinity(0)
+
+
+def _best_rate(size: float, work: Callable[[], object], seconds: float) -> float:
+    """In GB/s. The best of many, since the first wakes the link and others meet the host's own work."""
+    end, times = time.perf_counter() + seconds, list[float]()
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return size / min(times) / 1e9
+
+
+def _copier(target: int, source: int, size: int, times: int = 1) -> Callable[[], None]:
+    def copy() -> None:
+        for _ in range(times):
+            cupy.cuda.runtime.memcpyAsync(target, source, size, cupy.cuda.runtime.memcpyDefault, 0)
+        cupy.cuda.runtime.deviceSynchronize()
+
+    return copy
+
+
+def _gave(step: Step, rate: float, wrong: int) -> Measurement:
+    return step.gave(value=rate, unit="GB/s", wrong=f"{wrong:,} words differ" if wrong else None)
+
+
+@cache
+def _pinned(cpus: tuple[int, ...]) -> Any:
+    """Pages lie on the NUMA node of the CPU that pins them."""
+    os.sched_setaffinity(0, _OWN_CPUS.intersection(cpus) or _OWN_CPUS)
+    memory = cupy.cuda.alloc_pinned_memory(8 * _COPY_WORDS)
+    os.sched_setaffinity(0, _OWN_CPUS)
+    return np.frombuffer(memory, np.uint64, _COPY_WORDS)
+
+
+def _host_bandwidth(step: Step, devices: list[int]) -> Measurement:
+    host, words = _pinned(step.gpus[0].cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
+    up = _copier(words.data.ptr, host.ctypes.data, host.nbytes)
+    down = _copier(host.ctypes.data, words.data.ptr, host.nbytes)
+    seed = 1 + devices[0]
+    fill(words, seed)
+    rate = _best_rate(host.nbytes, down, 0.1 if step.detail == "from the GPU" else 0)
+    words.fill(0)
+    rate_up = _best_rate(host.nbytes, up, 0.1 if step.detail == "to the GPU" else 0)
+    return _gave(step, rate_up if step.detail == "to the GPU" else rate, count_wrong(words, seed).words)
+
+
+def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
+    host, words = _pinned(step.gpus[0].cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
+    if (device := nvml.open_by_uuid(step.keys[0])) is None:
+        return step.gave()
+    generation, end = None, time.monotonic() + 2
+    most = device.get("MaxPcieLinkGeneration")
+    # A link may take a moment to come up to speed.
+    while time.monotonic() < end:
+        for _ in range(4):
+            cupy.cuda.runtime.memcpyAsync(
+                words.data.ptr, host.ctypes.data, host.nbytes, cupy.cuda.runtime.memcpyDefault, 0
+            )
+        generation = device.get("CurrPcieLinkGeneration")
+        cupy.cuda.runtime.deviceSynchronize()
+        if generation is None or generation >= (most or 0):
+            break
+    return step.gave(value=generation, unit="generation")
+
+
+def _peer_bandwidth(step: Step, devices: list[int]) -> Measurement:
+    source, target = devices
+    if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
+        return step.gave(skipped=f"It has no peer access {step.detail}.", absent=True)
+    cupy.cuda.runtime.deviceEnablePeerAccess(target)
+    sent = cupy.empty(_COPY_WORDS, np.uint64)
+    fill(sent, 1 + source)
+    with cupy.cuda.Device(target):
+        received = cupy.zeros(_COPY_WORDS, np.uint64)
+        cupy.cuda.runtime.deviceSynchronize()
+    rate = _best_rate(4 * sent.nbytes, _copier(received.data.ptr, sent.data.ptr, sent.nbytes, 4), 0.01)
+    # Without an NVSwitch, a GPU may have only eight peers at a time.
+    cupy.cuda.runtime.deviceDisablePeerAccess(target)
+    with cupy.cuda.Device(target):
+        return _gave(step, rate, count_wrong(received, 1 + source).words)
+
+
+def _memory_bandwidth(step: Step, devices: list[int]) -> Measurement:
+    """A copy reads and writes each byte, and data sheets count both."""
+    size = min(_MEMORY_COPY_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4)
+    source, target = cupy.empty(size // 8, np.uint64), cupy.zeros(size // 8, np.uint64)
+    fill(source, 1)
+    rate = _best_rate(16 * source.nbytes, _copier(target.data.ptr, source.data.ptr, source.nbytes, 8), 0.2)
+    return _gave(step, rate, count_wrong(target, 1).words)
+
+
+def _all_reduce(step: Step, devices: list[int]) -> Measurement:
+    """The bus bandwidth, as nccl-tests gives it."""
+    nccl = load_nccl()
+    ranks, buffers = nccl.NcclCommunicator.initAll(devices), []
+    count = min(_ALL_REDUCE_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4) // 4
+    for rank, device in enumerate(devices):
+        with cupy.cuda.Device(device):
+            buffers.append((cupy.full(count, rank + 1, np.float32), cupy.zeros(count, np.float32)))
+
+    def reduce() -> None:
+        nccl.groupStart()
+        for communicator, (own, total) in zip(ranks, buffers, strict=True):
+            communicator.allReduce(own.data.ptr, total.data.ptr, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+        nccl.groupEnd()
+        for device in devices:
+            cupy.cuda.Device(device).synchronize()
+
+    size, wrong = len(devices), 0
+    rate = _best_rate(4 * count * 2 * (size - 1) / size, reduce, 0.5)
+    for device, communicator, (_, total) in zip(devices, ranks, buffers, strict=True):
+        with cupy.cuda.Device(device):
+            wrong += int((total != size * (size + 1) // 2).sum())
+            communicator.destroy()
+    return _gave(step, rate, wrong)
+
+
+_TESTS: dict[str, Callable[[Step, list[int]], Measurement]] = {
+    "host-bandwidth": _host_bandwidth,
+    "pcie-under-load": _pcie_under_load,
+    "peer-bandwidth": _peer_bandwidth,
+    "memory-patterns": lambda step, _: memory_patterns(step),
+    "memory-bandwidth": _memory_bandwidth,
+    "all-reduce": _all_reduce,
+}
+
+
+def measure(step: Step, devices: list[int]) -> Measurement:
+    """`devices` are CUDA's numbers for the step's GPUs."""
+    os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
+    # Without a pool, what one test has freed is there for the next.
+    cupy.cuda.set_allocator(None)
+    with cupy.cuda.Device(devices[0]):
+        return _TESTS[step.test](step, devices)

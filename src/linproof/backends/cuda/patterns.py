@@ -1,0 +1,78 @@
+"""Writing known words to GPU memory, and finding those that read back otherwise."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linproof.backends.cuda.cupy_import import cupy
+from linproof.backends.cuda.sources import compiled_kernel
+from linproof.workloads.base import Measurement, Step
+
+_GRID, _BLOCK = (2048,), (256,)
+_ONES = 2**64 - 1
+_LARGEST_PIECE, _SMALLEST_PIECE = 1 << 30, 1 << 24
+# Left to the driver, which loads kernels as they are first used.
+_SPARE_BYTES = 1 << 26
+# A seed and a mask. Seed 0 writes the mask itself; the others give every word its own value, which finds
+# faults of addressing. Each pattern is followed by its inverse, so that every bit must turn both ways.
+_PATTERNS = [
+    (seed, mask ^ inverse)
+    for seed, mask in ((0, 0), (0, _ONES // 3), (0, _ONES // 17), (0, _ONES // 257), *((n, 0) for n in range(1, 9)))
+    for inverse in (0, _ONES)
+]
+
+
+class Wrong(NamedTuple):
+    words: int
+    # Those that differ in any word.
+    bits: int
+
+
+def _launch(name: str, words: Any, *arguments: int) -> None:
+    values = (words.data.ptr, words.size, *arguments)
+    compiled_kernel("patterns", name)(_GRID, _BLOCK, tuple(map(np.uint64, values)))
+
+
+def fill(words: Any, seed: int, mask: int = 0, first: int = 0) -> None:
+    """`first` is the place of these words among all that are tested."""
+    _launch("write_pattern", words, first, seed, mask)
+
+
+def count_wrong(words: Any, seed: int, mask: int = 0, first: int = 0, tally: Any = None) -> Wrong:
+    """A `tally` of two words is added to."""
+    tally = cupy.zeros(2, np.uint64) if tally is None else tally
+    _launch("verify_pattern", words, first, seed, mask, tally.data.ptr)
+    return Wrong(*tally.tolist())
+
+
+def _all_free_memory() -> Iterator[Any]:
+    size = _LARGEST_PIECE
+    while size >= _SMALLEST_PIECE:
+        if cupy.cuda.runtime.memGetInfo()[0] - _SPARE_BYTES < size:
+            size //= 2
+            continue
+        try:
+            yield cupy.empty(size // 8, np.uint64)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if "MemoryAllocation" not in str(error):
+                raise
+            size //= 2
+
+
+def memory_patterns(step: Step) -> Measurement:
+    # The kernels are loaded while there is still room for them.
+    tally, probe = cupy.zeros(2, np.uint64), cupy.empty(1, np.uint64)
+    fill(probe, 0)
+    wrong = count_wrong(probe, 0, tally=tally)
+    pieces = [(piece, number * _LARGEST_PIECE) for number, piece in enumerate(_all_free_memory())]
+    if not pieces:
+        return step.gave(skipped="None of its memory is free.")
+    for seed, mask in _PATTERNS:
+        # All is written before any is read, so that nothing comes from the cache.
+        for piece, first in pieces:
+            fill(piece, seed, mask, first)
+        for piece, first in pieces:
+            wrong = count_wrong(piece, seed, mask, first, tally)
+    evidence = f"{wrong.words:,} words differ, in the bits {wrong.bits:#018x}" if wrong.words else None
+    return step.gave(value=sum(piece.nbytes for piece, _ in pieces) / 1e9, unit="GB", wrong=evidence)

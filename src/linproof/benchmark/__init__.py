@@ -1,1 +1,0 @@
-"""One rank's life: join, agree on a plan, bind, warm up, solve and record."""

@@ -1,0 +1,179 @@
+"""All that a campaign has recorded, in memory."""
+
+import math
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from linproof.burnin.records import (
+    CLUSTER,
+    AttributedFinding,
+    Campaign,
+    Checkup,
+    Ending,
+    Entry,
+    Incident,
+    Load,
+    Point,
+    Trace,
+    UnitName,
+    Work,
+)
+from linproof.core.finding import Finding, Severity
+from linproof.core.text import name_hosts
+from linproof.core.units import format_rate, format_seconds
+from linproof.hardware.machine import Gpu, describe_gpu
+from linproof.hardware.nvidia.visibility import board_of
+from linproof.hardware.readings import ClockEvent
+
+DANGEROUS_EVENTS = int(ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE)
+# What is kept of each point of telemetry, after its time.
+TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
+
+
+@dataclass
+class AttemptLog:
+    """What one sitting has recorded. Its times are the campaign's seconds of load."""
+
+    start: float
+    end: float
+    # Where its runs begin in the campaign's list.
+    first_work: int
+    before: dict[str, Checkup] = field(default_factory=dict)
+    after: dict[str, Checkup] = field(default_factory=dict)
+    ending: Ending | None = None
+    # Of each GPU that was traced: whether all its points had NVML's events watched, and its most uncorrectable errors.
+    xid_events: dict[UnitName, bool] = field(default_factory=dict)
+    uncorrected_errors: dict[UnitName, int] = field(default_factory=dict)
+
+    def units(self) -> Iterator[UnitName]:
+        """The nodes that took part, and the GPUs that they were to load."""
+        for host, checkup in self.before.items():
+            yield from ((host, key) for key in (None, *(gpu.key for gpu in checkup.gpus)))
+
+
+class Log:
+    def __init__(self, campaign: Campaign, folder: str = "") -> None:
+        self.campaign, self.folder = campaign, folder
+        # Where the policy comes from, if that is not the campaign's own.
+        self.policy_file: str | None = None
+        self.works: list[Work] = []
+        self.checkups: list[Checkup] = []
+        self.incidents: list[Incident] = []
+        self.attempts: list[AttemptLog] = []
+        # Of each host: its first checkup, and its latest.
+        self.first: dict[str, Checkup] = {}
+        self.latest: dict[str, Checkup] = {}
+        self.gpus: dict[UnitName, Gpu] = {}
+        # Rows of a time and TRACED, flat and in single precision: a large fleet has millions.
+        self.traces: dict[UnitName, array[float]] = defaultdict(lambda: array("f"))
+        # The times of the points with a hardware thermal slowdown or a power brake.
+        self.slowdowns: dict[UnitName, list[float]] = {}
+        self.spent = 0.0
+        # Files that cannot be read, or that are absent from the sequence; and how many each sitting should have.
+        self.damaged: list[str] = []
+        self.entry_counts: list[int] = []
+        # Whether a new sitting has stored nothing yet.
+        self._is_between_attempts = True
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.attempts[-1].ending if self.attempts else None
+
+    def begin_attempt(self) -> None:
+        self._is_between_attempts = True
+
+    def add(self, entry: Entry) -> None:
+        if self._is_between_attempts:
+            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.works)))
+        attempt, self._is_between_attempts = self.attempts[-1], False
+        self.spent = attempt.end = max(self.spent, entry.at)
+        attempt.ending = entry if isinstance(entry, Ending) else None
+        match entry:
+            case Work():
+                shared = {
+                    name: sys.intern(text)
+                    for name in ("hardware", "digest", "numerics")
+                    if (text := getattr(entry, name))
+                }
+                self.works.append(replace(entry, hosts=tuple(map(sys.intern, entry.hosts)), **shared))
+            case Checkup():
+                self.checkups.append(entry)
+                self.first.setdefault(entry.host, entry)
+                self.latest[entry.host] = entry
+                (attempt.before if entry.when == "before" else attempt.after)[entry.host] = entry
+                for gpu in entry.gpus:
+                    self.gpus.setdefault((entry.host, gpu.key), gpu)
+            case Incident():
+                self.incidents.append(entry)
+            case Trace():
+                for host, points in entry.points.items():
+                    for point in points:
+                        self._add_point(attempt, (host, point.gpu), entry.at, point)
+
+    def _add_point(self, attempt: AttemptLog, unit: UnitName, at: float, point: Point) -> None:
+        row = at, point.temperature, point.watts, point.clock_mhz, point.busy_percent
+        self.traces[unit].extend([math.nan if value is None else value for value in row])
+        attempt.xid_events[unit] = bool(point.xid_events) and attempt.xid_events.get(unit, True)
+        if point.uncorrected_errors:
+            attempt.uncorrected_errors[unit] = max(point.uncorrected_errors, attempt.uncorrected_errors.get(unit, 0))
+        if (point.clock_events or 0) & DANGEROUS_EVENTS:
+            self.slowdowns.setdefault(unit, []).append(at)
+
+    def seconds_under_load(self) -> dict[UnitName, float]:
+        """For each node and GPU, the length of the sittings that it took part in. A board has its MIG devices' time."""
+        seconds: dict[UnitName, float] = defaultdict(float)
+        for attempt in self.attempts:
+            for unit in {name for each in attempt.units() for name in (each, self.board_of(each))}:
+                seconds[unit] += attempt.end - attempt.start
+        return seconds
+
+    def gpus_of(self, host: str) -> tuple[Gpu, ...]:
+        """Those that its latest sitting was to load."""
+        return next((each.before[host].gpus for each in reversed(self.attempts) if host in each.before), ())
+
+    def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
+        """The times and the values of one of TRACED."""
+        rows, width = self.traces.get(unit, array("f")), 1 + len(TRACED)
+        return rows[::width], rows[1 + TRACED.index(name) :: width]
+
+    def gpu(self, unit: UnitName) -> Gpu | None:
+        """Also one that took no part, such as the board of a MIG device."""
+        if unit in self.gpus or unit[1] is None:
+            return self.gpus.get(unit)
+        seen = (checkups[unit[0]].machine for checkups in (self.first, self.latest) if unit[0] in checkups)
+        return next((gpu for machine in seen for gpu in machine.gpus if gpu.key == unit[1]), None)
+
+    def board_of(self, unit: UnitName) -> UnitName:
+        return (unit[0], board_of(self.first[unit[0]].machine, self.gpus[unit]).key) if unit in self.gpus else unit
+
+    def share_a_machine(self, hosts: Iterable[str]) -> bool:
+        """As containers do, or one host under two names."""
+        systems = (self.first[host].machine.system for host in set(hosts) if host in self.first)
+        boots = [system.boot_id for system in systems if system and system.boot_id]
+        return len(set(boots)) < len(boots)
+
+    def describe(self, unit: UnitName) -> str:
+        if unit == CLUSTER:
+            return "the cluster"
+        return sys.intern(describe_gpu(unit[0], gpu)) if (gpu := self.gpu(unit)) else unit[0]
+
+    def blame(self, unit: UnitName, kind: str, severity: Severity, evidence: str, fix: str = "") -> AttributedFinding:
+        finding = Finding(kind, severity, self.describe(unit), evidence, fix.replace("{gpu}", unit[1] or ""))
+        return AttributedFinding(finding, unit[:1], unit[1])
+
+
+def format_load_rate(load: Load, rate: float) -> str:
+    if load == "command":
+        return f"one run in {format_seconds(3600 / rate)}"
+    return f"{rate:,.1f} GB/s" if load in ("memory", "link") else format_rate(rate)
+
+
+def blame_hosts(
+    hosts: tuple[str, ...], kind: str, severity: Severity, evidence: str, fix: str = ""
+) -> AttributedFinding:
+    return AttributedFinding(Finding(kind, severity, name_hosts(hosts) or "the fleet", evidence, fix), hosts)

@@ -1,0 +1,124 @@
+"""A node's health before and after its loads, and which of its GPUs may have any."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from linproof.burnin.records import AttributedFinding, Checkup
+from linproof.cluster.messages import AgentConfig, Examined
+from linproof.core.finding import Finding
+from linproof.hardware.live import with_cuda_order
+from linproof.hardware.machine import Gpu, Machine, describe_gpu
+from linproof.hardware.nvidia.visibility import board_of
+from linproof.hardware.snapshot import Wanted
+from linproof.health import passive
+from linproof.health.active import Limits, in_use, run_tests
+from linproof.health.rules.judge import drains, judge
+from linproof.health.rules.measured import tests_with_floors
+from linproof.health.rules.views import GpuView, NodeView, is_lacking
+from linproof.health.state import note_burn
+from linproof.health.verdicts import Verdict
+from linproof.hpl.plan.planner import choose_device
+from linproof.hpl.request import Request
+from linproof.launch.gpu_access import gpu_obstacle
+from linproof.launch.resources import RankResources, own_resources
+from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS
+from linproof.workloads.base import Measurement
+
+_TRIAL_ORDER, _TRIAL_SECONDS = 1536, 0.3
+# The most that all active tests of a node may take.
+TESTS_SECONDS = 300
+_LANES = 16
+
+
+def driver_patience(config: AgentConfig) -> float:
+    return config.policy.for_host(config.host).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+
+
+def blames_of(host: str, verdicts: Iterable[Verdict]) -> list[AttributedFinding]:
+    return [
+        AttributedFinding(each.finding, (host,), each.gpu.key if each.gpu else None, each.check)
+        for each in verdicts
+        if each.finding
+    ]
+
+
+def _slim(gpu: Gpu) -> Gpu:
+    """Without what no rule of a report reads, since a large fleet stores thousands."""
+    readings = gpu.readings
+    if readings:
+        readings = replace(readings, unread={name: why for name, why in readings.unread.items() if not is_lacking(why)})
+    return replace(gpu, peers=(), cpus=None, nic_distances={}, readings=readings)
+
+
+def _stored(machine: Machine) -> Machine:
+    """With all that a report needs to judge it by another policy."""
+    system = machine.system and replace(machine.system, device_nodes=None)
+    if system and system.pci:
+        wide = {each.address for each in system.pci if each.kind == "bridge" and (each.width or _LANES) >= _LANES}
+        system = replace(system, pci=tuple(each for each in system.pci if each.address not in wide))
+    return replace(machine, gpus=tuple(map(_slim, machine.gpus)), system=system)
+
+
+def _measure_floors(node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int], seconds: float) -> list[Measurement]:
+    """Run the active tests for which the policy has a floor, while the GPUs are still idle."""
+    boards = list({board.key: board for gpu in gpus for board in [board_of(node.machine, gpu)]}.values())
+    tests = list(dict.fromkeys(test for board in boards for test in tests_with_floors(GpuView(node, board))))
+    limits = Limits(seconds, time.monotonic() + TESTS_SECONDS)
+    return run_tests(node.machine, boards, faulty, tests, limits) if tests else []
+
+
+def _obstacles(resources: RankResources) -> Iterator[AttributedFinding]:
+    if finding := gpu_obstacle(resources, "To burn only the CPUs, pass --device cpu."):
+        yield AttributedFinding(finding, (resources.host,))
+    for gpu in resources.gpus:
+        if sign := not gpu.is_mig_device and in_use(gpu):
+            finding = Finding("gpu-in-use", "fail", describe_gpu(resources.host, gpu), sign, "End it, and burn again.")
+            yield AttributedFinding(finding, (resources.host,), gpu.key)
+
+
+def _with_measured_speed(resources: RankResources) -> RankResources:
+    """A clock and a vector width say too little of a shared or virtual CPU to size a solve by."""
+    import numpy as np
+
+    matrix, product = np.ones((2, _TRIAL_ORDER, _TRIAL_ORDER))
+    products, began = 0, time.monotonic()
+    while (seconds := time.monotonic() - began) < _TRIAL_SECONDS:
+        np.dot(matrix, matrix, out=product)
+        products += 1
+    cores = sum(not set(core.cpus).isdisjoint(resources.cpus) for core in resources.machine.cores) or 1
+    measured = 2 * _TRIAL_ORDER**3 * max(products, 1) / seconds / 1e9 / cores
+    return replace(resources, machine=replace(resources.machine, core_gflops=measured))
+
+
+def examine(config: AgentConfig, since: Machine | None) -> Examined:
+    host, seconds = config.host, driver_patience(config)
+    seen = passive.look(config.policy, Wanted(seconds, peers=since is None), since)
+    machine = replace(seen.machine, host=host)
+    node = NodeView(machine, config.policy, is_live=True, history=seen.history, repaired=seen.repaired)
+    blames = [each for each in blames_of(host, judge(node)) if each.finding.severity != "info"]
+    if since:
+        return Examined(Checkup(host, "after", _stored(machine), blames=tuple(blames)), None)
+
+    is_sound = not (machine.stuck or any(gpu.error for gpu in machine.gpus))
+    resources = replace(
+        own_resources(os.environ, machine=with_cuda_order(machine, seconds) if is_sound else machine), host=host
+    )
+    on_gpus = choose_device(Request(device=config.device), [resources]) == "gpu"
+    obstacles = list(_obstacles(resources)) if on_gpus else []
+    blames += (each for each in obstacles if all(each.finding.id != other.finding.id for other in blames))
+    gpus = resources.gpus if on_gpus else ()
+    earlier = note_burn(config.campaign_id)
+    checkup = Checkup(host, "before", _stored(machine), tuple(map(_slim, gpus)), tuple(blames), earlier_burns=earlier)
+
+    barred = {each.gpu for each in obstacles} | {each.gpu for each in blames if each.gpu and drains(each.finding)}
+    if None in barred or machine.stuck:
+        return Examined(checkup, None)
+    fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))
+    unfit = {gpu.index for gpu in gpus if gpu not in fit}
+    measurements = _measure_floors(dataclasses.replace(node, machine=resources.machine), gpus, unfit, seconds)
+    checkup = replace(checkup, measurements=tuple(measurements))
+    return Examined(checkup, _with_measured_speed(replace(resources, gpus=fit, launcher=None)))

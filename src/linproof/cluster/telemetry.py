@@ -1,0 +1,132 @@
+"""The recent samples of a node's GPUs, and what they say of a stretch of time."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
+from statistics import fmean
+from typing import Any
+
+from msgspec.structs import replace
+
+from linproof.burnin.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, Incident, Point, Work
+from linproof.cluster.checkup import driver_patience
+from linproof.cluster.messages import Points, Stored, Watch
+from linproof.core.children import Child
+from linproof.core.finding import Finding
+from linproof.hardware.machine import describe_gpu
+
+# An hour's, which is longer than any solve and any stretch of the trace.
+_MOST_SAMPLES = 3600
+
+
+def _mean(values: list[float]) -> float:
+    return round(fmean(values), 1)
+
+
+_MERGED_BY: dict[str, Callable[[list[Any]], Any]] = {
+    "temperature": max,
+    "watts": _mean,
+    "clock_mhz": _mean,
+    "busy_percent": _mean,
+    "clock_events": partial(reduce, or_),
+    "corrected_errors": max,
+    "uncorrected_errors": max,
+    "processes": max,
+    "xid_events": all,
+}
+
+
+def _merged(gpu: str, points: Sequence[Point]) -> Point:
+    known = {name: [value for point in points if (value := getattr(point, name)) is not None] for name in _MERGED_BY}
+    return Point(gpu, **{name: _MERGED_BY[name](values) for name, values in known.items() if values})
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._of_gpu: dict[str, deque[tuple[float, Point]]] = defaultdict(partial(deque, maxlen=_MOST_SAMPLES))
+
+    def add(self, point: Point) -> None:
+        self._of_gpu[point.gpu].append((time.time(), point))
+
+    def _between(self, gpu: str, first: float, last: float) -> list[Point]:
+        return [point for moment, point in self._of_gpu[gpu] if first < moment <= last]
+
+    def between(self, first: float, last: float) -> tuple[Point, ...]:
+        """One for each GPU that has answered meanwhile."""
+        return tuple(_merged(gpu, points) for gpu in self._of_gpu if (points := self._between(gpu, first, last)))
+
+    def with_conditions(self, work: Work) -> Work:
+        if work.gpu is None or work.started is None:
+            return work
+        during = _merged(work.gpu, self._between(work.gpu, work.started, work.started + work.seconds))
+        return replace(
+            work,
+            temperature=during.temperature,
+            # The energy counter misses nothing between samples.
+            watts=work.watts or during.watts,
+            clock_mhz=during.clock_mhz,
+            clock_events=during.clock_events or 0,
+            shared=(during.processes or 0) > 1,
+        )
+
+
+_MOST_STARTS = 10
+
+
+class SensorSupervisor:
+    def __init__(
+        self,
+        order: Watch,
+        samples: Samples,
+        start: Callable[[Watch, Child], Child],
+        on_incident: Callable[[Incident], None],
+    ) -> None:
+        self._order, self._samples, self._start, self._on_incident = order, samples, start, on_incident
+        self._began = self._ticked = time.monotonic()
+        # Of each GPU that has given a sample: the seconds since its last one.
+        self._silent: dict[str, float] = {}
+        self._starts, self._told = 0, set[str]()
+        self._start_sensors()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the loads may begin: every GPU is being watched, or it is no use to wait."""
+        is_late = time.monotonic() > self._began + driver_patience(self._order.config)
+        return len(self._silent) == len(self._order.gpus) or self._starts > 1 or is_late
+
+    def tick(self) -> None:
+        """A second at most counts for each call, so that a job that was suspended is not taken for unwatched."""
+        now = time.monotonic()
+        seconds, self._ticked = min(now - self._ticked, 1), now
+        for key in self._silent:
+            self._silent[key] += seconds
+            if self._silent[key] > LONGEST_UNWATCHED_SECONDS and key not in self._told:
+                self._told.add(key)
+                self._warn("sensors-silent", f"Its sensors gave nothing for over {LONGEST_UNWATCHED_SECONDS} s.", key)
+
+    def _start_sensors(self) -> None:
+        self._starts += 1
+        self._start(self._order, Child(Points | Stored, self._hear, self._ended, driver_patience(self._order.config)))
+
+    def _hear(self, message: Points | Stored) -> None:
+        if isinstance(message, Stored):
+            assert isinstance(message.entry, Incident)
+            self._on_incident(message.entry)
+            return
+        for point in message.points:
+            self._samples.add(point)
+            has_answered = (point.temperature, point.clock_events) != (None, None)
+            self._silent[point.gpu] = 0 if has_answered else self._silent.get(point.gpu, 0)
+
+    def _ended(self, trouble: str | None) -> None:
+        self._warn("sensors-ended", f"The process that reads its sensors ended. {trouble or ''}".strip())
+        if self._starts < _MOST_STARTS:
+            self._start_sensors()
+
+    def _warn(self, kind: str, evidence: str, key: str | None = None) -> None:
+        host, index = self._order.config.host, self._order.gpus.get(key or "")
+        subject = next((describe_gpu(host, gpu) for gpu in self._order.machine.gpus if gpu.index == index), host)
+        fix = "Look in the kernel's log for an out-of-memory kill or a stuck driver."
+        self._on_incident(Incident(AttributedFinding(Finding(kind, "warn", subject, evidence, fix), (host,), key)))

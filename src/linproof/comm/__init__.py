@@ -1,1 +1,0 @@
-"""Messages along the rows and columns of the process grid, over MPI or NCCL."""

@@ -1,0 +1,1 @@
+"""What every package needs: findings, errors, units, options, files and child processes."""

@@ -1,0 +1,1 @@
+"""Finding passwords, tokens and keys in text, and masking them."""

@@ -1,0 +1,142 @@
+"""Users' text files in, versioned JSON documents in and out."""
+
+import codecs
+import contextlib
+import errno
+import fcntl
+import json
+import math
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from linproof.core.errors import bad_usage
+
+FORMAT = 1
+STORED_LIMIT_BYTES = 64 << 20
+
+
+def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False, if_unread: str = "") -> str:
+    """`kind` names what the file should be, for the error: "an HPL.dat".
+
+    `exactly` keeps bytes that are not UTF-8, for a text that is written back or that names files.
+    `if_unread` is the fix for a file that cannot be opened.
+    """
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        fix = "Check its rights." if isinstance(error, PermissionError) else if_unread or f"Name {kind}."
+        raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", fix) from None
+    if len(data) > limit_bytes:
+        raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
+    if b"\0" in data:
+        raise bad_usage(path, "Not plain text: it is binary, or UTF-16.", f"Save {kind} as UTF-8 or ASCII.")
+    return data.decode("utf-8-sig", errors="surrogateescape" if exactly else "replace")
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return value
+
+
+def to_json(value: object, indent: int | None = None, *, in_ascii: bool = True) -> str:
+    return json.dumps(_strict(msgspec.to_builtins(value)), indent=indent, ensure_ascii=in_ascii, allow_nan=False)
+
+
+def _converted(fields: object, kind: Any) -> Any:
+    """Raises ValueError. It is lax, so that "nan" is a number again."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def from_json(text: str, kind: Any) -> Any:
+    return _converted(json.loads(text), kind)
+
+
+def document(**fields: object) -> str:
+    return to_json({"format": FORMAT, **fields}, indent=2) + "\n"
+
+
+def _whole_number(digits: str) -> int:
+    if len(digits) > 20:
+        raise ValueError("a number in it has over 20 digits, the limit")
+    return int(digits)
+
+
+# Not msgspec's, which refuses the escapes of a name that is not UTF-8.
+_decode = json.JSONDecoder(parse_int=_whole_number).decode
+
+
+def parse_stored(text: str, kind: Any) -> Any:
+    """A document that linproof has written. Raises ValueError, with words that follow a colon."""
+    try:
+        fields = _decode(text)
+    except RecursionError:
+        raise ValueError("its parts are nested too deeply") from None
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(version, int | float):
+        raise ValueError('it has no "format" number, so linproof did not write it')
+    if version > FORMAT:
+        raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {FORMAT}")
+    return _converted(fields, kind)
+
+
+def stored_bytes(path: str | Path) -> bytes:
+    """Raises OSError or ValueError."""
+    status = os.stat(path)
+    # Opening a FIFO would never return.
+    if not stat.S_ISREG(status.st_mode) or status.st_size > STORED_LIMIT_BYTES:
+        raise ValueError(f"it is no plain file of at most {STORED_LIMIT_BYTES >> 20} MiB, the limit")
+    with open(path, "rb", buffering=0) as file:
+        return file.read().removeprefix(codecs.BOM_UTF8)
+
+
+def read_stored(path: str | Path, kind: Any) -> Any:
+    return parse_stored(stored_bytes(path).decode(), kind)
+
+
+def is_taken(file: IO[str]) -> bool:
+    """Whether another process has locked it. If not, this one now has, where the file system has locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def write_atomically(path: Path, text: str | bytes, before_replacing: Callable[[], None] = lambda: None) -> None:
+    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner.
+
+    If `before_replacing` raises, the old file stays.
+    """
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        # Root could replace /dev/null.
+        raise OSError(errno.EINVAL, "Not a plain file")
+    draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(OSError):
+                old = path.stat()
+                os.fchmod(file.fileno(), old.st_mode & 0o777)
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            file.write(text if isinstance(text, bytes) else text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+        before_replacing()
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,87 @@
+"""A log of any length, in blocks of whole lines, without the colours and padding that it picked up."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from linproof.core.errors import bad_usage
+
+STDIN = "-"
+LONGEST_LINE = 1 << 20
+# Terminals' control sequences, also as `cat -v` and web pages show them.
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
+_SHOWN_COLOURS = re.compile(r"(?:\^\[|\ufffd)?\[[01](?:;[0-9]{1,3}){0,4}m")
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+# Some are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
+_MOST_CONTROL_SHARE = 0.05
+# A crash, or a rotation under a program that is still writing, leaves a run of zeros in a log.
+_HOLE = re.compile(r"\x00{16,}")
+_SAMPLE = 1 << 16
+
+
+class Block(NamedTuple):
+    # The number of its first line, from 1.
+    line: int
+    text: str
+    # How the file's lines have ended so far. In `text` all end in a line feed.
+    line_ends: tuple[str, ...] = ()
+
+
+def shown_name(path: str) -> str:
+    return "stdin" if path == STDIN else path
+
+
+def read_blocks(path: str) -> Iterator[Block]:
+    name, line, pending = shown_name(path), 1, ""
+    if path in ("/dev/kmsg", "/proc/kmsg"):
+        raise bad_usage(name, "It never ends.", "Save it first: dmesg > FILE")
+    try:
+        with open(0 if path == STDIN else path, encoding="utf-8-sig", errors="replace", closefd=path != STDIN) as file:
+            while text := file.read(LONGEST_LINE):
+                if line == 1 and not pending:
+                    _refuse_binary(text[:_SAMPLE], name)
+                if len(pending) + len(text.partition("\n")[0]) > LONGEST_LINE:
+                    evidence = f"It is over {LONGEST_LINE:,} characters long, the limit for a line."
+                    fix = "Check the file's name, or cut its lines: cut -c 1-2000 FILE"
+                    raise bad_usage(f"{name}, line {line}", evidence, fix)
+                whole, newline, pending = (pending + text).rpartition("\n")
+                if newline:
+                    ends = (file.newlines,) if isinstance(file.newlines, str) else file.newlines or ()
+                    yield Block(line, _without_escapes(whole + newline), ends)
+                    line += whole.count("\n") + 1
+    except OSError as error:
+        raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check its name and its rights.") from None
+    if pending:
+        yield Block(line, _without_escapes(pending) + "\n")
+
+
+def _refuse_binary(sample: str, name: str) -> None:
+    sample = _HOLE.sub("", sample)
+    if len(_CONTROL.findall(sample)) > max(_MOST_CONTROL_SHARE * len(sample), 2):
+        fix = "Give the text itself, as UTF-8 or ASCII. A compressed file can be piped in: zcat FILE | linproof ..."
+        raise bad_usage(name, "Not plain text: it is binary, or UTF-16.", fix)
+
+
+def _without_escapes(text: str) -> str:
+    return (_ESCAPES.sub("", text) if "\x1b" in text else text).replace("\0", "")
+
+
+def unpasted(text: str) -> str:
+    """Undo what a web page does to a log. Not for scripts, where such characters are the fault."""
+    if "[0m" in text:
+        text = _SHOWN_COLOURS.sub("", text)
+    return text.replace("\xa0", " ").replace("&nbsp;", " ").replace("\ufeff", "")
+
+
+# How launchers mark a rank's lines: `[1,0]<stdout>:`, `0: `, `[0] `.
+_RANK_TAG = re.compile(r"(\[[\w@.-]{1,60},[0-9]{1,7}\])(?:\S{0,80}?<std|:)|(?:^|\s)(\[[0-9]{1,7}\]|[0-9]{1,7}:)\s")
+_LEADING_TAG = re.compile(r"^(?:\[[\w@.,-]{1,70}\]<std(?:out|err)>:| *(?:\[[0-9]{1,7}\]|[0-9]{1,7}:)\s)")
+
+
+def rank_tag(line: str) -> str:
+    match = _RANK_TAG.search(line[:120])
+    return match[1] or match[2] if match else ""
+
+
+def untagged(line: str) -> str:
+    return _LEADING_TAG.sub("", line)

@@ -1,1 +1,0 @@
-"""Memory, streams and dense kernels behind one protocol, for the CPU and for CUDA."""

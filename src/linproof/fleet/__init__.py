@@ -1,1 +1,0 @@
-"""Burning in a fleet, and judging what that recorded."""

@@ -1,1 +1,0 @@
-"""What runs on each node during a burn."""

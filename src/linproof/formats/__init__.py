@@ -1,1 +1,0 @@
-"""HPL's own files: HPL.dat in, the report out."""

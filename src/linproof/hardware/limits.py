@@ -1,0 +1,70 @@
+"""How much memory and CPU time this process may take: from the kernel, its cgroups and its limits."""
+
+import re
+import resource
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from linproof.hardware.sysfs import read, read_number
+
+# cgroup v1 writes "no limit" as a huge number.
+_UNLIMITED = 1 << 60
+_CAP_IPC_LOCK = 14
+
+
+def _field(path: Path, name: str) -> str | None:
+    match = re.search(rf"^{name}:?\s+(\w+)", read(path) or "", re.MULTILINE)
+    return match[1] if match else None
+
+
+def available_bytes(root: Path) -> int | None:
+    """What can be had without swapping."""
+    kibibytes = _field(root / "proc/meminfo", "MemAvailable")
+    return int(kibibytes) << 10 if kibibytes else None
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and all above it, in v1 and v2: a limit on any of them holds."""
+    for line in (read(root / "proc/self/cgroup") or "").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, own = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def cgroup_available_bytes(root: Path) -> int | None:
+    room = []
+    for group in _cgroups(root, "memory"):
+        # Past memory.high the kernel swaps or stalls the job.
+        limits = [read_number(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+        if (limit := min(filter(None, limits), default=_UNLIMITED)) < _UNLIMITED:
+            used = read_number(group / "memory.current") or read_number(group / "memory.usage_in_bytes") or 0
+            stat = group / "memory.stat"
+            cache = sum(
+                int(_field(stat, f"total_{pages}") or _field(stat, pages) or 0)
+                for pages in ("inactive_file", "active_file")
+            )
+            room.append(max(limit - max(used - cache, 0), 0))
+    return min(room, default=None)
+
+
+def cpu_quota(root: Path) -> float | None:
+    quotas = []
+    for group in _cgroups(root, "cpu"):
+        both = read(group / "cpu.max") or f"{read(group / 'cpu.cfs_quota_us')} {read(group / 'cpu.cfs_period_us')}"
+        if match := re.fullmatch(r"([0-9]+) ([1-9][0-9]*)", both):
+            quotas.append(int(match[1]) / int(match[2]))
+    return min(quotas, default=None)
+
+
+def shm_available_bytes(root: Path) -> int | None:
+    shm = root / "dev/shm"
+    return shutil.disk_usage(shm).free if shm.is_dir() else None
+
+
+def memlock_bytes(root: Path) -> int | None:
+    """The hard limit, to which a rank raises its own."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    exempt = int(_field(root / "proc/self/status", "CapEff") or "0", 16) >> _CAP_IPC_LOCK & 1
+    return None if exempt or limit == resource.RLIM_INFINITY else limit

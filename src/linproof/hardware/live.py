@@ -1,0 +1,99 @@
+"""The node that we are on, as far as a run needs to know it."""
+
+import os
+import socket
+import threading
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
+from linproof.core.units import format_seconds
+from linproof.hardware import limits, processes, sysfs
+from linproof.hardware.machine import Core, Gpu, Machine
+from linproof.hardware.nvidia import cuda_order, nvml
+from linproof.hardware.topology import PciPlace, distance
+
+# Without persistence mode, the driver takes seconds for each GPU.
+_PATIENCE_SECONDS = 120
+_CONTAINER_MARKS = (".dockerenv", "run/.containerenv", ".singularity.d")
+_CONTAINER_VARIABLES = ("container", "ENROOT_PID", "KUBERNETES_SERVICE_HOST")
+
+
+def read_machine(root: Path = Path("/")) -> Machine:
+    return with_cuda_order(with_driver(root, read_host(root), _driver_in_time()), _PATIENCE_SECONDS)
+
+
+def _driver_in_time() -> nvml.Driver:
+    """By a thread, since a rank should not fork once MPI has started. This one then stays open to signals."""
+    answers: list[nvml.Driver | Exception] = []
+
+    def ask() -> None:
+        try:
+            answers.append(nvml.read_driver())
+        except Exception as error:
+            answers.append(error)
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_PATIENCE_SECONDS)
+    if not answers:
+        evidence = f"NVIDIA's driver gave no answer within {format_seconds(_PATIENCE_SECONDS)}."
+        fix = "`linproof check` names the GPU. Drain and reboot the node."
+        raise LinproofError(Finding("driver-stuck", "fail", socket.gethostname(), evidence, fix))
+    if isinstance(answers[0], Exception):
+        raise answers[0]
+    return answers[0]
+
+
+def read_host(root: Path) -> Machine:
+    """Without a call to the GPU's driver."""
+    cpu_model, core_gflops = sysfs.cpu_model_and_peak(root)
+    return Machine(
+        host=socket.gethostname(),
+        cpu_model=cpu_model,
+        core_gflops=core_gflops,
+        cores=sysfs.cores(root) or tuple(Core((cpu,)) for cpu in sorted(os.sched_getaffinity(0))),
+        cpu_quota=limits.cpu_quota(root),
+        available_bytes=limits.available_bytes(root),
+        cgroup_available_bytes=limits.cgroup_available_bytes(root),
+        shm_available_bytes=limits.shm_available_bytes(root),
+        memlock_bytes=limits.memlock_bytes(root),
+        in_container=any((root / mark).exists() for mark in _CONTAINER_MARKS)
+        or any(name in os.environ for name in _CONTAINER_VARIABLES),
+        nics=sysfs.nics(root),
+        pci_gpus=sysfs.pci_gpus(root),
+        mps_running=Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", root / "tmp/nvidia-mps"), "control").exists(),
+    )
+
+
+def with_driver(root: Path, host: Machine, driver: nvml.Driver) -> Machine:
+    return replace(
+        host,
+        gpus=tuple(_locate(root, host, gpu) for gpu in driver.gpus),
+        driver_version=driver.version,
+        cuda_version=driver.cuda_version,
+        driver_error=driver.error,
+    )
+
+
+def with_cuda_order(machine: Machine, seconds: float) -> Machine:
+    """Among like GPUs CUDA follows the bus, as NVML does. Among unlike ones it puts the fastest first."""
+    if len({gpu.name for gpu in machine.gpus}) < 2:
+        return machine
+    order = {f"GPU-{uuid}": index for index, uuid in enumerate(cuda_order.all_uuids(seconds))}
+    return replace(machine, gpus=tuple(replace(gpu, cuda_index=order.get(gpu.key)) for gpu in machine.gpus))
+
+
+def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
+    if gpu.processes:
+        ours = processes.ancestors(root)
+        strangers = (pid for pid in processes.without_mps_server(root, gpu.processes) if pid not in ours)
+        gpu = replace(gpu, processes=tuple(strangers))
+    if gpu.pci_address is None:
+        return gpu
+    device = sysfs.pci_device(root, gpu.pci_address)
+    place = sysfs.pci_place(device)
+    distances = {nic.name: distance(place, PciPlace(nic.bridges, nic.numa)) for nic in host.nics}
+    return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)

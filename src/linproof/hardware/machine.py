@@ -1,0 +1,149 @@
+"""A snapshot of one node. What could not be read is None, never 0."""
+
+from enum import IntEnum
+from typing import Literal
+
+import msgspec
+
+from linproof.hardware.readings import KernelLog, PciDevice, Readings, System
+
+
+class Distance(IntEnum):
+    """What lies between two PCI devices, under the names that `nvidia-smi topo -m` uses."""
+
+    PIX = 0  # one switch
+    PXB = 1  # several switches
+    PHB = 2  # a host bridge
+    NODE = 3  # two host bridges of one NUMA node
+    SYS = 4  # the link between NUMA nodes
+
+
+class Core(msgspec.Struct, frozen=True):
+    # Its hardware threads, as the operating system numbers them.
+    cpus: tuple[int, ...]
+    numa: int | None = None
+    socket: int | None = None
+
+
+class Nic(msgspec.Struct, frozen=True):
+    """An RDMA adapter."""
+
+    name: str
+    port: int = 1
+    active: bool | None = None
+    gigabits: float | None = None
+    # "InfiniBand" or "Ethernet".
+    link_layer: str | None = None
+    pci_address: str | None = None
+    # The host bridge, then each bridge below it on the way to the device.
+    bridges: tuple[str, ...] = ()
+    numa: int | None = None
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """How one GPU reaches another of its node."""
+
+    index: int
+    distance: Distance | None = None
+    nvlink: bool | None = None
+    p2p: bool | None = None
+
+
+class MigDevice(msgspec.Struct, frozen=True):
+    uuid: str | None
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    # Its GPU instance, and a name such as 1g.10gb.
+    instance: int | None = None
+    profile: str | None = None
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    # NVML's number, as nvidia-smi shows it.
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    serial: str | None = None
+    pci_address: str | None = None
+    # CUDA's number, where it may differ from `index`.
+    cuda_index: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    cuda_cores: int | None = None
+    max_clock_mhz: int | None = None
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
+    # Compute processes, less an MPS server and linproof's own callers.
+    processes: tuple[int, ...] | None = None
+    numa: int | None = None
+    cpus: tuple[int, ...] | None = None
+    nic_distances: dict[str, Distance] = {}
+    # GPUs that NVLink joins, directly or not, have the same number here.
+    nvlink_domain: int | None = None
+    # None unless MIG is on.
+    mig_devices: tuple[MigDevice, ...] | None = None
+    # Whether this record stands for one MIG device of the board at `index`.
+    is_mig_device: bool = False
+    # The N of /dev/nvidiaN.
+    minor: int | None = None
+    bridges: tuple[str, ...] = ()
+    peers: tuple[Peer, ...] = ()
+    readings: Readings | None = None
+    # Why it is out of order, and whether that is a call that never returned.
+    error: str | None = None
+    stuck: bool = False
+    # The cluster and clique of an NVLink fabric that reaches beyond the node. Its GPUs have the same text here.
+    nvlink_fabric: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Tells the GPUs of one node apart, and is what CUDA_VISIBLE_DEVICES takes."""
+        return self.uuid or str(self.index)
+
+
+class Machine(msgspec.Struct, frozen=True):
+    host: str | None = None
+    cpu_model: str | None = None
+    # A core's FP64 peak, from its clock and vector width.
+    core_gflops: float | None = None
+    cores: tuple[Core, ...] = ()
+    # How many cores' worth of time the cgroup allows.
+    cpu_quota: float | None = None
+    available_bytes: int | None = None
+    cgroup_available_bytes: int | None = None
+    shm_available_bytes: int | None = None
+    # None also where there is no limit.
+    memlock_bytes: int | None = None
+    in_container: bool | None = None
+    nics: tuple[Nic, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    # The NVIDIA GPUs on the bus, whether or not a driver serves them.
+    pci_gpus: tuple[str, ...] = ()
+    driver_version: str | None = None
+    # The newest CUDA that the driver runs.
+    cuda_version: tuple[int, int] | None = None
+    # Why NVML did not start.
+    driver_error: str | None = None
+    mps_running: bool | None = None
+    system: System | None = None
+    kernel_log: KernelLog | None = None
+    # How a call hung that belongs to no one GPU.
+    stuck: str | None = None
+
+    def pci_path(self, gpu: Gpu) -> list[PciDevice]:
+        """The bridges above it, from the top, and then the GPU."""
+        devices = {device.address: device for device in (self.system and self.system.pci) or ()}
+        if gpu.pci_address not in devices:
+            return []
+        own = devices[gpu.pci_address or ""]
+        return [*(devices[bridge] for bridge in own.bridges if bridge in devices), own]
+
+    @property
+    def numa_nodes(self) -> set[int]:
+        return {core.numa for core in self.cores if core.numa is not None}
+
+
+def describe_gpu(host: str, gpu: Gpu) -> str:
+    """A board that only a log or the bus shows has no number."""
+    identity = ", ".join(filter(None, (gpu.serial and f"serial {gpu.serial}", gpu.uuid, gpu.pci_address)))
+    return f"{host}, GPU" + (f" {gpu.index}" if gpu.index >= 0 else "") + (f" ({identity})" if identity else "")

@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs: NVML, nvidia-smi's formats, Xids and data sheets."""

@@ -1,0 +1,244 @@
+"""The one gateway to NVML. It opens no CUDA context, and changes nothing."""
+
+import ctypes
+from functools import cache
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
+
+import pynvml
+from msgspec.structs import replace
+
+from linproof.hardware.machine import Gpu, MigDevice
+from linproof.hardware.topology import fabric_name, link_domains, pci_address
+
+NO_PERMISSION = pynvml.NVML_ERROR_NO_PERMISSION
+_FATAL = (
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER,
+    pynvml.NVML_ERROR_IRQ_ISSUE,
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+)
+# pynvml's constant for it is a tuple, by a stray comma.
+_P2P_READ = 0
+# At one time. An aborted job can give thousands, and the rest wait in the driver.
+_MOST_EVENTS = 1000
+# The member of a field's value for each of NVML's types.
+_FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+_COMPUTE_MODES: dict[int, Literal["default", "exclusive", "prohibited"]] = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
+}
+
+
+class Driver(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()
+    version: str | None = None
+    cuda_version: tuple[int, int] | None = None
+    error: str | None = None
+
+
+def error_text(code: int) -> str:
+    return str(pynvml.NVMLError(code))
+
+
+def structure(name: str) -> Any:
+    """An empty one of NVML's, for a call to fill."""
+    return getattr(pynvml, f"c_nvml{name}_t")()
+
+
+class Asker:
+    """Answers None where a GPU or driver cannot say, which is routine on GeForce, vGPU and MIG, and keeps why."""
+
+    def __init__(self) -> None:
+        # Of the latest call.
+        self.code = 0
+        # Of any refusal that means that the GPU is out of order.
+        self.fatal: str | None = None
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """`function` lacks its `nvml`. A call that succeeds and returns nothing gives True."""
+        try:
+            answer = getattr(pynvml, f"nvml{function}")(*arguments)
+        except pynvml.NVMLError as error:
+            self._refused(error.value)
+            return None
+        self.code = 0
+        return True if answer is None else answer
+
+    def _refused(self, code: int) -> None:
+        self.code = code
+        if code in _FATAL:
+            self.fatal = error_text(code)
+
+    def value_of(self, field: Any) -> int | None:
+        if field.nvmlReturn:
+            self._refused(field.nvmlReturn)
+            return None
+        return int(getattr(field.value, _FIELD_MEMBERS[field.valueType]))
+
+
+class Device(Asker):
+    def __init__(self, handle: Any) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def get(self, what: str, *arguments: object) -> Any:
+        return self.call(f"DeviceGet{what}", self.handle, *arguments)
+
+    def accounting_stats(self, pid: int) -> Any:
+        """Past pynvml's own call, which raises TypeError where the process's memory is not known."""
+        stats = structure("AccountingStats")
+        function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
+        return None if function(self.handle, ctypes.c_uint(pid), ctypes.byref(stats)) else stats
+
+    def field(self, which: str | int, *scopes: int) -> int | None:
+        """By number, or by a name that lacks its `NVML_FI_DEV_`. Summed over the scopes, which are links."""
+        number = which if isinstance(which, int) else getattr(pynvml, f"NVML_FI_DEV_{which}")
+        fields = self.get("FieldValues", [(number, scope) for scope in scopes or (0,)]) or ()
+        values = [value for value in map(self.value_of, fields) if value is not None]
+        return sum(values) if values else None
+
+    def processes(self) -> tuple[int, ...] | None:
+        """Those that compute. The clients of an MPS server are on a list of their own."""
+        # By version: pynvml's plain calls raise another kind of error where the driver lacks them.
+        direct, clients = (self.get(f"{kind}ComputeRunningProcesses_v3") for kind in ("", "MPS"))
+        return None if direct is None else tuple(dict.fromkeys(each.pid for each in (*direct, *(clients or ()))))
+
+    def xid_events(self) -> "XidEvents | None":
+        """Start to record its Xids, which needs no right to the kernel's log. None if the driver cannot."""
+        events = self.call("EventSetCreate")
+        is_recording = events and self.call(
+            "DeviceRegisterEvents", self.handle, pynvml.nvmlEventTypeXidCriticalError, events
+        )
+        return XidEvents(events) if is_recording else None
+
+    def fabric(self) -> Any:
+        """In the newest structure that the driver fills."""
+        for version, call in (("_v3", "V"), ("_v2", "V"), ("", "")):
+            fabric = structure(f"GpuFabricInfo{version}")
+            if self.get(f"GpuFabricInfo{call}", ctypes.byref(fabric)) is not None:
+                return fabric
+        return None
+
+
+class XidEvents(Asker):
+    def __init__(self, events: Any) -> None:
+        super().__init__()
+        self._events = events
+
+    def take(self) -> tuple[list[int], bool]:
+        """The codes of the Xids since the last call, and whether those are all."""
+        codes: list[int] = []
+        while len(codes) < _MOST_EVENTS and (event := self.call("EventSetWait_v2", self._events, 1)) is not None:
+            codes.append(event.eventData)
+        return codes, self.code in (0, pynvml.NVML_ERROR_TIMEOUT)
+
+
+@cache
+def start() -> str | None:
+    """Why NVML is not to be had, if it is not."""
+    asker = Asker()
+    return None if asker.call("Init") else error_text(asker.code)
+
+
+def versions() -> Driver:
+    cuda = Asker().call("SystemGetCudaDriverVersion")
+    return Driver((), Asker().call("SystemGetDriverVersion"), cuda and (cuda // 1000, cuda % 1000 // 10))
+
+
+def gpu_count() -> int:
+    return int(Asker().call("DeviceGetCount") or 0)
+
+
+def open_gpu(index: int) -> Device:
+    """One that is lost, or that the job's cgroup denies, has no handle, and its `code` says why."""
+    device = Device(None)
+    device.handle = device.call("DeviceGetHandleByIndex", index)
+    return device
+
+
+def open_by_uuid(uuid: str) -> Device | None:
+    handle = None if start() else Asker().call("DeviceGetHandleByUUID", uuid)
+    return Device(handle) if handle else None
+
+
+def read_driver() -> Driver:
+    if error := start():
+        return Driver(error=error)
+    count = gpu_count()
+    devices = {index: device for index in range(count) if (device := open_gpu(index)).handle}
+    linked = ((one, other) for one, other in combinations(devices, 2) if has_nvlink(devices[one], devices[other]))
+    domains = link_domains(count, linked)
+    gpus = tuple(replace(identify(index, device), nvlink_domain=domains[index]) for index, device in devices.items())
+    return versions()._replace(gpus=gpus)
+
+
+def _reaches(one: Device, other: Device, kind: int) -> bool | None:
+    status = one.get("P2PStatus", other.handle, kind)
+    return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+
+def has_nvlink(one: Device, other: Device) -> bool | None:
+    return _reaches(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+
+
+def has_p2p(one: Device, other: Device) -> bool | None:
+    return _reaches(one, other, _P2P_READ)
+
+
+def _memory(device: Device) -> tuple[int | None, int | None]:
+    memory = device.get("MemoryInfo")
+    return (memory.total, memory.free) if memory else (None, None)
+
+
+def _nvlink_fabric(device: Device) -> str | None:
+    fabric = device.fabric()
+    has_joined = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
+    return fabric_name(str(UUID(bytes=bytes(fabric.clusterUuid))), fabric.cliqueId) if has_joined else None
+
+
+def identify(index: int, device: Device) -> Gpu:
+    total, free = _memory(device)
+    pci = device.get("PciInfo")
+    return Gpu(
+        index=index,
+        uuid=device.get("UUID"),
+        name=device.get("Name"),
+        serial=device.get("Serial"),
+        pci_address=pci and pci_address(pci.busId),
+        minor=device.get("MinorNumber"),
+        compute_capability=device.get("CudaComputeCapability"),
+        cuda_cores=device.get("NumGpuCores"),
+        max_clock_mhz=device.get("MaxClockInfo", pynvml.NVML_CLOCK_SM),
+        memory_bytes=total,
+        free_bytes=free,
+        compute_mode=_COMPUTE_MODES.get(device.get("ComputeMode")),
+        processes=device.processes(),
+        mig_devices=_mig_devices(device),
+        nvlink_fabric=_nvlink_fabric(device),
+    )
+
+
+def _mig_devices(board: Device) -> tuple[MigDevice, ...] | None:
+    modes = board.get("MigMode")
+    if not modes or not modes[0]:
+        return None
+    handles = (board.get("MigDeviceHandleByIndex", slot) for slot in range(board.get("MaxMigDeviceCount") or 0))
+    return tuple(
+        MigDevice(
+            device.get("UUID"),
+            *_memory(device),
+            instance=device.get("GpuInstanceId"),
+            profile=(device.get("Name") or "").partition(" MIG ")[2] or None,
+        )
+        for device in map(Device, filter(None, handles))
+    )
+
+
+def energy_joules(uuid: str) -> float | None:
+    """What the board has used since the driver was loaded. It has no such counter before Volta."""
+    device = open_by_uuid(uuid)
+    millijoules = device and device.get("TotalEnergyConsumption")
+    return millijoules / 1000 if millijoules else None

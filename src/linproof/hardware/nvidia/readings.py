@@ -1,0 +1,247 @@
+"""A GPU's readings from NVML, under the newer call where a driver has it and else the older."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml
+
+from linproof.hardware.nvidia import nvml
+from linproof.hardware.nvidia.nvml import Device
+from linproof.hardware.readings import ClockEvent, Readings
+
+_ALL_LINKS = 0xFFFFFFFF
+# A hardware slowdown may blink while the clocks change.
+_BLINK_SECONDS = 0.5
+# The profiling counters need two samples over 100 ms apart.
+_PROFILE_SECONDS = 0.12
+# NVML's number for each, and the factor from its percent or MiB/s.
+_PROFILE = {
+    "engine_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
+    "tensor_active": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
+    "memory_active": (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, 0.01),
+    "pcie_sent": (pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, 1 << 20),
+    "pcie_received": (pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, 1 << 20),
+}
+_ECC_KINDS = {
+    "corrected_errors": pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
+    "uncorrected_errors": pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+}
+_IN_GUEST = (pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH, pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
+# Each is the sum of the first group of fields that the GPU keeps: up to Ampere, on Hopper, and with NVLink 5.
+_NVLINK_ERRORS = {
+    "nvlink_replays": ("REPLAY_ERROR_COUNT_TOTAL", "ERROR_DL_REPLAY"),
+    "nvlink_recoveries": ("RECOVERY_ERROR_COUNT_TOTAL", "ERROR_DL_RECOVERY", "COUNT_LINK_RECOVERY_EVENTS"),
+    "nvlink_crc_errors": (
+        "CRC_FLIT_ERROR_COUNT_TOTAL CRC_DATA_ERROR_COUNT_TOTAL",
+        "ERROR_DL_CRC",
+        "COUNT_EFFECTIVE_ERRORS COUNT_SYMBOL_ERRORS",
+    ),
+}
+_SLOWDOWN_TIMES = ("sw_thermal_ns", "hw_thermal_ns", "power_brake_ns")
+# The first of their three fields, by the driver from which it holds. Elsewhere those numbers are of power smoothing.
+_FIRST_SLOWDOWN_FIELD = {(580, 82): 269, (575, 0): 251}
+
+
+def _first(answers: Iterator[Any]) -> Any:
+    return next((answer for answer in answers if answer is not None), None)
+
+
+class _Sheet:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.values: dict[str, Any] = {}
+        self.unread: dict[str, str] = {}
+
+    def put(self, names: str, answer: Any, convert: Callable[[Any], Any] = lambda value: value) -> None:
+        """One answer, which `convert` turns into a value for each of the names."""
+        keys = names.split()
+        if answer is None:
+            self.unread |= dict.fromkeys(keys, nvml.error_text(self._device.code or pynvml.NVML_ERROR_NOT_SUPPORTED))
+        else:
+            self.values |= dict(zip(keys, convert(answer) if len(keys) > 1 else [convert(answer)], strict=True))
+
+
+def read_readings(device: Device, *, profile: bool = False) -> Readings:
+    sheet = _Sheet(device)
+    for part in (_settings, _memory, _pcie, _heat, _clocks, _slowdown_times, _power, _nvlink, _fabric, _activity):
+        part(device, sheet)
+    if profile:
+        _profile(device, sheet)
+    return Readings(**sheet.values, unread=sheet.unread)
+
+
+def read_vital_signs(device: Device) -> Readings:
+    """The few that move under load, in calls that are cheap enough for every second."""
+    busy, milliwatts = device.get("UtilizationRates"), device.get("PowerUsage")
+    return Readings(
+        temperature=_temperature(device),
+        power_watts=milliwatts and milliwatts / 1000,
+        sm_clock_mhz=device.get("ClockInfo", pynvml.NVML_CLOCK_SM),
+        gpu_percent=busy and busy.gpu,
+        clock_events=_clock_events(device),
+        **{name: device.get("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC) for name, kind in _ECC_KINDS.items()},
+    )
+
+
+def _settings(device: Device, sheet: _Sheet) -> None:
+    sheet.put("vbios", device.get("VbiosVersion"))
+    sheet.put("in_guest", device.get("VirtualizationMode"), lambda mode: mode in _IN_GUEST)
+    sheet.put("recovery_action", device.field("GET_GPU_RECOVERY_ACTION"))
+    valid = device.call("DeviceValidateInforom", device.handle)
+    sheet.put("inforom_valid", False if device.code == pynvml.NVML_ERROR_CORRUPTED_INFOROM else valid)
+    sheet.put("bar1_bytes", device.get("BAR1MemoryInfo"), lambda bar: bar.bar1Total)
+    sheet.put("persistence", device.get("PersistenceMode"), bool)
+    sheet.put("accounting", device.get("AccountingMode"), bool)
+    sheet.put("mig", device.get("MigMode"), lambda modes: bool(modes[0]))
+    sheet.put("ecc ecc_after_reset", device.get("EccMode"), lambda modes: map(bool, modes))
+
+
+def _memory(device: Device, sheet: _Sheet) -> None:
+    for name, kind in _ECC_KINDS.items():
+        sheet.put(name, device.get("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC))
+        sheet.put(f"lifetime_{name}", device.get("TotalEccErrors", kind, pynvml.NVML_AGGREGATE_ECC))
+    rows = "corrected_rows uncorrected_rows remap_pending remap_failed"
+    sheet.put(rows, device.get("RemappedRows"), lambda four: (*four[:2], *map(bool, four[2:])))
+    sheet.put("banks_without_spare", device.get("RowRemapperHistogram"), lambda banks: banks.none)
+    for name, cause in (
+        ("single_bit_pages", pynvml.NVML_PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS),
+        ("double_bit_pages", pynvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR),
+    ):
+        sheet.put(name, device.get("RetiredPages", cause), len)
+    sheet.put("retirement_pending", device.get("RetiredPagesPendingStatus"), bool)
+    sram = nvml.structure("EccSramErrorStatus_v1")
+    answered = device.get("SramEccErrorStatus", ctypes.byref(sram))
+    sheet.put("sram_threshold_exceeded", answered, lambda _: bool(sram.bThresholdExceeded))
+    sheet.put("repair_pending", device.get("RepairStatus"), any)
+    sheet.put("unrepairable_memory", device.get("UnrepairableMemoryFlag_v1"), bool)
+
+
+def _pcie(device: Device, sheet: _Sheet) -> None:
+    sheet.put("pcie_width", device.get("CurrPcieLinkWidth"))
+    sheet.put("pcie_max_width", device.get("MaxPcieLinkWidth"))
+    sheet.put("pcie_generation", device.get("CurrPcieLinkGeneration"))
+    sheet.put("pcie_max_generation", device.get("MaxPcieLinkGeneration"))
+    sheet.put("pcie_gpu_generation", device.get("GpuMaxPcieLinkGeneration"))
+    sheet.put("pcie_replays", device.get("PcieReplayCounter"))
+    sheet.put("pcie_corrected", device.field("PCIE_COUNT_CORRECTABLE_ERRORS"))
+    sheet.put("pcie_nonfatal", device.field("PCIE_COUNT_NON_FATAL_ERROR"))
+    sheet.put("pcie_fatal", device.field("PCIE_COUNT_FATAL_ERROR"))
+
+
+def _temperature(device: Device) -> Any:
+    return _first(device.get(call, pynvml.NVML_TEMPERATURE_GPU) for call in ("TemperatureV", "Temperature"))
+
+
+def _heat(device: Device, sheet: _Sheet) -> None:
+    sheet.put("temperature", _temperature(device))
+    for name, threshold in (
+        ("slowdown_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+        ("max_memory_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_MEM_MAX),
+        ("max_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_GPU_MAX),
+    ):
+        sheet.put(name, device.get("TemperatureThreshold", threshold) or None)
+    sheet.put("margin", device.get("MarginTemperature"))
+    for name, limit in (("slowdown_margin", "SLOWDOWN"), ("least_margin", "GPU_MAX")):
+        # Signed, whatever type the driver calls it.
+        sheet.put(name, device.field(f"TEMPERATURE_{limit}_TLIMIT"), lambda value: ctypes.c_int32(value).value)
+    sheet.put("memory_temperature", device.field("MEMORY_TEMP") or None)
+
+
+def _clock_events(device: Device) -> Any:
+    return _first(device.get(f"CurrentClocks{word}Reasons") for word in ("Event", "Throttle"))
+
+
+def _slowdown_times(device: Device, sheet: _Sheet) -> None:
+    driver = tuple(map(int, re.findall("[0-9]+", nvml.versions().version or "")))
+    first = next((field for since, field in _FIRST_SLOWDOWN_FIELD.items() if driver >= since), None)
+    if first:
+        for number, name in enumerate(_SLOWDOWN_TIMES, first):
+            sheet.put(name, device.field(number))
+
+
+def _clocks(device: Device, sheet: _Sheet) -> None:
+    sheet.put("clock_events", events := _clock_events(device))
+    if events and events & ClockEvent.HW_SLOWDOWN:
+        time.sleep(_BLINK_SECONDS)
+        sheet.put("slowdown_lasts", _clock_events(device), lambda later: bool(later & ClockEvent.HW_SLOWDOWN))
+    sheet.put("power_cap_ns", device.field("PERF_POLICY_POWER"))
+    sheet.put("sm_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_SM))
+    sheet.put("memory_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_MEM))
+    sheet.put("max_memory_clock_mhz", device.get("MaxClockInfo", pynvml.NVML_CLOCK_MEM))
+
+
+def _power(device: Device, sheet: _Sheet) -> None:
+    for name, call in (
+        ("power_watts", "PowerUsage"),
+        ("power_limit_watts", "EnforcedPowerLimit"),
+        ("set_power_limit_watts", "PowerManagementLimit"),
+        ("default_power_limit_watts", "PowerManagementDefaultLimit"),
+    ):
+        sheet.put(name, device.get(call), lambda milliwatts: milliwatts / 1000)
+    limits = device.get("PowerManagementLimitConstraints")
+    sheet.put("min_power_limit_watts max_power_limit_watts", limits, lambda both: (each / 1000 for each in both))
+    sheet.put("energy_millijoules", device.get("TotalEnergyConsumption"))
+
+
+def _nvlink(device: Device, sheet: _Sheet) -> None:
+    # The count may be of the links that are up, and so says nothing of their numbers.
+    links = 0 if device.field("NVLINK_LINK_COUNT") is None else pynvml.NVML_NVLINK_MAX_LINKS
+    states = [device.get("NvLinkState", link) for link in range(links)]
+    up = [link for link, state in enumerate(states) if state]
+    sheet.put("nvlinks_up", len(up) if any(state is not None for state in states) else None)
+    if not up:
+        sheet.put("nvlink_replays nvlink_recoveries nvlink_crc_errors nvlink_kibibytes", None)
+        return
+
+    def total(fields: str) -> int | None:
+        counts = [device.field(f"NVLINK_{each}", *(() if each.endswith("TOTAL") else up)) for each in fields.split()]
+        return None if counts.count(None) == len(counts) else sum(filter(None, counts))
+
+    for name, groups in _NVLINK_ERRORS.items():
+        sheet.put(name, _first(map(total, groups)))
+    sent, received = (device.field(f"NVLINK_THROUGHPUT_DATA_{way}", _ALL_LINKS) for way in ("TX", "RX"))
+    sheet.put("nvlink_kibibytes", None if sent is None or received is None else sent + received)
+
+
+def _fabric(device: Device, sheet: _Sheet) -> None:
+    fabric = device.fabric()
+    sheet.put("fabric_state", (fabric and fabric.state) or None)
+    sheet.put("fabric_health", getattr(fabric, "healthSummary", 0) or None)
+    # Until then the status means nothing.
+    completed = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+    if completed and fabric.status != pynvml.NVML_ERROR_NOT_SUPPORTED:
+        sheet.put("fabric_status", nvml.error_text(fabric.status) if fabric.status else "Success")
+
+
+def _activity(device: Device, sheet: _Sheet) -> None:
+    memory = device.get("MemoryInfo", pynvml.nvmlMemory_v2)
+    sheet.put("used_bytes reserved_bytes", memory, lambda each: (each.used, each.reserved))
+    sheet.put("gpu_percent memory_percent", device.get("UtilizationRates"), lambda each: (each.gpu, each.memory))
+    sheet.put("encoder_percent", device.get("EncoderUtilization"), lambda pair: pair[0])
+    sheet.put("decoder_percent", device.get("DecoderUtilization"), lambda pair: pair[0])
+    if licences := device.get("GridLicensableFeatures"):
+        features = licences.gridLicensableFeatures[: licences.licensableFeaturesCount]
+        sheet.put("vgpu_licensed", any(feature.featureState for feature in features))
+
+
+def _profile(device: Device, sheet: _Sheet) -> None:
+    support = device.call("GpmQueryDeviceSupport", device.handle)
+    if not (support and support.isSupportedDevice):
+        return
+    # The samples are not freed: the process that reads them ends at once.
+    first, second = device.call("GpmSampleAlloc"), device.call("GpmSampleAlloc")
+    if not (first and second and device.call("GpmSampleGet", device.handle, first)):
+        return
+    time.sleep(_PROFILE_SECONDS)
+    request = nvml.structure("GpmMetricsGet")
+    request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_PROFILE)
+    request.sample1, request.sample2 = first, second
+    for metric, (number, _) in zip(request.metrics, _PROFILE.values(), strict=False):
+        metric.metricId = number
+    if device.call("GpmSampleGet", device.handle, second) and device.call("GpmMetricsGet", request):
+        for metric, (name, (_, factor)) in zip(request.metrics, _PROFILE.items(), strict=False):
+            if not metric.nvmlReturn:
+                sheet.put(name, metric.value * factor)

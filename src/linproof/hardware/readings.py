@@ -1,0 +1,237 @@
+"""The state of a node's parts, which a health check reads and a run does without. None is unknown, never 0."""
+
+import re
+from enum import IntFlag
+
+import msgspec
+
+# A second on one lane, by PCIe generation.
+GIGATRANSFERS = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
+
+
+class ClockEvent(IntFlag):
+    """Why a GPU's clocks are below their maximum, with NVML's bits."""
+
+    IDLE = 0x001
+    APPLICATION_CLOCKS = 0x002
+    SW_POWER_CAP = 0x004
+    HW_SLOWDOWN = 0x008
+    SYNC_BOOST = 0x010
+    SW_THERMAL = 0x020
+    HW_THERMAL = 0x040
+    HW_POWER_BRAKE = 0x080
+    DISPLAY_CLOCKS = 0x100
+    BOARD_LIMIT = 0x200
+    RELIABILITY = 0x400
+
+
+class Readings(msgspec.Struct, frozen=True):
+    """One GPU's."""
+
+    vbios: str | None = None
+    # Whether it is passed to a virtual machine, whole or as a vGPU.
+    in_guest: bool | None = None
+    # As NVML numbers them; 0 is none.
+    recovery_action: int | None = None
+    inforom_valid: bool | None = None
+    bar1_bytes: int | None = None
+
+    persistence: bool | None = None
+    accounting: bool | None = None
+    mig: bool | None = None
+    ecc: bool | None = None
+    ecc_after_reset: bool | None = None
+
+    # Since the driver was loaded, and over the board's life.
+    corrected_errors: int | None = None
+    uncorrected_errors: int | None = None
+    lifetime_corrected_errors: int | None = None
+    lifetime_uncorrected_errors: int | None = None
+    corrected_rows: int | None = None
+    uncorrected_rows: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    banks_without_spare: int | None = None
+    single_bit_pages: int | None = None
+    double_bit_pages: int | None = None
+    retirement_pending: bool | None = None
+    sram_threshold_exceeded: bool | None = None
+    repair_pending: bool | None = None
+    unrepairable_memory: bool | None = None
+
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    # Now; the most that GPU and host share; the most that the GPU can do.
+    pcie_generation: int | None = None
+    pcie_max_generation: int | None = None
+    pcie_gpu_generation: int | None = None
+    pcie_replays: int | None = None
+    pcie_corrected: int | None = None
+    pcie_nonfatal: int | None = None
+    pcie_fatal: int | None = None
+
+    # Degrees Celsius. From Ada on, the GPU's limits are margins, which fall as it warms.
+    temperature: int | None = None
+    max_temperature: int | None = None
+    slowdown_temperature: int | None = None
+    margin: int | None = None
+    least_margin: int | None = None
+    slowdown_margin: int | None = None
+    memory_temperature: int | None = None
+    max_memory_temperature: int | None = None
+
+    clock_events: int | None = None
+    # Whether a hardware slowdown was still there a moment later.
+    slowdown_lasts: bool | None = None
+    power_cap_ns: int | None = None
+    sw_thermal_ns: int | None = None
+    hw_thermal_ns: int | None = None
+    power_brake_ns: int | None = None
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+
+    power_watts: float | None = None
+    energy_millijoules: int | None = None
+    # The limit in force, which the server may hold below the one that was set.
+    power_limit_watts: float | None = None
+    set_power_limit_watts: float | None = None
+    default_power_limit_watts: float | None = None
+    min_power_limit_watts: float | None = None
+    max_power_limit_watts: float | None = None
+
+    nvlinks_up: int | None = None
+    nvlink_replays: int | None = None
+    nvlink_recoveries: int | None = None
+    nvlink_crc_errors: int | None = None
+    nvlink_kibibytes: int | None = None
+    # As NVML numbers them. The status is None where it is not given, and else "Success" or an error.
+    fabric_state: int | None = None
+    fabric_status: str | None = None
+    fabric_health: int | None = None
+
+    used_bytes: int | None = None
+    reserved_bytes: int | None = None
+    gpu_percent: int | None = None
+    memory_percent: int | None = None
+    encoder_percent: int | None = None
+    decoder_percent: int | None = None
+    vgpu_licensed: bool | None = None
+    # Compute processes that may run on none of the GPU's own CPUs.
+    remote_processes: tuple[int, ...] | None = None
+    # From Hopper on, and only for the monitor: shares of the time, and bytes a second.
+    engine_active: float | None = None
+    tensor_active: float | None = None
+    memory_active: float | None = None
+    pcie_sent: float | None = None
+    pcie_received: float | None = None
+
+    # The driver's reason, for each of the above that it did not give.
+    unread: dict[str, str] = {}
+
+
+class PciDevice(msgspec.Struct, frozen=True):
+    address: str
+    # "gpu", "nic", "nvswitch", or "bridge" for one above those.
+    kind: str
+    # The host bridge, then each bridge below it on the way here.
+    bridges: tuple[str, ...] = ()
+    driver: str | None = None
+    width: int | None = None
+    max_width: int | None = None
+    generation: int | None = None
+    # 0 where the firmware gave a GPU's large BAR no address.
+    bar1_bytes: int | None = None
+    acs_redirects: bool | None = None
+    # As Linux names it: "DMA" and "DMA-FQ" translate, "identity" does not. "none" without an IOMMU.
+    iommu: str | None = None
+    corrected_errors: int | None = None
+    nonfatal_errors: int | None = None
+    fatal_errors: int | None = None
+
+
+class Port(msgspec.Struct, frozen=True):
+    """Of an RDMA adapter."""
+
+    adapter: str
+    number: int
+    # "ACTIVE", "INIT", "DOWN"; and "LinkUp", "Polling", "Disabled".
+    state: str | None = None
+    physical_state: str | None = None
+    gigabits: float | None = None
+    link_layer: str | None = None
+    times_down: int | None = None
+    # The counters of damage on the wire, under the kernel's names.
+    errors: dict[str, int] = {}
+
+    @property
+    def name(self) -> str:
+        return f"{self.adapter}:{self.number}"
+
+
+class System(msgspec.Struct, frozen=True):
+    """The operating system, and what it shows of the hardware."""
+
+    boot_id: str | None = None
+    uptime_seconds: float | None = None
+    architecture: str | None = None
+    kernel: str | None = None
+    # ID, then ID_LIKE, from os-release.
+    distribution: tuple[str, ...] = ()
+    is_guest: bool | None = None
+    modules: tuple[str, ...] | None = None
+    # Whether nouveau is blacklisted, or not installed.
+    nouveau_blocked: bool | None = None
+    open_driver: bool | None = None
+    has_nvidia_modprobe: bool | None = None
+    # The names in /dev that begin with nvidia, and whether any GPU's is closed to this process.
+    device_nodes: tuple[str, ...] | None = None
+    gpus_denied: bool | None = None
+    fabric_manager_running: bool | None = None
+    pci: tuple[PciDevice, ...] | None = None
+    ports: tuple[Port, ...] = ()
+
+
+class Xid(msgspec.Struct, frozen=True):
+    """All the events of one code on one device."""
+
+    address: str
+    code: int
+    # The latest event's words, and its seconds since boot where the log gives those.
+    text: str
+    seconds: float | None = None
+    count: int = 1
+    # An SXid, from an NVSwitch.
+    of_switch: bool = False
+    # Where the line itself says.
+    fatal: bool | None = None
+
+    @property
+    def recovery_action(self) -> int | None:
+        """What an Xid 154 says is needed from now on, as NVML numbers it."""
+        action = re.search(r"\bto 0x([0-9a-fA-F]{1,8})", self.text)
+        return int(action[1], 16) if action and self.code == 154 else None
+
+    @property
+    def mark(self) -> str:
+        """Changes with each new event, so that an acknowledgement covers only the earlier ones."""
+        return f"{self.address} {self.code} {self.seconds or f'{self.count} {self.text}'}"
+
+
+class Board(msgspec.Struct, frozen=True):
+    """Who was at a PCI address: known even once the GPU no longer answers."""
+
+    address: str
+    uuid: str | None = None
+    serial: str | None = None
+    index: int | None = None
+
+
+class KernelLog(msgspec.Struct, frozen=True):
+    # In the order of their latest events.
+    xids: tuple[Xid, ...] = ()
+    boards: tuple[Board, ...] = ()
+    # The time of the driver's last line.
+    read_to: float | None = None
+    # Read together with the GPUs, and not from a file.
+    is_live: bool = False

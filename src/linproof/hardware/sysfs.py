@@ -1,0 +1,144 @@
+"""CPUs, PCI devices and network adapters, as Linux shows them. `root` is `/`, or a copy of its files."""
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from linproof.core.units import parse_cpus
+from linproof.hardware.machine import Core, Nic
+from linproof.hardware.readings import Port
+from linproof.hardware.topology import PciPlace
+
+NVIDIA = "0x10de"
+_GPU_CLASSES = ("0x0300", "0x0302")
+# FP64 operations a cycle: two fused multiply-add units of this width.
+_OPERATIONS_A_CYCLE = {"avx512f": 32, "fma": 16, "sve": 16}
+_UNKNOWN_CLOCK_MHZ = 2500.0
+_PORT_ERRORS = ("symbol_error", "link_error_recovery", "port_rcv_errors", "local_link_integrity_errors")
+
+
+def read(path: Path) -> str | None:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def read_number(path: Path) -> int | None:
+    """None also for "max" and -1, by which Linux means no limit or no node."""
+    text = read(path)
+    return int(text) if text and text.isdigit() else None
+
+
+def _cpus(listed: Path, mask: Path) -> tuple[int, ...]:
+    """Linux gives both forms; a copy of its files may hold either."""
+    if (text := read(listed)) is not None:
+        return parse_cpus(text)
+    bits = int((read(mask) or "0").replace(",", ""), 16)
+    return tuple(cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1)
+
+
+def cores(root: Path) -> tuple[Core, ...]:
+    system = root / "sys/devices/system"
+    numa_of = {
+        cpu: int(node.name.removeprefix("node"))
+        for node in system.glob("node/node[0-9]*")
+        for cpu in _cpus(node / "cpulist", node / "cpumap")
+    }
+    siblings = {parse_cpus(read(path) or "") for path in system.glob("cpu/cpu[0-9]*/topology/thread_siblings_list")}
+    return tuple(
+        Core(cpus, numa_of.get(cpus[0]), read_number(system / f"cpu/cpu{cpus[0]}/topology/physical_package_id"))
+        for cpus in sorted(siblings)
+        if cpus
+    )
+
+
+def _first_cpu(root: Path) -> dict[str, str]:
+    lines = (read(root / "proc/cpuinfo") or "").partition("\n\n")[0]
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", lines, re.MULTILINE))
+
+
+def _flags(cpu: dict[str, str]) -> list[str]:
+    return (cpu.get("flags") or cpu.get("Features") or "").split()
+
+
+def is_guest(root: Path) -> bool:
+    return "hypervisor" in _flags(_first_cpu(root))
+
+
+def cpu_model_and_peak(root: Path) -> tuple[str | None, float]:
+    """The peak of one core, in GFLOP/s, is an estimate: it only sizes the default run."""
+    fields = _first_cpu(root)
+    flags = _flags(fields)
+    operations = max((count for flag, count in _OPERATIONS_A_CYCLE.items() if flag in flags), default=8)
+    # The nominal clock, where there is one: the current clock of an idle core says little.
+    cpu = root / "sys/devices/system/cpu/cpu0"
+    kilohertz = read_number(cpu / "cpufreq/base_frequency") or read_number(cpu / "cpufreq/cpuinfo_max_freq")
+    megahertz = kilohertz / 1000 if kilohertz else float(fields.get("cpu MHz", _UNKNOWN_CLOCK_MHZ))
+    return fields.get("model name"), operations * round(megahertz, -2) / 1000
+
+
+def is_gpu(device: Path) -> bool:
+    return read(device / "vendor") == NVIDIA and (read(device / "class") or "").startswith(_GPU_CLASSES)
+
+
+def pci_gpus(root: Path) -> tuple[str, ...]:
+    return tuple(device.name for device in sorted((root / "sys/bus/pci/devices").glob("*")) if is_gpu(device))
+
+
+def pci_device(root: Path, address: str) -> Path:
+    return root / "sys/bus/pci/devices" / address
+
+
+def pci_place(device: Path) -> PciPlace:
+    above = device.resolve().parent.parts
+    top = next((depth for depth, part in enumerate(above) if re.match(r"pci[0-9a-f]+:", part)), len(above))
+    return PciPlace(above[top:], read_number(device / "numa_node"))
+
+
+def local_cpus(device: Path) -> tuple[int, ...] | None:
+    return _cpus(device / "local_cpulist", device / "local_cpus") or None
+
+
+def _port(port: Path) -> Port:
+    def named(file: str) -> str | None:
+        """The NAME of `4: NAME`."""
+        return (read(port / file) or "").rpartition(" ")[2] or None
+
+    rate = re.match(r"[0-9]+(\.[0-9]+)?", read(port / "rate") or "")
+    return Port(
+        adapter=port.parent.parent.name,
+        number=int(port.name),
+        state=named("state"),
+        physical_state=named("phys_state"),
+        gigabits=float(rate[0]) if rate else None,
+        link_layer=read(port / "link_layer"),
+    )
+
+
+def _port_folders(root: Path) -> list[Path]:
+    return sorted((root / "sys/class/infiniband").glob("*/ports/[0-9]*"))
+
+
+def ports(root: Path) -> tuple[Port, ...]:
+    """With their counters, for which the kernel must ask each adapter's firmware."""
+
+    def counted(port: Path) -> Port:
+        errors = {name: count for name in _PORT_ERRORS if (count := read_number(port / "counters" / name)) is not None}
+        return replace(_port(port), times_down=read_number(port / "counters/link_downed"), errors=errors)
+
+    return tuple(map(counted, _port_folders(root)))
+
+
+def nics(root: Path) -> tuple[Nic, ...]:
+    """Each RDMA adapter with its best port."""
+    found = []
+    for name, its_ports in groupby(map(_port, _port_folders(root)), lambda port: port.adapter):
+        port = max(its_ports, key=lambda port: port.state == "ACTIVE")
+        device = root / "sys/class/infiniband" / name / "device"
+        active = None if port.state is None else port.state == "ACTIVE"
+        address = device.resolve().name if device.is_symlink() else None
+        found.append(Nic(name, port.number, active, port.gigabits, port.link_layer, address, *pci_place(device)))
+    return tuple(found)

@@ -1,0 +1,60 @@
+"""Layouts of GPUs and NICs that work, and cost speed."""
+
+from collections.abc import Iterator
+
+from linproof.core.finding import Finding
+from linproof.core.units import format_cpus
+from linproof.hardware.machine import Distance, Gpu, Machine, Nic
+from linproof.hardware.nvidia.data_sheets import bypasses_pcie
+
+
+def nearest_nics(machine: Machine, gpu: Gpu) -> list[Nic]:
+    """Among those that are not down."""
+    usable = [nic for nic in machine.nics if nic.active is not False and nic.name in gpu.nic_distances]
+    least = min((gpu.nic_distances[nic.name] for nic in usable), default=None)
+    return [nic for nic in usable if gpu.nic_distances[nic.name] == least]
+
+
+def _gpus(indices: list[int]) -> str:
+    return f"GPU{'s' if len(indices) > 1 else ''} {format_cpus(indices)}"
+
+
+def costly_layouts(machine: Machine) -> Iterator[Finding]:
+    host = machine.host or "node"
+    pairs = [(gpu, peer) for gpu in machine.gpus for peer in gpu.peers if gpu.index < peer.index and not peer.nvlink]
+    domains = {gpu.index: gpu.nvlink_domain for gpu in machine.gpus}
+    # NCCL goes round by way of other GPUs, where NVLink joins them all.
+    pairs = [
+        (gpu, peer) for gpu, peer in pairs if gpu.nvlink_domain is None or gpu.nvlink_domain != domains.get(peer.index)
+    ]
+    if across := [(gpu.index, peer.index) for gpu, peer in pairs if peer.distance == Distance.SYS]:
+        evidence = "Traffic between some GPUs, such as {} and {}, crosses sockets with no NVLink.".format(*across[0])
+        fix = "Keep jobs that need few GPUs on one socket (Slurm: --gres-flags=enforce-binding)."
+        yield Finding("p2p-across-sockets", "warn", host, evidence, fix)
+    if refused := [
+        (gpu.index, peer.index) for gpu, peer in pairs if peer.p2p is False and peer.distance != Distance.SYS
+    ]:
+        evidence = "Some GPUs, such as {} and {}, cannot use P2P: copies go through host memory.".format(*refused[0])
+        yield Finding("no-p2p", "warn", host, evidence, "GeForce cards never can. For others, see: linproof config")
+
+    nearest = {
+        gpu.index: gpu.nic_distances[nics[0].name] for gpu in machine.gpus if (nics := nearest_nics(machine, gpu))
+    }
+    if far := [index for index, distance in nearest.items() if distance == Distance.SYS]:
+        evidence = f"Every NIC is on another socket than {_gpus(far)}, which slows GPUDirect RDMA or rules it out."
+        yield Finding("nic-far-from-gpu", "warn", host, evidence, "Fit or cable a NIC on that socket.")
+    if apart := [index for index, distance in nearest.items() if distance in (Distance.PHB, Distance.NODE)]:
+        evidence = f"No NIC shares a PCIe switch with {_gpus(apart)}: RDMA passes through the CPU."
+        yield Finding("nic-not-on-switch", "info", host, evidence)
+
+    slow = [
+        gpu.index
+        for gpu in machine.gpus
+        if gpu.readings
+        and 0 < (gpu.readings.pcie_max_generation or 0) < (gpu.readings.pcie_gpu_generation or 0)
+        and not bypasses_pcie(gpu)
+    ]
+    if slow:
+        yield Finding(
+            "slot-slower-than-gpu", "info", host, f"The slot is of an older PCIe generation than {_gpus(slow)}."
+        )

@@ -1,0 +1,158 @@
+"""RDMA ports, and their adapters' PCIe links.
+
+A port that was never up may simply have no cable. Only the policy, or like ports that are up, make it a failure.
+"""
+
+from collections import Counter
+
+from linproof.core.text import count_of
+from linproof.hardware.readings import GIGATRANSFERS, Port
+from linproof.health.rules.links import RESEAT
+from linproof.health.rules.views import (
+    ONCE_REPAIRED,
+    Absent,
+    Answers,
+    Fault,
+    Measured,
+    NodeRule,
+    NodeView,
+    NotAsked,
+    Rule,
+)
+
+_FLAPS = 3
+# The counter has 8 bits, and stays there.
+_SATURATED = 255
+# From so many GPUs on, a node with a port or two for each has all that it needs.
+_MANY_GPUS = 4
+CABLE = "Reseat or replace its cable, and check the port at the switch."
+
+
+def _named(port: Port, names: tuple[str, ...]) -> bool:
+    return port.name in names or (port.number == 1 and port.adapter in names)
+
+
+def _rates(ports: list[Port]) -> str:
+    rates = Counter(f"at {port.gigabits or 0:g} Gb/s" if port.state == "ACTIVE" else "not active" for port in ports)
+    return ", ".join(f"{count} {rate}" for rate, count in rates.most_common()) or "no port"
+
+
+def _of_compute_fabric(ports: list[Port]) -> list[Port]:
+    """The ports of the link layer that carries most."""
+    layers: dict[str | None, list[Port]] = {}
+    for port in ports:
+        layers.setdefault(port.link_layer, []).append(port)
+    return max(layers.values(), key=lambda like: sum(p.gigabits or 0 for p in like if p.state == "ACTIVE"), default=[])
+
+
+def _states(node: NodeView) -> Answers:
+    if node.policy.gpus == 0 and not node.system.ports:
+        raise NotAsked("The policy gives this node no GPU, and it has no RDMA port.")
+    ports, expected, least = node.system.ports, node.policy.rdma_ports or (), node.policy.rdma_gigabits
+    seen = node.history.port_gigabits if node.history else {}
+    asked = [port for port in ports if _named(port, expected)]
+    if least and not expected:
+        asked = _of_compute_fabric([port for port in ports if port.state == "ACTIVE"])
+    if not (ports or expected or least):
+        raise NotAsked("The node has no RDMA port.")
+    yield Measured(_rates(asked))
+    listed, fix = " ".join(each.name for each in ports), "Check the adapter and its driver, or correct the policy."
+    for name in expected:
+        if not any(_named(port, (name,)) for port in ports):
+            evidence = f"The policy expects port {name}, and the node has: {listed or 'none'}."
+            yield Fault("port-missing", "fail", evidence, fix)
+    if least and not (expected or asked):
+        yield Fault("port-missing", "fail", f"The policy expects {least:g} Gb/s, and no RDMA port is active.", fix)
+    for port in ports:
+        wanted = port in asked
+        if port.state in ("INIT", "ARMED") and port.link_layer == "InfiniBand":
+            evidence = f"Port {port.name} has a link, and stays in state {port.state}."
+            yield Fault("port-not-managed", "fail" if wanted else "warn", evidence, "Check the subnet manager.")
+        elif port.state != "ACTIVE":
+            if wanted or port.name in seen:
+                evidence = f"Port {port.name} is {port.state} ({port.physical_state})" + (
+                    "." if wanted else ", and was up."
+                )
+                yield Fault("port-down", "fail" if wanted else "warn", evidence, CABLE)
+        elif wanted and least and port.gigabits and port.gigabits < least:
+            evidence = f"Port {port.name} runs at {port.gigabits:g} Gb/s, and the policy expects {least:g}."
+            yield Fault("port-slow", "fail", evidence, CABLE)
+        elif port.gigabits and port.gigabits < seen.get(port.name, 0):
+            evidence = f"Port {port.name} runs at {port.gigabits:g} Gb/s, and ran at {seen[port.name]:g}."
+            yield Fault("port-slow", "warn", evidence, CABLE)
+    if least and (unrated := [port.name for port in asked if not port.gigabits]):
+        raise Absent(f"Linux gives no rate for {', '.join(unrated)}.")
+
+
+def _physical_ports(node: NodeView) -> list[Port]:
+    """Without virtual functions, which the list of PCI devices leaves out."""
+    on_the_bus = {device.address for device in node.system.pci or () if device.kind == "nic"}
+    virtual = {nic.name for nic in node.machine.nics if on_the_bus and nic.pci_address not in (None, *on_the_bus)}
+    return [port for port in node.system.ports if port.adapter not in virtual]
+
+
+def _like_ports(node: NodeView) -> Answers:
+    """Against the node's other ports. Storage and management adapters, and second ports, differ on sound nodes."""
+    names, gpus = node.policy.rdma_ports, len(node.machine.gpus)
+    ports = _of_compute_fabric([port for port in _physical_ports(node) if names is None or _named(port, names)])
+    usual = Counter(port.gigabits for port in ports if port.state == "ACTIVE" and port.gigabits).most_common(1)
+    rate, sound = usual[0] if usual else (0, 0)
+    if sound < 2 or 2 * sound <= len(ports):
+        raise NotAsked("Most of its ports are not active at one rate.")
+    if gpus >= _MANY_GPUS and sound in (gpus, 2 * gpus):
+        ports = [port for port in ports if port.state == "ACTIVE" and port.gigabits == rate]
+    yield Measured(_rates(ports))
+    others = f"and {count_of(sound, 'like port')} are active at {rate:g} Gb/s"
+    fix = f"{CABLE} If that is meant, list the ports that matter under rdma_ports in the policy."
+    for port in ports:
+        if port.state != "ACTIVE" and names is None:
+            yield Fault("nic-down", "fail", f"Port {port.name} is {port.state} ({port.physical_state}), {others}.", fix)
+        elif port.state == "ACTIVE" and (port.gigabits or rate) < rate:
+            yield Fault("nic-slow", "fail", f"Port {port.name} runs at {port.gigabits:g} Gb/s, {others}.", fix)
+
+
+def _nic_lanes(node: NodeView) -> Answers:
+    devices = {each.address: each for each in node.pci("nic") if each.width and each.max_width}
+    adapters = [(nic, devices[nic.pci_address]) for nic in node.machine.nics if nic.pci_address in devices]
+    adapters = [(nic, device) for nic, device in adapters if nic.active is not False]
+    if not adapters:
+        raise NotAsked("No active adapter shows its PCIe link.")
+    for nic, device in adapters:
+        width = device.width or 0
+        yield Measured(f"x{width}", width)
+        if width >= (device.max_width or 0):
+            continue
+        like = (other for its, other in adapters if (its.gigabits, other.max_width) == (nic.gigabits, device.max_width))
+        is_odd = any((other.width or 0) > width for other in like)
+        # A hypervisor may make up the link, but then it does so for all adapters alike.
+        carried = None if node.system.is_guest else GIGATRANSFERS.get(device.generation or 0)
+        holds_it_back = bool(carried and nic.gigabits and carried * width < nic.gigabits)
+        evidence = f"The PCIe link of adapter {nic.name} ({device.address}) is x{width} of x{device.max_width}."
+        if is_odd or holds_it_back:
+            yield Fault("nic-pcie-width", "fail", evidence, RESEAT)
+        else:
+            yield Fault("nic-pcie-width", "info" if node.system.is_guest else "warn", evidence, RESEAT)
+
+
+def _flaps(node: NodeView) -> Answers:
+    counted = [port for port in node.system.ports if port.times_down is not None]
+    for port in counted:
+        if port.times_down == _SATURATED:
+            evidence = f"Port {port.name} has gone down {_SATURATED} times in its life, and can count no further."
+            yield Fault(
+                "port-counter-full", "info", evidence, f"As root: perfquery -R -C {port.adapter} -P {port.number}"
+            )
+    for port in counted:
+        if (times := node.new(port.name, "times_down")) >= _FLAPS:
+            evidence = f"Port {port.name} has gone down {times} times since an earlier check."
+            yield Fault("port-flaps", "warn", evidence, f"{CABLE} {ONCE_REPAIRED}")
+    if not counted:
+        raise NotAsked("No port counts how often it went down.")
+
+
+RULES: dict[str, NodeRule] = {
+    "rdma-ports": Rule(_states, keys={"rdma_ports": "{} active", "rdma_gigabits": "{} Gb/s or more"}, source="/sys"),
+    "rdma-like-ports": Rule(_like_ports, "all active, at one rate", source="/sys"),
+    "nic-pcie-width": Rule(_nic_lanes, "the lanes that its port needs", source="/sys"),
+    "rdma-flaps": Rule(_flaps),
+}

@@ -1,0 +1,145 @@
+"""Whether the driver answers, and whether every GPU is there."""
+
+from collections.abc import Sequence
+
+from linproof.core.text import count_of
+from linproof.hardware.machine import Gpu
+from linproof.hardware.readings import Board
+from linproof.health.rules.views import (
+    NOT_IN_FILE,
+    Absent,
+    Answers,
+    Fault,
+    Measured,
+    NodeRule,
+    NodeView,
+    NotAsked,
+    Rule,
+    Unknown,
+    known,
+)
+from linproof.launch.gpu_access import driver_obstacle
+
+NO_NUMBER = -1
+_PASSED_TO_A_GUEST = ("vfio-pci", "pci-stub")
+_REBOOT = "Drain and reboot the node, and look for an Xid: dmesg | grep NVRM"
+_INSPECT = "Drain and power-cycle the node. If it stays away, inspect the board's power and seating."
+_WITH_ALL = "linproof check, on the host or in a job or container that has all of the node's GPUs"
+
+
+def board_at(node: NodeView, address: str) -> Gpu:
+    """By the driver, or else by an earlier check or the kernel's log."""
+    machine = node.machine
+    if found := next((gpu for gpu in machine.gpus if gpu.pci_address == address), None):
+        return found
+    boards = (
+        *(node.history.boards if node.history else ()),
+        *(machine.kernel_log.boards if machine.kernel_log else ()),
+    )
+    board = next((board for board in boards if board.address == address), Board(address))
+    return Gpu(NO_NUMBER, uuid=board.uuid, serial=board.serial, pci_address=address)
+
+
+def gpus_on_the_bus(node: NodeView) -> list[str]:
+    devices = (node.machine.system and node.machine.system.pci) or ()
+    passed_on = {device.address for device in devices if device.driver in _PASSED_TO_A_GUEST}
+    return [address for address in node.machine.pci_gpus if address not in passed_on]
+
+
+def _remembered(node: NodeView) -> set[str]:
+    seen = {board.address for board in node.history.boards} if node.history else set()
+    return seen - set(node.machine.pci_gpus) - {gpu.pci_address for gpu in node.machine.gpus}
+
+
+def _is_denied(node: NodeView) -> bool:
+    return bool(node.machine.system and node.machine.system.gpus_denied)
+
+
+def is_confined(node: NodeView) -> bool:
+    """Whether this is a job or a container, which is often given only some of the GPUs."""
+    return _is_denied(node) or bool(node.machine.in_container and gpus_on_the_bus(node))
+
+
+def _sign_of_gpus(node: NodeView) -> str | None:
+    if on_the_bus := gpus_on_the_bus(node):
+        return f"PCI shows {count_of(len(on_the_bus), 'NVIDIA GPU')}"
+    return f"The policy expects {count_of(node.policy.gpus, 'GPU')}" if node.policy.gpus else None
+
+
+def _driver(node: NodeView) -> Answers:
+    machine = node.machine
+    if machine.stuck:
+        yield Fault("driver-stuck", "fail", f"{machine.stuck}.", _REBOOT)
+    elif not node.is_live and machine.driver_version is None and machine.driver_error is None:
+        raise Unknown(NOT_IN_FILE)
+    elif machine.gpus:
+        yield Measured(f"{sum(not gpu.error for gpu in machine.gpus)} of {len(machine.gpus)} answer")
+        for gpu in machine.gpus:
+            if gpu.stuck:
+                yield Fault("driver-stuck", "fail", f"{gpu.error}.", _REBOOT, gpu)
+            elif gpu.error:
+                yield Fault("gpu-lost", "fail", f"It is out of order. The driver says: {gpu.error}.", _INSPECT, gpu)
+    elif _is_denied(node):
+        raise Unknown(
+            "This process may open no GPU: a job's cgroup hides them, or /dev/nvidia* is closed to it.", _WITH_ALL
+        )
+    elif sign := _sign_of_gpus(node):
+        kind, evidence, fix = driver_obstacle(machine, sign)
+        yield Fault(kind, "fail", evidence, fix)
+    else:
+        raise NotAsked("The node has no NVIDIA GPU, and the policy expects none.")
+
+
+def _driver_version(node: NodeView) -> Answers:
+    if (expected := node.policy.driver) is None:
+        raise NotAsked("The policy does not say.")
+    if node.policy.gpus == 0:
+        node.require_gpus()
+    yield Measured(version := known(node.machine.driver_version, "It is not known."))
+    if not f"{version}.".startswith(f"{expected}."):
+        evidence = f"The driver is {version}, and the policy expects {expected}."
+        yield Fault("driver-differs", "fail", evidence, "Install the same driver on all like nodes.")
+
+
+def _count(node: NodeView) -> Answers:
+    machine, expected, on_the_bus = node.machine, node.policy.gpus, gpus_on_the_bus(node)
+    shown, confined = len(machine.gpus), is_confined(node)
+    yield Measured(f"{shown}", shown)
+    gone = sorted(_remembered(node)) if not machine.in_container else []
+    for address in gone:
+        evidence = "It has left the PCI bus since an earlier check of this boot."
+        yield Fault("gpus-missing", "fail", evidence, _INSPECT, board_at(node, address))
+    if 0 < shown < len(on_the_bus) and not confined:
+        for address in sorted(set(on_the_bus) - {gpu.pci_address for gpu in machine.gpus}):
+            evidence = f"It is on the PCI bus, but the driver shows only {shown} of {len(on_the_bus)} GPUs."
+            yield Fault("gpus-missing", "fail", evidence, _INSPECT, board_at(node, address))
+
+    present = max(shown, len(on_the_bus))
+    if expected is not None and present + len(gone) < expected and present:
+        evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
+        yield Fault("gpus-missing", "fail", evidence, f"Compare `linproof inventory` with a good node's. {_INSPECT}")
+    elif expected is not None and present > expected:
+        evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
+        yield Fault("gpus-unexpected", "fail", evidence, "Correct the policy.")
+    elif confined and shown < max(len(on_the_bus), expected or 0):
+        raise Absent(
+            f"This job or container is shown {shown} of {max(len(on_the_bus), expected or 0)} GPUs.", _WITH_ALL
+        )
+    elif not shown and (on_the_bus or expected):
+        raise Absent("The driver shows no GPU.")
+    elif shown and expected is None and not on_the_bus:
+        raise NotAsked("Neither the PCI bus nor the policy says how many there should be.")
+
+
+def granted_but_absent(names: Sequence[str], node: NodeView) -> Answers:
+    if _is_denied(node):
+        raise Unknown("This process may not open all of the job's GPUs.")
+    evidence = f"The job was given GPU {', '.join(names)}, which the driver does not show."
+    yield Fault("gpus-missing", "fail", evidence, f"Compare gres.conf with `linproof inventory`. {_INSPECT}")
+
+
+RULES: dict[str, NodeRule] = {
+    "driver": Rule(_driver, "every GPU answers"),
+    "gpu-count": Rule(_count, "as many as on the PCI bus", {"gpus": "{}"}, source="NVML and /sys"),
+    "driver-version": Rule(_driver_version, keys={"driver": "{}"}),
+}

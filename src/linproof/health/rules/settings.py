@@ -1,0 +1,167 @@
+"""A GPU's settings against the policy and its siblings, and who is using it."""
+
+from statistics import mode
+
+from linproof.core.units import format_cpus
+from linproof.hardware.readings import ClockEvent
+from linproof.health.rules.views import (
+    NOT_IN_FILE,
+    Absent,
+    Answers,
+    Fault,
+    GpuRule,
+    GpuView,
+    Measured,
+    NotAsked,
+    Rule,
+    known,
+)
+from linproof.policy.site import names_model
+
+CONFIG = "`linproof config` prints the change."
+# Clocks move in steps of this size.
+CLOCK_STEP_MHZ = 15
+# A limit below this share of the board's default costs speed, and fails unless the policy asks for it.
+_OF_DEFAULT_POWER = 0.9
+_UNSET = "The policy does not say."
+
+
+def _on(flag: bool) -> str:
+    return "on" if flag else "off"
+
+
+def _identity(view: GpuView) -> Answers:
+    if (model := view.node.policy.gpu_model) is None:
+        raise NotAsked(_UNSET)
+    yield Measured(name := known(view.gpu.name, NOT_IN_FILE))
+    if not names_model(model, view.gpu):
+        evidence = f"It is a {name}, and the policy expects a {model}."
+        yield Fault("gpu-model", "fail", evidence, "Fit the right board, or correct the policy.")
+
+
+def _vbios(view: GpuView) -> Answers:
+    vbios = view.need("vbios")
+    expected = view.policy.vbios or mode(view.of_siblings("vbios"))
+    yield Measured(vbios)
+    if vbios.lower() != expected.lower():
+        evidence = f"Its VBIOS is {vbios}, and {'the policy' if view.policy.vbios else 'a sibling'} has {expected}."
+        fix = "Ask the vendor for one firmware for all like boards."
+        yield Fault("vbios-differs", "fail" if view.policy.vbios else "warn", evidence, fix)
+
+
+def _ecc_mode(view: GpuView) -> Answers:
+    now, pending, wanted = view.need("ecc"), view.readings.ecc_after_reset, view.policy.ecc
+    yield Measured(_on(now))
+    if wanted is not None and now != wanted:
+        fix = "It is set already, and waits for a reboot." if pending == wanted else CONFIG
+        yield Fault("ecc-mode", "fail", f"ECC is {_on(now)}, and the policy wants it {_on(wanted)}.", fix)
+    elif pending not in (None, now):
+        fix = f"If that is not meant: nvidia-smi -i {{gpu}} -e {int(now)}"
+        yield Fault("ecc-mode", "warn", f"ECC is {_on(now)}, and the next reset switches it {_on(not now)}.", fix)
+
+
+def _switch(key: str, title: str) -> GpuRule:
+    def rule(view: GpuView) -> Answers:
+        wanted = known(getattr(view.policy, key), _UNSET)
+        yield Measured(_on(now := view.need(key)))
+        if now != wanted:
+            evidence = f"{title} is {_on(not wanted)}, and the policy wants it {_on(wanted)}."
+            yield Fault(f"{key}-mode", "fail", evidence, CONFIG)
+
+    return Rule(rule, keys={key: "{}"})
+
+
+def _compute_mode(view: GpuView) -> Answers:
+    now, wanted = known(view.gpu.compute_mode, "It is not known."), view.policy.compute_mode
+    yield Measured(now)
+    if now == "prohibited" != wanted:
+        yield Fault("gpu-prohibited", "fail", "Its compute mode is prohibited.", "As root: nvidia-smi -i {gpu} -c 0")
+    elif wanted not in (None, now):
+        yield Fault("compute-mode", "fail", f"Its compute mode is {now}, and the policy wants {wanted}.", CONFIG)
+
+
+def _power_limit(view: GpuView) -> Answers:
+    watts, wanted = view.need("power_limit_watts"), view.policy.power_limit_watts
+    default = view.readings.default_power_limit_watts or 0
+    least = _OF_DEFAULT_POWER * default
+    yield Measured(f"{watts:g} W", watts, f"at least {least:g} W" if least else None)
+    expected, whose = max(view.of_siblings("power_limit_watts")), "a sibling has"
+    if wanted or default > expected:
+        expected, whose = (wanted, "the policy has") if wanted else (default, "its default is")
+    if abs(watts - expected) >= 1:
+        fix = CONFIG if wanted else "Set power_limit_watts in the policy to what is meant, and run linproof config."
+        if view.readings.set_power_limit_watts == expected:
+            fix = "The server holds it there, whatever is set: look for a power cap in the BMC."
+        evidence = f"Its power limit is {watts:g} W, and {whose} {expected:g} W."
+        yield Fault("power-limit", "fail" if wanted or watts < least else "warn", evidence, fix)
+
+
+def _against_lock(clock: float, wanted: int, what: str = "It") -> Answers:
+    """NVML does not say to what a clock is locked. A clock above the lock shows that it is not."""
+    yield Measured(f"{clock:.0f} MHz", clock)
+    if clock > wanted + CLOCK_STEP_MHZ:
+        evidence = f"{what} runs at {clock:.0f} MHz, and the policy locks it to {wanted}."
+        yield Fault("clocks-set", "fail", evidence, CONFIG)
+
+
+def clock_under_load(clock: float, view: GpuView) -> Answers:
+    """Judge the highest clock that a GPU had under load. The power limit may hold that below the lock."""
+    return _against_lock(clock, known(view.policy.clock_mhz, _UNSET))
+
+
+def _clocks(view: GpuView) -> Answers:
+    if wanted := view.policy.clock_mhz:
+        yield from _against_lock(clock := view.need("sm_clock_mhz"), wanted)
+        if clock < wanted - CLOCK_STEP_MHZ:
+            reason = f"It runs at {clock} MHz just now, and NVML does not say to what it is locked."
+            raise Absent(reason, "linproof burn --duration 1m --out DIR")
+    elif view.need("clock_events") & ClockEvent.APPLICATION_CLOCKS:
+        evidence = "A setting holds its clocks down, and the policy has none."
+        yield Fault("clocks-set", "info", evidence, "If that is not meant: nvidia-smi -i {gpu} -rgc")
+
+
+def _memory_clock(view: GpuView) -> Answers:
+    wanted = known(view.policy.memory_clock_mhz, _UNSET)
+    yield from _against_lock(clock := view.need("memory_clock_mhz"), wanted, "Its memory")
+    if clock < wanted - CLOCK_STEP_MHZ:
+        raise Absent(f"Its memory runs at {clock} MHz just now.", "linproof check, while the GPU is at work")
+
+
+def _leftover_work(view: GpuView) -> Answers:
+    if not view.node.between_jobs:
+        raise NotAsked("It is judged only between jobs, with --prolog.")
+    if view.gpu.mig_devices is not None:
+        raise NotAsked("Other jobs may have its other MIG devices.")
+    processes = known(view.gpu.processes, "The driver does not list them.")
+    yield Measured(f"{len(processes)}", len(processes))
+    if processes:
+        evidence = f"It is still in use by process {', '.join(map(str, processes))}."
+        yield Fault("gpu-in-use", "fail", evidence, "End it, and see why the last job's end did not.")
+
+
+def _affinity(view: GpuView) -> Answers:
+    if remote := known(view.readings.remote_processes, "Its processes or its own CPUs are not known."):
+        evidence = (
+            f"Process {', '.join(map(str, remote))} may run on none of its CPUs, {format_cpus(view.gpu.cpus or ())}."
+        )
+        yield Fault("ranks-far-from-gpu", "warn", evidence, "Start the program through: linproof bind --")
+
+
+# Those that `linproof config` can put right.
+CONFIGURABLE: dict[str, GpuRule] = {
+    "persistence": _switch("persistence", "Persistence mode"),
+    "ecc-mode": Rule(_ecc_mode, keys={"ecc": "{}"}),
+    "compute-mode": Rule(_compute_mode, "not prohibited", {"compute_mode": "{}"}),
+    "power-limit": Rule(_power_limit, keys={"power_limit_watts": "{} W"}),
+    "clocks": Rule(_clocks, keys={"clock_mhz": "locked to {} MHz"}),
+    "memory-clock": Rule(_memory_clock, keys={"memory_clock_mhz": "locked to {} MHz"}),
+    "accounting": _switch("accounting", "Accounting"),
+    "mig": _switch("mig", "MIG"),
+}
+RULES: dict[str, GpuRule] = {
+    "identity": Rule(_identity, keys={"gpu_model": "{}"}),
+    "vbios": Rule(_vbios, keys={"vbios": "{}"}),
+    **CONFIGURABLE,
+    "leftover-work": Rule(_leftover_work, "no process left on the GPU"),
+    "affinity": Rule(_affinity),
+}

@@ -1,0 +1,30 @@
+"""The policy that a command goes by."""
+
+from linproof.core.errors import UsageError
+from linproof.core.finding import Finding
+from linproof.health.rules.judge import CHECKS
+from linproof.policy.salvage import salvage_policy
+from linproof.policy.site import Policy
+from linproof.policy.site_file import load_policy, policy_path
+
+
+def site_policy(given: str | None) -> Policy:
+    return load_policy(policy_path(given), CHECKS)
+
+
+def policy_for_guarding(given: str | None) -> tuple[Policy, tuple[Finding, ...]]:
+    """The policy, and its mistakes. These must not switch off a check that runs unattended."""
+    try:
+        return site_policy(given), ()
+    except UsageError as error:
+        return salvage_policy(policy_path(given) or "", CHECKS), error.findings
+
+
+def policy_for_rates() -> tuple[Policy, list[Finding]]:
+    """A fault in the site's policy must not fail a user's run."""
+    try:
+        return site_policy(None), []
+    except UsageError as error:
+        fault = error.findings[0]
+        evidence = f"The rate is judged without this policy. {fault.evidence}"
+        return Policy(), [Finding("policy-unread", "warn", fault.subject, evidence, fault.fix)]

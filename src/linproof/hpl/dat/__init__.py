@@ -1,0 +1,1 @@
+"""HPL's input file, HPL.dat."""

@@ -1,0 +1,108 @@
+"""What a run tells whoever shows it, in this process or through a pipe."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from linproof.core.finding import Finding, failures
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.problem import Problem
+from linproof.hpl.request import Request
+from linproof.hpl.result import Result
+
+Stage: TypeAlias = Literal["starting", "warming up", "generating", "solving", "checking"]
+# Smaller tests are over before their stages could be read.
+ANNOUNCED_ORDER = 4000
+
+
+class Planned(msgspec.Struct, frozen=True, tag=True):
+    plan: Plan
+
+
+class Started(msgspec.Struct, frozen=True, tag=True):
+    """Every rank is in its place, and the first test comes next. Until now the run could still be refused."""
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    problem: Problem
+    stage: Stage
+    # The share of the solve that is done, and the seconds that it took.
+    done: float = 0.0
+    seconds: float = 0.0
+
+
+class Solved(msgspec.Struct, frozen=True, tag=True):
+    result: Result
+
+
+class Skipped(msgspec.Struct, frozen=True, tag=True):
+    problem: Problem
+
+
+class Noted(msgspec.Struct, frozen=True, tag=True):
+    finding: Finding
+
+
+class Stopped(msgspec.Struct, frozen=True, tag=True):
+    """The last word of a process that is about to end the job. Any rank may send it, from any thread."""
+
+    finding: Finding
+    # What led to it, where that is known.
+    causes: tuple[Finding, ...] = ()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return *self.causes, self.finding
+
+
+class Ended(msgspec.Struct, frozen=True, tag=True):
+    """Every test has had its turn."""
+
+
+Event: TypeAlias = Planned | Started | Progress | Solved | Skipped | Noted | Stopped | Ended
+Listener: TypeAlias = Callable[[Event], None]
+
+
+class Order(msgspec.Struct, frozen=True):
+    request: Request
+    # With none, the ranks agree on one.
+    plan: Plan | None = None
+    # Only describe the nodes.
+    survey: bool = False
+
+
+class Outcome:
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.results: list[Result] = []
+        self.findings: list[Finding] = []
+        self.skipped = 0
+        self.ended = False
+        self.stopped = False
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Planned(plan):
+                self.plan = plan
+                self.findings += plan.findings
+            case Solved(result):
+                self.results.append(result)
+            case Skipped():
+                self.skipped += 1
+            case Noted(finding):
+                self.findings.append(finding)
+            case Stopped():
+                self.findings += event.findings
+                self.stopped = True
+            case Ended():
+                self.ended = True
+
+    @property
+    def complete(self) -> bool:
+        """Whether every test ran, whatever its verdict."""
+        return self.ended and not self.skipped
+
+    @property
+    def passed(self) -> bool:
+        return self.complete and not failures(self.findings)

@@ -1,0 +1,147 @@
+"""How much memory a set of ranks has for a solve, and the largest N that goes into it."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from linproof.backends.comm.base import Transport
+from linproof.core.finding import Finding
+from linproof.core.units import format_bytes
+from linproof.hpl.dat.reader import LARGEST_VALUE
+from linproof.hpl.plan.record import Forecast, Rank, by_node, gpu_sharers
+from linproof.hpl.problem import Problem
+from linproof.hpl.request import Request
+from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
+
+# What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB, and NCCL 0.5 more.
+_GPU_RESERVE = 1_500_000_000
+# NCCL's buffers grow with the number of peers, beyond what one GPU can show.
+_NCCL_RESERVE = 2_000_000_000
+_HOST_RESERVE = 100_000_000
+_HOST_RESERVE_A_THREAD = 16_000_000
+# Assumed, for CUDA's libraries and the transport's pinned buffers.
+_CUDA_HOST_RESERVE = 2_000_000_000
+# Left to the system and the page cache, so that nothing is pushed out to swap.
+_HOST_SHARE = 0.95
+# Free memory moves between two looks at it: an N that is offered must still fit when it is asked for.
+_OFFER_MARGIN = 0.99
+ASSUMED_BYTES = 16_000_000_000
+
+
+class Capacity(NamedTuple):
+    """Of the rank that has least."""
+
+    # For the workspace; 0 or less where the rank itself does not fit.
+    usable_bytes: int
+    # The whole of which `--size 80%` takes its share.
+    nominal_bytes: int
+    # What sets the limit, in words; None where it is not known and ASSUMED_BYTES stand in.
+    source: str | None
+    # What the rank takes beside its workspace.
+    reserve_bytes: int
+    moduli: int = 0
+    # Beside its GPU, in a hybrid run.
+    host: "Capacity | None" = None
+
+    def fitted(self, shape: Problem) -> Problem:
+        """In the run's arithmetic, and with as few columns on the host as will do."""
+        problem = replace(shape, moduli=self.moduli)
+        if self.host is None or self.holds_as_it_is(problem):
+            return problem
+
+        def device_holds(blocks: int) -> bool:
+            return fullest_rank_bytes(replace(problem, host_blocks=blocks)) <= self.usable_bytes
+
+        most = problem.n // problem.nb
+        return replace(problem, host_blocks=bisect_left(range(most), True, min(1, most), key=device_holds))
+
+    def host_holds(self, problem: Problem) -> bool:
+        return fullest_host_bytes(problem) <= (max(self.host.usable_bytes, 0) if self.host else 0)
+
+    def holds_as_it_is(self, problem: Problem) -> bool:
+        return fullest_rank_bytes(problem) <= self.usable_bytes and self.host_holds(problem)
+
+    def holds(self, shape: Problem) -> bool:
+        return self.holds_as_it_is(self.fitted(shape))
+
+    def largest_n(self, nb: int, grid: tuple[int, int]) -> int:
+        return _largest_n(_with_margin(self), nb, grid)
+
+
+def _with_margin(room: Capacity) -> Capacity:
+    host = _with_margin(room.host) if room.host else None
+    return room._replace(usable_bytes=int(room.usable_bytes * _OFFER_MARGIN), host=host)
+
+
+@cache
+def _largest_n(room: Capacity, nb: int, grid: tuple[int, int]) -> int:
+    fitting = bisect_left(range(LARGEST_VALUE), True, key=lambda n: not room.holds(Problem(n, nb, *grid)))
+    return whole_blocks(max(fitting - 1, 0), nb)
+
+
+def whole_blocks(n: int, nb: int) -> int:
+    return n - n % nb if n >= nb else n
+
+
+def _least(rooms: Iterable[Capacity]) -> Capacity:
+    return min(rooms, key=lambda room: room.usable_bytes)
+
+
+def capacity(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
+    host = _least(map(_host_capacity, by_node(ranks)))
+    if ranks[0].gpu is None:
+        return host._replace(moduli=request.moduli)
+    reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
+    shares = zip(ranks, gpu_sharers(ranks), strict=True)
+    room = _least(_gpu_capacity(rank, sharers, reserve, request.gpu_memory) for rank, sharers in shares)
+    if request.hybrid:
+        room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
+    return room._replace(moduli=request.moduli)
+
+
+def _gpu_capacity(rank: Rank, sharers: int, reserve: int, limit: int | None) -> Capacity:
+    assert rank.gpu
+    total = rank.gpu.memory_bytes
+    free = total if rank.gpu.free_bytes is None else rank.gpu.free_bytes
+    source: str | None = f"the free memory of GPU {rank.gpu.index} on {rank.resources.host}"
+    if limit and (free is None or limit < free):
+        total, free, source = limit, limit, "--gpu-memory"
+    elif free is None:
+        total, free, source = ASSUMED_BYTES, ASSUMED_BYTES, None
+    return Capacity(free // sharers - reserve, (total or free) // sharers, source, reserve)
+
+
+def _host_capacity(node: Sequence[Rank]) -> Capacity:
+    resources = node[0].resources
+    limits = {
+        f"the free RAM of {resources.host}": resources.machine.available_bytes,
+        f"the cgroup's memory limit on {resources.host}": resources.machine.cgroup_available_bytes,
+    }
+    known: list[tuple[int, str | None]] = [(free, source) for source, free in limits.items() if free is not None]
+    free, source = min(known, default=(ASSUMED_BYTES, None))
+    reserve = _HOST_RESERVE + _HOST_RESERVE_A_THREAD * max(rank.placement.threads for rank in node)
+    reserve += _CUDA_HOST_RESERVE if node[0].gpu else 0
+    return Capacity(int(free * _HOST_SHARE) // len(node) - reserve, free // len(node), source, reserve)
+
+
+def out_of_memory(test: Forecast, room: Capacity, if_hybrid: Capacity, *, on_gpus: bool) -> Finding:
+    grid, kind, needed, short = (test.p, test.q), "gpu" if on_gpus else "host", test.rank_bytes, room
+    if room.host and test.rank_bytes <= room.usable_bytes:
+        kind, needed, short = "host", test.host_bytes, room.host
+    evidence = (
+        f"With NB = {test.nb} on {test.p}x{test.q} it needs {format_bytes(needed)} a rank"
+        f"{' in host memory' if short is room.host else ''}, and "
+        f"{short.source or f'a supposed {format_bytes(ASSUMED_BYTES)} of RAM'} leaves "
+        f"{format_bytes(max(short.usable_bytes, 0))}."
+    )
+    fix = f"No N fits: a rank takes {format_bytes(room.reserve_bytes)} before any matrix."
+    if largest := room.largest_n(test.nb, grid):
+        fix = f"The largest N that fits is {largest}."
+    if if_hybrid.host and not room.host:
+        reach = if_hybrid.largest_n(test.nb, grid)
+        if reach > largest and (reach >= test.n or not if_hybrid.host.source):
+            fix += " With --hybrid, host memory holds what the GPU cannot."
+    return Finding(f"{kind}-out-of-memory", "fail", f"N = {test.n}", evidence, fix)

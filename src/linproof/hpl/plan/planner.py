@@ -1,0 +1,192 @@
+"""The plan: a pure function of the request and of where the ranks sit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from linproof.backends.comm.base import Transport
+from linproof.core.finding import Finding, failures
+from linproof.core.text import count_of, name_hosts
+from linproof.hardware.machine import Gpu
+from linproof.hpl.dat.record import check_dat
+from linproof.hpl.plan.checks import check_modes, check_ranks
+from linproof.hpl.plan.record import Plan, Rank, gpu_sharers
+from linproof.hpl.plan.shortage import shortage
+from linproof.hpl.plan.sizing import Sizer
+from linproof.hpl.request import Request, run_line
+from linproof.launch.affinity import check_affinity
+from linproof.launch.binding import assign_gpus, binding_warnings, node_gpus, place_node
+from linproof.launch.gpu_access import gpu_obstacle, sign_of_gpu
+from linproof.launch.resources import DeviceKind, RankResources, cores_within
+
+# The most threads that the embedded OpenBLAS runs.
+_MOST_THREADS = 64
+# linproof starts no more ranks than this on a node's every core, or on a small node.
+_MOST_RANKS_A_CORE, _MOST_RANKS_ANYWAY = 2, 32
+
+
+def choose_device(request: Request, all_resources: Sequence[RankResources]) -> DeviceKind:
+    if request.device == "auto":
+        return "gpu" if any(map(sign_of_gpu, all_resources)) else "cpu"
+    return request.device
+
+
+def plan_for_nodes(request: Request, nodes: Sequence[RankResources]) -> Plan:
+    """For ranks that are yet to be started. Each seat is all that a node offers."""
+    on_gpus = choose_device(request, nodes) == "gpu"
+    natural = [_natural_ranks(request, resources) if on_gpus else _natural_cpu_ranks(resources) for resources in nodes]
+    wanted = request.ranks or request.ranks_needed or min(natural) * len(nodes)
+    if on_gpus:
+        # Ranks that were asked for by number are laid out, so that the refusal can speak of them.
+        most = _MOST_RANKS_ANYWAY * max(natural) if request.ranks else min(natural)
+    else:
+        most = max(_MOST_RANKS_ANYWAY, _MOST_RANKS_A_CORE * min(len(resources.cpus) for resources in nodes))
+    # A grid that needs only some of the GPUs gets whole nodes. Ranks asked for by number are spread.
+    spread = min(len(nodes), math.ceil(wanted / most)) if on_gpus and not request.ranks else len(nodes)
+    per_node = min(math.ceil(wanted / spread), most)
+    all_resources = [resources for resources in nodes for _ in range(per_node)][:wanted]
+    plan = make_plan(request, all_resources, nodes)
+    if plan.dat and plan.nodes < len(nodes):
+        evidence = f"It uses {plan.nodes} of the {len(nodes)} nodes."
+        idle = Finding("nodes-idle", "warn", "the job", evidence, "Choose a larger grid, or leave it to linproof.")
+        plan = replace(plan, findings=(*plan.findings, idle))
+    if on_gpus and min(natural) < max(natural):
+        poorest = nodes[natural.index(min(natural))]
+        evidence = f"It has {count_of(len(poorest.gpus), 'GPU')} where another node has more, and all use as few."
+        uneven = Finding("uneven-nodes", "warn", poorest.host, evidence, "Look for its missing GPUs, or leave it out.")
+        plan = replace(plan, findings=(*plan.findings, uneven))
+    return plan
+
+
+def _natural_ranks(request: Request, resources: RankResources) -> int:
+    if request.affinity.gpus:
+        return len(request.affinity.gpus)
+    return max(len(resources.gpus), 1) * request.ranks_per_gpu
+
+
+def _natural_cpu_ranks(resources: RankResources) -> int:
+    """One for each NUMA node, if they are alike."""
+    sizes = Counter(core.numa for core in cores_within(resources, resources.cpus))
+    groups = len(sizes) if len(set(sizes.values())) == 1 else 1
+    return max(groups, 1) * max(math.ceil(sizes.total() / max(groups, 1) / _MOST_THREADS), 1)
+
+
+def make_plan(request: Request, all_resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
+    """For one seat a rank. `nodes` are the job's nodes, where those hold more than the ranks show."""
+    device = choose_device(request, [*all_resources, *nodes])
+    findings = list(check_dat(request.dat, request.dat_path or "HPL.dat")) if request.dat else []
+    if device == "gpu":
+        findings += filter(None, map(gpu_obstacle, nodes or all_resources))
+    elif request.device == "auto":
+        findings.append(
+            Finding("no-gpu", "info", all_resources[0].host, "No NVIDIA GPU was found, so this runs on the CPU.")
+        )
+
+    wanted = request.ranks_needed or request.ranks or len(all_resources)
+    by_node: dict[int, list[int]] = {}
+    for rank, resources in enumerate(all_resources[:wanted]):
+        by_node.setdefault(resources.node, []).append(rank)
+    node_resources = [[all_resources[rank] for rank in members] for members in by_node.values()]
+    if not failures(findings):
+        findings += (finding for node in node_resources for finding in check_affinity(request.affinity, node))
+    if failures(findings):
+        return Plan(device, "", _once(findings))
+
+    ranks, warnings = _place(request, all_resources, list(by_node.values()), device)
+    transport = _transport(request, ranks)
+    if len(ranks) < wanted:
+        findings.append(shortage(request, node_resources, ranks, wanted, transport))
+        return Plan(device, _hardware(ranks), _once(findings))
+
+    sizer = Sizer(request, ranks, transport)
+    dat = sizer.complete_dat()
+    forecasts = tuple(map(sizer.forecast, dict.fromkeys(dat.shapes())))
+    findings += warnings
+    findings += _spare_ranks(request, all_resources, wanted)
+    findings += _transport_findings(request, ranks, transport)
+    findings += check_modes(request, ranks)
+    findings += check_ranks(request, ranks, transport)
+    # A size that does not fit is skipped, as netlib skips it, and the others run. Anything else stops all.
+    refused = bool(failures(findings)) or all(forecast.fits is False for forecast in forecasts)
+    findings += sizer.findings(forecasts)
+    placements = tuple(rank.placement for rank in ranks)
+    modes = request.moduli, request.hybrid if device == "gpu" else None
+    return Plan(device, _hardware(ranks), _once(findings), placements, transport, dat, forecasts, refused, *modes)
+
+
+def _place(
+    request: Request, all_resources: Sequence[RankResources], nodes: Sequence[Sequence[int]], device: DeviceKind
+) -> tuple[list[Rank], list[Finding]]:
+    """The ranks that have a device, and what is amiss with their binding."""
+    ranks: list[Rank] = []
+    warnings: list[Finding] = []
+    for members in nodes:
+        gpus: list[Gpu | None] = [None] * len(members)
+        if device == "gpu":
+            gpus = assign_gpus([all_resources[rank] for rank in members], request.ranks_per_gpu, request.affinity.gpus)
+            members = [rank for rank, gpu in zip(members, gpus, strict=True) if gpu]
+            gpus = [gpu for gpu in gpus if gpu]
+        own = [all_resources[rank] for rank in members]
+        placements = place_node(members, own, gpus, request.affinity)
+        ranks += map(Rank, own, placements, gpus)
+        warnings += binding_warnings(own, gpus, placements)
+        if device == "gpu" and (idle := len(node_gpus(own)) - len({gpu.key for gpu in gpus if gpu})):
+            evidence = f"{count_of(idle, 'GPU')} of this node will stay idle."
+            warnings.append(
+                Finding("gpus-idle", "warn", own[0].host, evidence, "Run one rank a GPU: `linproof run` does.")
+            )
+    return sorted(ranks, key=lambda rank: rank.placement.rank), warnings
+
+
+def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
+    if any(rank.gpu and rank.gpu.is_mig_device for rank in ranks):
+        return "NCCL does not serve MIG devices"
+    if any(rank.resources.software and not rank.resources.software.has_nccl for rank in ranks):
+        return "NCCL is not installed"
+    return None
+
+
+def _transport(request: Request, ranks: Sequence[Rank]) -> Transport | None:
+    if len(ranks) == 1:
+        return None
+    if ranks[0].gpu is None:
+        return "mpi"
+    return request.transport or ("mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl")
+
+
+def _transport_findings(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
+    obstacle = _nccl_obstacle(ranks) if ranks[0].gpu else "the run is on the CPUs"
+    fix = "Use whole GPUs, with linproof's cuda12 or cuda13 extra installed"
+    if transport and obstacle and request.transport == "nccl":
+        evidence = f"--transport nccl was asked for, but {obstacle}."
+        yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
+    elif transport and obstacle and request.transport is None and ranks[0].gpu:
+        evidence = f"Messages go through host memory, which is slower: {obstacle}."
+        yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")
+
+
+def _spare_ranks(request: Request, all_resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:
+    if len(all_resources) > wanted:
+        evidence = f"{len(all_resources)} ranks were started and the largest grid takes {wanted}: the rest stay idle."
+        nodes = len({resources.node for resources in all_resources[:wanted]})
+        command = run_line(all_resources[0].launcher, wanted, nodes, replace(request, ranks=None))
+        yield Finding("grid-rank-mismatch", "warn", "the job", evidence, f"Choose a larger grid, or run: {command}")
+
+
+def _hardware(ranks: Sequence[Rank]) -> str:
+    if ranks[0].gpu:
+        gpus = {(resources.node, gpu.key): gpu.name or "GPU" for resources, _, gpu in ranks if gpu}
+        return ", ".join(f"{count} x {name}" for name, count in Counter(gpus.values()).items())
+    cpus = {(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus}
+    cores = min(sum(rank.placement.threads for rank in ranks), len(cpus) or 1)
+    return f"{count_of(cores, 'core')} of {ranks[0].resources.machine.cpu_model or 'an unnamed CPU'}"
+
+
+def _once(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """What holds on many hosts is said once, with their names."""
+    subjects: dict[Finding, dict[str, None]] = {}
+    for finding in findings:
+        subjects.setdefault(replace(finding, subject=""), {})[finding.subject] = None
+    return tuple(replace(finding, subject=name_hosts(list(hosts))) for finding, hosts in subjects.items())

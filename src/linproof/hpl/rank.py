@@ -1,0 +1,214 @@
+"""The life of one rank. Every rank's listener hears the same plan, findings and results."""
+
+import os
+import re
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count, groupby
+from typing import TYPE_CHECKING
+
+from linproof.backends.backend import Backend, CpuBackend, CudaBackend, open_grid
+from linproof.backends.comm.base import HostComm
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.finding import Finding
+from linproof.hpl.events import (
+    ANNOUNCED_ORDER,
+    Ended,
+    Listener,
+    Noted,
+    Planned,
+    Progress,
+    Skipped,
+    Solved,
+    Stage,
+    Started,
+)
+from linproof.hpl.options import with_dat
+from linproof.hpl.plan.planner import make_plan
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.problem import Problem
+from linproof.hpl.request import Request
+from linproof.hpl.result import residual_failure
+from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
+from linproof.launch.resources import RankResources, host_name, own_resources
+from linproof.launch.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from linproof.hpl.trial import Trials
+
+_PROGRESS_SECONDS = 0.25
+
+
+def serve(world: HostComm, request: Request, plan: Plan | None, listener: Listener) -> None:
+    """Run the plan, or the one that the ranks agree on. If one rank fails this does not return: the job ends."""
+    watchdog, began = Watchdog(world, host_name(os.environ), request.timeout, listener), time.monotonic()
+    with _ending_job_on_failure(watchdog, world):
+        resources = own_resources(os.environ, world.node())
+        agreed = plan or _agree_on_plan(world, request, resources, listener)
+        if isinstance(agreed, Plan) and not agreed.refused:
+            repeated = partial(_repeated, world, request.least_runs, began + request.least_seconds)
+            _Rank(world, agreed, resources, watchdog, listener).run_tests(repeated)
+    watchdog.close()
+    if isinstance(agreed, LinproofError):
+        raise agreed
+
+
+def _repeated(world: HostComm, least_runs: int, end: float, tests: Iterable[Problem]) -> Iterator[Problem]:
+    """By rank 0's clock. Another run starts if at least half of it fits."""
+    for test in tests:
+        for runs in count(1):
+            started = time.monotonic()
+            yield test
+            now = time.monotonic()
+            if not world.bcast(runs < least_runs or now + (now - started) / 2 < end):
+                break
+
+
+def _agree_on_plan(
+    world: HostComm, request: Request, resources: RankResources, listener: Listener
+) -> Plan | LinproofError:
+    """Rank 0 decides. An error is returned to every rank, so that all leave together."""
+    all_resources = world.gather(resources)
+    decision: Plan | LinproofError | None = None
+    if world.rank == 0:
+        try:
+            if request.ranks not in (None, world.size):
+                evidence = f"It asks for {request.ranks}, and the launcher has started {world.size}."
+                raise bad_usage("--ranks", evidence, "Drop --ranks, or drop the launcher.")
+            decision = make_plan(with_dat(request), all_resources)
+            listener(Planned(decision))
+        except LinproofError as error:
+            decision = error
+    shared: Plan | LinproofError = world.bcast(decision)
+    if world.rank and isinstance(shared, Plan):
+        listener(Planned(shared))
+    return shared
+
+
+@contextmanager
+def _ending_job_on_failure(watchdog: Watchdog, world: HostComm) -> Iterator[None]:
+    try:
+        yield
+    except LinproofError as error:
+        watchdog.end_job(error.findings[0])
+    except Exception as error:
+        if os.environ.get("LINPROOF_DEBUG"):
+            traceback.print_exc()
+        # A message that was on its way from a rank that died fails here, at the survivor.
+        death = watchdog.death_nearby() if type(error).__module__.startswith("mpi4py") else None
+        watchdog.end_job(death or _failure(error, watchdog.name(world.rank)))
+    except KeyboardInterrupt:
+        watchdog.end_job(Finding("interrupted", "fail", watchdog.name(world.rank), "It was ended by SIGINT."))
+
+
+def _failure(error: Exception, subject: str) -> Finding:
+    evidence = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or "cudaErrorMemoryAllocation" in evidence:
+        fix = "Something took memory after the check, or `ulimit -v` is set: lower N."
+    elif "SYSTEM_NOT_READY" in evidence:
+        fix = "Start NVIDIA's Fabric Manager: systemctl start nvidia-fabricmanager"
+    elif isinstance(error, ImportError) or re.search(r"\.so\b", evidence):
+        fix = "A library does not load: reinstall linproof with its CUDA extra, and check that nvidia-smi works."
+    elif isinstance(error, PermissionError):
+        fix = "Give this user access to it. LINPROOF_DEBUG=1 shows what asked for it."
+    elif "Nccl" in evidence:
+        fix = "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi does without it."
+    else:
+        fix = "Look for hardware errors on that host (dmesg). LINPROOF_DEBUG=1 shows where it happened."
+    return Finding("rank-failed", "fail", subject, evidence, fix)
+
+
+class _Rank:
+    def __init__(
+        self, world: HostComm, plan: Plan, resources: RankResources, watchdog: Watchdog, listener: Listener
+    ) -> None:
+        self._world, self._plan, self._resources = world, plan, resources
+        self._watchdog, self._listener = watchdog, listener
+        self._said: set[tuple[str, str]] = set()
+        self._stage: Stage | None = None
+        self._stage_began = self._last_told = time.monotonic()
+        self._backend: Backend | None = None
+        self._trials: Trials | None = None
+
+    def _note(self, mine: Finding | None) -> None:
+        """Each rank may have one finding. Each kind is said once for a host."""
+        for finding in self._world.allgather(mine):
+            if finding and (key := (finding.id, finding.subject)) not in self._said:
+                self._said.add(key)
+                self._listener(Noted(finding))
+
+    def _take_place(self) -> Finding | None:
+        """Bind first, and only then load the libraries that start threads and take memory."""
+        plan, resources = self._plan, self._resources
+        if self._world.rank >= len(plan.placements):
+            return None
+        placement = plan.placements[self._world.rank]
+        os.environ.update(thread_variables(placement))
+        of_node = (each.nic for each in plan.placements if each.node == placement.node)
+        os.environ.update(not_set_yet(nic_variables(placement.nic, of_node, resources.machine), os.environ))
+        refusal = pin(placement, resources.machine)
+        self._backend = CudaBackend(placement, plan) if plan.device == "gpu" else CpuBackend(placement)
+        self._watchdog.before_ending = self._backend.pass_on_logs
+
+        from linproof.hpl.trial import Trials
+
+        gpu = next((gpu for gpu in resources.gpus if gpu.uuid == placement.gpu_uuid), None)
+        self._trials = Trials(plan, self._backend, resources.host, gpu if plan.device == "gpu" else None)
+        return refusal
+
+    def run_tests(self, repeated: Callable[[Iterable[Problem]], Iterator[Problem]]) -> None:
+        world, plan, dat = self._world, self._plan, self._plan.dat
+        assert dat
+        self._note(self._take_place())
+        self._listener(Started())
+        too_large = {(each.n, each.nb, each.p, each.q) for each in plan.forecasts if each.fits is False}
+
+        for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
+            with open_grid(world, Problem(0, 1, p, q, column_major=dat.pmap == "column"), self._backend) as grid:
+                for test in repeated(tests):
+                    if test.shape in too_large:
+                        self._listener(Skipped(test))
+                        continue
+                    result = None
+                    if grid and self._trials:
+                        result = self._trials.run(test, grid, dat.threshold, partial(self._tell, test))
+                    if p * q < world.size:
+                        with self._watchdog.waiting():
+                            world.idle_barrier()
+                    result = world.bcast(result)
+                    self._listener(Solved(result))
+                    if failure := residual_failure(result, dat.threshold):
+                        self._listener(Noted(failure))
+            if self._backend:
+                self._backend.pass_on_logs()
+            # Ranks that share a GPU reach each other by sockets on purpose.
+            routes = self._backend.nccl_routes() if self._backend and not plan.shares_gpus else ()
+            self._note(tcp_fallback(self._resources, routes))
+        self._listener(Ended())
+
+    def _tell(self, test: Problem, stage: Stage, done: float) -> None:
+        self._watchdog.progressed()
+        now, changed = time.monotonic(), stage != self._stage
+        if changed:
+            self._stage, self._stage_began = stage, now
+            if stage == "solving":
+                self._watchdog.all_ranks_loaded()
+        overdue = now - self._last_told > _PROGRESS_SECONDS
+        if overdue or (changed and test.n >= ANNOUNCED_ORDER):
+            self._last_told = now
+            self._listener(Progress(test, stage, done, now - self._stage_began))
+
+
+def tcp_fallback(resources: RankResources, routes: Collection[str]) -> Finding | None:
+    active = [nic.name for nic in resources.machine.nics if nic.active]
+    if not active or "NET/Socket" not in routes:
+        return None
+    evidence = f"NCCL sends over TCP sockets, although this node has active RDMA ports ({', '.join(active)})."
+    fix = (
+        "Unset NCCL_IB_DISABLE and NCCL_NET, check NCCL_IB_HCA, and install rdma-core (libibverbs); "
+        "a container needs /dev/infiniband. NCCL_DEBUG=INFO shows NCCL's reason."
+    )
+    return Finding("tcp-fallback", "warn", resources.host, evidence, fix)

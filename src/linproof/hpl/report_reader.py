@@ -1,0 +1,211 @@
+"""The results in the report of any HPL, wherever they stand in a line and whatever stands between them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from linproof.core.errors import bad_usage
+from linproof.core.logs import Block, rank_tag, read_blocks, shown_name, unpasted
+from linproof.hpl.dat.reader import MOST_TESTS
+from linproof.hpl.dat.record import Dat
+from linproof.hpl.problem import Problem
+from linproof.hpl.result import Result
+
+_GAP = r"[ \t|\ufffd]++"
+_WHOLE = r"[0-9]{1,10}"
+_REAL = r"[0-9]{1,400}+(?:\.[0-9]{0,40}+)?+(?:[eE][+-]?[0-9]{1,3})?+"
+_FIGURE = rf"[+-]?(?:{_REAL}|(?i:nan|inf))"
+# Each starts with a fixed letter, which makes it many times quicker to look for.
+_ROW = re.compile(
+    rf"(W(?<![A-Za-z]W)[RC0-9][0-9A-Za-z]{{0,14}}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE})"
+    rf"((?:{_GAP}{_FIGURE}){{2,4}})"
+)
+# Forums turn the dots into an ellipsis, and swallow the stars and bars of the formula.
+_CHECK = re.compile(rf"Ax-b([^=\n]{{0,140}}+)=[ \t\ufffd]*+({_FIGURE})[^\w\n]{{1,40}}+(PASSED|FAILED)")
+_MXP_SHAPE = re.compile(rf"N = +({_WHOLE}), +NB = +({_WHOLE}), +NPROW = +({_WHOLE}), +NPCOL = +({_WHOLE})")
+_MXP_RATE = re.compile(rf"GFLOPS(?<!LU GFLOPS) = +({_FIGURE}), +per GPU")
+_PROGRAM = re.compile(r"HPL(?:(MXP_p)|(-AI|-MxP)[\w-]{0,20}(?: +[\w.]{1,20})? +(?:--|\u2013)|-NVIDIA )")
+_EMULATED = re.compile(r"FP64 is emulated in INT8, with ([0-9]{1,2}) moduli")
+_END = re.compile(r"End of Tests")
+_MIXED_ROW = re.compile(r"HPL\\?[_-](?:AI|MxP)\s+$", re.I)
+_LOOK_BACK = 200
+
+
+class Reported(NamedTuple):
+    result: Result
+    file: str
+    line: int
+
+
+class _Check(NamedTuple):
+    residual: float
+    passed: bool
+
+
+class _Stream:
+    """What one rank has printed since the last end of tests."""
+
+    def __init__(self) -> None:
+        self.unchecked: list[int] = []
+        # Each check, with the latest result before it that had none.
+        self.checks: list[tuple[int, _Check]] = []
+
+
+class ReportReader:
+    """Feed it a file's blocks. It takes no more than MOST_TESTS results, and is `full` if there are more."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._rows: list[Reported] = []
+        self._streams: defaultdict[str, _Stream] = defaultdict(_Stream)
+        self._latest = _Stream()
+        self._mixed = False
+        self._moduli: int | None = None
+        # NVIDIA's HPL-MxP prints the check first, then the shape, then the rate.
+        self._early_check: _Check | None = None
+        self._mxp_shape: tuple[int, ...] = ()
+        self._line = 0
+        self.full = False
+
+    def feed(self, block: Block) -> None:
+        if self.full:
+            return
+        text, counted, self._line = block.text, 0, block.line
+        readers: dict[re.Pattern[str], Callable[[re.Match[str], str], None]] = {
+            _ROW: self._row,
+            _CHECK: self._check,
+            _PROGRAM: self._program,
+            _EMULATED: self._emulation,
+            _END: lambda *_: self._end_of_tests(),
+        }
+        if "NPROW" in text or self._mxp_shape:
+            readers |= {_MXP_SHAPE: self._shape_of_mxp, _MXP_RATE: self._rate_of_mxp}
+        for match in sorted((match for pattern in readers for match in pattern.finditer(text)), key=re.Match.start):
+            self._line += text.count("\n", counted, match.start())
+            counted = match.start()
+            readers[match.re](match, text[max(counted - _LOOK_BACK, 0) : counted].rpartition("\n")[2])
+
+    def results(self) -> list[Reported]:
+        self._end_of_tests()
+        return self._rows
+
+    def _add(self, result: Result) -> bool:
+        self.full = len(self._rows) == MOST_TESTS
+        if not self.full:
+            self._rows.append(Reported(result, self._name, self._line))
+        return not self.full
+
+    def _row(self, match: re.Match[str], before: str) -> None:
+        n, nb, p, q = map(int, match.group(2, 3, 4, 5))
+        seconds, *words = re.findall(_FIGURE, match[6])
+        # HPL-GPU has a CPU time before the rate, which alone has an exponent.
+        place = next((at for at, word in enumerate(words) if re.search(r"e[+-][0-9]{2}|nan|inf", word, re.I)), None)
+        rate = float(words[place or 0])
+        # Without its exponent a rate was retyped, or cut short.
+        if place is None and not math.isclose(rate * float(seconds), Problem(n, nb).flops / 1e9, rel_tol=0.05):
+            return
+        tagged = bool(_MIXED_ROW.search(before))
+        refined = float(words[2]) if (tagged or self._mixed) and len(words) == 3 else None
+        result = Result(n, nb, p, q, float(seconds), rate, None, None, variant=match[1])
+        result = _emulated(result, self._moduli) if self._moduli else result
+        if nb and p and q and self._add(_with_precision(result, tagged or self._mixed, refined)):
+            self._latest = self._streams[rank_tag(before)]
+            self._latest.unchecked.append(len(self._rows) - 1)
+
+    def _check(self, match: re.Match[str], before: str) -> None:
+        residual = abs(float(match[2]))
+        check = _Check(residual, match[3] == "PASSED" and math.isfinite(residual))
+        stream = self._streams.get(rank_tag(before), self._latest)
+        # HPL 1.0 has three checks of each result. The later two are scaled by x and not by N.
+        further = "N" not in match[1] and "x" in match[1]
+        if "EPS" in match[1] and not stream.unchecked:
+            self._early_check = check
+        elif stream.unchecked and not further:
+            stream.checks.append((stream.unchecked.pop(), check))
+        elif stream.checks and further:
+            row, first = stream.checks[-1]
+            largest = max(first.residual, residual, key=lambda value: math.inf if math.isnan(value) else value)
+            stream.checks[-1] = row, _Check(largest, first.passed and check.passed)
+
+    def _program(self, match: re.Match[str], before: str) -> None:
+        if not match[1]:
+            self._mixed = bool(match[2])
+        elif self._latest.unchecked:
+            # rocHPL-MxP names its routine under the result.
+            row = self._rows[at := self._latest.unchecked[-1]]
+            self._rows[at] = row._replace(result=_with_precision(row.result, True, None))
+
+    def _emulation(self, match: re.Match[str], before: str) -> None:
+        """linproof says so in its heading, and under each result, since a paste may begin there."""
+        self._moduli = int(match[1])
+        if self._rows and self._line - (row := self._rows[-1]).line <= 2:
+            self._rows[-1] = row._replace(result=_emulated(row.result, self._moduli))
+
+    def _shape_of_mxp(self, match: re.Match[str], before: str) -> None:
+        self._mxp_shape = tuple(map(int, match.groups()))
+
+    def _rate_of_mxp(self, match: re.Match[str], before: str) -> None:
+        if self._mxp_shape:
+            n, nb, p, q = self._mxp_shape
+            residual, passed = self._early_check or (None, None)
+            self._add(Result(n, nb, p, q, None, float(match[1]), residual, passed, mixed_precision=True))
+        self._early_check, self._mxp_shape, self._mixed = None, (), False
+
+    def _end_of_tests(self) -> None:
+        for stream in self._streams.values():
+            for at, residual, passed in _paired(stream.checks):
+                row = self._rows[at]
+                self._rows[at] = row._replace(result=replace(row.result, residual=residual, passed=passed))
+            stream.checks.clear()
+        self._mixed, self._moduli = False, None
+
+
+def _emulated(result: Result, moduli: int) -> Result:
+    return replace(result, math="emulated", moduli=moduli)
+
+
+def _with_precision(result: Result, mixed: bool, refined: float | None) -> Result:
+    return replace(result, mixed_precision=True, gflops_with_refinement=refined) if mixed else result
+
+
+def _paired(checks: list[tuple[int, _Check]]) -> Iterator[tuple[int, float | None, bool | None]]:
+    """Where unmarked copies overlap, checks are taken to come in the order of their results.
+
+    A result that would have failed in the other order is not called passed.
+    """
+    otherwise = dict(checks)
+    for row, (_, check) in zip(sorted(otherwise), checks, strict=True):
+        yield (row, None, None) if check.passed and not otherwise[row].passed else (row, *check)
+
+
+def read_report(path: str) -> list[Reported]:
+    reader = ReportReader(shown_name(path))
+    for block in read_blocks(path):
+        reader.feed(Block(block.line, unpasted(block.text)))
+        if reader.full:
+            evidence = f"It has over {MOST_TESTS:,} results, the limit for one file."
+            raise bad_usage(shown_name(path), evidence, "Split it, and give the parts: split -n l/10 FILE")
+    return reader.results()
+
+
+USUAL_THRESHOLD = Dat((), (), ()).threshold
+
+
+def verdict(result: Result) -> str:
+    """Only `passed` is a valid Linpack result."""
+    if result.passed is False:
+        return "failed"
+    if result.passed is None or result.residual is None:
+        return "unchecked"
+    if not (result.residual < USUAL_THRESHOLD and math.isfinite(result.gflops)):
+        return "invalid"
+    return "mixed-precision" if result.mixed_precision else "emulated" if result.moduli else "passed"
+
+
+def best_of(reports: Iterable[Reported]) -> Reported | None:
+    valid = (each for each in reports if verdict(each.result) == "passed")
+    return max(valid, key=lambda each: each.result.gflops, default=None)

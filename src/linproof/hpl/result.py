@@ -1,0 +1,89 @@
+"""The outcome of one solve."""
+
+from typing import Any
+
+import msgspec
+
+from linproof.core.finding import Finding
+from linproof.hpl.request import DEFAULT_MODULI
+
+# netlib's machine precision: half of NumPy's.
+EPSILON = 2.0**-53
+
+
+class Norms(msgspec.Struct, frozen=True):
+    a_inf: float
+    a_1: float
+    x_inf: float
+    x_1: float
+    b_inf: float
+    r_inf: float
+
+
+class GpuUsage(msgspec.Struct, frozen=True):
+    host: str
+    name: str | None
+    uuid: str | None
+    serial: str | None
+    peak_gflops: float | None
+    energy_joules: float | None
+
+
+class Result(msgspec.Struct, frozen=True):
+    n: int
+    nb: int
+    p: int
+    q: int
+    # None only in a report of NVIDIA's HPL-MxP, which gives no time. `Any` spares other callers a test for that.
+    seconds: float | Any
+    gflops: float
+    # Both are None where the check was switched off.
+    residual: float | None
+    passed: bool | None
+    variant: str | None = None
+    # Seconds since 1970.
+    started: float | None = None
+    device: str | None = None
+    math: str | None = None
+    # "nccl" or "mpi", and the routes that NCCL really took: "P2P", "SHM", "NET/IB/GDRDMA", "NET/Socket".
+    transport: str | None = None
+    nccl_routes: tuple[str, ...] = ()
+    mpi_library: str | None = None
+    norms: Norms | None = None
+    # SHA-256 of x. Under equal `numerics`, unequal digests mean that the hardware computed wrongly.
+    digest: str | None = None
+    numerics: str | None = None
+    gpus: tuple[GpuUsage, ...] = ()
+    # Totals over those GPUs, where every one of them is known.
+    peak_gflops: float | None = None
+    energy_joules: float | None = None
+    gflops_per_watt: float | None = None
+    # Of an emulated run.
+    moduli: int | None = None
+    # Of a hybrid run: the columns that began in host memory, and the CPUs' share of the update while any were left.
+    host_columns: int | None = None
+    cpu_share: float | None = None
+    # HPL-MxP or HPL-AI, where the report says so. HPL-AI's rate to report is the one with refinement.
+    mixed_precision: bool = False
+    gflops_with_refinement: float | None = None
+
+
+def emulation_notice(moduli: int) -> str:
+    return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
+
+
+# Healthy FP64 stays well below this, so failing a lower threshold says nothing against the hardware.
+_USUAL_THRESHOLD = 16.0
+
+
+def residual_failure(result: Result, threshold: float) -> Finding | None:
+    if result.passed is not False or result.residual is None:
+        return None
+    subject = f"N = {result.n}, NB = {result.nb}, {result.p}x{result.q}"
+    evidence = f"The scaled residual is {result.residual:.3g}, and must be below {threshold:g}."
+    fix = "The answer is wrong. Suspect memory, a core or a GPU: run each node and GPU alone to find which."
+    if result.moduli and result.moduli < DEFAULT_MODULI:
+        fix = f"{result.moduli} moduli may be too few for this check: run it with {DEFAULT_MODULI}."
+    if result.residual < _USUAL_THRESHOLD:
+        fix = f"The answer is sound by the usual threshold: write {_USUAL_THRESHOLD} in HPL.dat."
+    return Finding("residual-failed", "fail", subject, evidence, fix)

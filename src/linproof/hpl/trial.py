@@ -1,0 +1,131 @@
+"""One test on one rank: allocate, generate, solve, check and record."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from linproof.backends.backend import Backend
+from linproof.backends.comm.base import Grid
+from linproof.hardware.machine import Gpu
+from linproof.hardware.nvidia import nvml
+from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
+from linproof.hpl.events import Stage
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.problem import Problem
+from linproof.hpl.result import GpuUsage, Result
+from linproof.hpl.solver.cpu_share import measure_cpu_share
+from linproof.hpl.solver.linpack import solve, warm_up
+from linproof.hpl.solver.system import System
+from linproof.hpl.solver.verification import verify
+
+# The energy counter moves about ten times a second, so a shorter solve cannot be measured with it.
+_SHORTEST_METERED_SECONDS = 1.0
+_VERSION = version("linproof")
+
+
+class _RankReport(NamedTuple):
+    numerics: str
+    routes: set[str]
+    gpu: GpuUsage | None
+
+
+class Trials:
+    """The tests of one rank."""
+
+    def __init__(self, plan: Plan, backend: Backend, host: str, gpu: Gpu | None) -> None:
+        self._plan, self._backend, self._host, self._gpu = plan, backend, host, gpu
+        self._warmed: set[tuple[object, ...]] = set()
+        self._forecasts = {(each.n, each.nb, each.p, each.q): each for each in plan.forecasts}
+        # Measured once for a shape, so that its repeats give the same bits.
+        self._cpu_shares: dict[tuple[int, int, int, int], float] = {}
+
+    def _system(self, test: Problem, grid: Grid) -> System:
+        hybrid, planned = self._plan.hybrid, self._forecasts.get(test.shape)
+        problem = replace(test, moduli=self._plan.moduli)
+        if not (hybrid and planned):
+            return System(problem, self._backend.device, grid)
+        problem = hybrid.sharing(replace(problem, host_blocks=planned.host_blocks), planned.cpu_share)
+        system = System(problem, self._backend.device, grid)
+        if planned.cpu_share and hybrid.cpu_share is None:
+            if test.shape not in self._cpu_shares:
+                self._cpu_shares[test.shape] = measure_cpu_share(system)
+            system.problem = hybrid.sharing(problem, self._cpu_shares[test.shape])
+        return system
+
+    def run(self, test: Problem, grid: Grid, threshold: float, tell: Callable[[Stage, float], None]) -> Result:
+        """`tell` hears of each stage, and of the share of the solve that is done."""
+        tell("starting", 0.0)
+        system = self._system(test, grid)
+        problem = system.problem
+        if self._backend.needs_warm_up and (problem.shape, problem.look_ahead) not in self._warmed:
+            self._warmed.add((problem.shape, problem.look_ahead))
+            warm_up(system, lambda: tell("warming up", 0.0))
+        tell("generating", 0.0)
+        system.generate()
+        system.device.synchronize()
+        grid.team.barrier()
+
+        started, joules_before = time.time(), self._joules()
+        x, seconds = solve(system, lambda done: tell("solving", done))
+        usage = self._usage(joules_before if seconds >= _SHORTEST_METERED_SECONDS else None)
+
+        tell("checking", 1.0)
+        residual, norms = verify(system, x) if threshold > 0 else (None, None)
+        reports = grid.team.allgather(
+            _RankReport(system.device.numerics(with_cpu=bool(problem.cpu_share)), self._backend.nccl_routes(), usage)
+        )
+        # Ranks that share a GPU have all read the same counter.
+        gpus = tuple({(report.gpu.host, report.gpu.uuid): report.gpu for report in reports if report.gpu}.values())
+        energy = _total([gpu.energy_joules for gpu in gpus])
+        devices = "; ".join(sorted({report.numerics for report in reports}))
+        return Result(
+            *problem.shape,
+            seconds=seconds,
+            gflops=problem.flops / seconds / 1e9,
+            residual=residual,
+            passed=None if residual is None else residual < threshold,
+            variant=problem.variant,
+            started=started,
+            device=self._plan.device,
+            math="emulated" if problem.moduli else "fp64",
+            transport=self._plan.transport if problem.ranks > 1 else None,
+            nccl_routes=tuple(sorted(set().union(*(report.routes for report in reports)))),
+            mpi_library=grid.team.library(),
+            norms=norms,
+            digest=hashlib.sha256(x.tobytes()).hexdigest(),
+            numerics=(
+                f"linproof {_VERSION}, N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, "
+                f"depth {int(problem.look_ahead)}, {_modes(problem)}; {devices}"
+            ),
+            gpus=gpus,
+            peak_gflops=_total([gpu.peak_gflops for gpu in gpus]),
+            energy_joules=energy,
+            gflops_per_watt=problem.flops / 1e9 / energy if energy else None,
+            moduli=problem.moduli or None,
+            host_columns=problem.host_blocks * problem.nb if self._plan.hybrid else None,
+            cpu_share=problem.cpu_share if self._plan.hybrid else None,
+        )
+
+    def _joules(self) -> float | None:
+        gpu = self._gpu
+        return nvml.energy_joules(gpu.uuid) if gpu and gpu.uuid and not gpu.is_mig_device else None
+
+    def _usage(self, joules_before: float | None) -> GpuUsage | None:
+        gpu, joules_now = self._gpu, self._joules()
+        joules = joules_now - joules_before if joules_now and joules_before else None
+        return GpuUsage(self._host, gpu.name, gpu.uuid, gpu.serial, data_sheet_gflops(gpu), joules) if gpu else None
+
+
+def _modes(problem: Problem) -> str:
+    math = f"emulated with {problem.moduli} moduli" if problem.moduli else "fp64"
+    split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
+    return math + (f", {problem.host_blocks} blocks on the host" if problem.host_blocks else "") + split
+
+
+def _total(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known and len(known) == len(values) else None

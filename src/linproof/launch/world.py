@@ -1,0 +1,97 @@
+"""Joining the other ranks, on the MPI that matches their launcher."""
+
+import os
+import resource
+import threading
+import time
+from contextlib import nullcontext
+from typing import NoReturn
+
+from linproof.backends.comm.base import HostComm, SingleRankComm
+from linproof.backends.comm.startup import short_pmi_values, start_mpi
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
+from linproof.core.units import format_seconds
+from linproof.hardware.machine import Machine
+from linproof.hpl.events import Listener, Stopped
+from linproof.hpl.request import Request, run_command, run_line
+from linproof.launch.launchers import YIELD_TO_RANK_0_SECONDS, Launcher, launcher_daemon, number, world_to_join
+from linproof.launch.mpi_library import library_for
+from linproof.launch.pinning import nic_variables
+
+# However short the timeout is, ranks need this long to meet on a busy node.
+_START_SECONDS = 10
+NAP_WHILE_WAITING = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16",
+}
+
+
+def join_world(request: Request, listener: Listener) -> HostComm:
+    launcher = world_to_join(os.environ)
+    if launcher is None or launcher.size == 1:
+        return SingleRankComm()
+    _prepare(request, launcher)
+    try:
+        _start_in_time(launcher, request.timeout, listener)
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        evidence = f"The MPI library that {launcher.name} needs cannot be loaded: {reason}."
+        fix = "Load the site's MPI module, or name its library in MPI4PY_LIBMPI. Under Slurm, use srun --mpi=pmi2."
+        _refuse(launcher, Finding("mpi-library-missing", "fail", "the job", evidence, fix))
+
+    from linproof.backends.comm.mpi import MpiHostComm
+
+    world = MpiHostComm()
+    if launcher.size is not None and launcher.size != world.size:
+        evidence = (
+            f"{launcher.name} started {launcher.size} ranks, but {world.library()} finds {world.size}: "
+            "each would run alone, as rank 0."
+        )
+        if launcher.name == "Slurm":
+            command = run_line("Slurm", launcher.size, number(os.environ, "SLURM_STEP_NUM_NODES") or 1, request)
+            _refuse(launcher, Finding("pmi-mismatch", "fail", "the job", evidence, f"Run: {command}"))
+        fix = f"Name the launcher's own library in MPI4PY_LIBMPI, or leave the launcher out: {run_command(request)}"
+        _refuse(launcher, Finding("mpi-library-mismatch", "fail", "the job", evidence, fix))
+    return world
+
+
+def _start_in_time(launcher: Launcher, timeout: float, listener: Listener) -> None:
+    def give_up() -> None:
+        evidence = f"MPI did not start within {format_seconds(patience)}: a rank is missing or cannot be reached."
+        fix = "Check that every node started its ranks and can reach the others, or raise --timeout."
+        try:
+            listener(Stopped(Finding("rank-hung", "fail", "the job", evidence, fix)))
+        finally:
+            os._exit(1)
+
+    patience = max(timeout, _START_SECONDS)
+    deadline = threading.Timer(patience + (YIELD_TO_RANK_0_SECONDS if launcher.rank else 0), give_up)
+    deadline.start()
+    pmi_fd = number(os.environ, "PMI_FD") if launcher.name == "Slurm" else None
+    try:
+        with nullcontext() if pmi_fd is None else short_pmi_values(pmi_fd):
+            start_mpi()
+    finally:
+        deadline.cancel()
+
+
+def _prepare(request: Request, launcher: Launcher) -> None:
+    """All that MPI reads as it starts."""
+    os.environ["MPI4PY_LIBMPI"] = library_for(os.environ)
+    # MPICH's waiting ranks spin. Napping is slow, and pays only where they take a core from one that works.
+    if (launcher.local_size or 1) > len(launcher_daemon(os.environ).cpus):
+        for name, value in NAP_WHILE_WAITING.items():
+            os.environ.setdefault(name, value)
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+    nics, me = request.affinity.nics or (), launcher.local_rank or 0
+    # An adapter that is not there would abort MPI before the check that says so.
+    if me < len(nics) and os.path.exists(f"/sys/class/infiniband/{nics[me]}"):
+        os.environ.update(nic_variables(nics[me], nics, Machine()))
+
+
+def _refuse(launcher: Launcher, finding: Finding) -> NoReturn:
+    if launcher.rank:
+        time.sleep(YIELD_TO_RANK_0_SECONDS)
+    raise LinproofError(finding) from None

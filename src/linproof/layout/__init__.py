@@ -1,1 +1,0 @@
-"""Block-cyclic index arithmetic, the memory a solve takes, and the time it should take."""

@@ -1,1 +1,0 @@
-"""Looking at a node's health: by its readings, and by putting its GPUs to work."""

@@ -1,1 +1,0 @@
-"""Pure rules that turn records into findings."""

@@ -1,0 +1,1 @@
+"""The workloads: each puts some hardware to work and checks its answer."""

@@ -1,0 +1,88 @@
+"""Burns of a real GPU, which must be idle and sound."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from statistics import fmean
+
+import pytest
+from burns import burning, failures, works
+from nodes import policy, requirement, unmet
+from support import command, document, wait_for
+
+from linproof.burnin.records import Work
+from linproof.core.messages import rank_program
+from linproof.hardware.nvidia import nvml
+from linproof.launch.targets import LaunchTarget, start_command
+from linproof.workloads.link import End, LinkOrder
+
+pytestmark = pytest.mark.gpu
+RIVAL = "import cupy\na = cupy.ones((8192, 8192))\nwhile True: (a @ a).sum().get()"
+STRAY = """import cupy
+cupy.RawKernel('extern "C" __global__ void stray(int *p) { *p = 1; }', "stray")((1,), (1,), (cupy.uint64(8),))
+cupy.cuda.Device().synchronize()"""
+
+
+def test_two_minutes_pass_with_one_digest_near_the_power_limit():
+    with burning("--here", "--duration=2m") as burn:
+        burn.process.wait(300)
+        report = burn.report(0)
+    unit = report["units"][0]
+    watts = fmean(each["watts"] for each in works(gpu=unit["uuid"]))
+    print(unit, f"mean power {watts:.0f} W")
+    assert (len(unit["digests"]), unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == (1, [], True)
+
+
+def test_a_burn_measures_what_the_policy_asks_and_a_stricter_one_fails_it():
+    floors = "[gpu]\nhost_bandwidth = {{ fail = {0} }}\nmemory_bandwidth = {{ fail = {0} }}\n"
+    floors += "linpack_gflops = {{ fail = {0} }}\n[node]\nlinpack_gflops = {{ fail = {0} }}\nhours_under_load = 0.005"
+    with burning("--here", policy(floors.format(1))) as burn:
+        burn.process.wait(300)
+        report = burn.report(0)
+    names = ["gpu-linpack", "host-bandwidth", "memory-bandwidth", "node-linpack"]
+    print(*(requirement(report, name) for name in names), sep="\n")
+    assert {requirement(report, name)["source"] for name in (*names, "hours-under-load")} == {"policy"}
+    stricter = unmet(document("report", "out", policy(floors.format(1e9)), status=1))
+    assert [each for each in stricter if each.endswith("failed")] == [f"{name} failed" for name in names]
+
+
+def test_nvmls_events_give_the_xid_of_a_program_that_writes_out_of_bounds():
+    assert not nvml.start()
+    events = nvml.open_gpu(0).xid_events()
+    assert events.take() == ([], True)
+    assert (
+        "cudaErrorIllegalAddress"
+        in subprocess.run([sys.executable, "-c", STRAY], capture_output=True, text=True).stderr
+    )
+    assert set(wait_for(lambda: events.take()[0], 10)) <= {13, 31, 43}
+
+
+def test_the_runs_beside_a_rival_are_flagged():
+    with burning("--here", "--duration=1m") as burn:
+        wait_for(lambda: len(works(load="gpu")) >= 4, 120)
+        with subprocess.Popen([sys.executable, "-c", RIVAL]) as rival:
+            began = time.time()
+            try:
+                burn.ending(300)
+            finally:
+                rival.kill()
+    report = json.loads(burn.out)
+    unit = report["units"][0]
+    beside = {each["at"] for each in works(gpu=unit["uuid"]) if each["started"] > began + 5}
+    assert beside and beside <= {each["at"] for each in unit["slow_runs"]}
+    assert {"gpu-shared", "unsteady"} & {each["id"] for each in report["findings"]}
+    assert not any("corruption" in each for each in failures(report))
+
+
+def test_a_link_is_measured_over_nccl():
+    """Two ranks on one GPU, which NCCL takes for two hosts."""
+    gpu = document("inventory")["machine"]["gpus"][0]["uuid"]
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    ends = tuple(End(gpu, loopback | {"NCCL_HOSTID": host}) for host in "ab")
+    program = rank_program(LinkOrder((Work("link", ("a", "b")),), ends, 60), "linproof.workloads.link")
+    start = start_command(LaunchTarget(), 2, 1, program, os.environ)
+    done = command(*start.arguments, env=start.environment, timeout=120)
+    work = json.loads(done.stdout[done.stdout.index("{") :])["entry"]
+    assert (done.returncode, work["rate"] > 0, "wrong" in work) == (0, True, False)

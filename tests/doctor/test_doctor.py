@@ -1,0 +1,261 @@
+"""`linproof doctor` on files."""
+
+import json
+import random
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from diagnosing import diagnose, ids
+from machines import server
+from support import REPOSITORY, TESTS, dat_text, document, finding, linproof, shared, write_dat
+
+from linproof.cli.applications import linproof_application
+from linproof.core import files
+from linproof.core.logs import Block
+from linproof.doctor import signs
+from linproof.doctor.examination import examine
+from linproof.doctor.fixed_text import fixed_texts
+from linproof.doctor.papers import Papers
+from linproof.doctor.shell import split_script
+from linproof.hpl.problem import Problem
+from linproof.launch.scripts import KINDS
+
+CASES = {
+    f"{path.stem}/{name}": case
+    for path in sorted((TESTS / "doctor/cases").glob("*.toml"))
+    for name, case in tomllib.loads(path.read_text("utf-8")).items()
+}
+NEEDS_EIGHT = ">>> Need at least 8 processes for these tests <<<\n"
+
+
+def passed_report(n, nb, p, q, gflops):
+    seconds = Problem(n, nb).flops / gflops / 1e9
+    return (
+        f"WR11C2R4 {n} {nb} {p} {q} {seconds:.2f} {gflops:.4e}\n"
+        "||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)= 0.002 ...... PASSED\n"
+    )
+
+
+def texts_of(case):
+    texts = {name: case[name] + "\n" for name in ("script", "second.sh", "log") if name in case}
+    if "result" in case:
+        texts["log"] += passed_report(*case["result"])
+    if "dat" in case:
+        n, nb, p, q = case["dat"]
+        texts["dat"] = dat_text([n], [nb], [(p, q)])
+    return texts
+
+
+def written(texts):
+    """Under names that tell nothing."""
+    paths = [Path(f"file{at}") for at in range(len(texts))]
+    for path, text in zip(paths, texts, strict=True):
+        path.write_bytes(text.encode())
+    return paths
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_gets_exactly_its_causes(name):
+    case = CASES[name]
+    found = diagnose(*written(texts_of(case).values()))
+    assert (ids(found), ids(found, "info")) == (sorted(case["causes"]), sorted(case.get("harmless", [])))
+    assert set(ids(found, "warn")) >= set(case.get("advice", []))
+    assert case.get("fix", "") in " ".join(each.fix for each in found)
+    assert all(each.quotes and each.fix for each in found)
+
+
+def test_every_sample_gets_exactly_its_causes_from_files_or_from_one_paste():
+    folders = sorted(path for path in shared("samples/troubles").iterdir() if path.is_dir())
+    assert folders
+    for folder in folders:
+        paths = [folder / name for name in ("job.sh", "HPL.dat", "log.txt") if (folder / name).exists()]
+        expected = json.loads((folder / "expect.json").read_text())
+        for given in (paths, paths[::-1], written(["".join(path.read_text() for path in paths)])):
+            found = diagnose(*given)
+            wanted = sorted(expected["causes"]), sorted(expected["harmless"])
+            assert (ids(found), ids(found, "info")) == wanted, folder.name
+
+
+def test_no_passing_report_gets_a_failure():
+    folder = shared("samples/hpl-out")
+    faulty = {"cuda-port-interleaved.txt": ["mpi-library-mismatch"], "netlib-2.1-skipped.txt": ["host-out-of-memory"]}
+    for name, results in json.loads((folder / "expected.json").read_text()).items():
+        if all(each["passed"] is not False for each in results):
+            assert ids(diagnose(folder / name)) == faulty.get(name, []), name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_that_plan_emits_gets_a_failure(kind, capfd):
+    Path("node.json").write_text(files.document(machine=server(4)))
+    dat = write_dat([2000], [128], [(2, 2)], name="it's a \u2013 $name.dat")
+    for options in ([], [dat], ["--device=cpu"], ["--ranks=1"], ["--ranks-per-gpu=2"], ["--nodes=3"]):
+        if (kind, options) != ("docker", ["--nodes=3"]):
+            arguments = ["plan", "--machine=node.json", "--emit", kind, *options]
+            status = linproof_application("plan")(arguments, standalone_mode=False)
+            script, notes = capfd.readouterr()
+            assert status == 0 and script, notes
+            assert ids(diagnose(*written([script]))) == [], script
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: re.sub(r"(?m)^(?=.)", "[1,3]<stderr>: ", text),
+        lambda text: re.sub(r"(?m)^(.+)$", "\x1b[1;31m\\1\x1b[0m  ", text),
+    ],
+    ids=["windows", "tagged", "coloured"],
+)
+def test_a_log_reads_alike_however_it_was_saved(saved):
+    for name, case in CASES.items():
+        texts = texts_of(case)
+        shows_a_command = re.search(r"(?m)^(?:\S*[$>] |\[me@|`?mpi(?:run|exec) -| *#!|\+ )", texts.get("log", ""))
+        if "log" in texts and not shows_a_command:
+            texts["log"] = saved(texts["log"])
+            assert ids(diagnose(*written(texts.values()))) == sorted(case["causes"]), name
+
+
+def test_windows_line_ends_are_a_fault_only_where_the_script_ran_with_them():
+    script, log = "#!/bin/bash\r\nmpirun -np 4 ./app\r\n", "starting\nit broke\n"
+
+    def found(*texts):
+        return [(each.id, each.is_guess) for each in diagnose(*written(texts)) if each.severity == "fail"]
+
+    assert found(script) == [("dos-line-ends", False)]
+    assert found(script.replace(" ./", " \\\r\n ./")) == [("shell-line-continuation", False)]
+    assert found(script, log) == [("dos-line-ends", True)]
+    assert found(script, log.replace("\n", "\r\n")) == found(script, passed_report(9000, 256, 2, 2, 40)) == []
+
+
+def test_the_report_has_cause_proof_and_fix_and_then_what_to_ignore():
+    Path("log").write_text("[n1:7] Read -1, expected 4096, errno = 1\n" + NEEDS_EIGHT)
+    Path("job").write_text("mpirun -np 4 ./xhpl\n")
+    done = linproof("doctor", "log", "job")
+    assert done.returncode == 1
+    order = ("Cause (grid-rank-mismatch)", "log:2: >>> Need", "job:1: mpirun", "P = 2 and Q = 2", "Can be ignored (cma")
+    assert sorted(order, key=done.stdout.index) == list(order)
+    told = document("doctor", "log", "job", status=1)
+    assert finding(told, "grid-rank-mismatch")["lines"][0] == {"file": "log", "line": 2, "text": NEEDS_EIGHT.strip()}
+    assert told["files"] == [{"file": "log", "holds": ["log"]}, {"file": "job", "holds": ["script"]}]
+
+
+def test_a_usual_cause_is_called_likely():
+    log = "rank 3 exited on signal 7 (Bus error)\n"
+    assert linproof("doctor", input=log).stdout.startswith("Likely cause (shm-too-small)")
+    assert finding(document("doctor", input=log, status=1), "shm-too-small")["proved"] is False
+
+
+def test_finding_nothing_is_said_with_what_to_collect():
+    Path("blank").touch()
+    done = linproof("doctor", "-", "blank", input="starting\nERROR: it broke\nError: and again\n")
+    assert (done.returncode, "and again" in done.stdout) == (0, False)
+    for told in ("No known fault", "stdin:2: ERROR: it broke", "blank again: it is empty", "The job script"):
+        assert told in done.stdout
+
+
+def test_nothing_is_run_and_no_escape_is_replayed():
+    Path("job").write_text("#!/bin/bash\ntouch ran\nmpirun -np $(touch ran) `touch ran` ./xhpl \x1b]0;title\x07\n")
+    Path("log").write_text(f"{'a quiet line ' * 20}\n\x1b[2J\x1bc\x9b1m\x08{NEEDS_EIGHT}")
+    done = linproof("doctor", "job", "log")
+    assert "Need at least 8" in done.stdout
+    assert not re.search("[\x1b\x07\x08\x9b]", done.stdout + done.stderr)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(random.Random(1).randbytes(50_000), "binary"), (b"x" * (3 << 20), "limit for a line")],
+    ids=["binary", "long-line"],
+)
+def test_what_is_no_log_is_refused(content, cause):
+    Path("log").write_bytes(content)
+    done = linproof("doctor", "log")
+    assert (done.returncode, cause in done.stderr, done.stdout) == (2, True, "")
+
+
+def test_every_wording_is_used_and_can_be_found():
+    source = "".join(path.read_text() for path in Path(signs.__file__).parent.rglob("*.py"))
+    assert [name for name in signs.sign_names() if f'"{name}"' not in source] == []
+    for wording in signs.wordings():
+        texts = "".join(text for choice in wording.fixed for text in choice)
+        assert re.compile(wording.pattern) and texts and texts == texts.lower(), wording
+
+
+def test_the_manual_lists_every_id():
+    source = "".join(path.read_text() for path in Path(signs.__file__).parent.rglob("*.py"))
+    found = set(re.findall(r'\b(?:cause|guess|advice|judge|note)\)?\(\s*"([a-z-]+)"', source))
+    manual = (REPOSITORY / "docs/doctor.md").read_text()
+    assert found and [each for each in found if f"`{each}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "texts"),
+    [
+        (r"no gpus? \(\d+\) found", [(") found",), ("no gpu",), (" (",)]),
+        (r"(?:could not|unable to) open (?:the )?file", [("could not", "unable to"), (" open ",), ("file",)]),
+        (r"(?<!avoid )oom(?:kill|\d)[a-z|]{0,3}x+y", [("oom",), ("x",), ("y",)]),
+    ],
+)
+def test_the_fixed_text_of_a_pattern(pattern, texts):
+    assert fixed_texts(pattern) == texts
+
+
+def test_the_sieves_lose_nothing_that_a_pattern_matches():
+    lines = [line for case in CASES.values() for line in case.get("log", "").splitlines()]
+    scanner = signs.Scanner("log")
+    scanner.feed(Block(0, "\n".join(lines)))
+    found = {(sign, each.quote.line) for sign, seen in scanner.sightings().items() for each in seen}
+    searches = [(each.sign, re.compile(each.pattern, re.IGNORECASE).search) for each in signs.wordings()]
+    assert found == {(sign, at) for sign, search in searches for at, line in enumerate(lines) if search(line)}
+
+
+def test_a_message_is_found_deep_in_a_long_line_and_after_many_others():
+    Path("log").write_text("[n1:7] Read -1, expected 4096, errno = 1\n" * 40_000 + "x " * 9000 + NEEDS_EIGHT)
+    [cause, _] = diagnose("log")
+    assert (cause.id, cause.quotes[0].line, "Need at" in cause.quotes[0].text) == ("grid-rank-mismatch", 40_001, True)
+
+
+def test_faults_are_looked_for_past_the_opening(monkeypatch):
+    monkeypatch.setattr(signs, "_OPENING", 10)
+    scanner = signs.Scanner("log")
+    for line in (1, 3):
+        scanner.feed(Block(line, f"rank 0 of 1\n{NEEDS_EIGHT}"))
+    lines = {sign: [each.quote.line for each in seen] for sign, seen in scanner.sightings().items()}
+    assert (lines["world-of-one"], lines["needs-processes"]) == ([1], [2, 4])
+
+
+def test_mangled_files_never_crash_the_doctor():
+    chance = random.Random(6)
+    cases = [texts_of(case) for case in CASES.values()]
+    odd = ["0", "9" * 5000, "'", '"', "\\", "\n", "$(", "<<E\n", "{", " ", "-", "=", ":", "\u0663", "\u00b2", ""]
+    for _ in range(400):
+        papers, texts = Papers(), [*chance.choice(cases).values(), *chance.choice(cases).values()]
+        for at, text in enumerate(texts):
+            pieces = re.findall(r"\d+|\w+|\W", text)
+            for _ in range(chance.randrange(4)):
+                pieces[chance.randrange(len(pieces))] = chance.choice(odd)
+            papers.add(str(at), [Block(1, "".join(pieces) + "\n")])
+        found = examine(papers).diagnoses
+        assert len({each.id for each in found}) == len(found)
+
+
+def test_words_are_split_as_bash_splits_them(program):
+    chance = random.Random(7)
+    pieces = ["a", "-x", " ", " ", "'b c'", '"d \\" e"', "\\ ", "\\\n", "'\"'", '"#"', "f#", "''", '"\\$g"', "';'"]
+    lines = ["printf '<%s>' z " + "".join(chance.choices(pieces, k=8)) + " z" for _ in range(300)]
+    script = "".join(f"{line}; echo\n" for line in lines)
+    printed = subprocess.run([program("bash")], input=script, capture_output=True, text=True, check=True).stdout
+    commands = split_script(script)[0][::2]
+    assert ["".join(f"<{word.text}>" for word in each.words[2:]) for each in commands] == printed.splitlines()
+
+
+def test_a_corrected_command_gets_no_failure():
+    for name in ("hosts-without-slots", "one-long-dash", "expanded-in-double-quotes"):
+        script = CASES[f"written/{name}"]["script"]
+        [cause] = diagnose(*written([script]))
+        corrected = re.findall("`([^`]+)`", cause.fix)[0]
+        assert corrected.split()[0] in ("mpirun", "srun")
+        assert ids(diagnose(*written(["\n".join([*script.strip().split("\n")[:-1], corrected])]))) == []

@@ -1,0 +1,184 @@
+"""Faults that real launchers, MPIs, shells and netlib's HPL are made to commit, and linproof's own failed launches."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from diagnosing import diagnose, ids
+from support import LOOPBACK, ON_CPU, command, dat_text, document, finding, hydra, linproof, strict_json, wait_for
+
+from linproof import LinproofError
+from linproof import run as run_linpack
+from linproof.launch.mpi_library import embedded_program
+
+HELLO = "from mpi4py import MPI; w = MPI.COMM_WORLD; print(f'rank {w.rank} of {w.size}')"
+
+
+@pytest.fixture
+def run(program):
+    """Run a script, and return the causes that the doctor finds in it, its output and its input file."""
+    names = {
+        "mpirun": program("mpirun.openmpi", "orterun"),
+        "anyhow": "--allow-run-as-root --oversubscribe",
+        "hpcc": program("hpcc"),
+        "hydra": shlex.join(hydra(0)[:-2]),
+        "hello": shlex.join([sys.executable, "-c", HELLO]),
+    }
+
+    def provoke(script, *, grid=(1, 2), lines=None, batch=False, env=None, cut=False):
+        Path("hpccinf.txt").write_text(dat_text([200], [20], [grid], lines=lines) + "#\n0\n\n0\n\n")
+        Path("job.sh").write_text(f"#!/bin/bash\n{script.format(**names)}\n")
+        # After refusing its input, hpcc goes on to a long run of its own choosing. A limit on CPU time cuts that.
+        limits = f"ulimit -S -c 0 -t {1 if cut else 'unlimited'}"
+        submit = "sbatch --output=log job.sh" if batch else "bash job.sh >log 2>&1"
+        start = ["bash", "-c", f"{limits}; {submit}"]
+        environment = os.environ | LOOPBACK | {"OPENBLAS_NUM_THREADS": "1"} | (env or {})
+        subprocess.run(start, env=environment, timeout=60, check=False, capture_output=True, stdin=subprocess.DEVNULL)
+        if batch:
+            wait_for(lambda: not command("squeue", "--noheader", env=env).stdout)
+        paths = [name for name in ("job.sh", "log", "hpccoutf.txt", "hpccinf.txt") if Path(name).exists()]
+        assert "".join(Path(name).read_text(errors="replace") for name in paths[1:-1]).strip()
+        return ids(diagnose(*paths))
+
+    return provoke
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("{mpirun} --allow-run-as-root -np 3 -H localhost:2 {hpcc}", "not-enough-slots"),
+        ("{mpirun} {anyhow} -np 2 {hello}", "mpi-library-mismatch"),
+        ("{mpirun} {anyhow} -np 2 taskset -c 4000-4003 {hpcc}", "cpu-binding-invalid"),
+        ("{mpirun} --allow-run-as-root -np 2 -H localhost:2 --map-by slot:PE=4000 {hpcc}", "cpu-binding-invalid"),
+        ("{mpirun} {anyhow} -np 2 \\ \n  -x PATH {hpcc}", "shell-line-continuation"),
+        ("{mpirun} {anyhow} \u2013np 2 {hpcc}", "typographic-characters"),
+        ("{mpirun} {anyhow} -np 2 bash -c 'exec {hpcc}", "shell-quoting"),
+        ("{mpirun} {anyhow} -np 2 bash -uc 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID {hpcc}'", "wrong-local-rank-variable"),
+        ("{mpirun} {anyhow} -np 2 --mca btl self,tcp --mca btl_tcp_if_include nic9 {hpcc}", "wrong-network-interface"),
+    ],
+)
+def test_a_launch_that_goes_wrong(script, cause, run):
+    assert run(script) == [cause]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("{mpirun} {anyhow} -np 1 {hpcc}", "grid-rank-mismatch"),
+        ("{hpcc}", "one-task-only"),
+        ("{hydra} -n 2 {hpcc}", "mpi-library-mismatch"),
+    ],
+)
+def test_the_three_causes_of_needing_more_processes(script, cause, run):
+    assert run(script, cut=True) == [cause]
+    assert "Need at least 2 processes" in Path("log").read_text()
+
+
+def test_a_sound_run_gets_no_cause(run):
+    assert run("{mpirun} {anyhow} -np 2 {hpcc}") == []
+    assert "PASSED" in Path("hpccoutf.txt").read_text()
+
+
+def test_a_sound_run_of_one_rank_is_not_taken_for_lone_copies(run):
+    assert run("{mpirun} {anyhow} -np 1 {hpcc}", grid=(1, 1)) == []
+    assert ids(diagnose("hpccoutf.txt")) == []
+
+
+def test_open_mpi_as_root(run):
+    if os.geteuid() != 0 and not os.environ.get("CI"):
+        pytest.skip("it needs root")
+    assert run("{mpirun} -np 2 {hpcc}") == ["run-as-root"]
+
+
+def test_an_illegal_value(run):
+    assert run("{mpirun} {anyhow} -np 2 {hpcc}", lines={7: "2  # of NBs"}, cut=True) == ["dat-malformed"]
+
+
+def test_a_failed_residual_check(run):
+    assert run("{mpirun} {anyhow} -np 2 {hpcc}", lines={13: "1e-9  threshold"}) == ["residual-failed"]
+
+
+def test_threads_on_one_core(run):
+    script = "export OMP_NUM_THREADS=4\n{mpirun} {anyhow} -np 1 --bind-to hwthread cat /proc/self/status"
+    assert run(script, grid=(1, 1)) == ["bound-to-one-core"]
+
+
+def test_a_library_that_is_not_there(run, program):
+    Path("xhpl").write_bytes(Path(program("hpcc")).read_bytes().replace(b"libblas.so.3", b"libgone.so.3"))
+    Path("xhpl").chmod(0o755)
+    assert run("{mpirun} {anyhow} -np 2 ./xhpl") == ["shared-library-missing"]
+
+
+def test_a_daemon_that_is_not_on_the_path(run):
+    # In place of ssh, a shell on this host with no PATH. The second node is an address of the loopback network.
+    Path("far").write_text("#!/bin/sh\nPATH=/none exec /bin/bash -c orted\n")
+    Path("far").chmod(0o755)
+    script = "{mpirun} {anyhow} --mca plm_rsh_agent $PWD/far -np 2 -H 127.0.0.2:2 {hpcc}"
+    assert run(script) == ["remote-launch-failed"]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("#SBATCH -N1 -n2\nsrun --mpi=none {hpcc}", "pmi-mismatch"),
+        ("#SBATCH -N1 -n2\nsrun --mpi=none {hello}", "pmi-mismatch"),
+        ("#SBATCH -N1 -n2\nsrun --mpi=pmix {hello}", "pmi-mismatch"),
+        ("#SBATCH -N1 -n1\nsrun -n2 --mpi=pmix {hpcc}", "not-enough-slots"),
+        ("#SBATCH -N1 --gpus-per-node=2\nsrun --mpi=pmix {hpcc}", "one-task-only"),
+        ("#SBATCH -N1 -n2\nsrun --gpus-per-task=1 --mpi=pmix {hpcc}", "gpu-not-requested"),
+    ],
+)
+def test_a_slurm_job_that_goes_wrong(script, cause, run, cluster):
+    assert run(script, batch=True, env={"SLURM_CONF": cluster}, cut=cause == "one-task-only") == [cause]
+
+
+def failing_ranks(code):
+    """The environment in which each of two ranks runs `code` first, once neither can be interrupted as it starts."""
+    steps = (
+        "signal.signal(signal.SIGINT, signal.SIG_DFL)",
+        "open(f'started.{os.getpid()}', 'w').close()",
+        "while len(glob.glob('started.*')) % 2: time.sleep(0.01)",
+        code,
+    )
+    opening = "import glob, os, signal, sys, time\nif 'PMI_RANK' in os.environ:"
+    Path("sitecustomize.py").write_text("\n    ".join((opening, *steps)))
+    return {"PYTHONPATH": os.getcwd()}
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_what_the_ranks_of_our_own_launch_print_is_explained(stream):
+    message = "NCCL WARN Call to posix_fallocate failed : No space left on device"
+    env = failing_ranks(f"print({message!r}, file=sys.{stream}, flush=True); os._exit(1)")
+    arguments = ("run", "--size=100", "--ranks=2", *ON_CPU)
+    done = linproof(*arguments, "--json=run.json", env=env)
+    assert done.returncode == 1
+    assert done.stderr.index(message) < done.stderr.index("/dev/shm is too small") < done.stderr.index("A rank died")
+    assert "--shm-size" in finding(strict_json(Path("run.json").read_text()), "shm-too-small")["fix"]
+
+
+def test_a_caller_in_python_gets_the_cause_before_the_ending(monkeypatch):
+    env = failing_ranks("os.write(2, b'cuInit: system not yet initialized\\n'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", env["PYTHONPATH"])
+    with pytest.raises(LinproofError) as raised:
+        run_linpack(size=100, ranks=2, device="cpu", here=True)
+    assert [each.id for each in raised.value.findings][-2:] == ["fabric-manager-down", "rank-lost"]
+
+
+def test_a_death_that_nothing_explains_gets_no_guess():
+    told = document("run", "--size=100", "--ranks=2", *ON_CPU, env=failing_ranks("os.kill(os.getpid(), 9)"), status=1)
+    assert [each["id"] for each in told["findings"] if each["severity"] == "fail"] == ["rank-lost"]
+
+
+@pytest.mark.parametrize("ranks", ["01", "1"])
+def test_an_error_in_a_rank_is_explained_under_any_launcher(ranks):
+    error = "cudaErrorNoKernelImageForDevice: no kernel image is available for execution on the device"
+    patch = "import linproof.backends.backend as e; e.CpuBackend.__init__ = lambda *_: exec({!r})"
+    fault = patch.format(f"raise RuntimeError({error!r})")
+    env = failing_ranks(f"if os.environ['PMI_RANK'] in {ranks!r}: {fault}") | LOOPBACK
+    run = [sys.executable, "-m", "linproof", "run", "--size=100", "--device=cpu"]
+    for start in ([*run, "--here", "--ranks=2"], [embedded_program("mpiexec.gforker"), "-n", 2, *run]):
+        done = command(*start, env=env)
+        assert (done.returncode != 0, "holds no code for this GPU" in done.stderr) == (True, True), done.stderr

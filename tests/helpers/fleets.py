@@ -1,0 +1,252 @@
+"""Simulated campaigns: records as a burn would store them, with rates drawn from a seeded generator."""
+
+import random
+from itertools import count, pairwise
+
+from msgspec.structs import replace
+
+from linproof.burnin import pairing, store
+from linproof.burnin.analysis.judge import ending_of, suspects_of
+from linproof.burnin.log import Log
+from linproof.burnin.records import Campaign, Checkup, Ending, Point, Trace, Work
+from linproof.burnin.report.report import Report
+from linproof.hardware.machine import Core, Gpu, Machine, Nic
+from linproof.hardware.readings import KernelLog, Port, Readings, System
+from linproof.policy.site import Policy
+
+MODEL = "NVIDIA H100 80GB HBM3"
+RATE, ORDER, SECONDS = 50_000.0, 86_016, 9.0
+PORTS = ("mlx5_0", "mlx5_1")
+_BEGAN = 1_790_000_000
+_burns = count()
+
+
+def board(number, index):
+    readings = Readings(
+        power_limit_watts=700,
+        default_power_limit_watts=700,
+        ecc=True,
+        vbios="96.00.99.00.01",
+        pcie_width=16,
+        temperature=35,
+        max_temperature=87,
+        slowdown_temperature=89,
+        clock_events=1,
+        uncorrected_errors=0,
+        nvlinks_up=18,
+        sm_clock_mhz=345,
+    )
+    return Gpu(
+        index,
+        f"GPU-{number:08x}-51a1",
+        MODEL,
+        f"165{number:010}",
+        f"0000:{0x18 + 0x10 * index:02x}:00.0",
+        memory_bytes=85 * 10**9,
+        readings=readings,
+    )
+
+
+class Fleet:
+    """Its units are (host, UUID). A test plants a fault in `speeds`, `boards` or `faults` before the burn."""
+
+    def __init__(self, gpus, *, seed=0, between_boards=0.01, between_runs=0.02, per_node=8, hosts=None, policy=None):
+        self.random, self.between_runs = random.Random(seed), between_runs
+        self.hosts = hosts or tuple(f"node{number + 1:04}" for number in range(-(-gpus // per_node)))
+        self.boards = {host: [] for host in self.hosts}
+        for number in range(gpus):
+            self.boards[self.hosts[number // per_node]].append(board(number, number % per_node))
+        # The UUIDs that CUDA_VISIBLE_DEVICES hides.
+        self.hidden = set()
+        self.speeds = {unit[1]: self.random.gauss(1, between_boards) for unit in self.units}
+        # Each is given every work with its number among that unit's, and returns it as it came out.
+        self.faults = []
+        self.policy = policy or Policy()
+        # For each host: changes to its machine, and the results of its active tests.
+        self.machines, self.measurements = {}, {}
+        self.order, self.seconds, self.memory_bytes = ORDER, SECONDS, 10**12
+        # A host that has never restarted has no boot id, so that only the clocks put its burns in order.
+        self.boots, self.uptime = {}, 1000
+        # Whether its ending lists the failures, as a real burn's does. That doubles the time of a simulation.
+        self.repeats_failures = False
+
+    @property
+    def units(self):
+        return [(host, gpu.key) for host in self.hosts for gpu in self.loaded(host)]
+
+    def loaded(self, host):
+        return tuple(gpu for gpu in self.boards[host] if gpu.key not in self.hidden)
+
+    def restart(self, host):
+        self.boots[host] = f"{host} {self.random.random()}"
+
+    def change(self, unit, **readings):
+        self.boards[unit[0]] = [
+            replace(gpu, readings=replace(gpu.readings, **readings)) if gpu.key == unit[1] else gpu
+            for gpu in self.boards[unit[0]]
+        ]
+
+    def fault(self, concerns, change):
+        self.faults.append(lambda work, number: replace(work, **change(work, number)) if concerns(work) else work)
+
+    def machine(self, host):
+        nics = tuple(Nic(name, active=True, gigabits=400, link_layer="InfiniBand") for name in PORTS)
+        ports = tuple(Port(name, 1, "ACTIVE", "LinkUp", 400, "InfiniBand") for name in PORTS)
+        machine = Machine(
+            host,
+            "Xeon 8480C",
+            cores=(Core((0,)), Core((1,))),
+            nics=nics,
+            gpus=tuple(self.boards[host]),
+            driver_version="580.65.06",
+            system=System(self.boots.get(host), self.uptime, kernel="6.8.0", ports=ports),
+            kernel_log=KernelLog(is_live=True),
+        )
+        return replace(machine, **self.machines.get(host, {}))
+
+    def add(self, entry):
+        if isinstance(entry, Work):
+            number = next(self._counts.setdefault((entry.load, entry.hosts, entry.gpu, entry.port), count()))
+            for fault in self.faults:
+                entry = fault(entry, number)
+        self.entries.append(replace(entry, at=self.clock))
+        self.log.add(self.entries[-1])
+
+    def check(self, when):
+        self.uptime += 1
+        for host in self.hosts:
+            first = {"gpus": self.loaded(host), "measurements": self.measurements.get(host, ())}
+            self.add(Checkup(host, when, self.machine(host), **(first if when == "before" else {})))
+
+    def _solve(self, load, hosts, gpu, gpus, speed, rerun):
+        rate = RATE * gpus * speed * self.random.gauss(1, self.between_runs)
+        state = {"temperature": round(self.random.gauss(64, 1.5)), "watts": 697.0, "clock_mhz": 1700 * speed}
+        n = int(self.order * gpus**0.5)
+        blank = Work(load, hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=self.seconds, rate=rate, rerun=rerun)
+        self.add(replace(blank, residual=0.003, digest=f"{n:064x}", numerics=f"N={n}", **(state if gpu else {})))
+
+    def solve_alone(self, *, rerun=False):
+        self.clock += SECONDS
+        first = len(self.entries)
+        for host, key in self.units:
+            self._solve("gpu", (host,), key, 1, self.speeds[key], rerun)
+        points = {}
+        for work in self.entries[first:]:
+            point = Point(work.gpu, work.temperature, work.watts, work.clock_mhz, 100, work.clock_events, 0, 0, 1)
+            points[work.hosts[0]] = (*points.get(work.hosts[0], ()), point)
+        self.add(Trace(points))
+
+    def load_hosts(self):
+        for host in self.hosts:
+            self.add(Work("memory", (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
+
+    def solve_together(self, load, hosts, *, rerun=False):
+        speeds = [self.speeds[gpu.key] for host in hosts for gpu in self.loaded(host)]
+        self._solve(load, hosts, None, len(speeds), 0.92 * min(speeds), rerun)
+
+    def pair_wave(self, pairs, *, rerun=False):
+        for hosts in pairs:
+            for port in PORTS:
+                rate = 46 * self.random.gauss(1, self.between_runs)
+                link = Work("link", hosts, port=port, hardware="400 Gb/s, over NCCL", nominal_rate=50, rerun=rerun)
+                self.add(replace(link, rate=rate, seconds=0.6))
+            self.solve_together("pair", hosts, rerun=rerun)
+
+    def begin(self, duration, command=()):
+        """A new campaign, up to its first health check."""
+        number = next(_burns)
+        campaign = Campaign(f"{number:032x}", "0.1.0", _BEGAN + 86400 * number, duration, self.hosts)
+        self.log = Log(replace(campaign, policy=self.policy, command=command), f"burn-{number}")
+        self.entries, self.clock, self._counts, self.attempts = [], 0.0, {}, []
+        self.resume()
+
+    def resume(self):
+        """A new sitting. Without `end` before it, the last one was killed."""
+        self.attempts.append(len(self.entries))
+        self.log.begin_attempt()
+        self.check("before")
+
+    def work(self, repeats=5, *, joint_rounds=0, retries=2):
+        """Suspects are tried again as a burn does it."""
+        for _ in range(repeats):
+            self.solve_alone()
+        for turn in range(joint_rounds):
+            self.load_hosts()
+            for host in (host for host in self.hosts if self.loaded(host)[1:]):
+                self.solve_together("node", (host,))
+            self.pair_wave(pairing.round_robin(self.hosts, turn) if self.hosts[1:] else ())
+            if self.hosts[2:]:
+                self.solve_together("all", self.hosts)
+        paired = {work.hosts for work in self.log.works if work.load == "pair"}
+        self.pair_wave(
+            pairing.with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ()
+        )
+        for _ in range(retries):
+            if not (suspects := suspects_of(self.log)):
+                break
+            self._retry(suspects)
+
+    def end(self):
+        self.check("after")
+        self.add(ending_of(self.log) if self.repeats_failures else Ending())
+        return self.log
+
+    def burn(self, repeats=5, *, command=(), **options):
+        self.begin(repeats * SECONDS, command)
+        self.work(repeats, **options)
+        return self.end()
+
+    def _retry(self, suspects):
+        of_load = {load: {host for each, host in suspects if each == load} for load in ("gpu", "node", "pair")}
+        for _ in range(5 if of_load["gpu"] else 0):
+            self.solve_alone(rerun=True)
+        for host in self.hosts * (5 if of_load["node"] else 0):
+            self.solve_together("node", (host,), rerun=True)
+        tried = {work.hosts for work in self.log.works if work.load == "pair"}
+        self.pair_wave(pairing.with_new_partners(of_load["pair"], self.hosts, tried), rerun=True)
+
+    def report(self, *arguments, **options):
+        return Report([self.burn(*arguments, **options)])
+
+    def save(self, folder):
+        """The latest burn, through the product's own store."""
+        log = Log(self.log.campaign, folder)
+        with store.held(folder):
+            for first, end in pairwise([*self.attempts, len(self.entries)]):
+                store.Attempt(log).store(self.entries[first:end])
+                log.entry_counts.append(end - first)
+        return folder
+
+
+def unmet(report):
+    """The name and status of each requirement that is not met."""
+    return sorted({(each.name, each.status) for each in report.requirements if each.status != "met"})
+
+
+def named(report, severity="fail"):
+    """The id, first host and GPU of each finding."""
+    found = (each for each in report.blames if each.finding.severity == severity)
+    return sorted((each.finding.id, next(iter(each.hosts), ""), each.gpu or "") for each in found)
+
+
+def detection(gpus, between_boards, seeds):
+    """The shares of fleets in which a GPU 10% slow is failed, and of healthy ones in which anything is."""
+    caught = alarms = 0
+    for seed in seeds:
+        alarms += Fleet(gpus, seed=2 * seed, between_boards=between_boards).report().verdict != "passed"
+        fleet = Fleet(gpus, seed=2 * seed + 1, between_boards=between_boards)
+        slow = fleet.random.choice(fleet.units)
+        fleet.speeds[slow[1]] *= 0.9
+        caught += ("slow-unit", *slow) in named(fleet.report())
+    return caught / len(seeds), alarms / len(seeds)
+
+
+def saved(fleet, folder="out", **options):
+    fleet.burn(**options)
+    return fleet.save(folder)
+
+
+def with_a_slow_gpu(gpus=16, **options):
+    fleet = Fleet(gpus, **options)
+    fleet.speeds[fleet.units[11][1]] = 0.8
+    return fleet

@@ -1,0 +1,77 @@
+"""Seeded problems, and what LAPACK makes of them."""
+
+import random
+from functools import cache
+
+import numpy as np
+import scipy.linalg
+from msgspec.structs import replace
+
+from linproof.hpl.problem import Problem
+from linproof.hpl.solver.lu import eliminate
+from linproof.hpl.solver.substitution import collect_solution, substitute
+from linproof.hpl.solver.verification import verify
+
+
+@cache
+def netlib_system(n):
+    """[A | b] from the generator's definition, one step at a time."""
+    state, stream = 100, []
+    for _ in range(n * (n + 1)):
+        state = (6364136223846793005 * state + 1) % 2**64
+        stream.append(0.5 - float(state) * 2.0**-64)
+    return np.array(stream).reshape(n + 1, n).T
+
+
+MODES = ("emulated", "hybrid", "hybrid with cpu", "emulated hybrid with cpu")
+
+
+def problems(p, q, count, most_blocks=24, mode=""):
+    """The edges, one panel of several strips, and then `count` at random."""
+    chance = random.Random(f"{p}x{q}")
+    shapes = [(0, 4), (1, 1), (1, 8), (5, 64), (12, 4), (13, 4), (640, 300)]
+    for _ in range(count):
+        nb = chance.choice([1, 2, 3, 7, 16, 33])
+        shapes.append((chance.randint(2, min(nb * most_blocks, 200)), nb))
+    plain = [Problem(n, nb, p, q, look_ahead=chance.random() < 0.75, column_major=(p + q) % 2 == 1) for n, nb in shapes]
+
+    def in_mode(problem):
+        blocks, share = problem.n // problem.nb, chance.choice([0.2, 0.5, 1.0]) * ("cpu" in mode)
+        on_host = chance.randint(min(blocks, 1), blocks) * ("hybrid" in mode)
+        shares = {"cpu_share": share, "cpu_solve_share": share * chance.choice([0, 0.5, 1])}
+        return replace(problem, moduli=14 * ("emulated" in mode), host_blocks=on_host, **shares)
+
+    return list(map(in_mode, plain))
+
+
+def global_pivots(system, panel):
+    stacked = [
+        row
+        for process in panel.stacking
+        for run in system.rows.seen_by(process).runs(system.problem.n)
+        for row in run
+        if row >= panel.first
+    ]
+    return [stacked[pivot] for pivot in system.device.download(panel.pivots)]
+
+
+def assert_agrees_with_lapack(system):
+    """Call it on every rank of the grid. It returns x."""
+    n = system.problem.n
+    system.generate()
+    pivots = [
+        pivot for panel in eliminate(system, range(system.problem.blocks)) for pivot in global_pivots(system, panel)
+    ]
+    substitute(system)
+    x = collect_solution(system)
+    residual, _ = verify(system, x)
+
+    assert residual < 16, system.problem
+    assert len(x) == len(pivots) == n
+    if n and system.grid.team.rank == system.problem.ranks - 1:
+        whole = netlib_system(n)
+        factors = scipy.linalg.lu_factor(whole[:, :n])
+        assert pivots == factors[1].tolist(), system.problem
+        expected = scipy.linalg.lu_solve(factors, whole[:, n])
+        assert np.abs(x - expected).max() <= 1e-8 * np.abs(expected).max(), system.problem
+    return x

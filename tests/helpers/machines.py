@@ -1,0 +1,86 @@
+"""Machines that we do not have: as records for the planner, and behind a stand-in NVML for the commands."""
+
+import json
+
+from msgspec.structs import replace
+from support import TESTS
+
+from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic
+from linproof.hardware.nvidia.software import GpuSoftware
+from linproof.hardware.nvidia.visibility import visible_gpus
+from linproof.hpl.options import make_request, with_dat
+from linproof.hpl.plan.planner import make_plan, plan_for_nodes
+from linproof.launch.resources import saved_resources
+
+H100_BYTES, H100_FREE = 81559 << 20, 81079 << 20
+
+
+def stand_in_gpus(*gpus, **variables):
+    return {"PYTHONPATH": str(TESTS / "stand_ins"), "STAND_IN_GPUS": json.dumps(gpus), **variables}
+
+
+def server(gpus=8, **changes):
+    """Two sockets of 16 cores with two threads each, half of the GPUs on each, and a NIC beside every GPU."""
+    cores = tuple(Core((core, core + 32), core // 16, core // 16) for core in range(32))
+
+    def socket(index):
+        return 2 * index // gpus
+
+    def gpu(index):
+        distances = {
+            f"mlx5_{nic}": Distance.PIX
+            if nic == index
+            else Distance.NODE
+            if socket(nic) == socket(index)
+            else Distance.SYS
+            for nic in range(gpus)
+        }
+        return Gpu(
+            index,
+            uuid=f"GPU-{index}abc",
+            name="NVIDIA H100 80GB HBM3",
+            compute_capability=(9, 0),
+            memory_bytes=H100_BYTES,
+            free_bytes=H100_FREE,
+            numa=socket(index),
+            cpus=tuple(sorted(cpu for core in cores if core.numa == socket(index) for cpu in core.cpus)),
+            nic_distances=distances,
+            nvlink_domain=0,
+        )
+
+    machine = Machine(
+        host="n1",
+        core_gflops=80,
+        cores=cores,
+        available_bytes=500 * 10**9,
+        nics=tuple(Nic(f"mlx5_{nic}", active=True, gigabits=400) for nic in range(gpus)),
+        gpus=tuple(map(gpu, range(gpus))),
+        driver_version="580.1",
+        cuda_version=(13, 0),
+    )
+    return replace(machine, **changes)
+
+
+def with_gpu(machine, index, **changes):
+    return replace(machine, gpus=tuple(replace(gpu, **changes) if gpu.index == index else gpu for gpu in machine.gpus))
+
+
+def resources(machine, node=0, **changes):
+    software = GpuSoftware(has_cupy=True, cuda_major=13, has_nccl=True)
+    live = replace(saved_resources(machine), machine=machine, gpus=visible_gpus(machine, None))
+    return replace(live, **{"node": node, "host": f"n{node + 1}", "software": software, **changes})
+
+
+def planned(machine, nodes=1, **options):
+    """As when linproof starts the ranks."""
+    return plan_for_nodes(with_dat(make_request(**options)), [resources(machine, node) for node in range(nodes)])
+
+
+def launched(all_resources, launcher="Open MPI", **options):
+    """As when a launcher has started a rank in each seat."""
+    return make_plan(with_dat(make_request(**options)), [replace(each, launcher=launcher) for each in all_resources])
+
+
+def found(plan, wanted):
+    [finding] = [each for each in plan.findings if each.id == wanted]
+    return finding

@@ -1,0 +1,205 @@
+"""Running the product as its users do, and small inputs for it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from linproof import LinproofError
+from linproof.launch.mpi_library import embedded_program
+from linproof.launch.world import NAP_WHILE_WAITING
+
+TESTS = Path(__file__).resolve().parents[1]
+REPOSITORY = TESTS.parent
+BIN = Path(sys.executable).parent
+LINPROOF, XHPL = str(BIN / "linproof"), str(BIN / "xhpl")
+JOB_VARIABLES = ("SLURM", "PMI", "OMPI_COMM", "PBS_", "LSB_", "FLUX_", "SGE_")
+# For a run on this node's CPUs, whatever else the node has.
+ON_CPU = ("--device", "cpu", "--here")
+# Keeps the ranks of a site's launcher off the network.
+LOOPBACK = {
+    "UCX_TLS": "self,sm",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+
+# The norms of netlib HPL 2.3's system of each order: a_inf, a_1, x_inf, x_1, b_inf.
+NETLIB_NORMS = {
+    1: (
+        5.159944193766641e-05,
+        5.159944193766641e-05,
+        7444.484104631679,
+        7444.484104631679,
+        0.38413122531282284,
+    ),
+    7: (2.4871528381352537, 2.4472169528136267, 4.874528435850748, 19.483348448035272, 0.4255831202398299),
+    257: (70.28296944901567, 70.26926940773892, 15.394746606616112, 941.1001638941979, 0.49997551211758484),
+    1000: (262.7734676367369, 263.8652866976023, 11.351297361032064, 2619.625250951245, 0.4997757190075083),
+}
+
+
+def assert_netlib_norms(result, expected=None):
+    a_inf, a_1, x_inf, x_1, b_inf = expected or NETLIB_NORMS[result["n"]]
+    norms = result["norms"]
+    assert (norms["a_inf"], norms["a_1"]) == pytest.approx((a_inf, a_1), rel=1e-13, abs=0)
+    assert (norms["x_inf"], norms["x_1"]) == pytest.approx((x_inf, x_1), rel=1e-8, abs=0)
+    assert norms["b_inf"] == b_inf
+    assert result["passed"] is True
+
+
+def missing(part):
+    """A real part may be absent on a user's machine, but never in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{part} is not installed")
+
+
+def shared(path):
+    """Real files that are kept beside the repository, and not in it."""
+    found = REPOSITORY.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"../shared/{path} is not here")
+    return found
+
+
+def command(*arguments, env=None, timeout=60, **options):
+    done = subprocess.run(
+        list(map(str, arguments)),
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def linproof(*arguments, **options):
+    return command(LINPROOF, *arguments, **options)
+
+
+def in_process(name, *arguments):
+    """A command's status and error, for a fraction of a process's cost. Its stdout is for `capfd`."""
+    try:
+        return _application(name).main([name, *map(str, arguments)], standalone_mode=False) or 0, ""
+    except LinproofError as error:
+        return error.exit_status, str(error)
+
+
+@cache
+def _application(name):
+    # Here, since ranks import this module too.
+    import typer
+
+    from linproof.cli.applications import linproof_application
+
+    return typer.main.get_command(linproof_application(name))
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    document = json.loads(text, parse_constant=refuse)
+    assert next(iter(document.items())) == ("format", 1)
+    return document
+
+
+def document(*arguments, status=0, **options):
+    done = linproof(*arguments, "--json", "-", **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return strict_json(done.stdout)
+
+
+def finding(document, wanted):
+    [found] = [each for each in document["findings"] if each["id"] == wanted]
+    return found
+
+
+def hydra(ranks):
+    return [
+        embedded_program("mpiexec.hydra"),
+        "-iface",
+        "lo",
+        "-genv",
+        "UCX_TLS",
+        "self,sm",
+        "-n",
+        str(ranks),
+    ]
+
+
+def dat_text(ns=(100,), nbs=(16,), grids=((1, 1),), *, lines=None):
+    """`lines` replaces whole lines, by their numbers."""
+
+    def listed(values, label):
+        return [f"{len(values)}  # of {label}", f"{' '.join(map(str, values))}  {label}"]
+
+    rows = ["A title", "A second title", "HPL.out  file", "6  device out"]
+    rows += [*listed(ns, "Ns"), *listed(nbs, "NBs"), "0  PMAP"]
+    rows += [*listed([p for p, _ in grids], "Ps"), listed([q for _, q in grids], "Qs")[1], "16.0  threshold"]
+    for label, value in (
+        ("PFACTs", 2),
+        ("NBMINs", 4),
+        ("NDIVs", 2),
+        ("RFACTs", 1),
+        ("BCASTs", 1),
+        ("DEPTHs", 1),
+    ):
+        rows += listed([value], label)
+    rows += ["2  SWAP", "64  swapping threshold", "0  L1", "0  U", "1  Equilibration", "8  alignment"]
+    for number, line in (lines or {}).items():
+        rows[number - 1] = line
+    return "\n".join(rows) + "\n"
+
+
+def write_dat(*arguments, name="HPL.dat", **options):
+    Path(name).write_text(dat_text(*arguments, **options))
+    return name
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def processes_marked(mark):
+    """The environment of each live process that has inherited LINPROOF_TEST=mark, by its pid."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            variables = dict(each.partition("=")[::2] for each in path.read_text(errors="replace").split("\0"))
+        except OSError:
+            continue
+        if variables.get("LINPROOF_TEST") == mark:
+            found[int(path.parent.name)] = variables
+    return found
+
+
+def property_tests_over_mpi(ranks, device, transport, grids):
+    """The line of each problem that agreed with LAPACK, with the digest of its solution."""
+    worker = [sys.executable, "-m", "mpi4py", TESTS / "helpers/grid_worker.py", device, transport, *grids]
+    env = {
+        "UCX_TLS": "self,sm",
+        **NAP_WHILE_WAITING,
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONPATH": str(TESTS / "helpers"),
+    }
+    done = command(embedded_program("mpiexec.gforker"), "-n", ranks, *worker, env=env, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
+
+
+def golden_norms():
+    cases = json.loads(shared("reference/hpl-golden.json").read_text())["cases"]
+    names = ("A_inf", "A_1", "x_inf", "x_1", "b_inf")
+    return {case["N"]: tuple(case[f"norm_{name}"] for name in names) for case in cases}

@@ -1,0 +1,200 @@
+"""The README and docs/, held against the product."""
+
+import glob
+import re
+import shlex
+import textwrap
+import tomllib
+from pathlib import Path
+from string import Template
+
+import pytest
+from command_reference import commands
+from fleets import Fleet, saved
+from generate_docs import generated
+from manual import DOCS, PAGES, anchors, code_spans, examples, links, schema_errors, shown_commands
+from nodes import SMALL, Node
+from support import BIN, REPOSITORY, command, strict_json, write_dat
+
+from linproof.burnin.analysis.outcomes import LOAD_OF
+from linproof.cli import bind
+from linproof.health.config.emitting import RECIPES
+from linproof.health.rules.judge import CHECKS
+from linproof.health.site_policy import site_policy
+from linproof.hpl.result import Result
+from linproof.policy.requirement import Requirement
+from linproof.policy.site import ClusterPolicy, GpuPolicy, Learned, NodePolicy
+
+COMMANDS = commands()
+POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned)
+OF_OTHER_PROGRAMS = {
+    "--no-kill",
+    "--cpu-bind",
+    "--mpi",
+    "--bind-to",
+    "--nv",
+    "--export",
+    "--password",
+    "--api-key",
+    "--max-tokens",
+    "--key",
+}
+# They last for hours, never end, or need more of CUDA than these stand-ins have. Other files test them.
+NOT_RUN = re.compile(r"linproof burn|linproof monitor$|--level|--ucx-affinity")
+ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15, "time": 1500}}}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def no_scheduler(monkeypatch):
+    """The examples have no --here, and would be refused on a login node."""
+    monkeypatch.setenv("PATH", str(BIN))
+
+
+def flags_of(name):
+    if name == "linproof bind":
+        return set(re.findall(r"--[a-z-]+", bind.parser().format_help()))
+    return {"--help", *(flag for each in COMMANDS[name].params for flag in each.opts)}
+
+
+def named_command(words):
+    """Its name, which prose may give without `linproof`, and the words after that."""
+    for name, rest in ((" ".join(words[:2]), words[2:]), (words[0], words[1:]), (f"linproof {words[0]}", words[1:])):
+        if name in COMMANDS:
+            return name, rest
+    return None, words
+
+
+def split(line):
+    """The words of a command, and the file for its stdout."""
+    line, _, output = Template(line).substitute(SLURM_JOB_GPUS="0", SLURM_JOB_ID="812").partition(" > ")
+    return [each for word in shlex.split(line) for each in glob.glob(word) or [word]], output
+
+
+def test_the_generated_files_are_current():
+    stale = [path.name for path, text in generated().items() if path.read_text("utf-8") != text]
+    assert not stale, "Run: python tools/generate_docs.py"
+    assert set((DOCS / "schemas").iterdir()) <= set(generated())
+
+
+@each_page
+def test_every_link_leads_somewhere(page):
+    for link in links(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_readme_links_every_page():
+    assert set(PAGES[1:]) <= {REPOSITORY / link for link in links(PAGES[0])}
+
+
+@each_page
+def test_every_file_that_is_named_exists(page):
+    roots = (REPOSITORY, REPOSITORY / "src/linproof")
+    for path in re.findall(r"(?<![\w/.])[a-z_]+/[\w/*-]+\.(?:py|toml|cu)\b", " ".join(code_spans(page))):
+        assert any(list(root.glob(path)) for root in roots), path
+
+
+@each_page
+def test_every_option_in_the_text_exists(page):
+    anywhere = OF_OTHER_PROGRAMS.union(*map(flags_of, COMMANDS))
+    for span in code_spans(page):
+        name, words = named_command(span.split())
+        assert name or words[0] != "linproof" or len(words) == 1, span
+        if name or span.startswith("--"):
+            assert set(re.findall(r"--[a-z][a-z-]*", span)) <= (flags_of(name) if name else anywhere), span
+
+
+@each_page
+def test_every_command_in_an_example_parses(page):
+    for line in shown_commands(page):
+        name, words = named_command(split(line)[0])
+        assert name, line
+        if name == "linproof bind":
+            assert bind.parser().parse_args(words).program, line
+        else:
+            assert COMMANDS[name].make_context(name, words).args == [], line
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("health.md", CHECKS),
+        ("policy.md", [key for table in POLICY_TABLES for key in table.__struct_fields__]),
+        ("interfaces.md", Result.__struct_fields__ + Requirement.__struct_fields__),
+        ("verdicts.md", LOAD_OF),
+    ],
+    ids=["checks", "policy keys", "result keys", "requirements"],
+)
+def test_a_page_explains_every_name(page, names):
+    assert set(names) - set(code_spans(DOCS / page)) == set()
+
+
+@pytest.mark.parametrize("page", ["policy.md", "acceptance.md"])
+def test_the_example_policies_are_read_and_fit_the_schema(page):
+    [text] = examples(DOCS / page, "toml")
+    Path("policy.toml").write_text(text)
+    assert site_policy("policy.toml").node.gpus == 8
+    assert schema_errors("policy", tomllib.loads(text)) == []
+    assert len(schema_errors("policy", {"gpu": {"eec": True, "pcie_width": 3}, "node": {"skip": ["hat"]}})) == 3
+
+
+def test_the_python_example_runs(capsys):
+    [example] = examples(DOCS / "interfaces.md", "python")
+    exec(example, {})
+    assert capsys.readouterr().out.split()[1] == "True"
+
+
+def test_the_example_for_a_new_device_runs():
+    names = {}
+    exec(textwrap.dedent(examples(DOCS / "extending.md", "python")[-1]), names)
+    assert names["problem"].n
+
+
+def write_readers_files():
+    """What the examples suppose, beside a node of two GPUs."""
+    write_dat([200], [64], [(1, 2)])
+    Path("policy.toml").write_text("[node]\ngpus = 2\n[gpu]\npower_limit_watts = 700\n")
+    Path("job.toml").write_text("[gpu]\nclock_mhz = 1410\n")
+    Path("job.sh").write_text("mpirun -np 2 ./xhpl\n")
+    for name in ("job.out", "old.out", "slurm-812.out"):
+        Path(name).write_text("WR11C2R4 200 64 1 2 0.01 5.3933e-01\n")
+    Path("my-program").symlink_to("/bin/true")
+    saved(Fleet(4, per_node=2), "burn", joint_rounds=1)
+    saved(Fleet(4, per_node=2), "burn-2")
+
+
+def run_example(name, words, node, capfd):
+    """Its stdout. Only what looks at the node needs a process of its own, for the stand-in driver."""
+    if name.endswith(("report", "results", "doctor")) or "--machine" in words or not {*RECIPES}.isdisjoint(words):
+        status, (out, messages) = COMMANDS[name].main(words, standalone_mode=False), capfd.readouterr()
+    else:
+        node.become(*[SMALL if name in ("linproof run", "xhpl") else ACCOUNTING] * 2)
+        program, *first = name.split()
+        done = command(BIN / program, *first, *words, env=node.env)
+        status, out, messages = done.returncode, done.stdout, done.stderr
+    assert not status, f"{name} {shlex.join(words)}\n{out}{messages}"
+    return out
+
+
+def test_the_examples_run_and_their_json_fits_the_schemas(capfd):
+    node, validated = Node({}, {}).with_solver(), set()
+    write_readers_files()
+    lines = dict.fromkeys(line for page in PAGES for line in shown_commands(page) if not NOT_RUN.search(line))
+    # Other examples read the file that this one writes.
+    for line in sorted(lines, key=lambda line: not line.endswith("--json node.json")):
+        words, output = split(line)
+        name, words = named_command(words)
+        if "--json" in flags_of(name) and {"--json", "--emit"}.isdisjoint(words):
+            words += ["--json", f"{name.split()[-1]}-document.json"]
+        out = run_example(name, words, node, capfd)
+        if output:
+            assert out, line
+            Path(output).write_text(out)
+        if "--json" in words:
+            schema = name.split()[-1].replace("xhpl", "run")
+            document = strict_json(Path(words[words.index("--json") + 1]).read_text())
+            assert schema_errors(schema, document, has_every_key=True) == [], line
+            validated.add(schema)
+    assert validated == {path.stem for path in (DOCS / "schemas").iterdir()} - {"records", "policy"}
