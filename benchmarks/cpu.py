@@ -20,8 +20,8 @@ import numpy as np
 import scipy_openblas64
 
 from linproof.backends.cpu.device import CpuKernels
+from linproof.hpl.dat.layout import format_dat
 from linproof.hpl.dat.record import Dat
-from linproof.hpl.dat.writer import format_dat
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.solver.workspace import leading_dimension
 from linproof.launch.resources import cores_within, own_resources

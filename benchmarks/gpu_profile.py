@@ -9,7 +9,7 @@ from collections import Counter
 
 from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.backends.cuda.device import CudaDevice
-from linproof.hpl.problem import Problem
+from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.linpack import solve, warm_up
 from linproof.hpl.solver.system import System
 
@@ -25,7 +25,11 @@ PARTS = {
 
 n, nb, moduli = (*map(int, sys.argv[1:]), 0)[:3]
 device, seconds, running = CudaDevice(), Counter(), []
-system = System(Problem(n, nb, moduli=moduli), device, ONE_BY_ONE)
+system = System(
+    Problem(n, nb, options=SolverOptions(math="emulated", moduli=moduli) if moduli else SolverOptions()),
+    device,
+    ONE_BY_ONE,
+)
 warm_up(system)
 system.generate()
 

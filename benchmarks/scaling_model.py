@@ -6,7 +6,7 @@ Nothing is run or measured here. A node has eight H100s on NVLink, each with a 4
 from msgspec.structs import replace
 
 from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic
-from linproof.hpl.options import make_request
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.launch.resources import saved_resources
 
@@ -31,7 +31,7 @@ print("| GPUs | Grid | N | NB | Matrix, of GPU memory | Workspace a GPU | Time |
 print("|---|---|---|---|---|---|---|---|---|")
 for nodes in (1, 8, 128):
     all_resources = [replace(saved_resources(NODE), node=node) for node in range(nodes)]
-    [test] = plan_for_nodes(make_request(size="max"), all_resources).forecasts
+    [test] = plan_for_nodes(RunOptions.parse(size="max"), all_resources).forecasts
     gpus = test.p * test.q
     matrix = 8 * test.n**2 / gpus
     print(

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import JOB_VARIABLES, REPOSITORY, command, missing, wait_for
+from support import JOB_VARIABLES, TESTS, command, missing, wait_for
 
 from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.software import gpu_software
@@ -53,7 +53,7 @@ def open_mpi(program):
 def cluster(program, request):
     """Of two nodes, unless the module's SLURM_UNDER, a command to start it under, says otherwise."""
     program("slurmctld")
-    tool = program(str(REPOSITORY.parent / "shared/tools/test-slurm"))
+    tool = TESTS / "helpers/test-slurm"
     if os.geteuid() != 0 and not os.environ.get("CI"):
         pytest.skip("the test cluster needs root")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:

@@ -65,8 +65,7 @@ def _rows(command):
         if each.param_type_name == "argument":
             yield _row((), each.metavar, each.help)
         elif not each.hidden:
-            default = f" Default: {each.default}." if each.show_default and each.default else ""
-            yield _row(each.opts, each.metavar, each.help + default + " Required." * each.required)
+            yield _row(each.opts, each.metavar, each.help + " Required." * each.required)
 
 
 def _rows_of_bind():
@@ -74,8 +73,7 @@ def _rows_of_bind():
     yield _row((), "-- PROGRAM...", "The program, with its arguments.")
     for action in bind.parser()._actions:
         if action.dest != "help" and action.help != argparse.SUPPRESS:
-            value = action.metavar or "|".join(action.choices or ())
-            yield _row(action.option_strings, value, f"{action.help[0].upper()}{action.help[1:]}.")
+            yield _row(action.option_strings, action.metavar, action.help)
 
 
 def command_reference():

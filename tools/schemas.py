@@ -1,179 +1,38 @@
-"""docs/schemas: JSON Schemas of the commands' documents and of the policy, from the records.
-
-The commands put documents together from records, and the classes here say how. Tests hold real output to them.
-"""
+"""docs/schemas: the JSON Schemas of the commands' documents and of the policy, generated from their structs."""
 
 import json
-from typing import Literal, get_type_hints
 
 import msgspec
-from msgspec import Struct
 
-from linproof.backends.comm.base import Transport
-from linproof.burnin.report.tallies import Configuration, LoadTally, UnitTally
-from linproof.core.finding import Finding
-from linproof.hardware.machine import Machine
-from linproof.hardware.nvidia.accounting import Process
-from linproof.health.config.changes import Change
+from linproof.burnin.report.document import ReportDocument
+from linproof.doctor.answer import DoctorDocument
+from linproof.health.config.answer import ConfigDocument
+from linproof.health.inventory import InventoryDocument
 from linproof.health.rules.judge import CHECKS
-from linproof.health.verdicts import Level
-from linproof.hpl.dat.record import Dat
-from linproof.hpl.plan.record import Forecast
-from linproof.hpl.result import Result
-from linproof.launch.binding import Placement
-from linproof.launch.mpi_build import MpiBuild
-from linproof.launch.resources import DeviceKind
-from linproof.policy.requirement import FinalVerdict, Requirement
+from linproof.health.usage import UsageDocument
+from linproof.health.verdicts import CheckDocument
+from linproof.hpl.events import RunDocument
+from linproof.hpl.plan.answer import PlanDocument
+from linproof.hpl.ranking import ResultsDocument
 from linproof.policy.site import Policy
-from linproof.workloads.base import Measurement
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _RECORDS = "records.json"
 _FLOAT = {"anyOf": [{"type": "number"}, {"enum": ["nan", "inf", "-inf"]}]}
 
 
-def _record(name, source=Struct, kept="", /, **added):
-    """With the fields of `source` that are `kept`, and more."""
-    types = get_type_hints(source)
-    return msgspec.defstruct(name, [*((key, types[key]) for key in kept.split()), *added.items()])
-
-
-class Document(Struct, kw_only=True):
-    format: Literal[1]
-    version: str
-    findings: list[Finding]
-
-
-class Run(Document):
-    """`linproof run` and `xhpl`."""
-
-    complete: bool
-    results: list[Result]
-    ranks: list[Placement]
-    rate_verdict: Finding | None
-
-
-class Plan(Document):
-    """`linproof plan`."""
-
-    device: DeviceKind
-    math: Literal["fp64", "emulated"]
-    transport: Transport | None
-    tests: list[Forecast]
-    ranks: list[Placement]
-    machine: Machine | None
-    dat: _record("Dat", Dat, "ns nbs grids threshold pmap output") | msgspec.UnsetType = msgspec.UNSET
-
-
-class Inventory(Document):
-    """`linproof inventory`."""
-
-    machine: Machine
-    mpi: MpiBuild | None
-
-
-Skipped = _record("Skipped", check=str, subject=str, reason=str)
-
-
-class Check(Document):
-    """`linproof check`."""
-
-    level: Level
-    skipped: list[Skipped]
-    passed: list[_record("Passed", check=str, subject=str)]
-    measurements: list[Measurement]
-    machine: Machine
-    verdict: FinalVerdict | msgspec.UnsetType = msgspec.UNSET
-    requirements: list[Requirement] = []
-
-
-ShownChange = _record("Change", Change, "setting subject what needs lost_at_reboot by_hand", commands=list[str])
-
-
-class Config(Document):
-    """`linproof config`."""
-
-    changes: list[ShownChange]
-    made: list[ShownChange]
-    skipped: list[Skipped]
-
-
-class Usage(Document):
-    """`linproof usage`."""
-
-    processes: list[Process]
-
-
-class AttributedFinding(Finding, frozen=True, kw_only=True):
-    """A finding of a burn, and whom it is about."""
-
-    hosts: list[str]
-    uuid: str | None
-
-
-class Campaign(Struct):
-    id: str
-    folder: str
-    started: float
-    duration: float
-    seconds: float
-    finished: bool
-    command: list[str]
-    runs: int
-    loads: list[LoadTally]
-    configurations: list[Configuration]
-    interruptions: list[_record("Interruption", at=float, cause=str, restarted=list[str])] = []
-
-
-class Board(Struct):
-    uuid: str | None
-    serial: str | None
-    history: list[_record("Stay", UnitTally, "host gpu state n rate", campaign=str)]
-
-
-class Report(Document):
-    """`linproof report` and `linproof burn`."""
-
-    verdict: FinalVerdict
-    pull: list[_record("BoardToPull", UnitTally, "host gpu model serial uuid pci_address", reasons=list[str])]
-    findings: list[AttributedFinding]
-    campaigns: list[Campaign]
-    units: list[UnitTally]
-    boards: list[Board]
-    requirements: list[Requirement] = []
-
-
-class ReadResult(Result, frozen=True, kw_only=True):
-    """A result from the report of any HPL."""
-
-    file: str
-    line: int
-    verdict: Literal["passed", "failed", "unchecked", "invalid", "mixed-precision", "emulated"]
-    best: bool
-
-
-class Results(Document):
-    """`linproof results`."""
-
-    results: list[ReadResult]
-
-
-class Diagnosis(Finding, frozen=True, kw_only=True):
-    """A finding of the doctor, with the lines that show it."""
-
-    proved: bool
-    lines: list[_record("Quote", file=str, line=int, text=str)]
-
-
-class Doctor(Document):
-    """`linproof doctor`."""
-
-    findings: list[Diagnosis]
-    files: list[_record("FileRead", file=str, holds=list[Literal["log", "script", "dat"]])]
-    collect: list[str]
-
-
-_DOCUMENTS = (Run, Plan, Inventory, Check, Config, Usage, Report, Results, Doctor)
+# Each has a file of its own name: RunDocument is run.json.
+_DOCUMENTS = (
+    RunDocument,
+    PlanDocument,
+    InventoryDocument,
+    CheckDocument,
+    ConfigDocument,
+    UsageDocument,
+    ReportDocument,
+    ResultsDocument,
+    DoctorDocument,
+)
 
 
 def rewritten(node, change):
@@ -210,7 +69,9 @@ def _schemas():
     _, records = msgspec.json.schema_components(_DOCUMENTS, ref_template=_RECORDS + "#/$defs/{name}")
     records = rewritten(records, _as_written)
     documents = {
-        f"{kind.__name__.lower()}.json": {"description": kind.__doc__} | records.pop(kind.__name__)
+        f"{kind.__name__.removesuffix('Document').lower()}.json": {"description": f"{kind.COMMANDS}."}
+        | records.pop(kind.__name__)
+        | {"required": [key for key in kind.__struct_fields__ if key not in kind.OPTIONAL_KEYS]}
         for kind in _DOCUMENTS
     }
     policy = rewritten(msgspec.json.schema(Policy), _as_toml)

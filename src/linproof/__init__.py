@@ -6,30 +6,68 @@ The names in `__all__` are the public interface. The submodules are private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from linproof.core.version import __version__
+
 if TYPE_CHECKING:
-    from linproof.api.reading import read_results
+    from linproof.api import burn, check, diagnose, inventory, plan, read_results, report, run
+    from linproof.burnin.report.document import ReportDocument
     from linproof.core.errors import LinproofError, UsageError
     from linproof.core.finding import Finding
-    from linproof.hpl.result import Result
-    from linproof.hpl.run import run
+    from linproof.doctor.answer import DoctorDocument
+    from linproof.health.inventory import InventoryDocument
+    from linproof.health.verdicts import CheckDocument
+    from linproof.hpl.plan.answer import PlanDocument
+    from linproof.hpl.result import Result, Results
+    from linproof.policy.requirement import Requirement
+    from linproof.workloads.measurement import Measurement, Progress
 
-__version__ = "0.1.0"
-__all__ = ["Finding", "LinproofError", "Result", "UsageError", "__version__", "read_results", "run"]
-# Each is loaded on first use, so that a command pays only for what it needs.
-_HOMES = {
-    "Finding": "core.finding",
+__all__ = [
+    "CheckDocument",
+    "DoctorDocument",
+    "Finding",
+    "InventoryDocument",
+    "LinproofError",
+    "Measurement",
+    "PlanDocument",
+    "Progress",
+    "ReportDocument",
+    "Requirement",
+    "Result",
+    "Results",
+    "UsageError",
+    "__version__",
+    "burn",
+    "check",
+    "diagnose",
+    "inventory",
+    "plan",
+    "read_results",
+    "report",
+    "run",
+]
+
+# Each name is loaded on first use, so that a command pays only for what it needs. The functions are in `api`.
+_MODULES = {
     "LinproofError": "core.errors",
-    "Result": "hpl.result",
     "UsageError": "core.errors",
-    "read_results": "api.reading",
-    "run": "hpl.run",
+    "Finding": "core.finding",
+    "Result": "hpl.result",
+    "Results": "hpl.result",
+    "Measurement": "workloads.measurement",
+    "Progress": "workloads.measurement",
+    "Requirement": "policy.requirement",
+    "PlanDocument": "hpl.plan.answer",
+    "InventoryDocument": "health.inventory",
+    "CheckDocument": "health.verdicts",
+    "ReportDocument": "burnin.report.document",
+    "DoctorDocument": "doctor.answer",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'linproof' has no attribute {name!r}")
-    return getattr(import_module(f"linproof.{_HOMES[name]}"), name)
+    return getattr(import_module(f"linproof.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,8 +13,8 @@ from burns import burning, failures, stored, works
 from nodes import Node, policy
 from support import ON_CPU, document, finding, linproof, wait_for
 
+from linproof.backends.cpu import patterns
 from linproof.burnin import pairing
-from linproof.workloads import host_memory
 
 QUICK = ("--", sys.executable, "-S", "-c", "pass")
 
@@ -52,9 +52,9 @@ def document_of_burn(*options, status=0, env=None):
         return burn.report(status)
 
 
-def test_a_command_that_fails_fails_its_node_with_its_last_words():
+def test_a_command_that_fails_fails_its_node_with_its_last_output():
     report = document_of_burn("--duration=1h", "--", "sh", "-c", "echo no licence >&2; exit 3", status=1)
-    assert 'status 3. Its last words: "no licence"' in finding(report, "run-failed")["evidence"]
+    assert 'status 3. Its last output: "no licence"' in finding(report, "run-failed")["evidence"]
 
 
 def test_a_command_that_never_ends_did_no_work():
@@ -128,12 +128,12 @@ def test_bad_usage_is_refused_before_anything_is_made(options, words):
 
 
 def test_a_changed_word_of_host_memory_is_counted():
-    blocks = [np.empty(host_memory._BLOCK_WORDS, np.uint64) for _ in range(2)]
+    blocks = [np.empty(patterns._BLOCK_WORDS, np.uint64) for _ in range(2)]
     for number in (0, 1):
-        host_memory.write(blocks, True, number)
+        patterns.write(blocks, True, number)
     blocks[1][77] ^= np.uint64(1 << 63)
-    assert [host_memory.count_wrong(blocks, True, number) for number in (0, 1)] == [0, 1]
-    assert host_memory.count_wrong(blocks[::-1], True, 1) == len(blocks[0])
+    assert [patterns.count_wrong(blocks, True, number) for number in (0, 1)] == [0, 1]
+    assert patterns.count_wrong(blocks[::-1], True, 1) == len(blocks[0])
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 7, 16])

@@ -13,7 +13,7 @@ from burns import burning, failures, send, stored, works
 from nodes import Node, policy, requirement, unmet
 from support import ON_CPU, TESTS, document, finding, linproof, wait_for
 
-from linproof.cluster.agent import PROGRAM
+from linproof.core.messages import module_command
 
 BUSY = {"UtilizationRates": {"gpu": 99}}
 HOT = {"CurrentClocksEventReasons": 0x48, "TemperatureV": {"temperature": 91}}
@@ -40,7 +40,7 @@ def agents(burn):
     parents = {}
     for pid in burn.pids():
         with suppress(OSError):
-            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1:-1] == PROGRAM[1:]:
+            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1:-1] == module_command("linproof.cluster")[1:]:
                 parents[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
     return parents
 

@@ -1,7 +1,6 @@
 """Burns of a real GPU, which must be idle and sound."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -10,13 +9,11 @@ from statistics import fmean
 import pytest
 from burns import burning, failures, works
 from nodes import policy, requirement, unmet
-from support import command, document, wait_for
+from running import measurements_of
+from support import document, wait_for
 
-from linproof.burnin.records import Work
-from linproof.core.messages import rank_program
 from linproof.hardware.nvidia import nvml
-from linproof.launch.targets import LaunchTarget, start_command
-from linproof.workloads.link import End, LinkOrder
+from linproof.workloads.link_bandwidth import LinkBandwidth, LinkEnd, LinkPort
 
 pytestmark = pytest.mark.gpu
 RIVAL = "import cupy\na = cupy.ones((8192, 8192))\nwhile True: (a @ a).sum().get()"
@@ -80,9 +77,6 @@ def test_a_link_is_measured_over_nccl():
     """Two ranks on one GPU, which NCCL takes for two hosts."""
     gpu = document("inventory")["machine"]["gpus"][0]["uuid"]
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    ends = tuple(End(gpu, loopback | {"NCCL_HOSTID": host}) for host in "ab")
-    program = rank_program(LinkOrder((Work("link", ("a", "b")),), ends, 60), "linproof.workloads.link")
-    start = start_command(LaunchTarget(), 2, 1, program, os.environ)
-    done = command(*start.arguments, env=start.environment, timeout=120)
-    work = json.loads(done.stdout[done.stdout.index("{") :])["entry"]
-    assert (done.returncode, work["rate"] > 0, "wrong" in work) == (0, True, False)
+    ends = tuple(LinkEnd(gpu, loopback | {"NCCL_HOSTID": host}) for host in "ab")
+    [made] = measurements_of(LinkBandwidth(ports=(LinkPort(""),), ends=ends, timeout=60))
+    assert (made.error, made.value > 0, made.wrong, "NCCL" in made.hardware) == (None, True, None, True)

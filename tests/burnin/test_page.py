@@ -41,7 +41,7 @@ def test_a_thousand_nodes_stay_readable(look):
     fleet = Fleet(2000, per_node=2)
     for _, key in fleet.units[100::50]:
         fleet.speeds[key] = 0.8
-    Path("page.html").write_text(report_page(fleet.report(3), "0"))
+    Path("page.html").write_text(report_page(fleet.report(3)))
     page = look()
     [(verdict, _), (first, top), (second, _), *rest] = page["headings"]
     assert verdict.startswith("Failed: 2,000 GPUs on 1,000 nodes")

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from nodes import policy
 from support import document, finding, linproof
 
-from linproof.burnin.records import Ending, Point, Trace, Work
+from linproof.burnin.loads import Load
+from linproof.burnin.records import Ending, Trace, Work
 from linproof.burnin.report.report import Report
+from linproof.cluster.records import Point
 from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, NodePolicy, Policy
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Measurement
 
 
 def row(report, name):
@@ -216,7 +218,7 @@ def test_a_command_that_ends_once_and_then_hangs_has_failed(ends, expected):
         fleet.clock += SECONDS
         fleet.add(Trace({"node0001": (Point(fleet.units[0][1], 64, 697, 1700, 100),)}))
         if number < ends:
-            fleet.add(Work("command", fleet.hosts, seconds=SECONDS, rate=3600 / SECONDS))
+            fleet.add(Work(Load.COMMAND, fleet.hosts, seconds=SECONDS, rate=3600 / SECONDS))
     report = Report([fleet.end()])
     assert (unmet(report), named(report)) == (expected, [("command-hung", "node0001", "")] * len(expected))
 

@@ -5,8 +5,9 @@ from fleets import PORTS, SECONDS, Fleet, board, named, unmet
 from msgspec.structs import replace
 from support import document
 
-from linproof.burnin.records import AttributedFinding, Checkup, Incident
+from linproof.burnin.records import Checkup, Incident
 from linproof.burnin.report.report import Report
+from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Finding
 from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from linproof.burnin import store
 from linproof.burnin.log import Log
-from linproof.burnin.records import AttributedFinding, Checkup, Incident, Point, Trace, Work
+from linproof.burnin.records import Checkup, Incident, Trace, Work
 from linproof.burnin.report.report import Report
+from linproof.cluster.records import AttributedFinding, Point
 from linproof.core.finding import Finding
 from linproof.policy.site import Floor, GpuPolicy, Learned, Policy
 

@@ -15,6 +15,7 @@ from fleets import Fleet, saved
 from long_job import running
 from nodes import SMALL, Node
 from quick_commands import CAMPAIGN, LOG, QUICK, STORED
+from running import measurements_of
 from support import (
     BIN,
     LINPROOF,
@@ -32,12 +33,14 @@ from support import (
 
 from linproof import LinproofError, UsageError
 from linproof.cli.applications import linproof_application
-from linproof.cli.output_kinds import RUN_JSON
-from linproof.cli.outputs import Destination
 from linproof.cli.run_files import ReportDevice, RunJson
+from linproof.core.outputs import Destination
+from linproof.core.overwriting import json_kind
 from linproof.hardware.machine import Gpu
 from linproof.health.site_policy import site_policy
-from linproof.workloads.solves import solve_on_each
+from linproof.hpl.events import RunDocument
+from linproof.hpl.options import RunOptions
+from linproof.workloads.linpack import ShortSolve
 
 HEALTHMON = BIN / "nvidia-healthmon"
 MINE = "#!/bin/sh\nsrun xhpl\n"
@@ -378,9 +381,9 @@ def test_a_file_that_appears_during_a_run_is_kept():
 
 @pytest.mark.parametrize("folder_is_open", [True, False])
 def test_a_file_is_looked_at_again_just_before_it_is_replaced(folder_is_open, monkeypatch):
-    monkeypatch.setattr("linproof.cli.outputs._has_open_folder", lambda *_: folder_is_open)
+    monkeypatch.setattr("linproof.core.outputs._has_open_folder", lambda *_: folder_is_open)
     Path("run.json").touch()
-    destination, own = Destination("--json", "run.json", RUN_JSON), stored_json("run").read_text()
+    destination, own = Destination("--json", "run.json", json_kind(RunDocument)), stored_json("run").read_text()
     destination.save(own)
     assert Path("run.json").read_text() == own
     Path("run.json").write_text(MINE)
@@ -538,11 +541,12 @@ def test_a_health_test_still_learns_why_its_run_was_refused(is_busy, monkeypatch
     node = Node(SMALL | ({"pids": [999_999_999]} if is_busy else {})).with_solver()
     for name, value in node.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("linproof.workloads.solves._SHORT_SOLVE", ("--size=200",))
-    [measured] = solve_on_each("solve", [Gpu(0, uuid="GPU-00000000-aaaa")], 60, time.monotonic() + 120)
+    [measured] = measurements_of(
+        ShortSolve(options=RunOptions(device="gpu", size=200)), Gpu(0, uuid="GPU-00000000-aaaa")
+    )
     assert (bool(measured.skipped), measured.value is None, measured.error) == (is_busy, is_busy, None)
 
 
 def test_guarding_a_checks_json_loads_no_more_of_linproof():
     done = command(sys.executable, "-X", "importtime", "-m", "linproof", "check", "--json=c.json", env=Node({}).env)
-    assert ("linproof.cli.overwriting" in done.stderr, "linproof.burnin.store" in done.stderr) == (True, False)
+    assert ("linproof.core.overwriting" in done.stderr, "linproof.burnin.store" in done.stderr) == (True, False)

@@ -17,10 +17,9 @@ from machines import stand_in_gpus
 from support import LINPROOF, command, hydra, in_process, linproof
 
 from linproof.core.credentials.masking import MASK, credentials_in, masked, masked_command
-from linproof.core.errors import LinproofError, UsageError
+from linproof.core.errors import UsageError
 from linproof.core.finding import Finding
-from linproof.core.stderr_capture import capture_text
-from linproof.doctor.explaining import explaining_failure
+from linproof.doctor.explaining import OutputCapture
 from linproof.hardware.saved import load_machine
 from linproof.hpl.dat.reader import read_dat
 from linproof.launch.hosts import read_hostfile
@@ -367,13 +366,13 @@ def test_a_long_command_is_still_cut(tmp_path):
 
 def test_the_causes_of_a_failed_run_are_masked(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRET)
-    with pytest.raises(LinproofError) as raised, explaining_failure(print):
-        capture_text(f"app {SECRET} --password={SECRET[::-1]}: error while loading shared libraries: libfoo.so.1: ")
-        capture_text("cannot open shared object file: No such file or directory\n")
-        capture_text(f"{SECRET} NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes\n")
-        raise LinproofError(Finding("rank-lost", "fail", "rank 1", "It has died."))
-    assert "*** NCCL WARN" in str(raised.value)
-    assert not leaks(str(raised.value)) + leaks(str(raised.value), SECRET[::-1])
+    capture = OutputCapture()
+    capture.add(f"app {SECRET} --password={SECRET[::-1]}: error while loading shared libraries: libfoo.so.1: ".encode())
+    capture.add(b"cannot open shared object file: No such file or directory\n")
+    capture.add(f"{SECRET} NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes\n".encode())
+    shown = "\n".join(map(str, capture.causes_of(Finding("rank-lost", "fail", "rank 1", "It has died."))))
+    assert "*** NCCL WARN" in shown
+    assert not leaks(shown) + leaks(shown, SECRET[::-1])
 
 
 WRONG_FILES = [

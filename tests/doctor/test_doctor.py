@@ -20,8 +20,8 @@ from linproof.doctor.examination import examine
 from linproof.doctor.fixed_text import fixed_texts
 from linproof.doctor.papers import Papers
 from linproof.doctor.shell import split_script
+from linproof.hpl.options import EMIT_KINDS
 from linproof.hpl.problem import Problem
-from linproof.launch.scripts import KINDS
 
 CASES = {
     f"{path.stem}/{name}": case
@@ -87,7 +87,7 @@ def test_no_passing_report_gets_a_failure():
             assert ids(diagnose(folder / name)) == faulty.get(name, []), name
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EMIT_KINDS)
 def test_nothing_that_plan_emits_gets_a_failure(kind, capfd):
     Path("node.json").write_text(files.document(machine=server(4)))
     dat = write_dat([2000], [128], [(2, 2)], name="it's a \u2013 $name.dat")

@@ -18,7 +18,7 @@ from linproof.hardware import limits
 from linproof.hardware.machine import Distance, MigDevice
 from linproof.hardware.nvidia.visibility import visible_gpus
 from linproof.hardware.saved import load_machine
-from linproof.hpl.options import make_request
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.launch.resources import copies_of
 
@@ -318,7 +318,7 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
         )
 
     def plan(all_resources):
-        return plan_for_nodes(make_request(size=500_000), all_resources)
+        return plan_for_nodes(RunOptions.parse(size=500_000), all_resources)
 
     apart, joined = (plan([in_rack(rack, node) for node in range(18)]) for rack in (None, "a"))
     assert (apart.dat.grids, joined.dat.grids) == (((4, 18),), ((8, 9),))

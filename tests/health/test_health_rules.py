@@ -15,7 +15,7 @@ from linproof.health.rules.measured import TESTS
 from linproof.health.rules.views import NodeView
 from linproof.policy.floors import peer_floor
 from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Measurement
 
 ZERO = """recovery_action corrected_errors uncorrected_errors corrected_rows uncorrected_rows banks_without_spare
 single_bit_pages double_bit_pages pcie_corrected pcie_nonfatal pcie_fatal hw_thermal_ns power_brake_ns nvlink_replays

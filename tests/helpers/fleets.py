@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from linproof.burnin import pairing, store
 from linproof.burnin.analysis.judge import ending_of, suspects_of
+from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import Campaign, Checkup, Ending, Point, Trace, Work
+from linproof.burnin.records import Campaign, Checkup, Ending, Trace, Work
 from linproof.burnin.report.report import Report
+from linproof.cluster.records import Point
 from linproof.hardware.machine import Core, Gpu, Machine, Nic
 from linproof.hardware.readings import KernelLog, Port, Readings, System
 from linproof.policy.site import Policy
@@ -122,7 +124,9 @@ class Fleet:
         rate = RATE * gpus * speed * self.random.gauss(1, self.between_runs)
         state = {"temperature": round(self.random.gauss(64, 1.5)), "watts": 697.0, "clock_mhz": 1700 * speed}
         n = int(self.order * gpus**0.5)
-        blank = Work(load, hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=self.seconds, rate=rate, rerun=rerun)
+        blank = Work(
+            Load(load), hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=self.seconds, rate=rate, rerun=rerun
+        )
         self.add(replace(blank, residual=0.003, digest=f"{n:064x}", numerics=f"N={n}", **(state if gpu else {})))
 
     def solve_alone(self, *, rerun=False):
@@ -138,7 +142,7 @@ class Fleet:
 
     def load_hosts(self):
         for host in self.hosts:
-            self.add(Work("memory", (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
+            self.add(Work(Load.MEMORY, (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
 
     def solve_together(self, load, hosts, *, rerun=False):
         speeds = [self.speeds[gpu.key] for host in hosts for gpu in self.loaded(host)]
@@ -148,7 +152,7 @@ class Fleet:
         for hosts in pairs:
             for port in PORTS:
                 rate = 46 * self.random.gauss(1, self.between_runs)
-                link = Work("link", hosts, port=port, hardware="400 Gb/s, over NCCL", nominal_rate=50, rerun=rerun)
+                link = Work(Load.LINK, hosts, port=port, hardware="400 Gb/s, over NCCL", nominal_rate=50, rerun=rerun)
                 self.add(replace(link, rate=rate, seconds=0.6))
             self.solve_together("pair", hosts, rerun=rerun)
 

@@ -8,19 +8,19 @@ import sys
 
 from lapack_oracle import assert_agrees_with_lapack, problems
 
-from linproof.backends.backend import CpuBackend, CudaBackend, open_grid
+from linproof.backends.backend import open_grid
 from linproof.backends.comm import staged
 from linproof.backends.comm.mpi import MpiHostComm
+from linproof.backends.cpu.backend import CpuBackend
+from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
 from linproof.hardware.nvidia import nvml
-from linproof.hpl.plan.record import Plan
 from linproof.hpl.solver.system import System
-from linproof.launch.binding import Placement
 
 
 class StagingCpuBackend(CpuBackend):
     """The GPUs' way through host memory, in slots so small that most messages take several rounds."""
 
-    def line(self, team, is_row, closing):
+    def device_comm(self, team, is_row, closing):
         staged.SLOT_WORDS = 1000
         slots = [self.device.allocate(staged.SLOT_WORDS) for _ in range(staged.slots_needed(team.size))]
         return staged.StagedDeviceComm(team, self.device, slots)
@@ -29,15 +29,14 @@ class StagingCpuBackend(CpuBackend):
 def main(device, transport, *grids):
     world = MpiHostComm()
     if device == "gpu":
-        uuid = nvml.read_driver().gpus[0].uuid
-        placements = tuple(Placement(rank, "here", 0, gpu=0, gpu_uuid=uuid) for rank in range(world.size))
-        backend = CudaBackend(placements[world.rank], Plan("gpu", "", (), placements, transport))
+        allow_shared_gpus(world.rank, on_one_node=True)
+        backend = CudaBackend(nvml.read_driver().gpus[0].uuid, transport)
     else:
-        backend = (StagingCpuBackend if transport == "staged" else CpuBackend)(Placement(world.rank, "here", 0))
+        backend = (StagingCpuBackend if transport == "staged" else CpuBackend)()
 
     for shape, _, mode in (grid.partition(" ") for grid in grids):
         cases = problems(*map(int, shape.split("x")), count=4 if device == "gpu" else 8, most_blocks=12, mode=mode)
-        with open_grid(world, cases[0], backend) as grid:
+        with open_grid(world, (cases[0].p, cases[0].q), cases[0].position(world.rank), backend) as grid:
             for problem in cases if grid else ():
                 x = assert_agrees_with_lapack(System(problem, backend.device, grid))
                 if world.rank == 0:

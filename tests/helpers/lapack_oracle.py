@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 from msgspec.structs import replace
 
-from linproof.hpl.problem import Problem
+from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.lu import eliminate
 from linproof.hpl.solver.substitution import collect_solution, substitute
 from linproof.hpl.solver.verification import verify
@@ -39,7 +39,8 @@ def problems(p, q, count, most_blocks=24, mode=""):
         blocks, share = problem.n // problem.nb, chance.choice([0.2, 0.5, 1.0]) * ("cpu" in mode)
         on_host = chance.randint(min(blocks, 1), blocks) * ("hybrid" in mode)
         shares = {"cpu_share": share, "cpu_solve_share": share * chance.choice([0, 0.5, 1])}
-        return replace(problem, moduli=14 * ("emulated" in mode), host_blocks=on_host, **shares)
+        options = SolverOptions(math="emulated" if "emulated" in mode else "fp64")
+        return replace(problem, options=options, host_blocks=on_host, **shares)
 
     return list(map(in_mode, plain))
 

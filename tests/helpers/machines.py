@@ -8,7 +8,7 @@ from support import TESTS
 from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic
 from linproof.hardware.nvidia.software import GpuSoftware
 from linproof.hardware.nvidia.visibility import visible_gpus
-from linproof.hpl.options import make_request, with_dat
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan, plan_for_nodes
 from linproof.launch.resources import saved_resources
 
@@ -73,12 +73,14 @@ def resources(machine, node=0, **changes):
 
 def planned(machine, nodes=1, **options):
     """As when linproof starts the ranks."""
-    return plan_for_nodes(with_dat(make_request(**options)), [resources(machine, node) for node in range(nodes)])
+    return plan_for_nodes(RunOptions.parse(**options).with_dat(), [resources(machine, node) for node in range(nodes)])
 
 
 def launched(all_resources, launcher="Open MPI", **options):
     """As when a launcher has started a rank in each seat."""
-    return make_plan(with_dat(make_request(**options)), [replace(each, launcher=launcher) for each in all_resources])
+    return make_plan(
+        RunOptions.parse(**options).with_dat(), [replace(each, launcher=launcher) for each in all_resources]
+    )
 
 
 def found(plan, wanted):

@@ -30,22 +30,15 @@ LOOPBACK = {
 }
 
 # The norms of netlib HPL 2.3's system of each order: a_inf, a_1, x_inf, x_1, b_inf.
+GOLDEN = json.loads((TESTS / "hpl/golden-norms.json").read_text())
 NETLIB_NORMS = {
-    1: (
-        5.159944193766641e-05,
-        5.159944193766641e-05,
-        7444.484104631679,
-        7444.484104631679,
-        0.38413122531282284,
-    ),
-    7: (2.4871528381352537, 2.4472169528136267, 4.874528435850748, 19.483348448035272, 0.4255831202398299),
-    257: (70.28296944901567, 70.26926940773892, 15.394746606616112, 941.1001638941979, 0.49997551211758484),
-    1000: (262.7734676367369, 263.8652866976023, 11.351297361032064, 2619.625250951245, 0.4997757190075083),
+    case["N"]: tuple(case[f"norm_{name}"] for name in ("A_inf", "A_1", "x_inf", "x_1", "b_inf"))
+    for case in GOLDEN["cases"]
 }
 
 
-def assert_netlib_norms(result, expected=None):
-    a_inf, a_1, x_inf, x_1, b_inf = expected or NETLIB_NORMS[result["n"]]
+def assert_netlib_norms(result):
+    a_inf, a_1, x_inf, x_1, b_inf = NETLIB_NORMS[result["n"]]
     norms = result["norms"]
     assert (norms["a_inf"], norms["a_1"]) == pytest.approx((a_inf, a_1), rel=1e-13, abs=0)
     assert (norms["x_inf"], norms["x_1"]) == pytest.approx((x_inf, x_1), rel=1e-8, abs=0)
@@ -197,9 +190,3 @@ def property_tests_over_mpi(ranks, device, transport, grids):
     done = command(embedded_program("mpiexec.gforker"), "-n", ranks, *worker, env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
-
-
-def golden_norms():
-    cases = json.loads(shared("reference/hpl-golden.json").read_text())["cases"]
-    names = ("A_inf", "A_1", "x_inf", "x_1", "b_inf")
-    return {case["N"]: tuple(case[f"norm_{name}"] for name in names) for case in cases}

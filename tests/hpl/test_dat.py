@@ -6,8 +6,8 @@ import pytest
 from support import dat_text, linproof, shared, strict_json
 
 from linproof import UsageError
+from linproof.hpl.dat.layout import format_dat
 from linproof.hpl.dat.reader import LIMIT_BYTES, parse_dat, read_dat
-from linproof.hpl.dat.writer import format_dat
 
 CLEAN = dat_text([100, 257], [16, 32], [(1, 2), (2, 1)])
 

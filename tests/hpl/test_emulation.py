@@ -12,14 +12,14 @@ from support import ON_CPU, XHPL, assert_netlib_norms, command, document, findin
 from linproof.backends.cpu.device import CpuDevice
 from linproof.backends.cuda.integers import CudaIntegerKernels
 from linproof.backends.device import MODULI
-from linproof.hpl.request import MOST_MODULI
+from linproof.hpl.problem import SolverOptions
 
 EMULATED = ("--math", "emulated", *ON_CPU)
 
 
 def test_the_moduli_are_coprime_and_their_operands_fit_in_64_bits():
     assert all(math.gcd(*pair) == 1 for pair in combinations(MODULI, 2))
-    assert (len(MODULI), math.isqrt(math.prod(MODULI) // 2) < 2**63) == (MOST_MODULI, True)
+    assert (len(MODULI), math.isqrt(math.prod(MODULI) // 2) < 2**63) == (SolverOptions.parse(moduli=16).moduli, True)
 
 
 def test_the_product_agrees_with_exact_arithmetic():

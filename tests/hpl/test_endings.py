@@ -96,16 +96,15 @@ def test_its_own_ranks_open_no_tcp_port(program):
 
 DYING_MID_MESSAGE = """import os, signal
 from mpi4py import MPI
-from linproof.hpl.rank import _ending_job_on_failure
-from linproof.launch.watchdog import Watchdog
+from linproof.launch.watchdog import Watchdog, ending_job_on_failure
 from linproof.hardware.processes import start_of
-class Team:
+class Comm:
     rank, size = 1, 1
-    def gather_all(self, mine):
+    def allgather(self, mine):
         return [type(mine)(mine.host, child, start_of(child)), mine]
 child = os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "60")
-watchdog = Watchdog(Team(), "n1", 60, lambda event: print(event.finding.id, event.finding.subject, flush=True))
-with _ending_job_on_failure(watchdog, Team()):
+watchdog = Watchdog(Comm(), "n1", 60, lambda finding: print(finding.id, finding.subject, flush=True))
+with ending_job_on_failure(watchdog, Comm()):
     os.kill(child, signal.SIGKILL)
     raise MPI.Exception(MPI.ERR_OTHER)
 """

@@ -14,7 +14,6 @@ from support import (
     command,
     document,
     finding,
-    golden_norms,
     linproof,
     property_tests_over_mpi,
     strict_json,
@@ -37,19 +36,11 @@ def gpu(monkeypatch):
 def test_one_gpu_gives_netlibs_norms_and_repeats_bit_for_bit(gpu):
     dat = write_dat(list(NETLIB_NORMS), [32, 300], lines={24: "2", 25: "0 1"})
     first, second = (document("run", dat, "--here")["results"] for _ in range(2))
-    assert len(first) == 16
+    assert len(first) == 24
     for result in first:
         assert_netlib_norms(result)
         assert (result["device"], result["gpus"][0]["uuid"]) == ("gpu", gpu.uuid)
     assert [result["digest"] for result in first] == [result["digest"] for result in second]
-
-
-def test_one_gpu_gives_the_golden_norms():
-    golden = golden_norms()
-    results = document("run", write_dat(list(golden), [64]), "--here")["results"]
-    assert [result["n"] for result in results] == list(golden)
-    for result in results:
-        assert_netlib_norms(result, golden[result["n"]])
 
 
 def test_grids_agree_with_lapack_and_both_transports_give_the_same_bits():

@@ -9,7 +9,7 @@ from support import ON_CPU, assert_netlib_norms, document, finding, linproof, wr
 from threads import HostileDevice
 
 from linproof.backends.comm.base import ONE_BY_ONE
-from linproof.hpl.problem import Problem
+from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.linpack import solve
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.workspace import fullest_rank_bytes, workspace_bytes
@@ -65,7 +65,14 @@ def test_no_rank_needs_more_than_the_fullest():
     chance = random.Random(0)
     for _ in range(300):
         n, nb, p, q = (chance.randint(1, most) for most in (900, 40, 3, 7))
-        problem = Problem(n, nb, p, q, moduli=chance.choice([0, 14]), host_blocks=chance.randint(0, n // nb))
+        problem = Problem(
+            n,
+            nb,
+            p,
+            q,
+            options=SolverOptions(math=chance.choice(["fp64", "emulated"])),
+            host_blocks=chance.randint(0, n // nb),
+        )
         needs = (workspace_bytes(problem, row, column) for row in range(p) for column in range(q))
         assert max(needs) == fullest_rank_bytes(problem), problem
 

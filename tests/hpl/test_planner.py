@@ -14,10 +14,9 @@ from linproof.core.units import format_cpus
 from linproof.hardware.machine import Gpu, MigDevice, Nic
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops, usable_cuda
 from linproof.hardware.nvidia.software import GpuSoftware
-from linproof.hpl.options import make_request
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.hpl.rank import tcp_fallback
-from linproof.hpl.request import run_command
 
 
 def offered(finding):
@@ -297,9 +296,9 @@ def test_a_missing_cupy_names_the_extra_for_this_driver():
 def test_uneven_nodes():
     plan = launched([resources(server(4))] * 3 + [resources(server(4), 1)], "Hydra")
     assert "mpiexec -n 4 -ppn 2" in found(plan, "uneven-ranks-per-node").fix
-    plan = plan_for_nodes(make_request(), [resources(server(4)), resources(server(2), 1)])
+    plan = plan_for_nodes(RunOptions.parse(), [resources(server(4)), resources(server(2), 1)])
     assert (found(plan, "uneven-nodes").subject, len(plan.placements)) == ("n2", 4)
-    assert plan_for_nodes(make_request(), [resources(server(4)), resources(server(0), 1)]).refused
+    assert plan_for_nodes(RunOptions.parse(), [resources(server(4)), resources(server(0), 1)]).refused
 
 
 def test_a_fault_of_many_hosts_is_said_once():
@@ -321,11 +320,11 @@ def test_nvidias_flags_are_followed():
 
 
 def test_a_request_survives_being_written_as_a_command():
-    request = make_request(
-        "it's.dat", size="12.5%", grid="2x3", gpu_memory="1GiB", timeout="2m", cpu_affinity="0-3,8:9"
+    request = RunOptions.parse(
+        dat="it's.dat", size="12.5%", grid="2x3", gpu_memory="1GiB", timeout="2m", cpu_affinity="0-3,8:9"
     )
     assert (
-        make_request(**offered(replace(found(planned(server(0)), "no-gpu"), fix=f"Run: {run_command(request)}")))
+        RunOptions.parse(**offered(replace(found(planned(server(0)), "no-gpu"), fix=f"Run: {request.command()}")))
         == request
     )
 

@@ -11,6 +11,7 @@ from support import ON_CPU, XHPL, command, dat_text, hydra, shared, write_dat
 from linproof.core.files import document
 from linproof.hpl import report
 from linproof.hpl.dat.reader import parse_dat
+from linproof.hpl.problem import SolverOptions
 from linproof.hpl.result import Norms, Result
 
 
@@ -58,7 +59,7 @@ def test_a_nan_fails_in_the_report_and_is_a_string_in_json():
 
 
 def test_long_lists_wrap_after_eight_values():
-    text = report.preamble(parse_dat(dat_text(range(1, 10))), "1", "a CPU")
+    text = report.preamble(parse_dat(dat_text(range(1, 10))), "1", "a CPU", SolverOptions())
     assert "       7        8 \n               9 \nNB     :" in text
 
 

@@ -18,7 +18,6 @@ from support import (
     command,
     document,
     finding,
-    golden_norms,
     hydra,
     in_process,
     linproof,
@@ -33,9 +32,9 @@ without_gpus = pytest.mark.skipif(bool(read_machine().pci_gpus), reason="this no
 
 
 def test_norms_are_netlibs_on_every_grid_and_repeat_bit_for_bit():
-    dat = write_dat(list(NETLIB_NORMS), [40], [(1, 1), (2, 3), (3, 2)], lines={14: "2", 15: "0 1"})
+    dat = write_dat(list(NETLIB_NORMS), [40], [(1, 1), (2, 2), (2, 3), (3, 2)], lines={14: "2", 15: "0 1"})
     run = document("run", dat, *ON_CPU)
-    assert (len(run["results"]), len(run["ranks"]), run["complete"]) == (24, 6, True)
+    assert (len(run["results"]), len(run["ranks"]), run["complete"]) == (48, 6, True)
     for result in run["results"]:
         assert_netlib_norms(result)
         assert (result["device"], result["math"]) == ("cpu", "fp64")
@@ -43,14 +42,6 @@ def test_norms_are_netlibs_on_every_grid_and_repeat_bit_for_bit():
         assert result["gflops"] == pytest.approx(flops / result["seconds"] / 1e9)
     identities = [(result["numerics"], result["digest"]) for result in run["results"]]
     assert identities[::2] == identities[1::2]
-
-
-def test_norms_are_the_golden_ones():
-    golden = golden_norms()
-    results = document("run", write_dat(list(golden), [64], [(1, 1), (2, 2)]), *ON_CPU)["results"]
-    assert len(results) == 2 * len(golden)
-    for result in results:
-        assert_netlib_norms(result, golden[result["n"]])
 
 
 @without_gpus
@@ -232,7 +223,7 @@ def test_the_library_returns_results_and_prints_no_report(capfd):
 
 
 def test_the_library_raises_with_the_findings_and_what_was_finished():
-    with pytest.raises(library.UsageError, match="--size"):
+    with pytest.raises(library.UsageError, match=r"^size: "):
         library.run(size="large")
     with pytest.raises(library.LinproofError, match="largest N that fits") as caught:
         library.run(Path(write_dat([30, 5_000_000])), device="cpu", here=True)
@@ -249,6 +240,6 @@ def test_the_library_joins_a_launchers_world_and_every_rank_gets_the_results():
 
 
 def test_nothing_heavy_loads_before_a_rank_is_bound():
-    modules = "linproof.cli.main, linproof.hpl.run, linproof.launch.task_binding, linproof.backends.comm.heartbeat"
+    modules = "linproof.cli.run, linproof.workloads.linpack_run, linproof.cli.bind, linproof.backends.comm.heartbeat"
     script = f"import sys, {modules}; print(sorted({{'numpy', 'cupy', 'scipy_openblas64'}} & set(sys.modules)))"
     assert command(sys.executable, "-c", script, env={"UCX_TLS": "self"}).stdout == "[]\n"

@@ -1,13 +1,12 @@
 """The solver against LAPACK and netlib, with ranks as threads and over real MPI."""
 
-import json
 import random
 import sys
 
 import numpy as np
 import pytest
 from lapack_oracle import MODES, netlib_system, problems
-from support import TESTS, command, property_tests_over_mpi, shared
+from support import GOLDEN, TESTS, command, property_tests_over_mpi
 from threads import on_threads
 
 from linproof.backends.comm.base import ONE_BY_ONE
@@ -71,9 +70,8 @@ def test_the_matrix_is_netlibs_bit_for_bit(n):
 
 
 def test_the_golden_entries():
-    golden = json.loads(shared("reference/hpl-golden.json").read_text())
-    assert generator.first_column_states(np.arange(5)).tolist() == list(map(int, golden["first_entries"]["states"]))
-    for case in golden["cases"]:
+    assert generator.first_column_states(np.arange(5)).tolist() == list(map(int, GOLDEN["first_entries"]["states"]))
+    for case in GOLDEN["cases"]:
         system = System(Problem(case["N"], 64), CpuDevice(1), ONE_BY_ONE)
         system.generate()
         a = system.a[:, :]

@@ -11,7 +11,7 @@ from machines import server
 from support import LOOPBACK, ON_CPU, command, document, linproof, write_dat
 
 from linproof.core import files
-from linproof.launch.scripts import KINDS
+from linproof.launch.scripts import SCRIPTS
 
 AWKWARD = '-it\'s a $(touch x) `y` "z"\n#;\udce9.dat'
 
@@ -44,7 +44,7 @@ def test_the_emitted_dat_is_the_plan(gpu_node):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", SCRIPTS)
 def test_every_script_passes_shellcheck(kind, gpu_node, program):
     emitted(
         kind,

@@ -128,7 +128,7 @@ def test_a_bad_option_is_reported_once():
 def test_a_corrected_command_keeps_the_rest_of_the_users():
     write_dat(grids=[(2, 2)])
     assert (
-        "mpiexec -n 4 xhpl --json r.json HPL.dat --device cpu"
+        "mpiexec -n 4 xhpl HPL.dat --device cpu --here --json r.json"
         in command(*hydra(2), XHPL, *ON_CPU, "--json=r.json").stderr
     )
 
@@ -146,11 +146,11 @@ def test_host_files_of_every_kind():
     Path("hosts").write_bytes(
         "# Größe\r\nn1 slots=8 max_slots=8\r\n\r\n\tn2.example:4  # spare\r\nn1\r\n10.0.0.3".encode("latin-1")
     )
-    assert read_hostfile("hosts") == ["n1", "n2.example", "10.0.0.3"]
+    assert read_hostfile("hosts") == ("n1", "n2.example", "10.0.0.3")
     for text, words in (
         ("n1\n-oProxyCommand=x", "line 2"),
-        ("n[1-4]", "line 1"),
-        ("a,b", "line 1"),
+        ("n[4-1]", "line 1"),
+        ("a;b", "line 1"),
         ("# none", "no host"),
     ):
         Path("hosts").write_text(text)

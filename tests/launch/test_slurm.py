@@ -109,18 +109,19 @@ def test_a_bare_run_takes_every_gpu_of_the_allocation(request_):
 
 
 STEPS = """import os, subprocess
-from linproof.cluster.nodes import find_nodes
-from linproof.launch.sites import find_target, start_command
-from linproof.launch.slurm_grant import slurm_seconds_left
-from linproof.hpl.request import Request
-nodes, note = find_nodes(Request(), os.environ)
+from linproof.hpl.options import RunOptions
+from linproof.launch.slurm import slurm_seconds_left
+from linproof.launch.targets import Place, all_nodes_of, find_target, target_finding
+target = find_target(RunOptions(), os.environ)
+nodes = all_nodes_of(target, os.environ)
+note = target_finding(nodes.target, RunOptions(), os.environ)
 show = ["sh", "-c", "printf $SLURM_GPUS_ON_NODE"]
 PIPE = subprocess.PIPE
 start = lambda step: subprocess.Popen(step.arguments, env=step.environment, stdin=PIPE, stdout=PIPE, text=True)
-gpus = [start(start_command(find_target(Request(), os.environ), 2, 2, show, os.environ)).communicate()[0]]
+gpus = [start(Place(target).command(2, show)).communicate()[0]]
 # As in a burn: a pair runs beside an agent.
-agent = start(nodes.launch(nodes.hosts[:1], 1, ["sh", "-c", "echo $SLURM_GPUS_ON_NODE; cat"]))
-gpus += agent.stdout.readline().strip(), start(nodes.launch(nodes.hosts, 2, show)).communicate()[0]
+agent = start(nodes.on(nodes.hosts[:1]).command(1, ["sh", "-c", "echo $SLURM_GPUS_ON_NODE; cat"]))
+gpus += agent.stdout.readline().strip(), start(nodes.on(nodes.hosts).command(2, show)).communicate()[0]
 agent.communicate()
 print(*("".join(sorted(each)) for each in gpus), bool(note), slurm_seconds_left(os.environ) in range(-60, 60))
 """
@@ -150,7 +151,7 @@ def test_a_run_says_when_an_uneven_grant_leaves_gpus_idle():
     run = strict_json(out)
     assert "up to 2 GPUs on a node" in finding(run, "uneven-nodes")["evidence"], err
     # Its ranks fail at once, and their last word still gets through srun.
-    assert [each["id"] for each in run["findings"] if each["severity"] == "fail"] == ["rank-failed"]
+    assert [each["id"] for each in run["findings"] if each["severity"] == "fail"] == ["rank-failed"], err
 
 
 def test_a_small_grid_runs_on_some_of_the_jobs_nodes():

@@ -18,12 +18,15 @@ from support import BIN, REPOSITORY, command, strict_json, write_dat
 
 from linproof.burnin.analysis.outcomes import LOAD_OF
 from linproof.cli import bind
+from linproof.core import options
+from linproof.hardware.machine import Gpu
 from linproof.health.config.emitting import RECIPES
 from linproof.health.rules.judge import CHECKS
 from linproof.health.site_policy import site_policy
 from linproof.hpl.result import Result
 from linproof.policy.requirement import Requirement
 from linproof.policy.site import ClusterPolicy, GpuPolicy, Learned, NodePolicy
+from linproof.workloads import base
 
 COMMANDS = commands()
 POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned)
@@ -140,10 +143,20 @@ def test_the_example_policies_are_read_and_fit_the_schema(page):
     assert len(schema_errors("policy", {"gpu": {"eec": True, "pcie_width": 3}, "node": {"skip": ["hat"]}})) == 3
 
 
-def test_the_python_example_runs(capsys):
-    [example] = examples(DOCS / "interfaces.md", "python")
-    exec(example, {})
+def test_the_python_examples_run(capsys):
+    of_run, of_check = examples(DOCS / "interfaces.md", "python")
+    exec(of_run, {})
     assert capsys.readouterr().out.split()[1] == "True"
+    exec(of_check, {})
+    assert capsys.readouterr().out.startswith("reading\n")
+
+
+def test_the_examples_for_a_new_option_and_a_new_workload_work():
+    names = vars(options) | vars(base)
+    for example in examples(DOCS / "extending.md", "python")[:2]:
+        exec(example, names)
+    assert names["Example"].parse(depth="2").as_words() == ["--depth", "2"]
+    assert [step.gave(value=1.0).test for step in names["HostCopy"].steps([Gpu(0), Gpu(1)])] == ["host-copy"] * 2
 
 
 def test_the_example_for_a_new_device_runs():

@@ -1,15 +1,17 @@
 """The active levels against a stand-in for CuPy: which tests run, and what becomes of a fault."""
 
 import time
-from pathlib import Path
 
 import pytest
 from nodes import UNCORRECTED, Node, faults, passed, policy, requirement, skipped, unmet
-from support import ON_CPU, linproof, write_dat
+from running import measurements_of
+from support import write_dat
 
 from linproof.hardware.machine import Gpu
-from linproof.workloads.base import OUT_OF_TIME, Step
-from linproof.workloads.solves import outcome_of, solve_on_each
+from linproof.health.active import Limits, _all_at_once
+from linproof.hpl.options import RunOptions
+from linproof.workloads.base import Step
+from linproof.workloads.linpack import ShortSolve
 
 # The stand-in cannot solve, and its rates are those of host memory.
 NO_SOLVES = """[node]\nskip = ["solve", "linpack"]\n[gpu]
@@ -76,13 +78,12 @@ def test_a_solve_that_cannot_run_says_why():
 
 
 @pytest.mark.parametrize("threshold", ["16.0", "1e-9"])
-def test_a_runs_json_becomes_a_measurement(threshold):
-    linproof("run", write_dat(lines={13: threshold}), *ON_CPU, "--json=run.json")
-    measurement = outcome_of(Step("solve", (Gpu(0),)), Path())
-    assert (measurement.detail, measurement.value > 0) == ("of N = 100", True)
-    assert (measurement.wrong is None) == (threshold == "16.0")
+def test_a_solve_becomes_a_measurement(threshold):
+    [made] = measurements_of(ShortSolve(options=RunOptions(dat=write_dat(lines={13: threshold}), device="cpu")))
+    assert (made.test, made.detail, made.value > 0, made.error) == ("solve", "of N = 100", True, None)
+    assert (made.wrong is None) == (threshold == "16.0")
 
 
 def test_a_solve_that_the_time_does_not_allow_is_skipped_and_not_stuck():
-    [measurement] = solve_on_each("solve", [Gpu(0)], 30, time.monotonic() + 0.01)
-    assert (measurement.skipped, measurement.stuck) == (OUT_OF_TIME, False)
+    [made] = _all_at_once([Step(ShortSolve(), (Gpu(0),))], 60, Limits(30, time.monotonic() + 0.01))
+    assert (made.skipped, made.stuck) == ("The time for this check ran out first.", False)

@@ -9,28 +9,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import (
-    CLUSTER,
-    AttributedFinding,
-    Campaign,
-    Checkup,
-    Ending,
-    Entry,
-    Incident,
-    Load,
-    Point,
-    Trace,
-    UnitName,
-    Work,
-)
+from linproof.burnin.loads import Load
+from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, Trace, UnitName, Work
+from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
 from linproof.core.text import name_hosts
-from linproof.core.units import format_rate, format_seconds
 from linproof.hardware.machine import Gpu, describe_gpu
 from linproof.hardware.nvidia.visibility import board_of
-from linproof.hardware.readings import ClockEvent
 
-DANGEROUS_EVENTS = int(ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE)
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
 
@@ -136,6 +122,10 @@ class Log:
         """Those that its latest sitting was to load."""
         return next((each.before[host].gpus for each in reversed(self.attempts) if host in each.before), ())
 
+    def main_load(self, host: str) -> Load:
+        """Return the load that has most of the time on this node, and by whose rate its units are compared."""
+        return Load.COMMAND if self.campaign.command else Load.GPU if self.gpus_of(host) else Load.CPU
+
     def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
         """The times and the values of one of TRACED."""
         rows, width = self.traces.get(unit, array("f")), 1 + len(TRACED)
@@ -165,12 +155,6 @@ class Log:
     def blame(self, unit: UnitName, kind: str, severity: Severity, evidence: str, fix: str = "") -> AttributedFinding:
         finding = Finding(kind, severity, self.describe(unit), evidence, fix.replace("{gpu}", unit[1] or ""))
         return AttributedFinding(finding, unit[:1], unit[1])
-
-
-def format_load_rate(load: Load, rate: float) -> str:
-    if load == "command":
-        return f"one run in {format_seconds(3600 / rate)}"
-    return f"{rate:,.1f} GB/s" if load in ("memory", "link") else format_rate(rate)
 
 
 def blame_hosts(

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from linproof.burnin.log import Log
-from linproof.burnin.records import AttributedFinding, Campaign
+from linproof.burnin.records import Campaign
+from linproof.cluster.records import AttributedFinding
 from linproof.core.credentials.masking import credentials_in, masked, masked_command
 from linproof.health.state import shared_state_folder
 

@@ -1,24 +1,35 @@
-"""The phases of a round: which load goes to which nodes."""
+"""The phases of a round. Each gives one load to all the GPUs, nodes or pairs of nodes that are fit for it."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from linproof.burnin import joint, pairing
-from linproof.burnin.records import Load, Work
+from linproof.burnin import pairing
+from linproof.burnin.loads import Load, Scope
+from linproof.burnin.recorder import Recorder
+from linproof.burnin.records import Work
 from linproof.burnin.sizes import likeness, size_for
-from linproof.burnin.store import Attempt
-from linproof.cluster.coordinator import AgentPool, Member
+from linproof.cluster.coordinator import AgentPool, JointRun, Member
 from linproof.cluster.messages import Task
 from linproof.core.errors import LinproofError
+from linproof.hpl.options import RunOptions
 from linproof.launch.resources import DeviceKind, RankResources
+from linproof.workloads.base import Workload
+from linproof.workloads.link_bandwidth import LinkBandwidth, fabric_of
+from linproof.workloads.linpack import Linpack
+from linproof.workloads.measurement import Measurement, OnMeasurement
+from linproof.workloads.registry import AnyWorkload
+from linproof.workloads.site_command import SiteCommand
 
 _SOLVES_A_PHASE = 4
 _RERUNS = 5
+# As a limit it takes nothing away, and lets a run go on beside a process that has come to share its GPU.
+_ALL_MEMORY = 1 << 60
 # How many times its slowest run a command may take when it is tried again.
 _COMMAND_PATIENCE = 2
 
@@ -39,145 +50,148 @@ def _device(resources: RankResources) -> DeviceKind:
 
 
 class Phases:
-    def __init__(self, pool: AgentPool, attempt: Attempt, command: tuple[str, ...]) -> None:
-        self._pool, self._attempt, self._command_words = pool, attempt, command
+    def __init__(self, pool: AgentPool, recorder: Recorder, command: tuple[str, ...]) -> None:
+        self._pool, self._recorder, self._log, self._command = pool, recorder, recorder.log, command
+        # The loads that could not run on a node, and are not tried there again.
+        self._failed: set[tuple[str, Load]] = set()
 
-    def _loads(self, member: Member, phase: Load) -> list[tuple[Load, RankResources]]:
-        """A node without GPUs burns its CPUs while the others burn their GPUs."""
-        resources = member.resources
-        if resources is None:
+    def _parts(self, member: Member, load: Load) -> list[tuple[Load, RankResources]]:
+        """Return the parts of a node that each get a run in this load's phase, and the load that each gets."""
+        if (node := member.resources) is None:
             return []
-        host = replace(resources, gpus=())
-        by_phase: dict[Load, list[tuple[Load, RankResources]]] = {
-            "gpu": [("gpu", replace(resources, gpus=(gpu,))) for gpu in resources.gpus]
-            if member.gpus
-            else [("cpu", host)],
-            "node": [("node", resources)] if len(resources.gpus) > 1 and member.is_whole else [],
-            "cpu": [("cpu", host)] if member.gpus else [],
-            "memory": [("memory", host)],
-            "command": [("command", resources)] if member.is_whole else [],
-        }
-        return [each for each in by_phase.get(phase, ()) if each[0] not in member.failed_loads]
+        host, parts = replace(node, gpus=()), []
+        if load is Load.GPU and not member.gpus:
+            # A node without GPUs burns its CPUs while the others burn their GPUs.
+            parts = [(Load.CPU, host)]
+        elif load.scope is Scope.GPU:
+            parts = [(load, replace(node, gpus=(gpu,))) for gpu in node.gpus]
+        elif load.scope is Scope.HOST and (member.gpus or load is not Load.CPU):
+            parts = [(load, host)]
+        elif load.scope is Scope.NODE and member.is_whole and (len(node.gpus) > 1 or load is Load.COMMAND):
+            parts = [(load, node)]
+        return [each for each in parts if (member.host, each[0]) not in self._failed]
+
+    def _all_parts(self, load: Load) -> list[tuple[Load, RankResources]]:
+        return [each for member in self._pool.members.values() for each in self._parts(member, load)]
 
     def _like_nodes(self, least: int) -> list[list[RankResources]]:
+        """Return the groups of at least so many like nodes that are fit for a joint run."""
         groups: dict[str, list[RankResources]] = {}
         for member in self._pool.members.values():
-            if (
-                member.resources
-                and member.is_whole
-                and member.failed_loads.isdisjoint(("node",) if member.gpus else ("cpu",))
-            ):
+            has_failed_alone = (member.host, Load.NODE if member.gpus else Load.CPU) in self._failed
+            if member.resources and member.is_whole and not has_failed_alone:
                 groups.setdefault(likeness(member.resources, _device(member.resources)), []).append(member.resources)
-        return [all_resources for all_resources in groups.values() if len(all_resources) >= least]
+        return [nodes for nodes in groups.values() if len(nodes) >= least]
 
-    def has_work(self, phase: Load) -> bool:
-        if phase in ("pair", "all"):
-            return bool(self._like_nodes(2 if phase == "pair" else 3))
-        return any(self._loads(member, phase) for member in self._pool.members.values())
+    def has_work(self, load: Load) -> bool:
+        return bool(
+            self._like_nodes(2 if load.scope is Scope.PAIR else 3) if load.spans_nodes else self._all_parts(load)
+        )
 
     def fewest_runs(self) -> int | None:
-        """Of the units that can still be given their main load."""
-        at_size = Counter((work.load, work.hosts[0], work.gpu, work.n) for work in self._attempt.log.works)
-        # At its latest size: a resume with a new floor makes that larger.
+        """Return the fewest runs that any unit has had of its main load, among the units that can still run it."""
+        at_size = Counter((work.load, work.hosts[0], work.gpu, work.n) for work in self._log.works)
+        # Only the latest size counts: a resume with a new floor makes it larger.
         runs = Counter({key[:3]: count for key, count in at_size.items()})
-        loads = (each for member in self._pool.members.values() for each in self._loads(member, "gpu"))
-        return min(
-            (
-                runs[load, resources.host, resources.gpus[0].key if resources.gpus else None]
-                for load, resources in loads
-            ),
-            default=None,
-        )
+        units = ((load, part.host, part.gpus[0].key if part.gpus else None) for load, part in self._all_parts(Load.GPU))
+        return min((runs[unit] for unit in units), default=None)
 
-    def run(self, phase: Load, turn: Turn) -> None:
-        by_phase: dict[Load, Callable[[Turn], None]] = {"pair": self._pairs, "all": self._all, "command": self._command}
-        if phase in by_phase:
-            by_phase[phase](turn)
+    def run(self, load: Load, turn: Turn) -> None:
+        if load.scope is Scope.PAIR:
+            self._run_in_pairs(load, turn)
+        elif load.scope is Scope.CLUSTER:
+            self._run_together(load, self._like_nodes(3), turn)
+        elif load is Load.COMMAND:
+            self._run_command(turn)
         else:
-            self._pool.wait(self._pool.start(self._tasks(phase, turn)))
-        self._pool.flush()
+            self._pool.wait(self._pool.start(self._tasks(load, turn)))
 
-    def _task(self, load: Load, all_resources: Sequence[RankResources], turn: Turn) -> Task | None:
-        """None, and an error on record, where these seats cannot run it."""
-        again, gpu = turn.suspects is not None, all_resources[0].gpus[0].key if load == "gpu" else None
-        task = Task(
-            load,
-            0 if again else turn.seconds,
-            _RERUNS if again and len(all_resources) == 1 else turn.least_runs,
-            again,
-            gpu=gpu,
+    def _record(self, load: Load, turn: Turn, made: Measurement, *, is_full_size: bool = False) -> None:
+        """What could not run on one GPU or node is not tried there again."""
+        run = Work.of(load, made, is_full_size=is_full_size, rerun=turn.suspects is not None)
+        self._recorder.record_run(run, made)
+        if run.error and run.gpu:
+            self._pool.members[run.hosts[0]].retire(run.gpu)
+        elif run.error and len(run.hosts) == 1:
+            self._failed.add((run.hosts[0], load))
+
+    def _workload(
+        self, load: Load, nodes: Sequence[RankResources], turn: Turn, seconds: float
+    ) -> tuple[Workload, OnMeasurement] | None:
+        """Return a load's workload for these nodes and its callback, or record why they cannot run it."""
+        is_rerun, record = turn.suspects is not None, partial(self._record, load, turn)
+        workload = load.workload(
+            least_runs=_RERUNS if is_rerun and len(nodes) == 1 else turn.least_runs,
+            seconds=0 if is_rerun else seconds,
+            timeout=self._pool.config.timeout,
         )
-        if load in ("memory", "command"):
-            return replace(task, command=self._command_words)
-        device = _device(all_resources[0])
+        if isinstance(workload, SiteCommand):
+            return replace(workload, words=self._command), record
+        if not isinstance(workload, Linpack):
+            return workload, record
+        device = _device(nodes[0])
         try:
-            size = size_for(self._attempt, load, all_resources, device, turn.seconds / _SOLVES_A_PHASE)
+            size = size_for(self._log, load, nodes, device, turn.seconds / _SOLVES_A_PHASE)
         except LinproofError as error:
             if error.findings[0].id == "write-failed":
                 raise
-            self._pool.fail(
-                Work(load, tuple(resources.host for resources in all_resources), gpu, error=str(error.findings[0]))
-            )
+            hosts = tuple(node.host for node in nodes)
+            record(workload.measurement(nodes[0].gpus, hosts=hosts, error=str(error.findings[0])))
             return None
-        return replace(task, size=size, device=device)
+        options = RunOptions(
+            size=size.n, nb=size.nb, device=device, gpu_memory=_ALL_MEMORY if device == "gpu" else None
+        )
+        return replace(workload, options=options, ranks=size.ranks), partial(record, is_full_size=size.is_full)
 
-    def _tasks(self, phase: Load, turn: Turn) -> dict[str, list[Task]]:
-        loads = [each for member in self._pool.members.values() for each in self._loads(member, phase)]
-        # The first of its kind sets the size for all.
-        loads.sort(key=lambda each: each[1].machine.available_bytes or 0)
-        tasks: dict[str, list[Task]] = {}
-        for place, (load, resources) in enumerate(loads):
-            if task := self._task(load, [resources], turn):
-                delay = turn.stagger * place / max(len(loads) - 1, 1)
-                tasks.setdefault(resources.host, []).append(
-                    replace(task, delay=delay, seconds=task.seconds + turn.stagger)
+    def _tasks(self, phase: Load, turn: Turn) -> dict[str, list[tuple[Task, OnMeasurement]]]:
+        # The first of its kind sets the size for all, so that must be the one with the least memory.
+        parts = sorted(self._all_parts(phase), key=lambda each: each[1].machine.available_bytes or 0)
+        tasks: dict[str, list[tuple[Task, OnMeasurement]]] = {}
+        for place, (load, part) in enumerate(parts):
+            delay = turn.stagger * place / max(len(parts) - 1, 1)
+            if found := self._workload(load, [part], turn, turn.seconds + turn.stagger - delay):
+                gpus = (part.gpus[0].key,) if load.scope is Scope.GPU else ()
+                starts = 1 if load is not Load.COMMAND else None if turn.suspects is None else _RERUNS
+                tasks.setdefault(part.host, []).append(
+                    (Task(cast(AnyWorkload, found[0]), gpus, delay, starts), found[1])
                 )
         return tasks
 
-    def _command(self, turn: Turn) -> None:
+    def _run_command(self, turn: Turn) -> None:
         seconds = turn.seconds + turn.stagger
         if turn.suspects is not None:
-            longest = max((work.seconds for work in self._attempt.log.works), default=0)
+            longest = max((work.seconds for work in self._log.works), default=0)
             seconds = _RERUNS * _COMMAND_PATIENCE * max(longest, 1)
-        end, are_done = time.monotonic() + seconds, self._pool.start(self._tasks("command", turn))
+        end, are_done = time.monotonic() + seconds, self._pool.start(self._tasks(Load.COMMAND, turn))
         self._pool.wait(lambda: are_done() or time.monotonic() > end)
         self._pool.halt()
 
-    def _solve_together(self, load: Load, groups: Sequence[Sequence[RankResources]], turn: Turn) -> None:
-        tasks = (
-            (tuple(resources.host for resources in all_resources), self._task(load, all_resources, turn))
-            for all_resources in groups
+    def _run_together(self, load: Load, groups: Sequence[Sequence[RankResources]], turn: Turn) -> None:
+        runs = (
+            (tuple(node.host for node in nodes), self._workload(load, nodes, turn, turn.seconds)) for nodes in groups
         )
-        joint.run_together(self._pool, [joint.linpack(self._pool, hosts, task) for hosts, task in tasks if task])
-
-    def _all(self, turn: Turn) -> None:
-        self._solve_together("all", self._like_nodes(3), turn)
+        self._pool.run_together([JointRun(hosts, *found) for hosts, found in runs if found])
 
     def _tried_pairs(self) -> set[pairing.Pair]:
-        return {work.hosts for work in self._attempt.log.works if work.load in ("pair", "link")}
+        return {work.hosts for work in self._log.works if work.load.scope is Scope.PAIR}
 
-    def _pairs(self, turn: Turn) -> None:
-        if turn.suspects is not None:
-            self._pair_wave(
-                lambda hosts: pairing.with_new_partners(turn.suspects or (), hosts, self._tried_pairs()), turn
-            )
-            return
-        self._pair_wave(lambda hosts: pairing.round_robin(hosts, turn.round), turn)
-        tried = self._tried_pairs()
-        left_out = set(self._pool.members).difference(*tried)
-        self._pair_wave(lambda hosts: pairing.with_new_partners(left_out, hosts, tried), turn)
+    def _run_in_pairs(self, load: Load, turn: Turn) -> None:
+        wanting = turn.suspects
+        if wanting is None:
+            self._run_wave(load, lambda hosts: pairing.round_robin(hosts, turn.round), turn)
+            wanting = set(self._pool.members).difference(*self._tried_pairs())
+        self._run_wave(load, partial(pairing.with_new_partners, wanting, tried=self._tried_pairs()), turn)
 
-    def _pair_wave(self, pair_up: Callable[[list[str]], list[pairing.Pair]], turn: Turn) -> None:
-        pool, pairs, orders = self._pool, [], []
+    def _run_wave(self, load: Load, pair_up: Callable[[list[str]], list[pairing.Pair]], turn: Turn) -> None:
+        """Measure the links of each pair, and then run the load on it."""
+        pool, pairs, links = self._pool, [], []
         for like in self._like_nodes(2):
-            all_resources, fabric = {resources.host: resources for resources in like}, joint.fabric_of(like)
-            for hosts in pair_up(list(all_resources)):
-                pairs.append([all_resources[host] for host in hosts])
-                orders.append(joint.link_orders(pairs[-1], fabric, pool.config.timeout, turn.suspects is not None))
-        for wave in zip_longest(*orders):
-            due = (order for order in wave if order and pool.are_whole(order.blanks[0].hosts))
-            joint.run_together(pool, [joint.link(pool, order) for order in due])
-        self._solve_together(
-            "pair", [each for each in pairs if pool.are_whole(resources.host for resources in each)], turn
-        )
-        pool.flush()
+            nodes, fabric = {node.host: node for node in like}, fabric_of(like)
+            for hosts in pair_up(list(nodes)):
+                pairs.append([nodes[host] for host in hosts])
+                workloads = LinkBandwidth.between(pairs[-1], fabric, pool.config.timeout)
+                links.append([JointRun(hosts, each, partial(self._record, Load.LINK, turn)) for each in workloads])
+        for runs in zip_longest(*links):
+            pool.run_together([run for run in runs if run and pool.are_whole(run.hosts)])
+        self._run_together(load, [pair for pair in pairs if pool.are_whole(node.host for node in pair)], turn)
+        pool.tick()

@@ -1,33 +1,20 @@
 """What a campaign stores. Later releases must open it: add fields with defaults, and change none."""
 
 import math
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
 
-from linproof.core.finding import Finding
+from linproof.burnin.loads import Load, Scope
+from linproof.cluster.records import AttributedFinding, Point
 from linproof.hardware.machine import Gpu, Machine
 from linproof.launch.resources import DeviceChoice
 from linproof.policy.site import Policy
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Conditions, Measurement
 
-# Linpack on one GPU, on a node's GPUs, on its CPUs, on two nodes and on all; host memory; one NIC; the site's own.
-Load: TypeAlias = Literal["gpu", "node", "cpu", "pair", "all", "memory", "link", "command"]
-LOAD_TITLES: dict[Load, str] = {
-    "gpu": "Linpack on each GPU",
-    "node": "Linpack on each node",
-    "cpu": "Linpack on the CPUs",
-    "pair": "Linpack on pairs of nodes",
-    "all": "Linpack on all nodes",
-    "memory": "Host memory",
-    "link": "Bandwidth between nodes",
-    "command": "The site's command",
-}
 # A host, and the key of one of its GPUs or else None.
 UnitName: TypeAlias = tuple[str, str | None]
 CLUSTER: UnitName = ("", None)
-# A slowdown that lasts this long is a failure, so no GPU may go unwatched for longer.
-LONGEST_UNWATCHED_SECONDS = 10
 _POINTS, _LEAST_SECONDS_A_POINT = 240, 2
 
 
@@ -69,20 +56,6 @@ class Campaign(msgspec.Struct, frozen=True):
         return self.command == other.command and (self.device != "cpu" or other.device == "cpu")
 
 
-class AttributedFinding(msgspec.Struct, frozen=True):
-    """A finding, and whom it is about. One about the fleet as a whole has no hosts."""
-
-    finding: Finding
-    hosts: tuple[str, ...] = ()
-    gpu: str | None = None
-    # The requirement that a failure breaks. In a checkup it is the name of the check.
-    requirement: str = ""
-
-    def __post_init__(self) -> None:
-        if self.gpu and not self.hosts:
-            raise ValueError("a GPU is blamed on no host")
-
-
 class _Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
     # Seconds of load that the campaign had had. The coordinator counts them, so the nodes' clocks do not matter.
     at: float = 0.0
@@ -102,7 +75,7 @@ class Checkup(_Entry, frozen=True, tag="checkup"):
 
 
 class Work(_Entry, frozen=True, tag="work"):
-    """One run of one load."""
+    """A `Measurement` of one of the loads, in the layout in which campaigns store it."""
 
     load: Load
     hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
@@ -136,25 +109,34 @@ class Work(_Entry, frozen=True, tag="work"):
     clock_events: int = 0
     shared: bool = False
 
+    @classmethod
+    def of(cls, load: Load, made: Measurement, *, is_full_size: bool = False, rerun: bool = False) -> Self:
+        return cls(
+            load,
+            made.hosts,
+            made.gpus[0] if load.scope is Scope.GPU else None,
+            made.detail if load is Load.LINK else None,
+            made.hardware,
+            made.n,
+            is_full_size,
+            made.memory_bytes,
+            made.started,
+            made.seconds or 0.0,
+            made.value,
+            made.nominal,
+            made.residual,
+            made.digest,
+            made.numerics,
+            made.wrong,
+            # A burn has the node to itself, so a run that could not be made has failed.
+            made.error or made.skipped,
+            rerun,
+            **msgspec.structs.asdict(made.conditions or Conditions()),
+        )
+
     @property
     def is_good(self) -> bool:
         return 0 < (self.rate or 0) < math.inf and not (self.wrong or self.error)
-
-
-class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """One GPU over a stretch of time: the highest temperature and counts, the means, and all clock events."""
-
-    gpu: str
-    temperature: float | None = None
-    watts: float | None = None
-    clock_mhz: float | None = None
-    busy_percent: float | None = None
-    clock_events: int | None = None
-    corrected_errors: int | None = None
-    uncorrected_errors: int | None = None
-    processes: int | None = None
-    # Whether NVML's events were watched for Xids, where the kernel's log cannot be read.
-    xid_events: bool | None = None
 
 
 class Trace(_Entry, frozen=True, tag="trace"):

@@ -117,8 +117,8 @@ def held(folder: str) -> Iterator[None]:
 
 
 def _encoded(entry: Entry) -> bytes:
-    """A million entries need msgspec's decoder, which takes only valid Unicode: other bytes become `?`."""
-    return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, in_ascii=False)}\n".encode(errors="replace")
+    """A million entries need msgspec's decoder, which takes only valid Unicode."""
+    return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, as_unicode=True)}\n".encode()
 
 
 def save_campaign(log: Log, campaign: Campaign) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from linproof.cli import bind, options
-from linproof.cli.output_kinds import running_command
+from linproof.cli import bind
+from linproof.cli.parameters import Version
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = (
@@ -27,11 +27,6 @@ _COMMANDS = (
 
 
 class _Command(TyperCommand):
-    def invoke(self, ctx: Any) -> Any:
-        """Record which command is running, which typer has no public way to ask."""
-        running_command.set(self.name or "")
-        return super().invoke(ctx)
-
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """typer repeats the words that it cannot use, and those may be a program's command with its credentials."""
         given = tuple(args)
@@ -52,7 +47,7 @@ def _application() -> typer.Typer:
     )
 
 
-def _overview(version: options.Version = False) -> None:
+def _overview(version: Version = False) -> None:
     """Prove that a GPU node or cluster is fast and correct, with a GPU-native High-Performance Linpack."""
 
 

@@ -5,14 +5,18 @@ import os
 import shlex
 import signal
 import sys
+from typing import Annotated
 
-from linproof.cli.streams import put, say
+from linproof.cli.streams import say
 from linproof.core.finding import Finding
+from linproof.core.options import Option, Options, choice, flag_of
+from linproof.core.streams import put
 from linproof.core.text import printable, shown_command
 from linproof.core.units import format_cpus
-from linproof.hpl.options import make_request
+from linproof.launch.affinity import Affinity
 from linproof.launch.launchers import detect_launcher
 from linproof.launch.mpi_library import check_linkage
+from linproof.launch.options import CpuAffinity, GpuAffinity, MemAffinity, RanksPerGpu, UcxAffinity
 from linproof.launch.pinning import pin
 from linproof.launch.resources import task_resources
 from linproof.launch.task_binding import TaskOptions, bind_task
@@ -22,16 +26,32 @@ SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and the
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
+class BindOptions(Options, frozen=True, kw_only=True):
+    visible: Annotated[
+        str,
+        choice(
+            "Show the program only its own GPU, which is the default, or all if it picks one by its local rank.",
+            ("one", "all"),
+        ),
+    ] = "one"
+    dry_run: Annotated[bool, Option("Print this task's binding, and run nothing.")] = False
+    ranks_per_gpu: RanksPerGpu = 1
+    gpu_affinity: GpuAffinity = None
+    cpu_affinity: CpuAffinity = None
+    mem_affinity: MemAffinity = None
+    ucx_affinity: UcxAffinity = None
+
+
 def parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         "linproof bind", "%(prog)s [OPTION]... -- PROGRAM [ARGUMENT]...", SUMMARY, allow_abbrev=False
     )
     add = made.add_argument
-    add("--visible", choices=("one", "all"), default="one", help="all: for programs that pick their GPU by local rank")
-    add("--dry-run", action="store_true", help="print this task's binding, and run nothing")
-    add("--ranks-per-gpu", type=int, default=1, metavar="COUNT", help="let this many tasks share a GPU")
-    for kind in ("gpu", "cpu", "mem", "ucx"):
-        add(f"--{kind}-affinity", metavar="LIST", help="as for `linproof run`")
+    for name, option in BindOptions.declared().items():
+        if option.metavar:
+            add(flag_of(name), metavar=option.metavar, help=option.help)
+        else:
+            add(flag_of(name), action="store_true", help=option.help)
     add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return made
 
@@ -47,19 +67,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def bind(words: list[str]) -> None:
-    options = vars(_parse(words))
-    program, dry_run, show_all = options.pop("program"), options.pop("dry_run"), options.pop("visible") == "all"
-    request = make_request(**options)
-    kept = ["--visible=all"] * show_all + [f"--ranks-per-gpu={request.ranks_per_gpu}"] * (request.ranks_per_gpu > 1)
+    given = vars(_parse(words))
+    program = given.pop("program")
+    options = BindOptions.parse(**given)
+    kept = BindOptions(visible=options.visible, ranks_per_gpu=options.ranks_per_gpu).as_words()
+    affinity = Affinity(options.gpu_affinity, options.cpu_affinity, options.mem_affinity, options.ucx_affinity)
     command = shlex.join(["linproof", "bind", *kept, "--", *program])
-    task = TaskOptions(request.affinity, request.ranks_per_gpu, show_all, command)
+    task = TaskOptions(affinity, options.ranks_per_gpu, options.visible == "all", command)
     resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
     placement, variables, findings = bind_task(resources, task, os.environ)
     say(*findings)
     if launcher and launcher.rank == 0 and launcher.size != 1 and (mismatch := check_linkage(program[0], os.environ)):
         say(mismatch)
 
-    if dry_run:
+    if options.dry_run:
         places = {
             "GPU": placement.gpu,
             "CPUs": format_cpus(placement.cpus),

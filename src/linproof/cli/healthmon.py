@@ -1,62 +1,116 @@
 """`nvidia-healthmon`: `check`, with the flags and the INI file of NVIDIA's withdrawn tool."""
 
+import re
 import sys
 import time
 from functools import partial
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
-import typer
-
-from linproof.cli import health_text
-from linproof.cli.outputs import Outputs
-from linproof.cli.streams import put, say
+from linproof.cli.check import VERBOSE, health_text
+from linproof.cli.parameters import command
+from linproof.cli.streams import say
 from linproof.cli.text import table
 from linproof.core.finding import Finding, failures
-from linproof.hardware.naming import split_names
-from linproof.health import check
+from linproof.core.options import Option, Options, path
+from linproof.core.outputs import Outputs
+from linproof.core.overwriting import MOST_TEXT_BYTES, Kind, content_up_to
+from linproof.core.streams import put
+from linproof.hardware.machine import RESEAT
+from linproof.hardware.options import parse_gpu_names
+from linproof.health.check import CheckRequest, check_node, view_of
 from linproof.health.rules.judge import is_of_the_set_up
-from linproof.health.rules.links import exact_link
-from linproof.health.rules.views import Rule
+from linproof.health.rules.views import (
+    Answers,
+    Fault,
+    GpuView,
+    Measured,
+    NotAsked,
+    Rule,
+    Unknown,
+)
 from linproof.health.site_policy import policy_for_guarding
-from linproof.policy.healthmon_file import load_healthmon_file
+from linproof.policy.healthmon_file import Link, load_healthmon_file
+from linproof.policy.site import names_model
 
 # LBNL NHC gives all its checks 30 s together, and this one ends within 20.
 _PATIENCE_SECONDS, _ALL_SECONDS = 12, 17
 
 
-def healthmon(
-    extended: Annotated[bool, typer.Option("--extended", "-e", help="Also test bandwidth and a solve.")] = False,
-    quick: Annotated[bool, typer.Option("--quick", "-q", help="Open no CUDA context. The default.")] = False,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List what passed, and why not the rest.")] = False,
-    config: Annotated[str | None, typer.Option("--config", "-c", metavar="FILE", help="The INI file.")] = None,
-    gpu: Annotated[str | None, typer.Option("--id", "-i", metavar="GPU", help="Its number, UUID or serial.")] = None,
-    log_file: Annotated[str | None, typer.Option("--log-file", "-l", metavar="FILE", help="Write here too.")] = None,
-    list_devices: Annotated[bool, typer.Option("--list-devices", "-L", help="List the GPUs, and end.")] = False,
-) -> None:
+_REQUIREMENTS_HEADING = re.compile(rb"(?m)^requirement +required +measured +status")
+# Release 0.1.0 began with a table of GPUs, or without one with a finding, and ended with its verdict.
+_VERDICT = rb"(?:Failed|Passed|No GPU was checked): [^\n]*checks? passed, [0-9,]+ skipped[^\n]*\.\n"
+_VERDICT_LINE = re.compile(rb"(?m)^" + _VERDICT)
+_GPUS_OPENING = re.compile(rb"GPU +model +serial +PCI +health\n|(?:error|warning|note|passed|skipped): |" + _VERDICT)
+
+
+def _is_health_log(file: BinaryIO) -> bool:
+    """Of one check. A file to which the text of many was appended is a user's own record."""
+    content = content_up_to(file, MOST_TEXT_BYTES)
+    if heading := _REQUIREMENTS_HEADING.match(content):
+        return not _REQUIREMENTS_HEADING.search(content, heading.end())
+    verdict = _VERDICT_LINE.search(content)
+    return bool(_GPUS_OPENING.match(content) and verdict and verdict.end() == len(content))
+
+
+class HealthmonOptions(Options, frozen=True, kw_only=True):
+    extended: Annotated[bool, Option("Also test bandwidth and a solve.", short_flag="-e")] = False
+    quick: Annotated[
+        bool, Option("Only read the GPUs, and run nothing on them. This is the default.", short_flag="-q")
+    ] = False
+    verbose: Annotated[bool, VERBOSE] = False
+    config: Annotated[str | None, Option("The INI file.", "FILE", path, short_flag="-c")] = None
+    id: Annotated[
+        tuple[str, ...] | None,
+        Option("Only this GPU, by number, UUID or serial.", "GPU", parse_gpu_names, short_flag="-i"),
+    ] = None
+    log_file: Annotated[str | None, Option("Also write the output to this file.", "FILE", path, short_flag="-l")] = None
+    list_devices: Annotated[bool, Option("List the GPUs, and exit.", short_flag="-L")] = False
+
+
+@command(HealthmonOptions)
+def healthmon(options: HealthmonOptions) -> int:
     """Check the health of this node's GPUs within 20 s. Without an INI file, the site's policy holds."""
     end = time.monotonic() + _ALL_SECONDS
-    outputs = Outputs(config, log_file=log_file)
+    config = options.config
+    outputs = Outputs(
+        config, log_file=(options.log_file, Kind("the log of one `nvidia-healthmon` run", _is_health_log))
+    )
     file = None if config is None else load_healthmon_file(config)
     for key, fix in file.ignored if file else ():
         say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
     site, mistakes = (file.policy, ()) if file else policy_for_guarding(None)
     say(*mistakes)
-    request = check.CheckRequest(
+    request = CheckRequest(
         site=site,
         policy_mistakes=mistakes,
-        level="quick" if extended else "passive",
-        gpus=None if gpu is None else split_names(gpu),
+        level="quick" if options.extended else "passive",
+        gpus=options.id,
         timeout=_PATIENCE_SECONDS,
         end=end,
         more_rules={"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {},
     )
-    if list_devices:
-        machine = check.view_of(request).machine
+    if options.list_devices:
+        machine = view_of(request).machine
         rows = [(each.index, each.name, each.serial, each.pci_address, each.uuid) for each in machine.gpus]
         put(sys.stdout, table(("GPU", "model", "serial", "PCI", "UUID"), rows, None))
-        raise typer.Exit(int(bool(machine.stuck or any(each.error for each in machine.gpus))))
-    health = check.check(request)
-    text = health_text.report(health, verbose=verbose)
+        return int(bool(machine.stuck or any(each.error for each in machine.gpus)))
+    health = check_node(request)
+    text = health_text(health, verbose=options.verbose)
     outputs.give(text, log_file=lambda: text)
     # NHC takes a node out of service on any other status, and neither a busy GPU nor a setting is a reason to.
-    raise typer.Exit(int(not all(map(is_of_the_set_up, failures(health.findings)))))
+    return int(not all(map(is_of_the_set_up, failures(health.findings))))
+
+
+def exact_link(links: dict[str, Link], view: GpuView) -> Answers:
+    names = sorted((name for name in links if names_model(name, view.gpu)), key=len)
+    if not names or links[names[-1]] == (None, None):
+        raise NotAsked("The INI file does not say.")
+    for wanted, what in zip(links[names[-1]], ("generation", "width"), strict=True):
+        if wanted is None:
+            continue
+        if (most := getattr(view.readings, f"pcie_max_{what}")) is None:
+            raise Unknown(f"The driver does not give its PCIe link's {what}.")
+        yield Measured(f"{what} {most}")
+        if most != wanted:
+            evidence = f"Its PCIe link's greatest {what} is {most}, and the INI file expects {wanted:g}."
+            yield Fault(f"pcie-{what}", "fail", evidence, RESEAT if most < wanted else "Correct the INI file.")

@@ -1,11 +1,13 @@
-"""The flags of NVIDIA's hpl.sh that linproof has no use for. A script that is moved over may still have them."""
+"""The flags of NVIDIA's hpl.sh that are not linproof's own. A script that is moved over may still have them."""
 
 import inspect
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from linproof.cli.parameters import parameter
 from linproof.core.errors import bad_usage
+from linproof.hpl.problem import PROBLEM
 
 _BINDS_ITSELF = "Leave it out: linproof binds its ranks by itself."
 _FIXES = {
@@ -25,8 +27,18 @@ def _parameter(flag: str) -> inspect.Parameter:
 
     kind = bool if flag in _SWITCHES else str
     option = typer.Option(f"--{flag}", hidden=True, callback=refuse)
-    name = flag.replace("-", "_")
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=kind(), annotation=Annotated[kind, option])
+    return parameter(flag.replace("-", "_"), Annotated[kind, option], kind())
 
 
-PARAMETERS = tuple(map(_parameter, dict.fromkeys((*_FIXES, *_SWITCHES))))
+_DAT = typer.Option("--dat", metavar="FILE", help="The HPL.dat, as NVIDIA's hpl.sh takes it.", rich_help_panel=PROBLEM)
+PARAMETERS = (
+    parameter("dat_option", Annotated[str | None, _DAT]),
+    *map(_parameter, dict.fromkeys((*_FIXES, *_SWITCHES))),
+)
+
+
+def take_dat_option(given: dict[str, Any]) -> None:
+    if given["dat_option"] is not None:
+        if given["dat"] is not None:
+            raise bad_usage("--dat", "An HPL.dat is named twice.", "Name one.")
+        given["dat"] = given["dat_option"]

@@ -1,32 +1,139 @@
 """`linproof inventory`."""
 
-import typer
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
-from linproof.cli import inventory_text, node_options, options
-from linproof.cli.outputs import Outputs, json_text
+from linproof import api
+from linproof.cli.parameters import command
+from linproof.cli.streams import say_findings
+from linproof.cli.text import finding_text, table
 from linproof.core.finding import failures
-from linproof.hardware.live import with_cuda_order
-from linproof.health import check
-from linproof.health.inventory import costly_layouts
-from linproof.health.rules import presence
-from linproof.health.rules.judge import judge
-from linproof.launch.mpi_build import mpi_on_path
-from linproof.policy.site import Policy
+from linproof.core.text import count_of, printable
+from linproof.core.units import format_bytes, format_cpus
+from linproof.hardware.machine import Gpu, Machine, Peer
+from linproof.health.inventory import InventoryDocument, nearest_nics
+from linproof.health.options import InventoryOptions
+from linproof.launch.mpi_library import MpiBuild
+
+Tree: TypeAlias = dict[str, "Tree"]
+_LEGEND = (
+    "NV: NVLink. PIX: one PCIe switch. PXB: several. PHB: a host bridge. NODE: two host bridges. SYS: across sockets."
+    " *: no P2P.\n"
+)
+_DEEPEST_TREE = 32
 
 
-def inventory(
-    machine: node_options.MachineFile = None, timeout: node_options.Timeout = None, json: options.Json = None
-) -> None:
+def _headline(machine: Machine) -> str:
+    parts = [count_of(len(machine.gpus), "GPU")]
+    if machine.cores:
+        parts.append(count_of(len(machine.cores), "core") + (f" of {machine.cpu_model}" if machine.cpu_model else ""))
+    parts += [count_of(len(machine.numa_nodes), "NUMA node")] if machine.numa_nodes else []
+    parts += [f"driver {machine.driver_version}"] if machine.driver_version else []
+    parts += ["CUDA up to {}.{}".format(*machine.cuda_version)] if machine.cuda_version else []
+    return printable(f"{machine.host or 'node'}: {', '.join(parts)}") + "\n"
+
+
+def _cuda_number(machine: Machine, gpu: Gpu) -> int | None:
+    """Among like GPUs, CUDA counts those that it can open in the order of the bus."""
+    working = [each for each in machine.gpus if not each.error]
+    if gpu.cuda_index is None and gpu in working and len({each.name for each in working}) == 1:
+        return working.index(gpu)
+    return gpu.cuda_index
+
+
+def _boards(machine: Machine) -> str:
+    rows: list[Sequence[object]] = []
+    for gpu in machine.gpus:
+        numbers = gpu.index, _cuda_number(machine, gpu), gpu.minor
+        memory = gpu.memory_bytes and format_bytes(gpu.memory_bytes)
+        rows.append((*numbers, gpu.name, memory, gpu.serial, gpu.pci_address, gpu.uuid))
+        for device in gpu.mig_devices or ():
+            memory = device.memory_bytes and format_bytes(device.memory_bytes)
+            rows.append(("", "", "", f"  MIG {device.profile or 'device'}", memory, "", "", device.uuid))
+    return table(("NVML", "CUDA", "minor", "model", "memory", "serial", "PCI", "UUID"), rows, None)
+
+
+def _link(gpu: Gpu) -> str | None:
+    readings = gpu.readings
+    known = readings and readings.pcie_max_generation and readings.pcie_width
+    return f"gen {readings.pcie_max_generation} x{readings.pcie_width}" if readings and known else None
+
+
+def _affinities(machine: Machine) -> str:
+    rows = []
+    for gpu in machine.gpus:
+        nics = nearest_nics(machine, gpu)
+        nearest = f"{', '.join(nic.name for nic in nics)} ({gpu.nic_distances[nics[0].name].name})" if nics else None
+        links = gpu.readings and gpu.readings.nvlinks_up
+        rows.append((gpu.index, _link(gpu), links, gpu.numa, format_cpus(gpu.cpus or ()) or None, nearest))
+    return table(("GPU", "PCIe", "NVLinks", "NUMA", "local CPUs", "nearest NIC"), rows, None)
+
+
+def _branches(tree: Tree, depth: int, prefix: str = "") -> Iterator[str]:
+    for place, (name, below) in enumerate(sorted(tree.items()), 1):
+        # Below a root port, bridges come in pairs: a switch's upstream port, and one of its downstream ports.
+        kind = ("host bridge", "root port")[depth] if depth < 2 else ("switch", "port")[depth % 2]
+        is_last = place == len(tree)
+        branch, indent = ("", "") if depth == 0 else ("`- ", "   ") if is_last else ("|- ", "|  ")
+        yield prefix + branch + printable(f"{kind} {name}" if below else name)
+        yield from _branches(below, depth + 1, prefix + indent)
+
+
+def _tree(machine: Machine) -> str:
+    ends = [(gpu.bridges, f"GPU {gpu.index} {gpu.pci_address or ''}") for gpu in machine.gpus]
+    ends += [(nic.bridges, f"NIC {nic.name} {nic.pci_address or ''}") for nic in machine.nics]
+    tree: Tree = {}
+    for bridges, name in ends:
+        below = tree
+        for part in (*bridges[:_DEEPEST_TREE], name.strip()) if bridges else ():
+            below = below.setdefault(part, {})
+    return "".join(f"{line}\n" for line in _branches(tree, 0))
+
+
+def _route(peer: Peer | None) -> str | None:
+    if peer is None or peer.nvlink:
+        return "NV" if peer else None
+    return ("?" if peer.distance is None else peer.distance.name) + ("*" if peer.p2p is False else "")
+
+
+def _peers(machine: Machine) -> str:
+    if not any(gpu.peers for gpu in machine.gpus):
+        return ""
+    rows = []
+    for gpu in machine.gpus:
+        peers = {peer.index: peer for peer in gpu.peers}
+        rows.append((f"GPU {gpu.index}", *(_route(peers.get(other.index)) for other in machine.gpus)))
+    return table(("to", *(str(gpu.index) for gpu in machine.gpus)), rows, None) + _LEGEND
+
+
+def _nics(machine: Machine) -> str:
+    states = {True: "active", False: "down", None: None}
+    rows = [
+        (nic.name, states[nic.active], nic.gigabits and f"{nic.gigabits:g} Gb/s", nic.link_layer, nic.numa)
+        for nic in machine.nics
+    ]
+    return table(("NIC", "state", "rate", "link", "NUMA"), rows, None) if rows else ""
+
+
+def _mpi(mpi: MpiBuild | None) -> str:
+    if mpi is None:
+        return "MPI: there is no mpirun or mpiexec on PATH.\n"
+    aware = {True: "is CUDA-aware", False: "is not CUDA-aware", None: "does not say whether it is CUDA-aware"}
+    switch = f" (it must be switched on with {mpi.switch})" if mpi.switch else ""
+    said = f"MPI: {mpi.name or 'an unknown MPI'} ({mpi.launcher}) {aware[mpi.cuda_aware]}{switch}."
+    return f"{printable(said)} linproof itself does not need that.\n"
+
+
+def _text(found: InventoryDocument, *, is_live: bool) -> str:
+    machine, mpi, findings = found.machine, found.mpi, found.findings
+    of_gpus = (_boards(machine), _affinities(machine)) if machine.gpus else ()
+    parts = (_headline(machine), *of_gpus, _tree(machine), _peers(machine), _nics(machine))
+    return "\n".join(filter(None, (*parts, _mpi(mpi) if is_live else "", "".join(map(finding_text, findings)))))
+
+
+@command(InventoryOptions)
+def inventory(options: InventoryOptions) -> int:
     """List this node's GPUs and NICs, and how they are connected. Its JSON serves as a --machine file."""
-    outputs = Outputs(machine, json=json)
-    seconds = check.patience(Policy(), node_options.duration("--timeout", timeout))
-    node = check.view_of(check.CheckRequest(Policy(), machine=machine, timeout=seconds), peers=True)
-    seen, mpi = node.machine, mpi_on_path() if node.is_live else None
-    if node.is_live and not seen.stuck and not any(gpu.error for gpu in seen.gpus):
-        seen = with_cuda_order(seen, seconds)
-    # A list that lacks a GPU must say so.
-    absences = [each.finding for each in judge(node, None, presence.RULES, {}) if each.finding]
-    findings = [*absences, *costly_layouts(seen)]
-    text = inventory_text.report(seen, mpi, findings, is_live=node.is_live)
-    outputs.give(text, json=lambda: json_text(machine=seen, mpi=mpi, findings=findings))
-    raise typer.Exit(int(bool(failures(findings))))
+    answer = api.inventory.with_options(options, say_findings)
+    answer.give(_text(answer.found, is_live=options.machine is None))
+    return int(bool(failures(answer.found.findings)))

@@ -43,8 +43,8 @@ def nvidia_healthmon() -> None:
 @contextlib.contextmanager
 def _process(*, handles_signals: bool = True) -> Iterator[None]:
     try:
-        from linproof.cli.failures import reporting_failures
         from linproof.cli.signals import raise_on_signal
+        from linproof.cli.streams import reporting_failures
 
         if handles_signals:
             raise_on_signal()

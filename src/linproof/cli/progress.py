@@ -9,13 +9,13 @@ from rich.progress import Progress as Bar
 
 from linproof.cli.streams import tell
 from linproof.core.units import format_seconds
-from linproof.hpl.events import ANNOUNCED_ORDER, Progress
+from linproof.hpl.events import ANNOUNCED_ORDER, Advanced
 
 _LINES_A_TEST = 20
 _FEWEST_SECONDS_BETWEEN_LINES = 5
 
 
-def _describe(event: Progress) -> tuple[str, str]:
+def _describe(event: Advanced) -> tuple[str, str]:
     """The test, and how it stands."""
     problem = event.problem
     state: str = event.stage
@@ -30,7 +30,7 @@ class ProgressDisplay:
         self._bar: Bar | None = None
         self._last_line = time.monotonic()
 
-    def show(self, event: Progress) -> None:
+    def show(self, event: Advanced) -> None:
         test, state = _describe(event)
         if event.stage == "solving" and not sys.stderr.isatty():
             state = f"{event.done:.0%} done, {state}"

@@ -1,58 +1,78 @@
 """`linproof report`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections import Counter
+from collections.abc import Sequence
 
-import typer
+from linproof import api
+from linproof.burnin.options import ReportOptions
+from linproof.burnin.report import tables
+from linproof.burnin.report.report import Report
+from linproof.cli.check import requirements_text
+from linproof.cli.parameters import command
+from linproof.cli.streams import say_findings
+from linproof.cli.text import finding_text, table
+from linproof.core.overwriting import STDOUT
+from linproof.core.streams import put
+from linproof.core.text import printable
+from linproof.core.units import format_rate
+from linproof.policy.site import Learned
 
-from linproof import __version__
-from linproof.cli import options
-from linproof.cli.outputs import Outputs, attempt_each
-from linproof.cli.streams import put, writing_to
-
-if TYPE_CHECKING:
-    from linproof.burnin.report.report import Report
-
-
-def give_report(outputs: Outputs, report: "Report") -> None:
-    from linproof.burnin.report.document import report_document
-    from linproof.burnin.report.page import report_page
-    from linproof.cli.report_text import report_text
-
-    outputs.give(
-        report_text(report),
-        json=lambda: report_document(report, __version__),
-        html=lambda: report_page(report, __version__),
-    )
+_MOST_OF_A_KIND = 5
+# So many units are listed even if all is well.
+_FEW_UNITS = 16
 
 
-def report(
-    folders: Annotated[
-        list[str],
-        typer.Argument(metavar="DIR...", help="What `burn --out` wrote, the oldest first.", show_default=False),
-    ],
-    html: options.Html = None,
-    learn: Annotated[
-        str | None, typer.Option(metavar="POLICY", help="Write limits from the passing runs into this policy.")
-    ] = None,
-    policy: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Judge by this policy. Default: each burn's own.")
-    ] = None,
-    json: options.Json = None,
-) -> None:
-    """Give the verdict on one burn or several, and the boards to pull."""
-    from linproof.burnin.report import reading
-    from linproof.burnin.store import campaign_file
-    from linproof.cli.report_text import learned_text
+def _findings(report: Report) -> str:
+    seen, lines = Counter[tuple[str, str]](), []
+    for finding in (blame.finding for blame in report.blames):
+        seen[finding.id, finding.severity] += 1
+        lines += [finding_text(finding)] if seen[finding.id, finding.severity] <= _MOST_OF_A_KIND else []
+    more = [f"{count - _MOST_OF_A_KIND:,} more {kind}" for (kind, _), count in seen.items() if count > _MOST_OF_A_KIND]
+    return "".join(lines) + (f"and {', '.join(more)}, which --json and --html list\n" if more else "")
 
-    outputs = Outputs(policy, *map(campaign_file, folders), learn=learn, json=json, html=html)
-    found = reading.read_report(folders, policy)
 
-    def learn_limits() -> None:
-        if learn is not None:
-            with writing_to(learn):
-                limits = reading.learn_into(learn, found)
-            put(sys.stdout if outputs.shows_text else sys.stderr, learned_text(learn, limits))
+def report_text(report: Report) -> str:
+    parts = [f"{report.headline}\n", requirements_text(report.requirements)]
+    if report.waived:
+        parts.append(f"The policy switches off: {printable(', '.join(report.waived))}.\n")
+    if report.to_pull:
+        parts.append("Boards to pull:\n" + table(*tables.of_pulls(report.to_pull)))
+    parts.append(_findings(report))
+    if len(report.units) <= _FEW_UNITS:
+        parts.append(table(*tables.of_units(report.units.values())))
+    for chapter in report.chapters:
+        title = f"{printable(chapter.log.folder)}, {chapter.began}:\n" if len(report.chapters) > 1 else ""
+        parts += [title + table(*tables.of_loads(chapter.loads))] if chapter.loads else []
+    return "\n".join(filter(None, parts))
 
-    attempt_each(lambda: give_report(outputs, found), learn_limits)
-    raise typer.Exit(int(found.verdict != "passed"))
+
+def learned_text(path: str, limits: Sequence[tuple[Learned, bool]]) -> str:
+    rows = [
+        (
+            each.hardware,
+            f"{each.n:,}",
+            *(
+                rate and format_rate(rate)
+                for rate in (each.median_gflops, each.linpack_gflops.warn, each.linpack_gflops.fail)
+            ),
+            each.warn_temperature and f"{each.warn_temperature:g} C",
+            "written" if changed else "kept, since it is tighter or the same",
+        )
+        for each, changed in limits
+    ]
+    heading = ("hardware", "from N", "median", "warn below", "fail below", "warn from", "limit")
+    return f"\nLimits in {printable(path)}:\n" + table(heading, rows)
+
+
+@command(ReportOptions)
+def report(options: ReportOptions) -> int:
+    """Give the verdict on one burn or several, and name the boards to pull."""
+    answer = api.report.with_options(options, say_findings)
+    try:
+        answer.give(report_text(answer.found))
+    finally:
+        if options.learn and answer.found.learned:
+            stream = sys.stderr if STDOUT in (options.json, options.html) else sys.stdout
+            put(stream, learned_text(options.learn, answer.found.learned))
+    return int(answer.found.verdict != "passed")

@@ -1,68 +1,27 @@
 """`linproof results`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from operator import attrgetter
+from typing import Annotated, BinaryIO
 
-import typer
-from msgspec.structs import asdict
-
-from linproof.cli import options
-from linproof.cli.csv_text import csv_text
-from linproof.cli.inputs import files_or_stdin
-from linproof.cli.output_kinds import RESULTS_COLUMNS
-from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.parameters import command, stdin_if_no_files
 from linproof.cli.streams import say
-from linproof.cli.text import shape, table
-from linproof.core.finding import Finding
-from linproof.core.logs import shown_name
+from linproof.cli.text import csv_text, table
+from linproof.core.logs import log_files
+from linproof.core.options import JsonFile, Option, Options, path
+from linproof.core.outputs import Outputs
+from linproof.core.overwriting import MOST_DATA_BYTES, Kind, content_up_to, first_bytes, json_kind
 from linproof.core.text import printable
 from linproof.core.units import format_rate
-from linproof.hpl.report_reader import Reported, best_of, read_report, verdict
-
-Files = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="FILE...", help="Reports or logs of any HPL. With none, or `-`: stdin.", show_default=False),
-]
-Csv = Annotated[
-    str | None,
-    typer.Option("--csv", metavar="FILE", help="Write CSV too; `-` is stdout, in place of the text."),
-]
+from linproof.hpl.ranking import RankedResult, ResultsDocument, rank_results
+from linproof.hpl.result import shape
 
 
-def results(files: Files = None, *, csv: Csv = None, json: options.Json = None) -> None:
-    """Tabulate the results in any HPL's output, and mark the best valid run."""
-    paths = files_or_stdin(files, "results")
-    outputs = Outputs(*paths, json=json, csv=csv)
-
-    by_file = {shown_name(path): read_report(path) for path in paths}
-    reports = [each for found in by_file.values() for each in found]
-    best = best_of(reports)
-    findings = [
-        Finding("no-results", "warn", name, "It holds no HPL result.", "If the run failed, `linproof doctor` says why.")
-        for name, found in by_file.items()
-        if not found
-    ]
-
-    say(*findings)
-    records = [_record(each, best) for each in reports]
-    outputs.give(
-        _table(reports, best) + "\n" + _closing(best) if reports else "",
-        json=lambda: json_text(results=records, findings=findings),
-        csv=lambda: csv_text(RESULTS_COLUMNS, ([record[key] for key in RESULTS_COLUMNS] for record in records)),
-    )
-
-
-def _record(report: Reported, best: Reported | None) -> dict[str, Any]:
-    added = {"file": report.file, "line": report.line, "verdict": verdict(report.result), "best": report is best}
-    return asdict(report.result) | added
-
-
-def _table(reports: Sequence[Reported], best: Reported | None) -> str:
-    def row(report: Reported) -> tuple[object, ...]:
-        result = report.result
+def _table(results: Sequence[RankedResult]) -> str:
+    def row(result: RankedResult) -> tuple[object, ...]:
         rate = result.gflops_with_refinement or result.gflops
         return (
-            f"{report.file}:{report.line}",
+            f"{result.file}:{result.line}",
             result.variant,
             result.n,
             result.nb,
@@ -70,15 +29,54 @@ def _table(reports: Sequence[Reported], best: Reported | None) -> str:
             None if result.seconds is None else f"{result.seconds:.2f}",
             f"{rate:,.1f}" if rate >= 100 else f"{rate:.4g}",
             None if result.residual is None else f"{result.residual:.3g}",
-            verdict(result) + (" (best)" if report is best else ""),
+            result.verdict + (" (best)" if result.best else ""),
         )
 
     heading = ("where", "T/V", "N", "NB", "grid", "seconds", "GFLOP/s", "residual", "verdict")
-    return table(heading, list(map(row, reports)), most_rows=None)
+    return table(heading, list(map(row, results)), most_rows=None)
 
 
-def _closing(best: Reported | None) -> str:
+def _closing(best: RankedResult | None) -> str:
     if best is None:
         return "No valid run: only an FP64 result that passed its residual check counts.\n"
     where = f"{printable(best.file)}, line {best.line}"
-    return f"Best valid run: {format_rate(best.result.gflops)} ({shape(best.result)}), in {where}.\n"
+    return f"Best valid run: {format_rate(best.gflops)} ({shape(best)}), in {where}.\n"
+
+
+RESULTS_COLUMNS = (
+    *("file", "line", "variant", "n", "nb", "p", "q", "seconds", "gflops", "residual", "passed"),
+    *("mixed_precision", "gflops_with_refinement", "verdict", "best"),
+)
+
+
+def _is_results_csv(file: BinaryIO) -> bool:
+    """Of one call. A file to which the tables of many were appended is a user's own record."""
+    heading = f"{','.join(RESULTS_COLUMNS)}\n".encode()
+    return first_bytes(file).startswith(heading) and content_up_to(file, MOST_DATA_BYTES).count(heading) == 1
+
+
+class ResultsOptions(Options, frozen=True, kw_only=True):
+    files: Annotated[
+        tuple[str, ...],
+        Option("Reports or logs of any HPL. With none, or `-`: stdin.", "FILE...", log_files, is_argument=True),
+    ]
+    csv: Annotated[
+        str | None, Option("Also write CSV to this file. `-` is stdout, in place of the text.", "FILE", path)
+    ] = None
+    json: JsonFile = None
+
+
+@command(ResultsOptions, prepare=stdin_if_no_files)
+def results(options: ResultsOptions) -> int:
+    """List the results in any HPL's output, and mark the best valid run."""
+    csv = options.csv, Kind("the CSV of `linproof results`", _is_results_csv)
+    outputs = Outputs(*options.files, json=(options.json, json_kind(ResultsDocument)), csv=csv)
+    found = rank_results(options.files)
+    say(*found.findings)
+    best = next((each for each in found.results if each.best), None)
+    outputs.give(
+        _table(found.results) + "\n" + _closing(best) if found.results else "",
+        json=found.to_json,
+        csv=lambda: csv_text(RESULTS_COLUMNS, map(attrgetter(*RESULTS_COLUMNS), found.results)),
+    )
+    return 0

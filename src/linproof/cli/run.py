@@ -1,65 +1,206 @@
-"""`linproof run` and `xhpl`."""
+"""`linproof run` and `xhpl`: HPL's report, notes and progress on stderr, and JSON."""
 
 import os
+import sys
+import threading
+from contextlib import nullcontext
+from typing import TextIO
 
-import typer
 from msgspec.structs import replace
 
-from linproof.cli import options
-from linproof.cli.request import takes_request
+from linproof import api
+from linproof.cli import hpl_sh, run_text
+from linproof.cli.parameters import Version, command, parameter
+from linproof.cli.progress import ProgressDisplay
+from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.signals import exit_on_signal
-from linproof.cli.streams import say
+from linproof.cli.streams import say, tell
 from linproof.core.errors import Interrupted, LinproofError, UsageError
-from linproof.hpl.events import Event, Listener, Stopped
-from linproof.hpl.request import Request
+from linproof.core.outputs import attempt_each
+from linproof.core.overwriting import STDOUT
+from linproof.core.streams import put
+from linproof.core.text import printable
+from linproof.core.version import __version__
+from linproof.hpl import report
+from linproof.hpl.events import (
+    Advanced,
+    Ended,
+    Event,
+    Listener,
+    Noted,
+    Planned,
+    RunLog,
+    Skipped,
+    Solved,
+    Started,
+    Stopped,
+)
+from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.record import Plan
 from linproof.launch.launchers import world_to_join
 
+_MOST_NOTES_OF_A_KIND = 5
+# Once its plan is accepted, a run that ends with one of these has failed, and was not refused.
+_FAILURES_OF_RANKS = ("rank-failed", "rank-lost", "rank-hung")
 
-@takes_request
-def run(request: Request, *, json: options.Json = None) -> None:
+
+class RunDisplay:
+    """Rank 0's listener. Everything is flushed as it comes, since the process may be killed at any time."""
+
+    def __init__(self, log: RunLog, options: RunOptions) -> None:
+        self._log, self._json_name = log, options.json
+        self._inputs = options.dat, options.hostfile
+        self._json: RunJson | None = None
+        self._device: ReportDevice | None = None
+        self._report: TextIO | None = None
+        # xhpl's stdout holds netlib's layout and nothing else.
+        self._summary_is_a_note = options.program == "xhpl" or options.json == STDOUT
+        self._progress = ProgressDisplay()
+        self._started = self._closed = self._saving_failed = False
+        # The watchdog and the signal thread speak too.
+        self._lock = threading.RLock()
+
+    def check_json(self) -> None:
+        """Under a launcher this waits for the plan, with which an error reaches the other ranks too."""
+        if self._json is None and self._json_name is not None:
+            self._json = RunJson(self._json_name, *self._inputs)
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Advanced):
+                self._progress.show(event)
+                return
+            self._progress.clear()
+            self._log(event)
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
+        log = self._log
+        match event:
+            case Planned(plan):
+                self._announce(plan)
+            case Started():
+                self._start()
+            case Solved(result):
+                self._report_result(report.result_block(result, first=len(log.results) == 1))
+            case Skipped():
+                self._to_report(report.SKIPPED_TEST)
+            case Noted(finding):
+                if sum(each.id == finding.id for each in log.findings[-1000:]) <= _MOST_NOTES_OF_A_KIND:
+                    say(finding)
+            case Stopped(finding):
+                say(*event.findings)
+                self._close(was_refused=not (self._started or (log.plan and finding.id in _FAILURES_OF_RANKS)))
+            case Ended():
+                self._end()
+        self._save_so_far()
+
+    def _announce(self, plan: Plan) -> None:
+        self.check_json()
+        if plan.refused or plan.dat is None:
+            say(*(finding for finding in plan.findings if finding.severity != "info"))
+            self._close(was_refused=True)
+            return
+        if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
+            self._device = ReportDevice(plan.dat.output, self._json, *self._inputs)
+        say(*plan.findings)
+        tell(run_text.headline(plan) + run_text.binding_table(plan.placements))
+        if plan.dat.output not in ("stdout", "stderr"):
+            tell(f"The report goes to {printable(plan.dat.output)}.\n")
+
+    def _start(self) -> None:
+        """No file is changed before this, so a run that is refused leaves the last run's."""
+        plan = self._log.plan
+        assert plan and plan.dat
+        with self._device.opening() if self._device else nullcontext() as stream:
+            if self._json and not self._closed:
+                self._json.save_so_far(self._document)
+        self._report, self._started = stream, True
+        self._to_report(report.preamble(plan.dat, __version__, printable(plan.hardware), plan.solver))
+
+    def _end(self) -> None:
+        log, plan = self._log, self._log.plan
+        assert plan and plan.dat
+        closing = report.closing(plan.dat, log.results, log.skipped)
+        summary = "\n" + run_text.summary(plan, log.results, log.skipped, log.rate_verdict)
+        attempt_each(
+            self._close,
+            lambda: self._to_report(closing),
+            lambda: tell(summary) if self._summary_is_a_note else put(sys.stdout, summary),
+        )
+
+    def _to_report(self, lines: str) -> None:
+        if self._report:
+            put(self._report, lines)
+
+    def _report_result(self, block: str) -> None:
+        """It may have taken hours, so it goes to stderr rather than nowhere."""
+        try:
+            self._to_report(block)
+        except LinproofError:
+            tell(block)
+            raise
+
+    def _save_so_far(self) -> None:
+        """Once the tests have begun they go on: their report is whole, and there may be room again by the end."""
+        try:
+            if self._json and self._started and not self._closed:
+                self._json.save_so_far(self._document)
+        except LinproofError as error:
+            if not self._saving_failed:
+                say(*(replace(each, severity="warn") for each in error.findings))
+            self._saving_failed = True
+
+    def _document(self) -> str:
+        return self._log.document().to_json()
+
+    def _close(self, *, was_refused: bool = False) -> None:
+        """A refused run writes no file. Stdout or a pipe still gets its findings."""
+        if not self._closed:
+            self._closed = True
+            self.check_json()
+            if self._json and not (was_refused and self._json.is_file):
+                self._json.save(self._document())
+
+
+@command(RunOptions, hpl_sh.PARAMETERS, hpl_sh.take_dat_option)
+def run(options: RunOptions) -> int:
     """Run Linpack. With no arguments: on all the GPUs of this node or job, for about a minute."""
-    _run(request, json, drop_in=False)
+    return _run(options)
 
 
-@takes_request
-def xhpl(request: Request, *, json: options.Json = None, version: options.Version = False) -> None:
+@command(RunOptions, (parameter("version", Version, False), *hpl_sh.PARAMETERS), hpl_sh.take_dat_option)
+def xhpl(options: RunOptions) -> int:
     """Run the tests of ./HPL.dat, as netlib's xhpl does. With no launcher it starts the ranks itself."""
-    _run(replace(request, dat_path=request.dat_path or "HPL.dat"), json, drop_in=True)
+    return _run(replace(options, dat=options.dat or "HPL.dat", program="xhpl"))
 
 
-def _run(request: Request, json: str | None, *, drop_in: bool) -> None:
-    from linproof.cli.run_display import RunDisplay
-    from linproof.hpl.events import Outcome
-    from linproof.hpl.run import execute
-
-    program = ("xhpl",) if drop_in else request.program
-    request = replace(request, program=program if json is None else (*program, "--json", json))
-    outcome, launcher = Outcome(), world_to_join(os.environ)
-    speaks = launcher is None or launcher.rank == 0
+def _run(options: RunOptions) -> int:
+    log, launcher = RunLog(), world_to_join(os.environ)
+    prints = launcher is None or launcher.rank == 0
 
     def quietly(event: Event) -> None:
-        outcome(event)
-        # Rank 0 tells of results. Only this rank knows why it ends the job.
+        log(event)
+        # Rank 0 prints the results, but only this rank knows why it ends the job.
         if isinstance(event, Stopped):
             say(*event.findings)
 
-    display = RunDisplay(outcome, request, json, drop_in=drop_in)
-    listener: Listener = display if speaks else quietly
+    display = RunDisplay(log, options)
+    listener: Listener = display if prints else quietly
     if launcher:
-        exit_on_signal(lambda finding: listener(Stopped(finding)) if speaks else None)
+        exit_on_signal(lambda finding: listener(Stopped(finding)) if prints else None)
     else:
         display.check_json()
-
     try:
-        execute(request, listener)
+        api.run_with_listener(options, listener)
     except Interrupted as interruption:
         listener(Stopped(interruption.finding()))
         raise
     except UsageError as error:
-        say(*(error.findings if speaks else ()))
-        raise typer.Exit(error.exit_status) from None
+        say(*(error.findings if prints else ()))
+        return error.exit_status
     except LinproofError as error:
-        if speaks:
+        if prints:
             listener(Stopped(error.findings[-1], error.findings[:-1]))
-        raise typer.Exit(error.exit_status) from None
-    raise typer.Exit(0 if outcome.passed else 1)
+        return error.exit_status
+    return int(not log.passed)

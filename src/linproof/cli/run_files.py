@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from linproof.cli.output_kinds import RUN_JSON
-from linproof.cli.outputs import Destination
-from linproof.cli.overwriting import is_same_file, refuse_input
-from linproof.cli.streams import writing_to
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.files import is_taken
+from linproof.core.outputs import Destination
+from linproof.core.overwriting import is_same_file, json_kind, refuse_input
+from linproof.core.streams import writing_to
+from linproof.hpl.events import RunDocument
 
 # Saving may take this share of a run's time. It matters only where tests take milliseconds.
 _SAVING_SHARE = 0.1
@@ -36,7 +36,7 @@ class RunJson(Destination):
     """A file is kept up to date as a run goes. Anything else gets the final document alone."""
 
     def __init__(self, name: str, *inputs: str | None) -> None:
-        super().__init__("--json", name, RUN_JSON, *inputs)
+        super().__init__("--json", name, json_kind(RunDocument), *inputs)
         self._next_save = 0.0
         self._claim: TextIO | None = None
         self._renew_claim()

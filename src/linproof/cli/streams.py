@@ -1,37 +1,30 @@
-"""Results go out through `put`, which says when it fails. Notes go to stderr, whose failure ends no work."""
+"""Notes and errors on stderr, whose failure ends no work, and the exit status of an error."""
 
 import contextlib
 import io
 import os
-import select
 import sys
+import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from linproof.cli.text import finding_text
-from linproof.core.errors import LinproofError
+from linproof.core.errors import LinproofError, UsageError
 from linproof.core.finding import Finding
+from linproof.core.streams import write_all
+from linproof.launch.launchers import YIELD_TO_RANK_0_SECONDS, detect_launcher
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+    from linproof.workloads.measurement import Progress
 
 
 class _Forgiving(io.FileIO):
     def write(self, data: "ReadableBuffer") -> int:
         with contextlib.suppress(OSError):
-            _write_all(self.fileno(), bytes(data))
+            write_all(self.fileno(), bytes(data))
         return memoryview(data).nbytes
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    """Past Python's buffer, whose remains would fail again, with a traceback, as Python exits."""
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            # ssh and some launchers leave a pipe non-blocking.
-            select.select([], [descriptor], [])
 
 
 def prepare_streams() -> None:
@@ -42,25 +35,41 @@ def prepare_streams() -> None:
     sys.stderr = io.TextIOWrapper(notes, sys.stdout.encoding, "backslashreplace", write_through=True)
 
 
-@contextlib.contextmanager
-def writing_to(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        evidence = f"It cannot be written: {error.strerror}."
-        fix = "" if isinstance(error, BrokenPipeError) else "Make room, or write to another place."
-        raise LinproofError(Finding("write-failed", "fail", name, evidence, fix)) from None
-
-
-def put(stream: TextIO, text: str | bytes) -> None:
-    data = text if isinstance(text, bytes) else text.encode(stream.encoding, "backslashreplace")
-    with writing_to("stdout" if stream is sys.stdout else "stderr" if stream is sys.stderr else stream.name):
-        _write_all(stream.fileno(), data)
-
-
 def tell(text: str) -> None:
     sys.stderr.write(text)
 
 
+def say_findings(progress: "Progress") -> None:
+    """The progress callback of a command that shows no progress."""
+    say(*progress.findings)
+
+
 def say(*findings: Finding) -> None:
     tell("".join(map(finding_text, findings)))
+
+
+_LIMITS = "Check that the working folder still exists, the room on its disk (df -h .), and the limits (ulimit -a)."
+
+
+@contextlib.contextmanager
+def reporting_failures() -> Iterator[None]:
+    prepare_streams()
+    try:
+        yield
+    except LinproofError as error:
+        launcher = detect_launcher(os.environ)
+        if isinstance(error, UsageError) and launcher and launcher.rank:
+            # All ranks were given the same options. Rank 0 says so, and the launcher then ends this one.
+            time.sleep(YIELD_TO_RANK_0_SECONDS)
+        else:
+            say(*error.findings)
+        sys.exit(error.exit_status)
+    except (OSError, MemoryError) as error:
+        if os.environ.get("LINPROOF_DEBUG"):
+            raise
+        cause = "Out of memory" if isinstance(error, MemoryError) else error.strerror or error
+        subject = getattr(error, "filename", None) or "linproof"
+        say(Finding("system-refused", "fail", str(subject), f"The system refused: {cause}.", _LIMITS))
+        # What typer has left in the buffer would fail again as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,17 +1,14 @@
 """Records as plain text for a terminal or a log."""
 
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Iterable, Sequence
 
 from linproof.core.finding import Finding
-from linproof.core.text import count_of, printable
-from linproof.core.units import format_bytes, format_cpus, format_rate, format_seconds
-from linproof.hpl.plan.record import Forecast, Plan
-from linproof.hpl.result import Result, emulation_notice
-from linproof.launch.binding import Placement
+from linproof.core.text import printable
 
 _LABELS = {"fail": "error", "warn": "warning", "info": "note"}
 _MOST_ROWS = 64
-_TRANSPORTS = {"nccl": "NCCL", "mpi": "MPI"}
 
 
 def finding_text(finding: Finding) -> str:
@@ -31,90 +28,21 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[object]], most_rows: i
     return "".join(f"{line}\n" for line in lines)
 
 
-def binding_table(placements: Sequence[Placement]) -> str:
-    rows = [
-        (each.rank, each.host, each.gpu, format_cpus(each.cpus) or None, each.threads, each.numa, each.nic)
-        for each in placements
-    ]
-    return table(("rank", "host", "GPU", "CPUs", "threads", "NUMA", "NIC"), rows)
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def forecast_table(forecasts: Sequence[Forecast]) -> str:
-    rows = [
-        (
-            each.n,
-            each.nb,
-            f"{each.p}x{each.q}",
-            format_bytes(each.rank_bytes)
-            + (f" + {format_bytes(each.host_bytes)} on the host" if each.host_bytes else ""),
-            {True: "yes", False: "no", None: "not known"}[each.fits],
-            each.seconds and format_seconds(each.seconds),
-            each.gflops and format_rate(each.gflops),
-            each.efficiency and f"{each.efficiency:.0%}",
-        )
-        for each in forecasts
-    ]
-    return table(("N", "NB", "grid", "memory a rank", "fits", "time (model)", "rate (model)", "of dgemm"), rows)
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def headline(plan: Plan) -> str:
-    assert plan.dat
-    over = f", over {_TRANSPORTS[plan.transport]}" if plan.transport else ""
-    tests, ranks = count_of(plan.dat.test_count, "test"), count_of(len(plan.placements), "rank")
-    return f"{tests} on {printable(plan.hardware)}: {ranks} on {count_of(plan.nodes, 'node')}{over}.\n"
-
-
-def shape(result: Result) -> str:
-    return f"N = {result.n:,}, NB = {result.nb}, grid {result.p}x{result.q}"
-
-
-def best_result(results: Sequence[Result]) -> Result | None:
-    return max((each for each in results if each.passed is not False), key=lambda each: each.gflops, default=None)
-
-
-def summary(plan: Plan, results: Sequence[Result], skipped: int, rate_verdict: Finding | None = None) -> str:
-    """In lower case, so that scripts that count PASSED and FAILED in a report count only HPL's own."""
-    failed = sum(result.passed is False for result in results)
-    best = best_result(results)
-    if failed:
-        verdict = f"Failed: {failed:,} of {count_of(len(results), 'test')} did not pass the residual check."
-    elif best and best.passed is None:
-        verdict = f"Not checked: {count_of(len(results), 'test')} ran with the residual check off."
-    else:
-        verdict = f"Passed: {count_of(len(results), 'test')}, on {printable(plan.hardware)}."
-    lines = [verdict]
-    if skipped:
-        lines = [f"Incomplete: {count_of(skipped, 'test')} did not fit in memory.", verdict]
-    if best:
-        label = "Rate" if len(results) == 1 else "Best rate"
-        lines.append(f"  {label}: {format_rate(best.gflops)} in {format_seconds(best.seconds)} ({shape(best)})")
-        lines += (f"  {line}" for line in (*_modes(best), *_details(best)))
-    if rate_verdict:
-        lines.append(f"  Is it good? {printable(rate_verdict.evidence)} {rate_verdict.fix}".rstrip())
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _modes(result: Result) -> list[str]:
-    lines = [emulation_notice(result.moduli)] if result.moduli else []
-    if result.host_columns is not None:
-        helped = f"took {result.cpu_share:.0%} of the update there" if result.cpu_share else "took no share"
-        lines.append(f"Hybrid: {result.host_columns:,} columns began in host memory, and the CPUs {helped}.")
-    return lines
-
-
-def _details(result: Result) -> list[str]:
-    if not result.gpus:
-        return ["Device: CPU. Share of peak and energy are given for GPUs only."]
-    lines = ["Share of peak: no data sheet is known for this GPU."]
-    if peak := result.peak_gflops:
-        lines = [f"Share of peak: {result.gflops / peak:.1%} of the data sheet's {format_rate(peak)} in FP64"]
-    if joules := result.energy_joules:
-        lines.append(
-            f"Energy: {joules / 1000:,.1f} kJ on the GPU boards, {joules / result.seconds:,.0f} W on average, "
-            f"{result.gflops_per_watt:.1f} GFLOP/s per watt"
-        )
-    else:
-        lines.append("Energy: not measured. It takes a solve of a second or more, and a GPU with a counter.")
-    if result.nccl_routes:
-        lines.append(f"NCCL used: {', '.join(result.nccl_routes)}")
-    return lines
+def csv_text(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """None is an empty cell, and truth values are `true` and `false`, as in JSON."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in (heading, *rows))
+    return text.getvalue()

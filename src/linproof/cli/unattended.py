@@ -5,10 +5,10 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 
-from linproof.cli import health_text
-from linproof.cli.streams import put, say, tell
+from linproof.cli.streams import say, tell
 from linproof.cli.text import finding_text
 from linproof.core.errors import LinproofError
+from linproof.core.streams import put
 from linproof.core.text import printable
 from linproof.health.rules.judge import drains
 from linproof.health.verdicts import Health
@@ -55,9 +55,9 @@ def _performance_data(health: Health) -> Iterator[str]:
                 yield f"gpu{gpu.index}_{label}={round(value, 1)}{unit}"
 
 
-def nagios_answer(health: Health) -> tuple[int, str]:
+def nagios_answer(health: Health, summary: str) -> tuple[int, str]:
     findings = [finding for finding in health.findings if finding.severity != "info"]
-    status, words = _OK, health_text.summary(health)
+    status, words = _OK, summary
     if health.verdict == "incomplete":
         gap = next((f"{each.name}: {each.evidence}" for each in health.requirements), "Nothing was checked.")
         status, words = _UNKNOWN, f"{gap} ({words})"

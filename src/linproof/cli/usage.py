@@ -1,33 +1,34 @@
 """`linproof usage`."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
-import typer
 from msgspec.structs import astuple
 
-from linproof.cli import node_options, options
-from linproof.cli.csv_text import csv_text
-from linproof.cli.outputs import Outputs, json_text
+from linproof.cli.parameters import command
 from linproof.cli.streams import say
-from linproof.cli.text import table
+from linproof.cli.text import csv_text, table
 from linproof.core.errors import bad_usage
 from linproof.core.finding import failures
+from linproof.core.options import JsonFile, Option, Options
+from linproof.core.outputs import Outputs
+from linproof.core.overwriting import STDOUT, json_kind
 from linproof.core.units import format_bytes, format_seconds
-from linproof.hardware import naming
 from linproof.hardware.nvidia.accounting import Process
-from linproof.health import usage as accounting
+from linproof.hardware.options import DriverTimeout, Gpus
+from linproof.health.usage import UsageDocument, read_usage
 
 
-def _moment(text: str) -> float:
+def _moment(flag: str, text: str) -> float:
     try:
         return float(int(text)) if text.isdigit() else datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
         fix = "Write 2026-01-31T08:00, or seconds since 1970."
-        raise bad_usage("--since", f"{text[:40]!r} is not a time.", fix) from None
+        raise bad_usage(flag, f"{text[:40]!r} is not a time.", fix) from None
 
 
-def _table(processes: list[Process]) -> str:
+def _table(processes: Sequence[Process]) -> str:
     rows = [
         (
             each.gpu,
@@ -42,20 +43,23 @@ def _table(processes: list[Process]) -> str:
     return table(("GPU", "PID", "started", "time", "GPU busy", "memory busy", "most memory"), rows, None)
 
 
-def usage(
-    gpus: node_options.Gpus = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help="Only processes that started from then.")] = None,
-    csv: Annotated[bool, typer.Option("--csv", help="Write CSV in place of the table.")] = False,
-    timeout: node_options.Timeout = None,
-    json: options.Json = None,
-) -> None:
-    """List the processes that have used this node's GPUs, from the driver's accounting."""
-    node_options.refuse_together({"--csv": csv, "--json -": json == "-"})
-    outputs, first = Outputs(json=json), 0 if since is None else _moment(since)
-    names = None if gpus is None else naming.split_names(gpus)
-    processes, findings = accounting.usage(names, first, node_options.duration("--timeout", timeout))
+class UsageOptions(Options, frozen=True, kw_only=True):
+    gpus: Gpus = None
+    since: Annotated[float, Option("Only the processes that started at this time or later.", "TIME", _moment)] = 0.0
+    csv: Annotated[bool, Option("Write CSV in place of the table.")] = False
+    timeout: DriverTimeout = None
+    json: JsonFile = None
 
-    say(*findings)
-    text = csv_text(Process.__struct_fields__, map(astuple, processes)) if csv else _table(processes)
-    outputs.give("" if failures(findings) else text, json=lambda: json_text(processes=processes, findings=findings))
-    raise typer.Exit(int(bool(failures(findings))))
+
+@command(UsageOptions)
+def usage(options: UsageOptions) -> int:
+    """List the processes that have used this node's GPUs, from the driver's accounting."""
+    if options.csv and options.json == STDOUT:
+        raise bad_usage("--csv", "It cannot be used with --json -.", "Give one of them.")
+    outputs = Outputs(json=(options.json, json_kind(UsageDocument)))
+    found = read_usage(options.gpus, options.since, options.timeout)
+    say(*found.findings)
+    failed, processes = bool(failures(found.findings)), found.processes
+    text = csv_text(Process.__struct_fields__, map(astuple, processes)) if options.csv else _table(processes)
+    outputs.give("" if failed else text, json=found.to_json)
+    return int(failed)

@@ -7,26 +7,26 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import AttributedFinding, Checkup
-from linproof.cluster.messages import AgentConfig, Examined
+from linproof.cluster.messages import AgentConfig, NodeReport
+from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Finding
 from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Gpu, Machine, describe_gpu
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.hardware.snapshot import Wanted
 from linproof.health import passive
-from linproof.health.active import Limits, in_use, run_tests
+from linproof.health.active import Limits, in_use, run_workloads
 from linproof.health.rules.judge import drains, judge
-from linproof.health.rules.measured import tests_with_floors
+from linproof.health.rules.measured import workloads_with_floors
 from linproof.health.rules.views import GpuView, NodeView, is_lacking
 from linproof.health.state import note_burn
 from linproof.health.verdicts import Verdict
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import choose_device
-from linproof.hpl.request import Request
 from linproof.launch.gpu_access import gpu_obstacle
 from linproof.launch.resources import RankResources, own_resources
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Measurement
 
 _TRIAL_ORDER, _TRIAL_SECONDS = 1536, 0.3
 # The most that all active tests of a node may take.
@@ -66,9 +66,9 @@ def _stored(machine: Machine) -> Machine:
 def _measure_floors(node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int], seconds: float) -> list[Measurement]:
     """Run the active tests for which the policy has a floor, while the GPUs are still idle."""
     boards = list({board.key: board for gpu in gpus for board in [board_of(node.machine, gpu)]}.values())
-    tests = list(dict.fromkeys(test for board in boards for test in tests_with_floors(GpuView(node, board))))
+    tests = list(dict.fromkeys(each for board in boards for each in workloads_with_floors(GpuView(node, board))))
     limits = Limits(seconds, time.monotonic() + TESTS_SECONDS)
-    return run_tests(node.machine, boards, faulty, tests, limits) if tests else []
+    return run_workloads(node.machine, boards, faulty, tests, limits) if tests else []
 
 
 def _obstacles(resources: RankResources) -> Iterator[AttributedFinding]:
@@ -94,31 +94,32 @@ def _with_measured_speed(resources: RankResources) -> RankResources:
     return replace(resources, machine=replace(resources.machine, core_gflops=measured))
 
 
-def examine(config: AgentConfig, since: Machine | None) -> Examined:
+def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
+    """Check this node's health. `since` is the machine of its first report, if this is a later one."""
     host, seconds = config.host, driver_patience(config)
     seen = passive.look(config.policy, Wanted(seconds, peers=since is None), since)
     machine = replace(seen.machine, host=host)
     node = NodeView(machine, config.policy, is_live=True, history=seen.history, repaired=seen.repaired)
     blames = [each for each in blames_of(host, judge(node)) if each.finding.severity != "info"]
     if since:
-        return Examined(Checkup(host, "after", _stored(machine), blames=tuple(blames)), None)
+        return NodeReport(_stored(machine), tuple(blames))
 
     is_sound = not (machine.stuck or any(gpu.error for gpu in machine.gpus))
     resources = replace(
         own_resources(os.environ, machine=with_cuda_order(machine, seconds) if is_sound else machine), host=host
     )
-    on_gpus = choose_device(Request(device=config.device), [resources]) == "gpu"
+    on_gpus = choose_device(RunOptions(device=config.device), [resources]) == "gpu"
     obstacles = list(_obstacles(resources)) if on_gpus else []
     blames += (each for each in obstacles if all(each.finding.id != other.finding.id for other in blames))
     gpus = resources.gpus if on_gpus else ()
-    earlier = note_burn(config.campaign_id)
-    checkup = Checkup(host, "before", _stored(machine), tuple(map(_slim, gpus)), tuple(blames), earlier_burns=earlier)
+    earlier = note_burn(config.remember_as) if config.remember_as else ()
+    report = NodeReport(_stored(machine), tuple(blames), tuple(map(_slim, gpus)), earlier_ids=earlier)
 
     barred = {each.gpu for each in obstacles} | {each.gpu for each in blames if each.gpu and drains(each.finding)}
     if None in barred or machine.stuck:
-        return Examined(checkup, None)
+        return report
     fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))
     unfit = {gpu.index for gpu in gpus if gpu not in fit}
     measurements = _measure_floors(dataclasses.replace(node, machine=resources.machine), gpus, unfit, seconds)
-    checkup = replace(checkup, measurements=tuple(measurements))
-    return Examined(checkup, _with_measured_speed(replace(resources, gpus=fit, launcher=None)))
+    resources = _with_measured_speed(replace(resources, gpus=fit, launcher=None))
+    return replace(report, measurements=tuple(measurements), resources=resources)

@@ -1,85 +1,106 @@
-"""What passes between the coordinator, the agent on each node, and that agent's children."""
+"""The messages between the coordinator, the agent on each node, and that agent's children."""
 
 from typing import TypeAlias
 
 import msgspec
 
-from linproof.burnin.records import Checkup, Incident, Load, Point, Size, Work
-from linproof.hardware.machine import Machine
-from linproof.launch.resources import DeviceChoice, DeviceKind, RankResources
+from linproof.cluster.records import AttributedFinding, Point
+from linproof.hardware.machine import Gpu, Machine
+from linproof.launch.resources import DeviceChoice, RankResources
 from linproof.policy.site import Policy
+from linproof.workloads.measurement import Measurement
+from linproof.workloads.registry import AnyWorkload
 
 
 class AgentConfig(msgspec.Struct, frozen=True, tag=True):
-    """An agent's first order."""
+    """An agent's first message."""
 
-    host: str
-    policy: Policy
-    device: DeviceChoice
-    timeout: float
-    seconds_a_point: float
-    campaign_id: str
+    policy: Policy = Policy()
+    device: DeviceChoice = "auto"
+    # An agent or a workload that is silent for this many seconds has hung.
+    timeout: float = 120.0
+    # The stretch of time that one point of telemetry covers.
+    seconds_a_point: float = 2.0
+    # An id for the node to remember. Its first report lists the ids that it was given before.
+    remember_as: str | None = None
+    # The coordinator fills in each agent's own.
+    host: str = ""
 
 
-class Examine(msgspec.Struct, frozen=True, tag=True):
-    """Check the node's health. For the child that does it, the agent adds the terms and its first snapshot."""
+class Inspect(msgspec.Struct, frozen=True, tag=True):
+    """Check the node's health. For the child that does it, the agent adds its config and its first snapshot."""
 
     config: AgentConfig | None = None
     since: Machine | None = None
 
 
-class Task(msgspec.Struct, frozen=True, tag=True):
-    """A load, repeated for about so many seconds."""
+class Task(msgspec.Struct, frozen=True):
+    """A workload for an agent to run on its node."""
 
-    load: Load
-    seconds: float
-    least_runs: int = 1
-    rerun: bool = False
+    workload: AnyWorkload
+    # The keys of the GPUs that it is confined to, if it is.
+    gpus: tuple[str, ...] = ()
+    # Seconds before it starts.
     delay: float = 0.0
-    # Of Linpack.
-    size: Size | None = None
-    device: DeviceKind = "cpu"
-    gpu: str | None = None
-    command: tuple[str, ...] = ()
+    # For a workload that makes one run each time it is started: how often to start it, while it ends well.
+    # With None it is started again until the next `Start`.
+    starts: int | None = 1
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
-    """All at once, in place of whatever runs. With no tasks it is a halt, and a roll call."""
+    """Stop whatever runs, and run these tasks side by side. The agent answers with `Done`."""
 
     number: int
     tasks: tuple[Task, ...] = ()
 
 
 class Watch(msgspec.Struct, frozen=True, tag=True):
+    """Read these GPUs' sensors and the kernel's log, until stopped."""
+
     config: AgentConfig
     machine: Machine
-    # NVML's number of each, by key.
+    # The driver's number of each GPU, by its key.
     gpus: dict[str, int]
 
 
-class Examined(msgspec.Struct, frozen=True, tag=True):
-    checkup: Checkup
-    # With the GPUs that may be loaded. None if the node is to have no load.
-    resources: RankResources | None
+class NodeReport(msgspec.Struct, frozen=True, tag=True):
+    """The answer to `Inspect`."""
+
+    machine: Machine
+    findings: tuple[AttributedFinding, ...]
+    # Only a node's first report has the rest. These are the whole boards or MIG devices that it was given.
+    gpus: tuple[Gpu, ...] = ()
+    # Of the workloads for which the policy has a floor.
+    measurements: tuple[Measurement, ...] = ()
+    earlier_ids: tuple[str, ...] = ()
+    # With only the GPUs that are fit to be loaded. None if the node is to have no load.
+    resources: RankResources | None = None
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):
-    """With the `Start` of this number."""
+    """All the tasks of the `Start` with this number have ended."""
 
     number: int
 
 
 class Points(msgspec.Struct, frozen=True, tag=True):
-    """With none, a sign of life."""
+    """Telemetry. With no points it is a heartbeat."""
 
     points: tuple[Point, ...] = ()
 
 
-class Stored(msgspec.Struct, frozen=True, tag=True):
-    """For the campaign's folder."""
+class TaskMeasured(msgspec.Struct, frozen=True, tag=True):
+    # The number of the `Start`, and the task's index in it.
+    number: int
+    index: int
+    measurement: Measurement
 
-    entry: Work | Incident
+
+class Alert(msgspec.Struct, frozen=True, tag=True):
+    """Something has happened to a node or GPU. After a failure it is loaded no more."""
+
+    finding: AttributedFinding
 
 
-Order: TypeAlias = AgentConfig | Examine | Start
-Answer: TypeAlias = Examined | Done | Points | Stored
+Order: TypeAlias = AgentConfig | Inspect | Start
+Answer: TypeAlias = NodeReport | Done | Points | TaskMeasured | Alert

@@ -10,10 +10,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from linproof.burnin.log import DANGEROUS_EVENTS
-from linproof.burnin.records import Incident, Point
 from linproof.cluster.checkup import blames_of
-from linproof.cluster.messages import Points, Stored, Watch
+from linproof.cluster.messages import Alert, Points, Watch
+from linproof.cluster.records import DANGEROUS_EVENTS, Point
 from linproof.core.messages import send
 from linproof.hardware import kernel_log
 from linproof.hardware.machine import Gpu, Machine
@@ -69,7 +68,7 @@ def _tell_of_slowdown(order: Watch, gpu: Gpu, key: str, tell: Tell) -> None:
     node = NodeView(Machine(host, gpus=(gpu,)), order.config.policy, is_live=True)
     for blame in blames_of(host, judge(node, None, {}, {"clock-events": heat.RULES["clock-events"]})):
         finding = replace(blame.finding, evidence=f"{blame.finding.evidence} That lasted, so its load was stopped.")
-        tell(Stored(Incident(replace(blame, finding=finding, gpu=key))))
+        tell(Alert(replace(blame, finding=finding, gpu=key)))
 
 
 def _tell_of_xids(order: Watch, log: KernelLog, told: set[object], tell: Tell) -> None:
@@ -77,7 +76,7 @@ def _tell_of_xids(order: Watch, log: KernelLog, told: set[object], tell: Tell) -
     for blame in blames_of(order.config.host, judge(node, None, xids.RULES, {})):
         if (key := (blame.gpu, blame.finding.severity, blame.finding.evidence.partition(",")[0])) not in told:
             told.add(key)
-            tell(Stored(Incident(blame)))
+            tell(Alert(blame))
 
 
 def _watch_log(order: Watch, tell: Tell) -> None:

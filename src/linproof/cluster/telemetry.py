@@ -1,4 +1,4 @@
-"""The recent samples of a node's GPUs, and what they say of a stretch of time."""
+"""The agent's side of the sensors: it keeps their recent samples, starts them again if they die, and reports gaps."""
 
 import time
 from collections import defaultdict, deque
@@ -10,12 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, Incident, Point, Work
 from linproof.cluster.checkup import driver_patience
-from linproof.cluster.messages import Points, Stored, Watch
-from linproof.core.children import Child
+from linproof.cluster.messages import Alert, Points, Watch
+from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, Point
+from linproof.core.children import Child, Exit
 from linproof.core.finding import Finding
 from linproof.hardware.machine import describe_gpu
+from linproof.workloads.measurement import Conditions, Measurement
 
 # An hour's, which is longer than any solve and any stretch of the trace.
 _MOST_SAMPLES = 3600
@@ -57,19 +58,17 @@ class Samples:
         """One for each GPU that has answered meanwhile."""
         return tuple(_merged(gpu, points) for gpu in self._of_gpu if (points := self._between(gpu, first, last)))
 
-    def with_conditions(self, work: Work) -> Work:
-        if work.gpu is None or work.started is None:
-            return work
-        during = _merged(work.gpu, self._between(work.gpu, work.started, work.started + work.seconds))
-        return replace(
-            work,
-            temperature=during.temperature,
-            # The energy counter misses nothing between samples.
-            watts=work.watts or during.watts,
-            clock_mhz=during.clock_mhz,
-            clock_events=during.clock_events or 0,
-            shared=(during.processes or 0) > 1,
-        )
+    def with_conditions(self, made: Measurement) -> Measurement:
+        """Add the state of its GPU during the run, if it ran on one."""
+        if len(made.gpus) != 1 or made.started is None:
+            return made
+        [gpu] = made.gpus
+        during = _merged(gpu, self._between(gpu, made.started, made.started + (made.seconds or 0)))
+        # The workload's own figure is from the energy counter, which misses nothing between samples.
+        watts = (made.conditions and made.conditions.watts) or during.watts
+        shared = (during.processes or 0) > 1
+        conditions = Conditions(during.temperature, watts, during.clock_mhz, during.clock_events or 0, shared)
+        return replace(made, conditions=conditions)
 
 
 _MOST_STARTS = 10
@@ -81,9 +80,9 @@ class SensorSupervisor:
         order: Watch,
         samples: Samples,
         start: Callable[[Watch, Child], Child],
-        on_incident: Callable[[Incident], None],
+        on_alert: Callable[[Alert], None],
     ) -> None:
-        self._order, self._samples, self._start, self._on_incident = order, samples, start, on_incident
+        self._order, self._samples, self._start, self._on_alert = order, samples, start, on_alert
         self._began = self._ticked = time.monotonic()
         # Of each GPU that has given a sample: the seconds since its last one.
         self._silent: dict[str, float] = {}
@@ -108,20 +107,19 @@ class SensorSupervisor:
 
     def _start_sensors(self) -> None:
         self._starts += 1
-        self._start(self._order, Child(Points | Stored, self._hear, self._ended, driver_patience(self._order.config)))
+        self._start(self._order, Child(Points | Alert, self._hear, self._ended, driver_patience(self._order.config)))
 
-    def _hear(self, message: Points | Stored) -> None:
-        if isinstance(message, Stored):
-            assert isinstance(message.entry, Incident)
-            self._on_incident(message.entry)
+    def _hear(self, message: Points | Alert) -> None:
+        if isinstance(message, Alert):
+            self._on_alert(message)
             return
         for point in message.points:
             self._samples.add(point)
             has_answered = (point.temperature, point.clock_events) != (None, None)
             self._silent[point.gpu] = 0 if has_answered else self._silent.get(point.gpu, 0)
 
-    def _ended(self, trouble: str | None) -> None:
-        self._warn("sensors-ended", f"The process that reads its sensors ended. {trouble or ''}".strip())
+    def _ended(self, ending: Exit) -> None:
+        self._warn("sensors-ended", f"The process that reads its sensors ended. {ending.error or ''}".strip())
         if self._starts < _MOST_STARTS:
             self._start_sensors()
 
@@ -129,4 +127,4 @@ class SensorSupervisor:
         host, index = self._order.config.host, self._order.gpus.get(key or "")
         subject = next((describe_gpu(host, gpu) for gpu in self._order.machine.gpus if gpu.index == index), host)
         fix = "Look in the kernel's log for an out-of-memory kill or a stuck driver."
-        self._on_incident(Incident(AttributedFinding(Finding(kind, "warn", subject, evidence, fix), (host,), key)))
+        self._on_alert(Alert(AttributedFinding(Finding(kind, "warn", subject, evidence, fix), (host,), key)))

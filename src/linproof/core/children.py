@@ -1,6 +1,10 @@
-"""Many child processes, served by one thread. None is ever waited for: a stuck one may never go."""
+"""Starting and supervising child processes, all from one thread.
+
+Nothing here blocks on a child, because one that is stuck in a driver may never end.
+"""
 
 import contextlib
+import ctypes
 import os
 import selectors
 import signal
@@ -8,93 +12,129 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
-from linproof.core.credentials.masking import masked
-from linproof.core.messages import as_line, receive
+from linproof.core.messages import as_line, split_line
+from linproof.core.text import decode, encode
 from linproof.core.units import format_seconds
-from linproof.launch.supervisor import die_with_parent
-from linproof.launch.targets import Command
 
+# Timeouts are counted in ticks, so that time in which this process is suspended or busy does not count.
 TICK_SECONDS = 0.25
+# How often a child that has closed its stdout is asked for its exit status.
+_POLL_SECONDS = 0.005
+# Between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 5
-_LAST_LINES, _LONGEST_WORDS = 6, 600
-_KEPT_BYTES = 1 << 14
+_KEPT_BYTES, _QUOTED_LINES, _QUOTED_CHARACTERS = 1 << 14, 6, 600
 _LONGEST_LINE = 64 << 20
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with_parent(by: signal.Signals) -> None:
+    """Have Linux send this signal to this process when its parent ends."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(by))
+
+
+def pass_to_stderr(data: bytes) -> None:
+    """Show a child's output. A full or closed stderr must not cost the results."""
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(2, data) :]
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+    # gforker ends a dead rank's peers by SIGINT, which is a traceback in a Python that is still starting.
+    blocks_sigint: bool = False
+
+
+class Exit(NamedTuple):
+    """How a child ended."""
+
+    # None if it could not be started, or has timed out. A negative status is the number of a signal.
+    status: int | None
+    # What went wrong, in sentences that quote its last output. None after status 0.
+    error: str | None
+    timed_out: bool = False
 
 
 class Child:
-    """`on_end` is called once: with None after a clean end, or else with what went wrong.
+    """One child process, and the callbacks for what it sends.
 
-    That quotes the child's last words, in which the `credentials`, and whatever else looks like one, are masked.
+    `on_message` gets each message of the type `kind` from its stdout, and `on_output` all its other output. `on_exit`
+    is called once, unless `stop` has ended it. A child that sends no message for `timeout` seconds is ended.
+    The `credentials`, and whatever else looks like one, are masked where its output is quoted.
     """
 
     def __init__(
         self,
         kind: Any = None,
         on_message: Callable[[Any], None] = lambda message: None,
-        on_end: Callable[[str | None], None] = lambda trouble: None,
-        patience: float | None = None,
+        on_exit: Callable[[Exit], None] = lambda ending: None,
+        timeout: float | None = None,
         credentials: Sequence[str] = (),
+        on_output: Callable[[bytes], None] = lambda data: None,
     ) -> None:
-        self._kind, self._on_message, self._on_end, self.patience = kind, on_message, on_end, patience
+        self._kind, self._on_message, self._on_exit, self._on_output = kind, on_message, on_exit, on_output
+        self.timeout, self._credentials = timeout, credentials
         self.process: subprocess.Popen[bytes] | None = None
-        self.unsent = b""
+        self.unsent = self._partial_line = self._output = b""
+        self._has_new_output = False
         self.silent_seconds = 0.0
+        # Whether it has exited, or has been told to. No message is passed on after that.
         self.is_over = False
         self.kill_at: float | None = None
-        self._words, self._credentials = b"", credentials
-        self._has_spoken_since = False
-        self._partial = b""
 
     @property
     def is_gone(self) -> bool:
-        """One that is over but still dying holds its GPU and memory."""
+        """Whether the process has ended too. Until then it holds its GPU and memory."""
         return self.is_over and self.process is None
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
+        """Queue a message for its stdin."""
         self.unsent += as_line(message).encode()
 
-    def hear_words(self, data: bytes) -> None:
-        self._has_spoken_since = True
-        self._words = (self._words + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+    def take_output(self, data: bytes) -> None:
+        if data:
+            self._has_new_output = True
+            self._output = (self._output + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+            self._on_output(data)
 
-    def hear_messages(self, data: bytes) -> None:
+    def take_stdout(self, data: bytes) -> None:
         if self._kind is None:
-            self.hear_words(data)
+            self.take_output(data)
             return
-        *lines, self._partial = (self._partial[-_LONGEST_LINE:] + data).split(b"\n")
+        *lines, self._partial_line = (self._partial_line[-_LONGEST_LINE:] + data).split(b"\n")
         for line in lines:
-            message = receive(line.decode(errors="replace"), self._kind, self._note)
+            text, message = split_line(decode(line) + "\n", self._kind)
+            self.take_output(encode(text))
             if message is not None and not self.is_over:
-                self.silent_seconds, self._has_spoken_since = 0.0, False
+                self.silent_seconds, self._has_new_output = 0.0, False
                 self._on_message(message)
 
-    def _note(self, text: str) -> None:
-        self._words = (self._words + f"{text}\n".encode(errors="replace"))[-_KEPT_BYTES:]
+    def _last_lines(self) -> str:
+        # Here, so that a health check starts without it.
+        from linproof.core.credentials.masking import masked
 
-    def _last_words(self) -> str:
-        """Masked before they are cut, since a cut may part a credential from its name."""
-        text = self._words.decode(errors="replace")
-        if len(self._words) == _KEPT_BYTES:
+        text = decode(self._output)
+        if len(self._output) == _KEPT_BYTES:
             text = text.partition("\n")[2] or text
+        # Masked first, since a cut may separate a credential from its name.
         lines = (" ".join(line.split()) for line in masked(text, self._credentials).splitlines())
-        return " / ".join(list(filter(None, lines))[-_LAST_LINES:])[-_LONGEST_WORDS:]
+        return " / ".join(list(filter(None, lines))[-_QUOTED_LINES:])[-_QUOTED_CHARACTERS:]
 
-    def conclude(self, trouble: str | None) -> None:
+    def report(self, ending: Exit) -> None:
+        """Call `on_exit`, unless the child is over already."""
         if not self.is_over:
-            self.end()
-            words = self._last_words() if trouble else ""
-            self._on_end(trouble and (f'{trouble} Its last words: "{words}"' if words else trouble))
+            self.stop()
+            # What it wrote before its last message says nothing about its silence.
+            if ending.error and (self._has_new_output or not ending.timed_out) and (lines := self._last_lines()):
+                ending = ending._replace(error=f'{ending.error} Its last output: "{lines}"')
+            self._on_exit(ending)
 
-    def give_up(self) -> None:
-        """What it said before its last sign of life has nothing to do with its silence."""
-        if not self._has_spoken_since:
-            self._words = b""
-        self.conclude(f"It gave no sign of life for {format_seconds(self.patience or 0)}.")
-
-    def end(self) -> None:
-        """Without a word to `on_end`. Gently first: only a launcher can end its ranks on other nodes."""
+    def stop(self) -> None:
+        """End it, by SIGTERM first: only a launcher can end its ranks on other nodes."""
         if not self.is_over:
             self.is_over, self.kill_at = True, time.monotonic() + _GRACE_SECONDS
             self.signal(signal.SIGTERM)
@@ -107,21 +147,43 @@ class Child:
                 os.killpg(self.process.pid, number)
 
 
-def _trouble(status: int) -> str | None:
+def _exit_with(status: int) -> Exit:
     if status < 0:
-        return f"It was ended by {signal.strsignal(-status) or 'a signal'} ({-status})."
-    return f"It ended with status {status}." if status else None
+        return Exit(status, f"It was ended by {signal.strsignal(-status) or 'a signal'} ({-status}).")
+    return Exit(status, f"It ended with status {status}." if status else None)
+
+
+def _prepare_child(command: Command) -> None:
+    die_with_parent(signal.SIGTERM)
+    if command.blocks_sigint:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 class Children:
+    """The supervisor of a set of children. Leaving its `with` block ends those that still run."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._live: list[Child] = []
+        # Those that have closed their stdout during this tick, and so are about to exit.
+        self._closing: list[Child] = []
         self._ticked = time.monotonic()
         self.started = 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for child in self._live:
+                child.stop()
+            self.serve_until(lambda: not self._live)
+        finally:
+            self.kill()
+            self._selector.close()
+
     def start(self, command: Command, child: Child) -> Child:
-        """Its stdin is open only if it has been told something already."""
+        """Start the command as this child. Its stdin is a pipe only if a message is queued for it already."""
         try:
             process = child.process = subprocess.Popen(
                 command.arguments,
@@ -130,35 +192,43 @@ class Children:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
+                # Ctrl-C then reaches only this process, which ends the children in order.
                 start_new_session=True,
-                preexec_fn=partial(die_with_parent, signal.SIGTERM),
+                preexec_fn=partial(_prepare_child, command),
             )
         except OSError as error:
-            child.conclude(f"{command.arguments[0]} cannot be started: {error.strerror}.")
+            child.report(Exit(None, f"{command.arguments[0]} cannot be started: {error.strerror}."))
             return child
         assert process.stdout and process.stderr
         self._live.append(child)
         self.started += 1
-        self.listen(process.stdout, child.hear_messages)
-        self.listen(process.stderr, child.hear_words)
+        self.listen(process.stdout, child.take_stdout, partial(self._closing.append, child))
+        self.listen(process.stderr, child.take_output)
         if process.stdin:
             os.set_blocking(process.stdin.fileno(), False)
         return child
 
-    def listen(self, pipe: IO[bytes], on_data: Callable[[bytes], None]) -> None:
-        """At its end the pipe is closed."""
-        os.set_blocking(pipe.fileno(), False)
-        self._selector.register(pipe, selectors.EVENT_READ, partial(self._read, pipe, on_data))
+    def listen(
+        self, pipe: IO[bytes], on_data: Callable[[bytes], None], on_close: Callable[[], None] = lambda: None
+    ) -> None:
+        """Pass on what comes through a pipe, and close it at its end."""
 
-    def _read(self, pipe: IO[bytes], on_data: Callable[[bytes], None]) -> None:
+        def read() -> None:
+            if not self._read(pipe, on_data):
+                self._close(pipe)
+                on_close()
+
+        os.set_blocking(pipe.fileno(), False)
+        self._selector.register(pipe, selectors.EVENT_READ, read)
+
+    def _read(self, pipe: IO[bytes], on_data: Callable[[bytes], None]) -> bool:
+        """Return False at the end of the pipe."""
         try:
             data = b"" if pipe.closed else os.read(pipe.fileno(), 1 << 20)
         except BlockingIOError:
-            return
-        if data:
-            on_data(data)
-        else:
-            self._close(pipe)
+            return True
+        on_data(data)
+        return bool(data)
 
     def _close(self, pipe: IO[bytes]) -> None:
         if not pipe.closed:
@@ -166,40 +236,48 @@ class Children:
             pipe.close()
 
     def serve(self) -> None:
-        """For a tick at most."""
+        """Pass messages both ways and notice exits and timeouts, for one tick at most."""
         for child in self._live:
             if child.unsent and child.process and child.process.stdin:
                 with contextlib.suppress(OSError):
                     child.unsent = child.unsent[os.write(child.process.stdin.fileno(), child.unsent) :]
-        for key, _ in self._selector.select(max(self._ticked + TICK_SECONDS - time.monotonic(), 0)):
+        left = max(self._ticked + TICK_SECONDS - time.monotonic(), 0)
+        for key, _ in self._selector.select(min(left, _POLL_SECONDS) if self._closing else left):
             key.data()
-        if (now := time.monotonic()) >= self._ticked + TICK_SECONDS:
-            # In ticks, so that the time for which this process was suspended or busy is not held against a child.
-            self._ticked = now
+        for child in self._closing:
+            self._collect(child)
+        if time.monotonic() >= self._ticked + TICK_SECONDS:
+            self._ticked = time.monotonic()
+            self._closing.clear()
             for child in list(self._live):
-                self._look_after(child, now)
+                self._collect(child)
+                child.silent_seconds += TICK_SECONDS
+                if child.timeout and child.silent_seconds > child.timeout:
+                    child.report(Exit(None, f"It did not respond for {format_seconds(child.timeout)}.", timed_out=True))
 
-    def _look_after(self, child: Child, now: float) -> None:
-        process = child.process
-        assert process and process.stdout and process.stderr
-        child.silent_seconds += TICK_SECONDS
-        if (status := process.poll()) is not None or now > (child.kill_at or now):
-            # What it has left running goes too, and would otherwise hold the pipes open.
-            child.signal(signal.SIGKILL)
-            for pipe, hear in ((process.stdout, child.hear_messages), (process.stderr, child.hear_words)):
-                self._read(pipe, hear)
-                self._close(pipe)
-            if process.stdin:
-                process.stdin.close()
-            self._live.remove(child)
-            child.process = None
-            child.conclude(_trouble(status or 0))
-        elif child.patience and child.silent_seconds > child.patience:
-            child.give_up()
-
-    def close(self) -> None:
-        for child in self._live:
-            child.end()
-        while self._live:
+    def serve_until(self, is_done: Callable[[], object]) -> None:
+        while not is_done():
             self.serve()
-        self._selector.close()
+
+    def _collect(self, child: Child) -> None:
+        """Finish with a child that has exited, or whose time for exiting is over."""
+        process, now = child.process, time.monotonic()
+        if process is None or ((status := process.poll()) is None and now <= (child.kill_at or now)):
+            return
+        assert process.stdout and process.stderr
+        # Processes that it has left behind would hold the pipes open.
+        child.signal(signal.SIGKILL)
+        self._live.remove(child)
+        child.process = None
+        for pipe, take in ((process.stdout, child.take_stdout), (process.stderr, child.take_output)):
+            self._read(pipe, take)
+            self._close(pipe)
+        if process.stdin:
+            process.stdin.close()
+        child.report(_exit_with(status or 0))
+
+    def kill(self) -> None:
+        """End all children at once by SIGKILL, and wait for none of them."""
+        for child in list(self._live):
+            child.is_over, child.kill_at = True, time.monotonic() - 1
+            self._collect(child)

@@ -10,20 +10,21 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar, Literal
 
 import msgspec
 
 from linproof.core.errors import bad_usage
+from linproof.core.text import decode, escaped
+from linproof.core.version import __version__
 
 FORMAT = 1
 STORED_LIMIT_BYTES = 64 << 20
 
 
-def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False, if_unread: str = "") -> str:
+def read_text(path: str, limit_bytes: int, kind: str, *, if_unread: str = "") -> str:
     """`kind` names what the file should be, for the error: "an HPL.dat".
 
-    `exactly` keeps bytes that are not UTF-8, for a text that is written back or that names files.
     `if_unread` is the fix for a file that cannot be opened.
     """
     try:
@@ -36,22 +37,27 @@ def read_text(path: str, limit_bytes: int, kind: str, *, exactly: bool = False, 
         raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
     if b"\0" in data:
         raise bad_usage(path, "Not plain text: it is binary, or UTF-16.", f"Save {kind} as UTF-8 or ASCII.")
-    return data.decode("utf-8-sig", errors="surrogateescape" if exactly else "replace")
+    return decode(data.removeprefix(codecs.BOM_UTF8))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf"."""
+def _strict(value: Any, text_of: Callable[[str], str]) -> Any:
+    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, str):
+        return text_of(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _strict(item, text_of) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_strict(item, text_of) for item in value]
     return value
 
 
-def to_json(value: object, indent: int | None = None, *, in_ascii: bool = True) -> str:
-    return json.dumps(_strict(msgspec.to_builtins(value)), indent=indent, ensure_ascii=in_ascii, allow_nan=False)
+def to_json(value: object, indent: int | None = None, *, as_unicode: bool = False) -> str:
+    """Bytes that are not UTF-8 survive a round trip, unless `as_unicode` escapes them for stricter readers."""
+    return json.dumps(
+        _strict(msgspec.to_builtins(value), escaped if as_unicode else str), indent=indent, allow_nan=False
+    )
 
 
 def _converted(fields: object, kind: Any) -> Any:
@@ -68,6 +74,22 @@ def from_json(text: str, kind: Any) -> Any:
 
 def document(**fields: object) -> str:
     return to_json({"format": FORMAT, **fields}, indent=2) + "\n"
+
+
+class Document(msgspec.Struct, frozen=True, kw_only=True):
+    """The JSON document of a command. Its fields are the keys, `findings` among them. Its schema comes from it."""
+
+    # The commands that write it, for messages.
+    COMMANDS: ClassVar[str]
+    # Keys that a document may lack, because an earlier release did not write them or they do not always apply.
+    OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = ()
+
+    format: Literal[1] = 1
+    version: str = __version__
+
+    def to_json(self) -> str:
+        """Return the text that `--json` writes."""
+        return to_json(self, indent=2, as_unicode=True) + "\n"
 
 
 def _whole_number(digits: str) -> int:
@@ -133,7 +155,7 @@ def write_atomically(path: Path, text: str | bytes, before_replacing: Callable[[
                 old = path.stat()
                 os.fchmod(file.fileno(), old.st_mode & 0o777)
                 os.fchown(file.fileno(), old.st_uid, old.st_gid)
-            file.write(text if isinstance(text, bytes) else text.encode(errors="backslashreplace"))
+            file.write(text if isinstance(text, bytes) else escaped(text).encode())
             file.flush()
             os.fsync(file.fileno())
         before_replacing()

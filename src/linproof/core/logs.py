@@ -1,16 +1,19 @@
 """A log of any length, in blocks of whole lines, without the colours and padding that it picked up."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from linproof.core.errors import bad_usage
+from linproof.core.options import paths
+from linproof.core.text import KEEP_BYTES
 
 STDIN = "-"
 LONGEST_LINE = 1 << 20
 # Terminals' control sequences, also as `cat -v` and web pages show them.
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
-_SHOWN_COLOURS = re.compile(r"(?:\^\[|\ufffd)?\[[01](?:;[0-9]{1,3}){0,4}m")
+_SHOWN_COLOURS = re.compile(r"(?:\^\[|[\ufffd\udc80-\udcff])?\[[01](?:;[0-9]{1,3}){0,4}m")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 # Some are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
 _MOST_CONTROL_SHARE = 0.05
@@ -31,12 +34,17 @@ def shown_name(path: str) -> str:
     return "stdin" if path == STDIN else path
 
 
+def log_files(flag: str, value: object) -> tuple[str, ...]:
+    """Read a list of files, and keep each once: the same log twice would look like two copies of the program."""
+    return tuple({os.path.realpath(name): name for name in paths(flag, value)}.values())
+
+
 def read_blocks(path: str) -> Iterator[Block]:
     name, line, pending = shown_name(path), 1, ""
     if path in ("/dev/kmsg", "/proc/kmsg"):
         raise bad_usage(name, "It never ends.", "Save it first: dmesg > FILE")
     try:
-        with open(0 if path == STDIN else path, encoding="utf-8-sig", errors="replace", closefd=path != STDIN) as file:
+        with open(0 if path == STDIN else path, encoding="utf-8-sig", errors=KEEP_BYTES, closefd=path != STDIN) as file:
             while text := file.read(LONGEST_LINE):
                 if line == 1 and not pending:
                     _refuse_binary(text[:_SAMPLE], name)

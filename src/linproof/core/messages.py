@@ -1,45 +1,46 @@
-"""What passes between linproof and the ranks that it starts: an order in, lines of JSON out."""
+"""How linproof's processes talk: an order as one word of the command line, and messages as lines of JSON."""
 
 import base64
-import contextlib
 import sys
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 from linproof.core.files import from_json, to_json
-from linproof.hpl.events import Order
 
-# Libraries and launchers write to stdout too.
-_MARK = "@linproof "
+# Tells a message from what libraries and launchers write to stdout.
+MARK = "@linproof "
 
 
-def rank_program(order: object, module: str = "linproof.hpl") -> list[str]:
-    """One plain word, which no launcher's quoting can harm. -P keeps the user's folder off the import path."""
+def module_command(module: str, order: object = None) -> list[str]:
+    """Return the command that runs a module of this installation, with an order for `read_order`.
+
+    The order is one word of letters and digits, which no launcher's quoting can harm. `-P` keeps the user's folder
+    off the import path.
+    """
     word = base64.b32encode(zlib.compress(to_json(order).encode())).decode().rstrip("=")
-    return [sys.executable, "-P", "-m", module, word]
+    return [sys.executable, "-P", "-m", module, *([] if order is None else [word])]
 
 
-def read_order(word: str, kind: Any = Order) -> Any:
+def read_order(kind: Any) -> Any:
+    """Return the order that `module_command` has given to this process."""
+    word = sys.argv[1]
     return from_json(zlib.decompress(base64.b32decode(word + "=" * (-len(word) % 8))).decode(), kind)
 
 
 def as_line(message: object) -> str:
-    return f"{_MARK}{to_json(message)}\n"
+    return f"{MARK}{to_json(message)}\n"
 
 
 def send(message: object) -> None:
+    """Send a message to the process that has started this one."""
     sys.stdout.write(as_line(message))
     sys.stdout.flush()
 
 
-def receive(line: str, kind: Any, on_text: Callable[[str], object] | None = None) -> Any:
-    """The message on this line, if there is a whole one. Any other text goes to `on_text`, or else to stderr."""
-    text, mark, message = line.partition(_MARK)
-    # A full or closed stderr must not cost the results.
-    with contextlib.suppress(OSError):
-        (on_text or sys.stderr.write)(text)
+def split_line(line: str, kind: Any) -> tuple[str, Any]:
+    """Return the line's ordinary text, and its message or None."""
+    text, mark, message = line.partition(MARK)
     try:
-        return from_json(message, kind) if mark else None
-    except ValueError:  # Cut short by the death of its writer.
-        return None
+        return text, from_json(message, kind) if mark else None
+    except ValueError:  # Its writer died in the middle of the line.
+        return text, None

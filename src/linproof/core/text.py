@@ -1,10 +1,30 @@
-"""Counts, lists of names and commands, as text for people to read."""
+"""Turning bytes into text and back, and wording counts, names and commands for people.
+
+There is one rule for bytes that are not UTF-8. Reading keeps them, as Python does in file names, so that a name or a
+comment can be written back unchanged. Text that is shown has a backslash escape in their place.
+"""
 
 import re
 import shlex
 from collections.abc import Sequence
 
 _MOST_NAMED = 4
+# The `errors` argument wherever text is read.
+KEEP_BYTES = "surrogateescape"
+
+
+def decode(data: bytes) -> str:
+    return data.decode(errors=KEEP_BYTES)
+
+
+def encode(text: str) -> bytes:
+    """Return the bytes that this text was read from."""
+    return text.encode(errors=KEEP_BYTES)
+
+
+def escaped(text: str) -> str:
+    """Return valid Unicode, with a backslash escape for each byte that was not UTF-8."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def count_of(count: int, noun: str) -> str:

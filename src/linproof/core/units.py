@@ -1,4 +1,4 @@
-"""Small notations that several packages read and write: CPU lists, byte counts, times, commands."""
+"""Reading and writing quantities: CPU lists, sizes in bytes, times and rates."""
 
 import re
 from collections.abc import Iterable
@@ -27,6 +27,19 @@ def cpu_runs(cpus: Iterable[int]) -> list[list[int]]:
 
 def format_cpus(cpus: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in cpu_runs(cpus))
+
+
+def parse_bytes(text: str, bare_unit: str | None = None, *, all_binary: bool = False) -> float | None:
+    """Return the bytes in a size such as `40GB`, `512 MiB` or `1,5G`, or None if the text is no size.
+
+    GB is 10^9 bytes, while GiB and G are 2^30. With `all_binary` GB is 2^30 too, as schedulers and Linux mean it.
+    A number without a unit is in `bare_unit` ("" for bytes, "k", "m" or "g"), and is no size if that is None.
+    """
+    match = re.fullmatch(r"([0-9]{1,15}(?:[.,][0-9]{1,9})?) *([kmgt]?)(i?b?)", text.strip().lower())
+    if match is None or (unit := match[2] or ("" if match[3] else bare_unit)) is None:
+        return None
+    base = 1000.0 if match[3] == "b" and not all_binary else 1024.0
+    return float(match[1].replace(",", ".")) * base ** " kmgt".index(unit or " ")
 
 
 def format_bytes(count: float) -> str:

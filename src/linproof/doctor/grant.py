@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+from linproof.core.units import parse_bytes
 from linproof.doctor.command_line import CommandLine, whole_number
 
 
@@ -27,10 +28,7 @@ class Grant(NamedTuple):
 
 
 def size_in_bytes(text: str | None, bare_unit: str = "") -> float | None:
-    match = re.fullmatch(r"([0-9]{1,15}(?:[.,][0-9]{1,9})?) ?([kmgt]?)i?b?", (text or "").lower())
-    if match is None:
-        return None
-    return float(match[1].replace(",", ".")) * 1024.0 ** " kmgt".index(match[2] or bare_unit or " ") or None
+    return parse_bytes(text or "", bare_unit.strip(), all_binary=True) or None
 
 
 def _product(*factors: int | None) -> int | None:

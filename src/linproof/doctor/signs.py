@@ -12,6 +12,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from linproof.core.logs import Block
+from linproof.core.text import encode
 from linproof.doctor.fixed_text import Choice, fixed_texts
 
 # A wording is no longer looked for in a file once it has been seen this often.
@@ -72,7 +73,7 @@ class Wording(NamedTuple):
 
 def _outline(text: str) -> bytes:
     """Without the digits of any number or address. A long log repeats itself, and so has few outlines of lines."""
-    return text.encode(errors="replace").translate(_TO_LOWER, string.hexdigits.encode())
+    return encode(text).translate(_TO_LOWER, string.hexdigits.encode())
 
 
 def _runs(text: bytes) -> set[int]:

@@ -10,7 +10,7 @@ from linproof.doctor.signs import Quote
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.plan.grids import grids_for
-from linproof.hpl.report_reader import best_of
+from linproof.hpl.ranking import best_of
 
 _LEAST_MEMORY_SHARE = 0.4
 _LEAST_SHARE_OF_PEAK = 0.5

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from linproof.core.text import KEEP_BYTES, decode
 from linproof.hardware.readings import Board, KernelLog, Xid
 from linproof.hardware.topology import pci_address
 
@@ -114,7 +115,7 @@ def _kmsg(path: Path) -> list[str]:
         pass
     finally:
         os.close(kmsg)
-    return b"".join(records).decode(errors="replace").splitlines()
+    return decode(b"".join(records)).splitlines()
 
 
 def read_live(root: Path, earlier: KernelLog | None) -> KernelLog | None:
@@ -124,7 +125,7 @@ def read_live(root: Path, earlier: KernelLog | None) -> KernelLog | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["journalctl", "--dmesg", "--quiet", "--no-pager", "--output=short-monotonic"]
         journal = subprocess.run(
-            command, capture_output=True, encoding="utf-8", errors="replace", timeout=5, check=True
+            command, capture_output=True, encoding="utf-8", errors=KEEP_BYTES, timeout=5, check=True
         )
         # To a user outside its group it shows nothing, and no error.
         if journal.stdout.strip():

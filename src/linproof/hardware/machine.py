@@ -147,3 +147,6 @@ def describe_gpu(host: str, gpu: Gpu) -> str:
     """A board that only a log or the bus shows has no number."""
     identity = ", ".join(filter(None, (gpu.serial and f"serial {gpu.serial}", gpu.uuid, gpu.pci_address)))
     return f"{host}, GPU" + (f" {gpu.index}" if gpu.index >= 0 else "") + (f" ({identity})" if identity else "")
+
+
+RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."

@@ -7,13 +7,6 @@ from linproof.core.errors import bad_usage
 from linproof.hardware.machine import Gpu, Machine
 
 
-def split_names(text: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in text.split(","))
-    if not all(re.fullmatch(r"[\w:./-]{1,100}", name, re.ASCII) for name in names):
-        raise bad_usage("--gpus", f"{text[:60]!r} is not a list of GPUs.", "Write numbers, UUIDs or serials: 0,2.")
-    return names
-
-
 def names_of_job(environment: Mapping[str, str]) -> tuple[str, ...]:
     """In a prolog or epilog, where Slurm numbers them for the whole node. Only a UUID can name a MIG device."""
     visible = environment.get("CUDA_VISIBLE_DEVICES", "")

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import msgspec
 
+from linproof.core.text import escaped
 from linproof.hardware.machine import Machine
 
 LIMIT_BYTES = 16 << 20
@@ -34,7 +35,7 @@ def parse_xml(text: str) -> ElementTree.Element:
     # They can multiply a file's size, and neither hwloc nor nvidia-smi writes any.
     if "<!ENTITY" in text:
         raise ValueError("it declares XML entities")
-    level = [root := ElementTree.fromstring(text)]
+    level = [root := ElementTree.fromstring(escaped(text))]
     for _ in range(_DEEPEST_XML):
         level = [child for element in level for child in element]
     if level:

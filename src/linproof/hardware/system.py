@@ -5,7 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
-from linproof.hardware import pci, sysfs
+from linproof.hardware import sysfs
+from linproof.hardware import sysfs as pci
 from linproof.hardware.readings import System
 from linproof.hardware.sysfs import read
 

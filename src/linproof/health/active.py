@@ -1,25 +1,30 @@
-"""Which active tests run on which GPUs, and running them so that one bad GPU neither hangs nor hides the rest."""
+"""Running a check's workloads on a node's GPUs, so that one bad GPU neither hangs the check nor hides the others."""
 
 import math
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import permutations
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from linproof.core.children import Children
 from linproof.hardware import deadline
 from linproof.hardware.machine import Gpu, Machine
+from linproof.hardware.nvidia import visibility
 from linproof.hardware.nvidia.software import gpu_software
 from linproof.hardware.nvidia.visibility import visible_gpus
 from linproof.launch.gpu_access import software_obstacle
-from linproof.workloads.base import OUT_OF_TIME, Measurement, Step
-from linproof.workloads.solves import solve_on_each
+from linproof.launch.launchers import outside_any_job
+from linproof.launch.targets import Place
+from linproof.workloads.base import Step, Workload
+from linproof.workloads.measurement import Measurement
 
-_SOLVES = ("solve", "linpack")
 _FAILED_BEFORE = "It failed an earlier test."
+
+
+_OUT_OF_TIME = "The time for this check ran out first."
 
 
 class Limits(NamedTuple):
@@ -56,70 +61,108 @@ def _why_not(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | None:
     return obstacle and f"{obstacle[1]} {obstacle[2]}"
 
 
-def _steps(test: str, gpus: list[Gpu]) -> list[Step]:
-    if test == "host-bandwidth":
-        return [Step(test, (gpu,), way) for gpu in gpus for way in ("to the GPU", "from the GPU")]
-    if test == "peer-bandwidth":
-        return [Step(test, pair, f"to GPU {pair[1].index}") for pair in permutations(gpus, 2)]
-    if test == "all-reduce":
-        return [Step(test, tuple(gpus))] if len(gpus) > 1 else []
-    return [Step(test, (gpu,)) for gpu in gpus]
-
-
-def _work(steps: list[Step], seconds: float, send: deadline.Send) -> None:
-    """In the child. It stops at the first error, which may have spoilt the process for CUDA."""
-    order = list(dict.fromkeys(gpu.key for step in steps for gpu in step.gpus))
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order)
+def _measure_each(steps: list[Step], seconds: float, send: deadline.Send) -> None:
+    """Run in the probe's process. It stops at the first error, after which CUDA may be unusable in that process."""
+    os.environ.update(visibility.only({gpu.key: gpu for step in steps for gpu in step.gpus}.values()))
     for step in steps:
         deadline.renew(seconds, step.gpus[0].index)
         try:
-            from linproof.backends.cuda.bandwidth import measure
-
-            send(measure(step, [order.index(gpu.key) for gpu in step.gpus]))
+            send(next(step.workload.measure_all(step.gpus)))
         except Exception as error:
             send(step.gave(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
             return
 
 
-def _run_steps(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
+def _failed_gpus(measurements: Iterable[Measurement]) -> set[str]:
+    return {key for each in measurements if each.error or each.stuck for key in each.gpus}
+
+
+def _without(failed: set[str], steps: list[Step]) -> tuple[list[Step], list[Measurement]]:
+    """Return the steps that have no failed GPU, and the others as skipped."""
+    left = [step for step in steps if failed.isdisjoint(gpu.key for gpu in step.gpus)]
+    return left, [step.gave(skipped=_FAILED_BEFORE) for step in steps if step not in left]
+
+
+def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
+    """The steps share one probe, since each new process would have to make its CUDA contexts again."""
     while steps and time.monotonic() < limits.end:
-        answers = deadline.within(limits.seconds, partial(_work, steps, limits.seconds), limits.end)
+        answers = deadline.within(limits.seconds, partial(_measure_each, steps, limits.seconds), limits.end)
         done = answers.all(Measurement)
         if not answers.complete and len(done) < len(steps) and (answers.late or time.monotonic() < limits.end):
             step = steps[len(done)]
             done.append(step.gave(stuck=True) if answers.late else step.gave(error="Its process crashed."))
-        yield from done
-        broken, steps = _broken(done), steps[len(done) :]
-        yield from (step.gave(skipped=_FAILED_BEFORE) for step in steps if not broken.isdisjoint(step.keys))
-        steps = [step for step in steps if broken.isdisjoint(step.keys)]
-    yield from (step.gave(skipped=OUT_OF_TIME) for step in steps)
+        steps, skipped = _without(_failed_gpus(done), steps[len(done) :])
+        yield from (*done, *skipped)
+    yield from (step.gave(skipped=_OUT_OF_TIME) for step in steps)
 
 
-def _broken(measurements: list[Measurement]) -> set[str]:
-    return {key for each in measurements if each.error or each.stuck for key in each.gpus}
+def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> list[Measurement]:
+    """This loads the node's power supply and cooling as a job does."""
+    stuck_at, made = time.monotonic() + limits.seconds + longest_seconds, dict[int, Measurement]()
+    with Children() as children:
+        running = [
+            step.workload.start(
+                Place(gpus=step.gpus, environment=outside_any_job(os.environ)),
+                children,
+                partial(made.__setitem__, number),
+            )
+            for number, step in enumerate(steps)
+            if time.monotonic() < limits.end
+        ]
+        children.serve_until(
+            lambda: all(each.is_gone for each in running) or time.monotonic() > min(stuck_at, limits.end)
+        )
+        children.kill()
+    unfinished = {"stuck": True} if stuck_at < limits.end else {"skipped": _OUT_OF_TIME}
+    return [made.get(number) or step.gave(**unfinished) for number, step in enumerate(steps)]
 
 
-def run_tests(
-    machine: Machine, chosen: Collection[Gpu], faulty: Collection[int], tests: Collection[str], limits: Limits
+def run_workloads(
+    machine: Machine,
+    chosen: Sequence[Gpu],
+    faulty: Collection[int],
+    workloads: Sequence[type[Workload]],
+    limits: Limits,
+    on_stage: Callable[[str, Sequence[Measurement]], None] = lambda stage, new: None,
 ) -> list[Measurement]:
+    """Run the workloads on those of the chosen GPUs that are sound and idle. The other GPUs get skipped measurements.
+
+    `on_stage` is told the names of the workloads that start next, and the measurements made since its last call.
+    """
     reasons = {gpu.key: _why_not(machine, gpu, faulty) for gpu in chosen}
     free = [gpu for gpu in chosen if not reasons[gpu.key]]
     measured = [
-        Measurement(test, (key,), skipped=why, absent=not _steps(test, list(chosen)))
+        Measurement(each.name, (key,), skipped=why, absent=not each.steps(chosen))
         for key, why in reasons.items()
         if why
-        for test in tests
+        for each in workloads
     ]
-    for test in (test for test in tests if free and not _steps(test, free)):
-        measured.append(Measurement(test, (free[0].key,), skipped="It takes two free GPUs.", absent=len(chosen) < 2))
+    in_probe: list[Step] = []
+    for each in workloads if free else ():
+        if not (steps := each.steps(free)):
+            measured.append(
+                Measurement(each.name, (free[0].key,), skipped="It takes two free GPUs.", absent=len(chosen) < 2)
+            )
+        elif obstacle := each.obstacle():
+            measured += (step.gave(skipped=obstacle) for step in steps)
+        elif each.longest_seconds is None:
+            in_probe += steps
 
-    steps = [step for test in tests if test not in _SOLVES for step in _steps(test, free)]
-    if not gpu_software().has_nccl:
-        measured += (step.gave(skipped="NCCL is not installed.") for step in steps if step.test == "all-reduce")
-        steps = [step for step in steps if step.test != "all-reduce"]
-    measured += _run_steps(steps, limits)
-    for test in (test for test in tests if test in _SOLVES):
-        broken = _broken(measured)
-        measured += (Measurement(test, (gpu.key,), skipped=_FAILED_BEFORE) for gpu in free if gpu.key in broken)
-        measured += solve_on_each(test, [gpu for gpu in free if gpu.key not in broken], *limits)
-    return [replace(each, value=each.value and round(each.value, 2)) for each in measured]
+    told = 0
+
+    def begin(stage: str) -> None:
+        nonlocal told
+        on_stage(stage, measured[told:])
+        told = len(measured)
+
+    begin(", ".join(dict.fromkeys(step.workload.name for step in in_probe)))
+    measured += _one_by_one(in_probe, limits)
+    for each in workloads:
+        if each.longest_seconds and not each.obstacle():
+            begin(each.name)
+            steps, skipped = _without(_failed_gpus(measured), each.steps(free))
+            measured += (*skipped, *_all_at_once(steps, each.longest_seconds, limits))
+    begin("judging")
+    return [
+        replace(each, value=each.value and round(each.value, 2), hosts=(machine.host or "node",)) for each in measured
+    ]

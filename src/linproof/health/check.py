@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -9,16 +10,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.core.errors import bad_usage
+from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.logs import read_blocks, shown_name, unpasted
 from linproof.hardware import kernel_log, live, naming
-from linproof.hardware.machine import Gpu
+from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.readings import KernelLog
-from linproof.hardware.saved import load_machine
 from linproof.hardware.snapshot import Wanted
 from linproof.health import passive
+from linproof.health.draining import drain, drain_reason
 from linproof.health.history import after_acknowledging
+from linproof.health.options import CheckOptions
 from linproof.health.rules import presence
 from linproof.health.rules.judge import (
     GPU_RULES,
@@ -29,16 +31,22 @@ from linproof.health.rules.judge import (
     judge,
     judge_measurements,
 )
-from linproof.health.rules.measured import LEVELS
 from linproof.health.rules.views import GpuRule, NodeView, Rule
-from linproof.health.verdicts import Health, Level, Verdict
+from linproof.health.site_policy import policy_for_guarding, site_policy
+from linproof.health.verdicts import Health, Verdict
 from linproof.policy.requirement import Outcome
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy, names_model
+from linproof.workloads.base import Level
+from linproof.workloads.measurement import Measurement, OnProgress, Progress
+from linproof.workloads.registry import workloads_at
 
+_TITLE = "Health check"
 _SAVE_THE_LOG = "sudo dmesg > FILE"
 
 
 class CheckRequest(NamedTuple):
+    """A check as `CheckOptions` or nvidia-healthmon ask for it, with its policy loaded."""
+
     site: Policy
     level: Level = "passive"
     machine: str | None = None
@@ -56,14 +64,17 @@ class CheckRequest(NamedTuple):
     policy_mistakes: tuple[Finding, ...] = ()
 
 
-def patience(site: Policy, given: float | None) -> float:
+def driver_timeout(site: Policy, given: float | None) -> float:
     return given or site.for_host(socket.gethostname()).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
 
 
 def view_of(request: CheckRequest, *, peers: bool = False) -> NodeView:
     if request.machine is not None:
+        # Here, so that a live check starts without the readers of saved files.
+        from linproof.hardware.saved import load_machine
+
         return NodeView(load_machine(request.machine), request.site)
-    wanted = Wanted(patience(request.site, request.timeout), naming.numbers_in(request.gpus), peers=peers)
+    wanted = Wanted(driver_timeout(request.site, request.timeout), naming.numbers_in(request.gpus), peers=peers)
     return passive.look(request.site, wanted)
 
 
@@ -144,17 +155,27 @@ def _of_policy(request: CheckRequest, node: NodeView, gpus: Sequence[Gpu]) -> It
 
 
 def _with_tests(
-    request: CheckRequest, node: NodeView, gpus: Sequence[Gpu], verdicts: list[Verdict], log: KernelLog | None
+    request: CheckRequest,
+    node: NodeView,
+    gpus: Sequence[Gpu],
+    verdicts: list[Verdict],
+    log: KernelLog | None,
+    progress: OnProgress,
 ) -> Health:
-    from linproof.health.active import Limits, run_tests
+    from linproof.health.active import Limits, run_workloads
 
-    tests, off = LEVELS[request.level], node.policy.skip or ()
+    workloads, off = workloads_at(request.level), node.policy.skip or ()
     faulty = {each.gpu.index for each in verdicts if each.gpu and each.finding and drains(each.finding)}
-    limits = Limits(patience(request.site, request.timeout), request.end)
+    limits = Limits(driver_timeout(request.site, request.timeout), request.end)
     machine = live.with_cuda_order(node.machine, limits.seconds) if request.end == math.inf else node.machine
-    measurements = run_tests(machine, gpus, faulty, [test for test in tests if test not in off], limits)
+
+    def on_stage(stage: str, new: Sequence[Measurement]) -> None:
+        progress(Progress(_TITLE, stage, measurements=tuple(new)))
+
+    wanted = [each for each in workloads if each.name not in off]
+    measurements = run_workloads(machine, gpus, faulty, wanted, limits, on_stage)
     of_tests = [*judge_measurements(node, measurements, f"linproof check --level {request.level}")]
-    of_tests += (Verdict(test, node.host, skipped=SWITCHED_OFF) for test in tests if test in off)
+    of_tests += (Verdict(each.name, node.host, skipped=SWITCHED_OFF) for each in workloads if each.name in off)
     if request.level == "extended":
         # Errors that the load has brought out are in the counters and the log only now.
         node, after = _judged(request._replace(acknowledge=False), log)
@@ -167,7 +188,8 @@ def _with_tests(
     return Health(request.level, node.machine, (*verdicts, *of_tests), tuple(measurements))
 
 
-def check(request: CheckRequest) -> Health:
+def check_node(request: CheckRequest, progress: OnProgress = lambda progress: None) -> Health:
+    progress(Progress(_TITLE, "reading", findings=request.policy_mistakes))
     log = None if request.kernel_log is None else saved_log(request.kernel_log)
     node, verdicts = _judged(request, log)
     gpus = node.machine.gpus if request.gpus is None else naming.named_gpus(node.machine, request.gpus)
@@ -176,9 +198,39 @@ def check(request: CheckRequest) -> Health:
         of_files += _of_empty_log(shown_name(request.kernel_log))
     health = Health(request.level, node.machine, tuple(verdicts))
     if request.level != "passive" and gpus and node.is_live:
-        health = _with_tests(request, node, gpus, verdicts, log)
+        health = _with_tests(request, node, gpus, verdicts, log, progress)
     elif request.level != "passive" and node.policy.gpus != 0:
         reason = "There is no GPU to test." if node.is_live else "A saved machine cannot be put to work."
         command = f"linproof check --level {request.level}, on a node with GPUs"
         of_files.append(_not_shown("active-tests", node.host, f"those of the level {request.level}", reason, command))
-    return replace(health, verdicts=(*health.verdicts, *of_files))
+    return replace(health, verdicts=(*health.verdicts, *of_files), notes=request.policy_mistakes)
+
+
+def check_as_asked(options: CheckOptions, progress: OnProgress) -> Health:
+    """Load the policy, check the node, and drain it if that is asked for and needed."""
+    site, mistakes = policy_for_guarding(options.policy) if options.is_unattended else (site_policy(options.policy), ())
+    names = options.gpus or (naming.names_of_job(os.environ) if options.prolog else None)
+    if names == ():
+        # The job has no GPUs, so the driver is not even asked.
+        progress(Progress(_TITLE, "reading", findings=mistakes))
+        return Health(options.level, Machine(socket.gethostname()), (), notes=mistakes)
+    request = CheckRequest(
+        site,
+        options.level,
+        options.machine,
+        options.kernel_log,
+        names,
+        between_jobs=options.prolog,
+        acknowledge=options.acknowledge,
+        timeout=options.timeout,
+        policy_mistakes=mistakes,
+    )
+    health = check_node(request, progress)
+    if options.drain and (reason := drain_reason(health)):
+        try:
+            notes: tuple[Finding, ...] = (drain(reason),)
+        except LinproofError as error:
+            notes = error.findings
+        progress(Progress(_TITLE, "draining", findings=notes))
+        return replace(health, notes=health.notes + notes)
+    return health

@@ -7,6 +7,7 @@ import subprocess
 
 from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
+from linproof.core.text import KEEP_BYTES
 from linproof.health.rules.judge import drains
 from linproof.health.verdicts import Health
 
@@ -34,7 +35,7 @@ def drain_reason(health: Health) -> str | None:
 def _scontrol(*arguments: str) -> str:
     try:
         done = subprocess.run(
-            ["scontrol", *arguments], capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS
+            ["scontrol", *arguments], capture_output=True, errors=KEEP_BYTES, timeout=_PATIENCE_SECONDS
         )
         if done.returncode == 0:
             return done.stdout

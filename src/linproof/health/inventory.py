@@ -1,11 +1,19 @@
-"""Layouts of GPUs and NICs that work, and cost speed."""
+"""The answer of `linproof inventory`: a node's hardware, and the layouts of GPUs and NICs that cost speed."""
 
 from collections.abc import Iterator
 
+from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.core.units import format_cpus
+from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Distance, Gpu, Machine, Nic
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie
+from linproof.health.check import CheckRequest, driver_timeout, view_of
+from linproof.health.options import InventoryOptions
+from linproof.health.rules import presence
+from linproof.health.rules.judge import judge
+from linproof.launch.mpi_library import MpiBuild, mpi_on_path
+from linproof.policy.site import Policy
 
 
 def nearest_nics(machine: Machine, gpu: Gpu) -> list[Nic]:
@@ -58,3 +66,23 @@ def costly_layouts(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             "slot-slower-than-gpu", "info", host, f"The slot is of an older PCIe generation than {_gpus(slow)}."
         )
+
+
+class InventoryDocument(Document, frozen=True, kw_only=True):
+    COMMANDS = "`linproof inventory`"
+
+    machine: Machine
+    # The MPI on PATH. None for a saved machine too.
+    mpi: MpiBuild | None
+    findings: tuple[Finding, ...]
+
+
+def take_inventory(options: InventoryOptions) -> InventoryDocument:
+    seconds = driver_timeout(Policy(), options.timeout)
+    node = view_of(CheckRequest(Policy(), machine=options.machine, timeout=seconds), peers=True)
+    machine, mpi = node.machine, mpi_on_path() if node.is_live else None
+    if node.is_live and not machine.stuck and not any(gpu.error for gpu in machine.gpus):
+        machine = with_cuda_order(machine, seconds)
+    # A list that lacks a GPU must say so.
+    absences = [each.finding for each in judge(node, None, presence.RULES, {}) if each.finding]
+    return InventoryDocument(findings=(*absences, *costly_layouts(machine)), machine=machine, mpi=mpi)

@@ -3,9 +3,8 @@
 from linproof.core.errors import UsageError
 from linproof.core.finding import Finding
 from linproof.health.rules.judge import CHECKS
-from linproof.policy.salvage import salvage_policy
 from linproof.policy.site import Policy
-from linproof.policy.site_file import load_policy, policy_path
+from linproof.policy.site_file import load_policy, policy_path, salvage_policy
 
 
 def site_policy(given: str | None) -> Policy:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Machine, describe_gpu
 from linproof.hardware.nvidia.accounting import Account, Process, read_accounts
@@ -11,14 +12,22 @@ from linproof.policy.site import Policy
 _SWITCH_ON = "As root: nvidia-smi -pm 1; nvidia-smi -am 1. Only processes that start after that are recorded."
 
 
-def usage(gpus: tuple[str, ...] | None, since: float, timeout: float | None) -> tuple[list[Process], list[Finding]]:
-    seconds = check.patience(Policy(), timeout)
+class UsageDocument(Document, frozen=True, kw_only=True):
+    COMMANDS = "`linproof usage`"
+
+    processes: tuple[Process, ...]
+    findings: tuple[Finding, ...]
+
+
+def read_usage(gpus: tuple[str, ...] | None, since: float, timeout: float | None) -> UsageDocument:
+    seconds = check.driver_timeout(Policy(), timeout)
     request = check.CheckRequest(Policy(), gpus=gpus, timeout=seconds)
     node = check.view_of(request)
     chosen = check.chosen_gpus(node, request)
     accounts = read_accounts(node.machine.gpus if chosen is None else chosen, seconds)
     processes = [each for account in accounts for each in account.processes if each.started >= since]
-    return sorted(processes, key=lambda each: (each.started, each.gpu)), list(_findings(node.machine, accounts))
+    processes.sort(key=lambda each: (each.started, each.gpu))
+    return UsageDocument(findings=tuple(_findings(node.machine, accounts)), processes=tuple(processes))
 
 
 def _findings(machine: Machine, accounts: list[Account]) -> Iterator[Finding]:

@@ -1,16 +1,16 @@
 """What a health check found."""
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Literal, TypeAlias
 
 import msgspec
 
+from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Gpu, Machine
 from linproof.policy.requirement import FinalVerdict, Outcome, Requirement, requirements_of, verdict_on
-from linproof.workloads.base import Measurement
-
-Level: TypeAlias = Literal["passive", "quick", "extended"]
+from linproof.workloads.base import Level
+from linproof.workloads.measurement import Measurement
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -30,11 +30,42 @@ class Verdict(msgspec.Struct, frozen=True):
         return self.skipped is None and self.finding is None
 
 
+class Passed(msgspec.Struct, frozen=True):
+    check: str
+    subject: str
+
+
+class NotChecked(msgspec.Struct, frozen=True):
+    check: str
+    subject: str
+    reason: str
+
+
+def not_checked(verdicts: Iterable[Verdict]) -> tuple[NotChecked, ...]:
+    return tuple(NotChecked(each.check, each.subject, each.skipped) for each in verdicts if each.skipped)
+
+
+class CheckDocument(Document, frozen=True, kw_only=True):
+    COMMANDS = "`linproof check`"
+    OPTIONAL_KEYS = ("verdict", "requirements")
+
+    verdict: FinalVerdict
+    requirements: tuple[Requirement, ...]
+    level: Level
+    findings: tuple[Finding, ...]
+    skipped: tuple[NotChecked, ...]
+    passed: tuple[Passed, ...]
+    measurements: tuple[Measurement, ...]
+    machine: Machine
+
+
 class Health(msgspec.Struct, frozen=True, dict=True):
     level: Level
     machine: Machine
     verdicts: tuple[Verdict, ...]
     measurements: tuple[Measurement, ...] = ()
+    # What is not about the node's health: mistakes in the policy, and what came of draining.
+    notes: tuple[Finding, ...] = ()
 
     @cached_property
     def requirements(self) -> list[Requirement]:
@@ -48,3 +79,15 @@ class Health(msgspec.Struct, frozen=True, dict=True):
     def findings(self) -> list[Finding]:
         found = (verdict.finding for verdict in self.verdicts if verdict.finding)
         return sorted(found, key=lambda finding: ("fail", "warn", "info").index(finding.severity))
+
+    def document(self) -> CheckDocument:
+        return CheckDocument(
+            findings=(*self.findings, *self.notes),
+            verdict=self.verdict,
+            requirements=tuple(self.requirements),
+            level=self.level,
+            skipped=not_checked(self.verdicts),
+            passed=tuple(Passed(each.check, each.subject) for each in self.verdicts if each.passed),
+            measurements=self.measurements,
+            machine=self.machine,
+        )

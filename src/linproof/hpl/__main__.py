@@ -4,21 +4,20 @@ import os
 import signal
 import sys
 
+from linproof.core.children import die_with_parent
 from linproof.core.errors import LinproofError
 from linproof.core.messages import read_order, send
-from linproof.hpl.events import Event, Stopped
-from linproof.hpl.rank import serve
+from linproof.hpl.events import Event, Order, Stopped
+from linproof.hpl.rank import join, serve
 from linproof.launch.launchers import detect_launcher
 from linproof.launch.resources import own_resources
-from linproof.launch.supervisor import die_with_parent
-from linproof.launch.world import join_world
 
 
 def main() -> int:
     die_with_parent(signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    order, launcher = read_order(sys.argv[1]), detect_launcher(os.environ)
+    order, launcher = read_order(Order), detect_launcher(os.environ)
     rank = launcher.rank if launcher else 0
 
     def report(event: Event) -> None:
@@ -26,13 +25,13 @@ def main() -> int:
             send(event)
 
     try:
-        world = join_world(order.request, report)
+        world = join(order.options, report)
         if order.survey:
             # Through rank 0, since launchers may interleave long lines of different ranks.
             for resources in world.gather(own_resources(os.environ, rank)):
                 send(resources)
             return 0
-        serve(world, order.request, order.plan, report)
+        serve(world, order, report)
     except LinproofError as error:
         if rank == 0:
             send(Stopped(error.findings[0]))

@@ -5,11 +5,13 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from linproof.core.files import Document
 from linproof.core.finding import Finding, failures
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
-from linproof.hpl.request import Request
 from linproof.hpl.result import Result
+from linproof.launch.binding import Placement
 
 Stage: TypeAlias = Literal["starting", "warming up", "generating", "solving", "checking"]
 # Smaller tests are over before their stages could be read.
@@ -24,7 +26,7 @@ class Started(msgspec.Struct, frozen=True, tag=True):
     """Every rank is in its place, and the first test comes next. Until now the run could still be refused."""
 
 
-class Progress(msgspec.Struct, frozen=True, tag=True):
+class Advanced(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
     stage: Stage
     # The share of the solve that is done, and the seconds that it took.
@@ -59,20 +61,40 @@ class Stopped(msgspec.Struct, frozen=True, tag=True):
 class Ended(msgspec.Struct, frozen=True, tag=True):
     """Every test has had its turn."""
 
+    # Whether the best rate is good. The ranks leave this to the process that has the site's policy.
+    rate_verdict: Finding | None = None
 
-Event: TypeAlias = Planned | Started | Progress | Solved | Skipped | Noted | Stopped | Ended
+
+Event: TypeAlias = Planned | Started | Advanced | Solved | Skipped | Noted | Stopped | Ended
 Listener: TypeAlias = Callable[[Event], None]
 
 
 class Order(msgspec.Struct, frozen=True):
-    request: Request
+    """What linproof tells the ranks that it starts."""
+
+    options: RunOptions
     # With none, the ranks agree on one.
     plan: Plan | None = None
-    # Only describe the nodes.
+    # Each test is repeated until it has run this often, and the ranks have lived for about this many seconds.
+    least_runs: int = 1
+    seconds: float = 0.0
+    # Whether the ranks only describe their nodes.
     survey: bool = False
 
 
-class Outcome:
+class RunDocument(Document, frozen=True, kw_only=True):
+    COMMANDS = "`linproof run` or `xhpl`"
+
+    complete: bool
+    results: tuple[Result, ...]
+    ranks: tuple[Placement, ...]
+    findings: tuple[Finding, ...]
+    rate_verdict: Finding | None
+
+
+class RunLog:
+    """A listener that keeps all that a run has told so far."""
+
     def __init__(self) -> None:
         self.plan: Plan | None = None
         self.results: list[Result] = []
@@ -80,6 +102,7 @@ class Outcome:
         self.skipped = 0
         self.ended = False
         self.stopped = False
+        self.rate_verdict: Finding | None = None
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -95,8 +118,9 @@ class Outcome:
             case Stopped():
                 self.findings += event.findings
                 self.stopped = True
-            case Ended():
-                self.ended = True
+            case Ended(verdict):
+                self.ended, self.rate_verdict = True, verdict
+                self.findings += [verdict] if verdict and verdict.severity == "warn" else []
 
     @property
     def complete(self) -> bool:
@@ -106,3 +130,12 @@ class Outcome:
     @property
     def passed(self) -> bool:
         return self.complete and not failures(self.findings)
+
+    def document(self) -> RunDocument:
+        return RunDocument(
+            findings=tuple(self.findings),
+            complete=self.complete,
+            results=tuple(self.results),
+            ranks=self.plan.placements if self.plan else (),
+            rate_verdict=self.rate_verdict,
+        )

@@ -1,40 +1,40 @@
 """The life of one rank. Every rank's listener hears the same plan, findings and results."""
 
 import os
-import re
 import time
-import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import count, groupby
 from typing import TYPE_CHECKING
 
-from linproof.backends.backend import Backend, CpuBackend, CudaBackend, open_grid
+from linproof.backends.backend import Backend, open_grid
 from linproof.backends.comm.base import HostComm
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.hpl.events import (
     ANNOUNCED_ORDER,
+    Advanced,
     Ended,
     Listener,
     Noted,
+    Order,
     Planned,
-    Progress,
     Skipped,
     Solved,
     Stage,
     Started,
+    Stopped,
 )
-from linproof.hpl.options import with_dat
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
-from linproof.hpl.request import Request
 from linproof.hpl.result import residual_failure
+from linproof.launch.binding import Placement
 from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
 from linproof.launch.resources import RankResources, host_name, own_resources
-from linproof.launch.watchdog import Watchdog
+from linproof.launch.watchdog import Watchdog, ending_job_on_failure
+from linproof.launch.world import join_world
 
 if TYPE_CHECKING:
     from linproof.hpl.trial import Trials
@@ -42,14 +42,21 @@ if TYPE_CHECKING:
 _PROGRESS_SECONDS = 0.25
 
 
-def serve(world: HostComm, request: Request, plan: Plan | None, listener: Listener) -> None:
-    """Run the plan, or the one that the ranks agree on. If one rank fails this does not return: the job ends."""
-    watchdog, began = Watchdog(world, host_name(os.environ), request.timeout, listener), time.monotonic()
-    with _ending_job_on_failure(watchdog, world):
+def join(options: RunOptions, listener: Listener) -> HostComm:
+    """Join the other ranks of this run."""
+    nics, command = options.ucx_affinity or (), options.shell_command()
+    return join_world(options.timeout, lambda finding: listener(Stopped(finding)), nics, command)
+
+
+def serve(world: HostComm, order: Order, listener: Listener) -> None:
+    """Run the order's plan, or the one that the ranks agree on. If a rank fails, the job ends inside this call."""
+    options, began = order.options, time.monotonic()
+    watchdog = Watchdog(world, host_name(os.environ), options.timeout, lambda finding: listener(Stopped(finding)))
+    with ending_job_on_failure(watchdog, world):
         resources = own_resources(os.environ, world.node())
-        agreed = plan or _agree_on_plan(world, request, resources, listener)
+        agreed = order.plan or _agree_on_plan(world, options, resources, listener)
         if isinstance(agreed, Plan) and not agreed.refused:
-            repeated = partial(_repeated, world, request.least_runs, began + request.least_seconds)
+            repeated = partial(_repeated, world, order.least_runs, began + order.seconds)
             _Rank(world, agreed, resources, watchdog, listener).run_tests(repeated)
     watchdog.close()
     if isinstance(agreed, LinproofError):
@@ -68,17 +75,17 @@ def _repeated(world: HostComm, least_runs: int, end: float, tests: Iterable[Prob
 
 
 def _agree_on_plan(
-    world: HostComm, request: Request, resources: RankResources, listener: Listener
+    world: HostComm, options: RunOptions, resources: RankResources, listener: Listener
 ) -> Plan | LinproofError:
     """Rank 0 decides. An error is returned to every rank, so that all leave together."""
     all_resources = world.gather(resources)
     decision: Plan | LinproofError | None = None
     if world.rank == 0:
         try:
-            if request.ranks not in (None, world.size):
-                evidence = f"It asks for {request.ranks}, and the launcher has started {world.size}."
+            if options.ranks not in (None, world.size):
+                evidence = f"It asks for {options.ranks}, and the launcher has started {world.size}."
                 raise bad_usage("--ranks", evidence, "Drop --ranks, or drop the launcher.")
-            decision = make_plan(with_dat(request), all_resources)
+            decision = make_plan(options.with_dat(), all_resources)
             listener(Planned(decision))
         except LinproofError as error:
             decision = error
@@ -88,37 +95,19 @@ def _agree_on_plan(
     return shared
 
 
-@contextmanager
-def _ending_job_on_failure(watchdog: Watchdog, world: HostComm) -> Iterator[None]:
-    try:
-        yield
-    except LinproofError as error:
-        watchdog.end_job(error.findings[0])
-    except Exception as error:
-        if os.environ.get("LINPROOF_DEBUG"):
-            traceback.print_exc()
-        # A message that was on its way from a rank that died fails here, at the survivor.
-        death = watchdog.death_nearby() if type(error).__module__.startswith("mpi4py") else None
-        watchdog.end_job(death or _failure(error, watchdog.name(world.rank)))
-    except KeyboardInterrupt:
-        watchdog.end_job(Finding("interrupted", "fail", watchdog.name(world.rank), "It was ended by SIGINT."))
+def _backend_for(placement: Placement, plan: Plan) -> Backend:
+    """NumPy and CuPy are loaded here, so the rank must be bound already."""
+    if plan.device == "cpu":
+        from linproof.backends.cpu.backend import CpuBackend
 
+        return CpuBackend(placement.threads)
 
-def _failure(error: Exception, subject: str) -> Finding:
-    evidence = f"{type(error).__name__}: {error}"
-    if isinstance(error, MemoryError) or "cudaErrorMemoryAllocation" in evidence:
-        fix = "Something took memory after the check, or `ulimit -v` is set: lower N."
-    elif "SYSTEM_NOT_READY" in evidence:
-        fix = "Start NVIDIA's Fabric Manager: systemctl start nvidia-fabricmanager"
-    elif isinstance(error, ImportError) or re.search(r"\.so\b", evidence):
-        fix = "A library does not load: reinstall linproof with its CUDA extra, and check that nvidia-smi works."
-    elif isinstance(error, PermissionError):
-        fix = "Give this user access to it. LINPROOF_DEBUG=1 shows what asked for it."
-    elif "Nccl" in evidence:
-        fix = "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi does without it."
-    else:
-        fix = "Look for hardware errors on that host (dmesg). LINPROOF_DEBUG=1 shows where it happened."
-    return Finding("rank-failed", "fail", subject, evidence, fix)
+    from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
+
+    if plan.transport == "nccl" and plan.shares_gpus:
+        allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
+    threads = plan.hybrid.threads_of(placement.threads) if plan.hybrid else 1
+    return CudaBackend(placement.gpu_uuid, plan.transport, threads)
 
 
 class _Rank:
@@ -150,8 +139,8 @@ class _Rank:
         of_node = (each.nic for each in plan.placements if each.node == placement.node)
         os.environ.update(not_set_yet(nic_variables(placement.nic, of_node, resources.machine), os.environ))
         refusal = pin(placement, resources.machine)
-        self._backend = CudaBackend(placement, plan) if plan.device == "gpu" else CpuBackend(placement)
-        self._watchdog.before_ending = self._backend.pass_on_logs
+        self._backend = _backend_for(placement, plan)
+        self._watchdog.before_ending = self._backend.flush_log
 
         from linproof.hpl.trial import Trials
 
@@ -167,7 +156,8 @@ class _Rank:
         too_large = {(each.n, each.nb, each.p, each.q) for each in plan.forecasts if each.fits is False}
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
-            with open_grid(world, Problem(0, 1, p, q, column_major=dat.pmap == "column"), self._backend) as grid:
+            position = Problem(0, 1, p, q, column_major=dat.pmap == "column").position(world.rank)
+            with open_grid(world, (p, q), position, self._backend) as grid:
                 for test in repeated(tests):
                     if test.shape in too_large:
                         self._listener(Skipped(test))
@@ -183,9 +173,9 @@ class _Rank:
                     if failure := residual_failure(result, dat.threshold):
                         self._listener(Noted(failure))
             if self._backend:
-                self._backend.pass_on_logs()
+                self._backend.flush_log()
             # Ranks that share a GPU reach each other by sockets on purpose.
-            routes = self._backend.nccl_routes() if self._backend and not plan.shares_gpus else ()
+            routes = self._backend.routes() if self._backend and not plan.shares_gpus else ()
             self._note(tcp_fallback(self._resources, routes))
         self._listener(Ended())
 
@@ -199,7 +189,7 @@ class _Rank:
         overdue = now - self._last_told > _PROGRESS_SECONDS
         if overdue or (changed and test.n >= ANNOUNCED_ORDER):
             self._last_told = now
-            self._listener(Progress(test, stage, done, now - self._stage_began))
+            self._listener(Advanced(test, stage, done, now - self._stage_began))
 
 
 def tcp_fallback(resources: RankResources, routes: Collection[str]) -> Finding | None:

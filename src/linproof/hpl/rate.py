@@ -15,7 +15,12 @@ _FIX = "Look for a power cap, locked clocks, heat or another process: linproof c
 def expectation_for(site: Policy, plan: Plan, result: Result) -> Expectation | None:
     """Nothing is expected of a run that leaves ranks idle, shares GPUs, emulates or uses the host."""
     ranks, names = result.p * result.q, [gpu.name for gpu in result.gpus]
-    if ranks != len(plan.placements) or len(names) not in (0, ranks) or result.moduli or result.host_columns:
+    if (
+        ranks != len(plan.placements)
+        or len(names) not in (0, ranks)
+        or result.math == "emulated"
+        or result.host_columns
+    ):
         return None
     own = site_expectation(site, plan.hardware, names, result.n, is_full_size=result.seconds >= _FULL_SECONDS)
     return own or sourced_expectation(names, result.n)

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from linproof.hpl.dat.record import Dat
-from linproof.hpl.result import EPSILON, Result, emulation_notice
+from linproof.hpl.problem import SolverOptions
+from linproof.hpl.result import EPSILON, Result, emulation_notice, emulation_notices
 
 _RULE = "=" * 80
 _DASHES = "-" * 80
@@ -47,13 +48,17 @@ def _listed(label: str, values: Sequence[object]) -> str:
     return f"{label:<7}:" + ("\n" + " " * 8).join(rows)
 
 
-def preamble(dat: Dat, version: str, hardware: str, moduli: int = 0) -> str:
+def preamble(dat: Dat, version: str, hardware: str, solver: SolverOptions) -> str:
     swaps = ("Binary-exchange", "Spread-roll (long)", f"Mix (threshold = {dat.swap_threshold})")
     lines = [
         _RULE,
         f"linproof {version}  --  High-Performance Linpack benchmark",
         "An independent implementation, with the input and report of netlib's HPLinpack",
-        *(("LU with partial pivoting", emulation_notice(moduli)) if moduli else ("LU with partial pivoting in FP64",)),
+        *(
+            ("LU with partial pivoting", emulation_notice(solver.moduli))
+            if solver.is_emulated
+            else ("LU with partial pivoting in FP64",)
+        ),
         f"On {hardware}",
         _RULE,
         _LEGEND,
@@ -96,7 +101,7 @@ def result_block(result: Result, *, first: bool) -> str:
     lines += [
         f"{result.variant}{result.n:12d} {result.nb:5d} {result.p:5d} {result.q:5d} "
         f"{result.seconds:18.2f}    {result.gflops:19.4e}",
-        *([emulation_notice(result.moduli)] if result.moduli else []),
+        *(emulation_notices(result)),
         f"HPL_pdgesv() start time {time.ctime(started)}",
         "",
         f"HPL_pdgesv() end time   {time.ctime(started + result.seconds)}",

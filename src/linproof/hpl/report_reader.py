@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from linproof.core.errors import bad_usage
 from linproof.core.logs import Block, rank_tag, read_blocks, shown_name, unpasted
 from linproof.hpl.dat.reader import MOST_TESTS
-from linproof.hpl.dat.record import Dat
 from linproof.hpl.problem import Problem
 from linproof.hpl.result import Result
 
@@ -190,22 +189,3 @@ def read_report(path: str) -> list[Reported]:
             evidence = f"It has over {MOST_TESTS:,} results, the limit for one file."
             raise bad_usage(shown_name(path), evidence, "Split it, and give the parts: split -n l/10 FILE")
     return reader.results()
-
-
-USUAL_THRESHOLD = Dat((), (), ()).threshold
-
-
-def verdict(result: Result) -> str:
-    """Only `passed` is a valid Linpack result."""
-    if result.passed is False:
-        return "failed"
-    if result.passed is None or result.residual is None:
-        return "unchecked"
-    if not (result.residual < USUAL_THRESHOLD and math.isfinite(result.gflops)):
-        return "invalid"
-    return "mixed-precision" if result.mixed_precision else "emulated" if result.moduli else "passed"
-
-
-def best_of(reports: Iterable[Reported]) -> Reported | None:
-    valid = (each for each in reports if verdict(each.result) == "passed")
-    return max(valid, key=lambda each: each.result.gflops, default=None)

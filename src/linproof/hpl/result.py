@@ -1,11 +1,12 @@
 """The outcome of one solve."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from linproof.core.finding import Finding
-from linproof.hpl.request import DEFAULT_MODULI
+from linproof.hpl.problem import DEFAULT_MODULI
 
 # netlib's machine precision: half of NumPy's.
 EPSILON = 2.0**-53
@@ -68,6 +69,20 @@ class Result(msgspec.Struct, frozen=True):
     gflops_with_refinement: float | None = None
 
 
+class Results(list[Result]):
+    """The results of a run, with what else it has found: its warnings, and whether its best rate is good."""
+
+    def __init__(
+        self, results: Iterable[Result] = (), findings: tuple[Finding, ...] = (), rate_verdict: Finding | None = None
+    ) -> None:
+        super().__init__(results)
+        self.findings, self.rate_verdict = findings, rate_verdict
+
+
+def emulation_notices(result: Result) -> list[str]:
+    return [emulation_notice(result.moduli or 0)] if result.math == "emulated" else []
+
+
 def emulation_notice(moduli: int) -> str:
     return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
 
@@ -82,8 +97,16 @@ def residual_failure(result: Result, threshold: float) -> Finding | None:
     subject = f"N = {result.n}, NB = {result.nb}, {result.p}x{result.q}"
     evidence = f"The scaled residual is {result.residual:.3g}, and must be below {threshold:g}."
     fix = "The answer is wrong. Suspect memory, a core or a GPU: run each node and GPU alone to find which."
-    if result.moduli and result.moduli < DEFAULT_MODULI:
+    if result.math == "emulated" and (result.moduli or 0) < DEFAULT_MODULI:
         fix = f"{result.moduli} moduli may be too few for this check: run it with {DEFAULT_MODULI}."
     if result.residual < _USUAL_THRESHOLD:
         fix = f"The answer is sound by the usual threshold: write {_USUAL_THRESHOLD} in HPL.dat."
     return Finding("residual-failed", "fail", subject, evidence, fix)
+
+
+def best_result(results: Sequence[Result]) -> Result | None:
+    return max((each for each in results if each.passed is not False), key=lambda each: each.gflops, default=None)
+
+
+def shape(result: Result) -> str:
+    return f"N = {result.n:,}, NB = {result.nb}, grid {result.p}x{result.q}"

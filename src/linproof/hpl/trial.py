@@ -3,13 +3,13 @@
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from linproof.backends.backend import Backend
 from linproof.backends.comm.base import Grid
+from linproof.core.version import __version__
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
@@ -24,7 +24,6 @@ from linproof.hpl.solver.verification import verify
 
 # The energy counter moves about ten times a second, so a shorter solve cannot be measured with it.
 _SHORTEST_METERED_SECONDS = 1.0
-_VERSION = version("linproof")
 
 
 class _RankReport(NamedTuple):
@@ -45,7 +44,7 @@ class Trials:
 
     def _system(self, test: Problem, grid: Grid) -> System:
         hybrid, planned = self._plan.hybrid, self._forecasts.get(test.shape)
-        problem = replace(test, moduli=self._plan.moduli)
+        problem = replace(test, options=self._plan.solver)
         if not (hybrid and planned):
             return System(problem, self._backend.device, grid)
         problem = hybrid.sharing(replace(problem, host_blocks=planned.host_blocks), planned.cpu_share)
@@ -76,7 +75,7 @@ class Trials:
         tell("checking", 1.0)
         residual, norms = verify(system, x) if threshold > 0 else (None, None)
         reports = grid.team.allgather(
-            _RankReport(system.device.numerics(with_cpu=bool(problem.cpu_share)), self._backend.nccl_routes(), usage)
+            _RankReport(system.device.numerics(with_cpu=bool(problem.cpu_share)), self._backend.routes(), usage)
         )
         # Ranks that share a GPU have all read the same counter.
         gpus = tuple({(report.gpu.host, report.gpu.uuid): report.gpu for report in reports if report.gpu}.values())
@@ -91,21 +90,21 @@ class Trials:
             variant=problem.variant,
             started=started,
             device=self._plan.device,
-            math="emulated" if problem.moduli else "fp64",
+            math=problem.options.math,
             transport=self._plan.transport if problem.ranks > 1 else None,
             nccl_routes=tuple(sorted(set().union(*(report.routes for report in reports)))),
             mpi_library=grid.team.library(),
             norms=norms,
             digest=hashlib.sha256(x.tobytes()).hexdigest(),
             numerics=(
-                f"linproof {_VERSION}, N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, "
+                f"linproof {__version__}, N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, "
                 f"depth {int(problem.look_ahead)}, {_modes(problem)}; {devices}"
             ),
             gpus=gpus,
             peak_gflops=_total([gpu.peak_gflops for gpu in gpus]),
             energy_joules=energy,
             gflops_per_watt=problem.flops / 1e9 / energy if energy else None,
-            moduli=problem.moduli or None,
+            moduli=problem.options.moduli if problem.options.is_emulated else None,
             host_columns=problem.host_blocks * problem.nb if self._plan.hybrid else None,
             cpu_share=problem.cpu_share if self._plan.hybrid else None,
         )
@@ -121,7 +120,7 @@ class Trials:
 
 
 def _modes(problem: Problem) -> str:
-    math = f"emulated with {problem.moduli} moduli" if problem.moduli else "fp64"
+    math = f"emulated with {problem.options.moduli} moduli" if problem.options.is_emulated else problem.options.math
     split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
     return math + (f", {problem.host_blocks} blocks on the host" if problem.host_blocks else "") + split
 

@@ -1,32 +1,98 @@
-"""A list of hosts, as Open MPI, MPICH or PBS writes it."""
+"""Lists of hosts: ranges such as `node[01-04]`, and host files as Open MPI, MPICH or PBS write them."""
 
+import math
 import re
+from collections.abc import Iterable
 
-from linproof.core.credentials.masking import masked_line
-from linproof.core.credentials.shapes import is_token
 from linproof.core.errors import bad_usage
 from linproof.core.files import read_text
 
+MOST_NODES = 16384
 _LIMIT_BYTES = 4 << 20
-_ENTRY = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]*)(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*+")
+_RANGES = r"\[[0-9,/-]{1,100000}\]"
+# NodeSet takes nearly any text for a name, and has operators and groups, which no host list here may use.
+_NAME = rf"[A-Za-z0-9_](?:[A-Za-z0-9_.-]|{_RANGES})*+"
+_LIST = re.compile(rf"{_NAME}(?:,{_NAME})*+")
+_LINE = re.compile(rf"({_LIST.pattern})(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*+")
 
 
-def read_hostfile(path: str) -> list[str]:
-    """Each host once, in order. Slot counts are passed over: ranks follow the hardware."""
+class TooManyHosts(ValueError):
+    pass
+
+
+def _most_hosts(name: str) -> int:
+    """Bound the size of a range, before NodeSet writes out all its numbers."""
+    brackets = (re.findall(r"([0-9]+)(?:-([0-9]+))?(?:/[0-9]+)?", each) for each in re.findall(_RANGES, name))
+    return math.prod(sum(abs(int(last or first) - int(first)) + 1 for first, last in each) for each in brackets)
+
+
+def expand_hosts(text: str) -> list[str]:
+    """Write out a list such as `login1,node[01-04,07]`. Raises ValueError if it is none, or is too long."""
+    if not _LIST.fullmatch(text):
+        raise ValueError(text)
+    hosts: list[str] = []
+    for name in re.findall(_NAME, text):
+        if len(hosts) + _most_hosts(name) > MOST_NODES:
+            raise TooManyHosts(text)
+        hosts += _expand_range(name) if "[" in name else [name]
+    return hosts
+
+
+def _expand_range(name: str) -> list[str]:
+    # Here, since it takes longer to load than `bind` may.
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+    try:
+        return list(NodeSet(name, resolver=RESOLVER_NOGROUP))
+    except NodeSetException as error:
+        raise ValueError(name) from error
+
+
+def _add_hosts(hosts: dict[str, None], text: str) -> None:
+    from linproof.core.credentials.shapes import is_token
+
+    if is_token(text):
+        raise ValueError(text)
+    hosts |= dict.fromkeys(expand_hosts(text))
+    if len(hosts) > MOST_NODES:
+        raise TooManyHosts(text)
+
+
+def parse_hosts(flag: str, value: object) -> tuple[str, ...]:
+    """Read the value of `--hosts`, or a Python list of such values. Each host counts once."""
+    hosts: dict[str, None] = {}
+    try:
+        for text in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
+            _add_hosts(hosts, text.strip() if isinstance(text, str) else "")
+    except TooManyHosts:
+        raise bad_usage(flag, f"It names over {MOST_NODES:,} hosts, the limit.", "Check its ranges.") from None
+    except ValueError:
+        hosts = {}
+    if not hosts:
+        raise bad_usage(flag, f"{str(value)[:200]!r} is not a list of hosts.", "Write node01,node02 or node[01-04].")
+    return tuple(hosts)
+
+
+def read_hostfile(path: str) -> tuple[str, ...]:
+    """Return each host once, in order. Slot counts are ignored, since the ranks follow the hardware."""
     hosts: dict[str, None] = {}
     lines = read_text(path, _LIMIT_BYTES, "a host file").splitlines()
+    # A PBS node file repeats a host for each slot.
+    seen = {""}
     for number, line in enumerate(lines, 1):
-        if entry := line.partition("#")[0].strip():
-            if not (match := _ENTRY.fullmatch(entry)) or is_token(match[1]):
-                entry = masked_line(lines, number - 1).partition("#")[0].strip()
-                fix = "Write one host a line, as `node01`, `node01:8` or `node01 slots=8`."
-                raise bad_usage(f"{path}, line {number}", f"{entry[:60]!r} is not a host name.", fix)
-            hosts[match[1]] = None
+        if (entry := line.partition("#")[0].strip()) in seen:
+            continue
+        seen.add(entry)
+        try:
+            _add_hosts(hosts, match[1] if (match := _LINE.fullmatch(entry)) else "")
+        except TooManyHosts:
+            raise bad_usage(path, f"It names over {MOST_NODES:,} hosts, the limit.", "Check the file's name.") from None
+        except ValueError:
+            from linproof.core.credentials.masking import masked_line
+
+            entry = masked_line(lines, number - 1).partition("#")[0].strip()
+            fix = "Write one host or range a line, as `node01`, `node[01-04]`, `node01:8` or `node01 slots=8`."
+            raise bad_usage(f"{path}, line {number}", f"{entry[:60]!r} is not a host name.", fix) from None
     if not hosts:
         raise bad_usage(path, "It names no host.", "Write one host a line.")
-    if len(hosts) > MOST_NODES:
-        raise bad_usage(path, f"It names over {MOST_NODES:,} hosts, the limit.", "Check the file's name.")
-    return list(hosts)
-
-
-MOST_NODES = 16384
+    return tuple(hosts)

@@ -4,7 +4,9 @@ import re
 import subprocess
 import time
 
+from linproof.core.text import KEEP_BYTES
 from linproof.core.units import parse_cpus
+from linproof.launch.hosts import expand_hosts
 from linproof.launch.launchers import Environment, gpu_grant, number
 
 # Slurm's own word for it. An empty list would read as the user's wish to do without.
@@ -13,7 +15,7 @@ _NONE = "NoDevFiles"
 
 def _scontrol(*arguments: str) -> str:
     try:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, errors="replace", timeout=5).stdout
+        return subprocess.run(["scontrol", *arguments], capture_output=True, errors=KEEP_BYTES, timeout=5).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
@@ -26,8 +28,11 @@ def _own_job(environment: Environment) -> str:
 
 
 def slurm_hostnames(node_list: str) -> list[str]:
-    """`n[1-3]` written out; nothing if Slurm does not answer."""
-    return _scontrol("show", "hostnames", node_list).split() if set(node_list) & set("[,") else node_list.split()
+    """Write out one of Slurm's node lists, such as `n[1-3]`. Any other text gives no hosts."""
+    try:
+        return expand_hosts(node_list)
+    except ValueError:
+        return []
 
 
 def slurm_seconds_left(environment: Environment) -> float | None:

@@ -1,16 +1,20 @@
-"""Where linproof starts ranks of its own, and the command that does it."""
+"""Where linproof starts processes of its own (here, over ssh, or in a Slurm job), and the commands that do it."""
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from linproof.core.children import Command
+from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
-from linproof.hpl.request import Request, run_command
+from linproof.hardware.machine import Gpu
+from linproof.hardware.nvidia import visibility
 from linproof.launch import launchers
 from linproof.launch.hosts import read_hostfile
 from linproof.launch.launchers import Environment
 from linproof.launch.mpi_library import embedded_program
-from linproof.launch.slurm import gpus_for_steps
+from linproof.launch.resources import host_name
+from linproof.launch.slurm import gpus_for_steps, slurm_hostnames
 
 # What an outer launcher left behind would mislead, or abort, the embedded MPI.
 _INHERITED = ("PMI_", "PMIX_", "FLUX_TASK_", "FLUX_PMI", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
@@ -47,17 +51,55 @@ class LaunchTarget(NamedTuple):
     def nodes(self) -> int:
         return len(self.hosts) or self.slurm_nodes or 1
 
+    def first(self, nodes: int, gpus_per_node: int) -> "LaunchTarget":
+        """Return the target's first nodes. A step on only some of a job's nodes must ask for its GPUs."""
+        if nodes == self.nodes:
+            return self
+        gpus = gpus_per_node or self.slurm_gpus
+        return self._replace(hosts=self.hosts[:nodes], slurm_nodes=min(self.slurm_nodes, nodes), slurm_gpus=gpus)
 
-class Command(NamedTuple):
-    arguments: list[str]
-    environment: dict[str, str]
+
+class Place(NamedTuple):
+    """Where a workload runs: on some nodes, and perhaps only on some GPUs."""
+
+    target: LaunchTarget = LaunchTarget()
+    # The names of the nodes, where they are known.
+    hosts: tuple[str, ...] = ()
+    # With none, the processes see all the GPUs that their environment shows them.
+    gpus: tuple[Gpu, ...] = ()
+    environment: Environment = os.environ
+
+    def on(self, hosts: tuple[str, ...]) -> "Place":
+        """Return the place that is only these of its nodes."""
+        target = LaunchTarget(hosts=hosts if self.target.hosts else ())
+        if self.target.slurm_nodes:
+            # A step on some of the job's nodes cannot inherit a total for all of them.
+            gpus = min(self.target.slurm_grants, default=0)
+            target = LaunchTarget(slurm_nodes=len(hosts), slurm_names=hosts, slurm_gpus=gpus)
+        return self._replace(target=target, hosts=hosts)
+
+    def command(self, ranks: int, program: Sequence[str]) -> Command:
+        """Return the command that starts so many copies of a program, filling one node after another."""
+        variables = visibility.only(self.gpus) if self.gpus else {}
+        return _start_command(self.target, ranks, program, {**self.environment, **variables})
 
 
-def find_target(request: Request, environment: Environment) -> LaunchTarget:
-    if request.hostfile is not None:
-        return LaunchTarget(hosts=tuple(read_hostfile(request.hostfile)))
+class TargetOptions(Protocol):
+    @property
+    def hosts(self) -> tuple[str, ...] | None: ...
+
+    @property
+    def hostfile(self) -> str | None: ...
+
+    @property
+    def here(self) -> bool: ...
+
+
+def find_target(options: TargetOptions, environment: Environment) -> LaunchTarget:
+    if options.hosts or options.hostfile is not None:
+        return LaunchTarget(hosts=options.hosts or read_hostfile(options.hostfile or ""))
     nodes = launchers.number(environment, "SLURM_JOB_NUM_NODES")
-    if request.here or not nodes or "SLURM_JOB_ID" not in environment or launchers.in_slurm_step(environment):
+    if options.here or not nodes or "SLURM_JOB_ID" not in environment or launchers.in_slurm_step(environment):
         return LaunchTarget()
     # salloc leaves its shell on the login node.
     if nodes == 1 and "SLURMD_NODENAME" in environment:
@@ -70,25 +112,41 @@ def find_target(request: Request, environment: Environment) -> LaunchTarget:
     )
 
 
-def uneven_grant(site: LaunchTarget) -> Finding | None:
+def all_nodes_of(target: LaunchTarget, environment: Environment) -> Place:
+    """Return a target as a place whose nodes have names."""
+    hosts = target.hosts or (host_name(environment),)
+    if target.slurm_nodes:
+        hosts = tuple(slurm_hostnames(environment.get("SLURM_JOB_NODELIST", "")))
+        if len(hosts) != target.slurm_nodes:
+            evidence = f"The job has {target.slurm_nodes} nodes, and SLURM_JOB_NODELIST names {len(hosts)}."
+            raise LinproofError(
+                Finding("launch-failed", "fail", "the job", evidence, "Leave that variable as Slurm sets it.")
+            )
+        target = target._replace(slurm_gpus=min(target.slurm_grants, default=0))
+    return Place(target, hosts, environment=environment)
+
+
+def _uneven_grant(target: LaunchTarget) -> Finding | None:
     """Where the job has GPUs that our steps cannot ask for."""
-    if not 0 < site.slurm_gpus < (most := max(site.slurm_grants, default=0)):
+    if not 0 < target.slurm_gpus < (most := max(target.slurm_grants, default=0)):
         return None
-    evidence = f"It has up to {most} GPUs on a node, and Slurm lets linproof have {site.slurm_gpus} on each."
+    evidence = f"It has up to {most} GPUs on a node, and Slurm lets linproof have {target.slurm_gpus} on each."
     return Finding("uneven-nodes", "warn", "the job", evidence, "Ask for like nodes, with --gpus-per-node.")
 
 
-def target_finding(request: Request, environment: Environment) -> Finding | None:
-    """What to say when a run stays on this node without having been told to."""
-    if request.here or request.hostfile:
-        return None
+def target_finding(
+    target: LaunchTarget, options: TargetOptions, environment: Environment, command_for_here: str = ""
+) -> Finding | None:
+    """Say where a target is not what the user may expect: a login node, or only a part of the job."""
+    if options.here or not target.is_here:
+        return _uneven_grant(target)
     in_job, installed = launchers.job_scheduler(environment), launchers.installed_scheduler(environment)
     if in_job is None and installed:
         evidence = f"{installed} is set up here and this is not a job, so this may be a login node that others share."
         kind = {"Slurm": "sbatch", "Grid Engine": "sge"}.get(installed, installed.lower())
         fix = (
             f"Run it inside a job: `linproof plan --machine FILE --emit {kind}` writes the script. "
-            f"To run on this node: {run_command(request)} --here"
+            f"To run on this node: {command_for_here}"
         )
         return Finding("login-node", "fail", os.uname().nodename, evidence, fix)
     if in_job not in (None, "Slurm"):
@@ -97,28 +155,26 @@ def target_finding(request: Request, environment: Environment) -> Finding | None
     return None
 
 
-def start_command(
-    site: LaunchTarget, ranks: int, nodes: int, program: Sequence[str], environment: Environment, gpus_per_node: int = 0
-) -> Command:
-    """`ranks` copies of the program on the site's first `nodes` nodes, filling one after another."""
+def _start_command(target: LaunchTarget, ranks: int, program: Sequence[str], environment: Environment) -> Command:
+    nodes = target.nodes
     clean = {name: value for name, value in environment.items() if not name.startswith(_INHERITED)}
     per_node = -(-ranks // nodes)
-    if site.slurm_nodes:
+    if target.slurm_nodes:
         # Not as a total, which Slurm refuses to a step that overlaps another.
-        gpus = [f"--gpus-per-node={count}"] if (count := gpus_per_node or site.slurm_gpus) else []
+        gpus = [f"--gpus-per-node={target.slurm_gpus}"] if target.slurm_gpus else []
         arguments = [
             *("srun", "--quiet", "--mpi=pmi2", "--kill-on-bad-exit=1", "--export=ALL", "--distribution=block"),
             *(f"--nodes={nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),
             # However few CPUs the job has, and all of them, for linproof to share out.
             *("--overcommit", "--whole", "--cpu-bind=none"),
-            *(["--overlap", f"--nodelist={','.join(site.slurm_names)}"] if site.slurm_names else []),
+            *(["--overlap", f"--nodelist={','.join(target.slurm_names)}"] if target.slurm_names else []),
         ]
         if gpus:
             clean.pop("SLURM_GPUS", None)
         clean = {name: value for name, value in clean.items() if not name.startswith(_NOT_FOR_OUR_STEPS)}
         return Command([*arguments, *gpus, *program], clean)
-    if site.hosts:
-        hosts = ",".join(f"{host}:{per_node}" for host in site.hosts[:nodes])
+    if target.hosts:
+        hosts = ",".join(f"{host}:{per_node}" for host in target.hosts)
         # Or Hydra would start its proxies through srun, and the ranks would take this node's name.
         clean = {name: value for name, value in clean.items() if not name.startswith("SLURM")}
         return Command([embedded_program("mpiexec.hydra"), "-hosts", hosts, "-n", str(ranks), *program], clean)

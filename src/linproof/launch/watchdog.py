@@ -1,18 +1,21 @@
 """Ending the whole job when one rank fails, dies or hangs. The others would wait for it for ever."""
 
 import os
+import re
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 from linproof.backends.comm.base import HostComm
+from linproof.backends.cuda import errors as cuda_errors
+from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
 from linproof.core.units import format_seconds
 from linproof.hardware.processes import start_of
-from linproof.hpl.events import Listener, Stopped
 
 # Time is counted in ticks, and not by the clock, so that a suspended job does not wake to a false alarm.
 _TICK_SECONDS = 0.5
@@ -22,6 +25,8 @@ SILENCE_SECONDS = 15
 _LAST_WORD_SECONDS, _ABORT_SECONDS = 10, 3
 # On an abort srun drops what it has not yet forwarded.
 _FORWARDING_SECONDS = 0.25
+# What a supervisor adds to the timeout: time for ranks to start, and for their watchdogs, which know more, to report.
+LAST_RESORT_SECONDS = 20
 # A launcher that ends the job when a rank dies has done so by then.
 _GONE_SECONDS = 2
 _LOOK_THERE = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
@@ -38,8 +43,8 @@ class _Process(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, world: HostComm, host: str, timeout: float, listener: Listener) -> None:
-        self._world, self._rank, self._timeout, self._listener = world, world.rank, timeout, listener
+    def __init__(self, world: HostComm, host: str, timeout: float, on_stop: Callable[[Finding], None]) -> None:
+        self._world, self._rank, self._timeout, self._on_stop = world, world.rank, timeout, on_stop
         self._turn = min(world.rank, 3)
         self._processes = world.allgather(_Process(host, os.getpid(), start_of(os.getpid())))
         self._near = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_here()]
@@ -126,10 +131,41 @@ class Watchdog:
         signal.alarm(_LAST_WORD_SECONDS)
         try:
             self.before_ending()
-            self._listener(Stopped(finding))
+            self._on_stop(finding)
             signal.alarm(_ABORT_SECONDS)
             time.sleep(_FORWARDING_SECONDS)
             if self._heartbeat:
                 self._heartbeat.abort()
         finally:
             os._exit(1)
+
+
+@contextmanager
+def ending_job_on_failure(watchdog: Watchdog, world: HostComm) -> Iterator[None]:
+    try:
+        yield
+    except LinproofError as error:
+        watchdog.end_job(error.findings[0])
+    except Exception as error:
+        if os.environ.get("LINPROOF_DEBUG"):
+            traceback.print_exc()
+        # A message that was on its way from a rank that died fails here, at the survivor.
+        death = watchdog.death_nearby() if type(error).__module__.startswith("mpi4py") else None
+        watchdog.end_job(death or _failure(error, watchdog.name(world.rank)))
+    except KeyboardInterrupt:
+        watchdog.end_job(Finding("interrupted", "fail", watchdog.name(world.rank), "It was ended by SIGINT."))
+
+
+def _failure(error: Exception, subject: str) -> Finding:
+    evidence = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or cuda_errors.is_out_of_memory(evidence):
+        fix = "Something took memory after the check, or `ulimit -v` is set: lower N."
+    elif known := cuda_errors.fix_for(evidence):
+        fix = known
+    elif isinstance(error, ImportError) or re.search(r"\.so\b", evidence):
+        fix = "A library does not load: reinstall linproof with its CUDA extra, and check that nvidia-smi works."
+    elif isinstance(error, PermissionError):
+        fix = "Give this user access to it. LINPROOF_DEBUG=1 shows what asked for it."
+    else:
+        fix = "Look for hardware errors on that host (dmesg). LINPROOF_DEBUG=1 shows where it happened."
+    return Finding("rank-failed", "fail", subject, evidence, fix)

@@ -4,6 +4,7 @@ import os
 import resource
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NoReturn
 
@@ -13,9 +14,14 @@ from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
 from linproof.core.units import format_seconds
 from linproof.hardware.machine import Machine
-from linproof.hpl.events import Listener, Stopped
-from linproof.hpl.request import Request, run_command, run_line
-from linproof.launch.launchers import YIELD_TO_RANK_0_SECONDS, Launcher, launcher_daemon, number, world_to_join
+from linproof.launch.launchers import (
+    YIELD_TO_RANK_0_SECONDS,
+    Launcher,
+    launch_line,
+    launcher_daemon,
+    number,
+    world_to_join,
+)
 from linproof.launch.mpi_library import library_for
 from linproof.launch.pinning import nic_variables
 
@@ -27,13 +33,20 @@ NAP_WHILE_WAITING = {
 }
 
 
-def join_world(request: Request, listener: Listener) -> HostComm:
+def join_world(
+    timeout: float, on_stop: Callable[[Finding], None], nics: Sequence[str] = (), command: str = "linproof"
+) -> HostComm:
+    """Start MPI, if a launcher has started several ranks, and return the communicator of them all.
+
+    If the others never come, `on_stop` is told why and this process ends. `nics` has the adapter of each rank of a
+    node, where the user has chosen them. `command` is how this program was asked for, for the fixes of errors.
+    """
     launcher = world_to_join(os.environ)
     if launcher is None or launcher.size == 1:
         return SingleRankComm()
-    _prepare(request, launcher)
+    _prepare(nics, launcher)
     try:
-        _start_in_time(launcher, request.timeout, listener)
+        _start_in_time(launcher, timeout, on_stop)
     except (ImportError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1]
         evidence = f"The MPI library that {launcher.name} needs cannot be loaded: {reason}."
@@ -49,19 +62,19 @@ def join_world(request: Request, listener: Listener) -> HostComm:
             "each would run alone, as rank 0."
         )
         if launcher.name == "Slurm":
-            command = run_line("Slurm", launcher.size, number(os.environ, "SLURM_STEP_NUM_NODES") or 1, request)
-            _refuse(launcher, Finding("pmi-mismatch", "fail", "the job", evidence, f"Run: {command}"))
-        fix = f"Name the launcher's own library in MPI4PY_LIBMPI, or leave the launcher out: {run_command(request)}"
+            line = launch_line("Slurm", launcher.size, number(os.environ, "SLURM_STEP_NUM_NODES") or 1, command)
+            _refuse(launcher, Finding("pmi-mismatch", "fail", "the job", evidence, f"Run: {line}"))
+        fix = f"Name the launcher's own library in MPI4PY_LIBMPI, or leave the launcher out: {command}"
         _refuse(launcher, Finding("mpi-library-mismatch", "fail", "the job", evidence, fix))
     return world
 
 
-def _start_in_time(launcher: Launcher, timeout: float, listener: Listener) -> None:
+def _start_in_time(launcher: Launcher, timeout: float, on_stop: Callable[[Finding], None]) -> None:
     def give_up() -> None:
         evidence = f"MPI did not start within {format_seconds(patience)}: a rank is missing or cannot be reached."
         fix = "Check that every node started its ranks and can reach the others, or raise --timeout."
         try:
-            listener(Stopped(Finding("rank-hung", "fail", "the job", evidence, fix)))
+            on_stop(Finding("rank-hung", "fail", "the job", evidence, fix))
         finally:
             os._exit(1)
 
@@ -76,7 +89,7 @@ def _start_in_time(launcher: Launcher, timeout: float, listener: Listener) -> No
         deadline.cancel()
 
 
-def _prepare(request: Request, launcher: Launcher) -> None:
+def _prepare(nics: Sequence[str], launcher: Launcher) -> None:
     """All that MPI reads as it starts."""
     os.environ["MPI4PY_LIBMPI"] = library_for(os.environ)
     # MPICH's waiting ranks spin. Napping is slow, and pays only where they take a core from one that works.
@@ -85,7 +98,7 @@ def _prepare(request: Request, launcher: Launcher) -> None:
             os.environ.setdefault(name, value)
     _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
-    nics, me = request.affinity.nics or (), launcher.local_rank or 0
+    me = launcher.local_rank or 0
     # An adapter that is not there would abort MPI before the check that says so.
     if me < len(nics) and os.path.exists(f"/sys/class/infiniband/{nics[me]}"):
         os.environ.update(nic_variables(nics[me], nics, Machine()))

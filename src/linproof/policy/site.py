@@ -10,9 +10,9 @@ from msgspec.structs import asdict, replace
 
 from linproof.core.finding import Severity
 from linproof.hardware.machine import Gpu
+from linproof.hardware.options import LONGEST_TIMEOUT_SECONDS
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
-LONGEST_TIMEOUT_SECONDS = 3600.0
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000)]
 Megahertz = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e12)]

@@ -1,76 +1,113 @@
-"""Linpack as a load: ordinary ranks, whose events become work."""
+"""Linpack as a workload. `run`, `check` and `burn` all start its ranks here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import Work
-from linproof.cluster.messages import Task
-from linproof.core.children import Child, Children
-from linproof.core.finding import failures
-from linproof.core.messages import rank_program
-from linproof.hpl.events import Ended, Event, Order, Planned, Solved, Stopped
-from linproof.hpl.request import Request
-from linproof.hpl.result import Result
-from linproof.launch.supervisor import LAST_RESORT_SECONDS
-from linproof.launch.targets import Command
+from linproof.core.children import Child, Children, Exit
+from linproof.core.finding import Finding, failures
+from linproof.hardware.machine import Gpu
+from linproof.hpl.options import RunOptions
+from linproof.launch.targets import Place
+from linproof.workloads.base import Level, Workload
+from linproof.workloads.measurement import Conditions, Measurement, OnMeasurement
 
-# As a limit it takes nothing away, and lets the run go on beside a process that has come to share its GPU.
-_ALL_MEMORY = 1 << 60
+if TYPE_CHECKING:
+    from linproof.hpl.events import Listener
+    from linproof.hpl.plan.record import Plan
+    from linproof.hpl.result import Result
 
 
-def _of_result(blank: Work, result: Result) -> Work:
-    return replace(
-        blank,
+def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) -> Measurement:
+    """Return a solve's result as a measurement. `gpus` are those that its place was confined to."""
+    watts = result.energy_joules / result.seconds if result.energy_joules and len(gpus) == 1 else None
+    return Measurement(
+        Linpack.name,
+        tuple(gpu.key for gpu in gpus),
+        f"of N = {result.n:,}",
+        result.gflops,
+        Linpack.unit,
+        wrong=f"a scaled residual of {result.residual:.4g}" if result.passed is False else None,
+        n=result.n,
+        hardware=hardware,
         started=result.started,
         seconds=result.seconds,
-        rate=result.gflops,
         residual=result.residual,
         digest=result.digest,
         numerics=result.numerics,
-        wrong=None if result.passed else f"a scaled residual of {result.residual:.4g}",
-        watts=result.energy_joules / result.seconds if result.energy_joules and blank.gpu else None,
+        conditions=Conditions(watts=watts) if watts else None,
     )
 
 
-def start_linpack(
-    children: Children,
-    launch: Callable[[int, list[str]], Command],
-    task: Task,
-    hosts: tuple[str, ...],
-    timeout: float,
-    on_work: Callable[[Work], None],
-) -> Child:
-    """`launch` gives the command that starts so many ranks of a program."""
-    assert task.size
-    request = Request(
-        n=task.size.n,
-        nb=task.size.nb,
-        device=task.device,
-        gpu_memory=_ALL_MEMORY if task.device == "gpu" else None,
-        timeout=timeout,
-        least_runs=task.least_runs,
-        least_seconds=task.seconds,
-    )
-    blank = Work(task.load, hosts, task.gpu, n=task.size.n, is_full_size=task.size.is_full, rerun=task.rerun)
-    causes, ended = list[str](), False
+class Linpack(Workload, frozen=True, kw_only=True):
+    """By default, a solve of about a minute on one GPU."""
 
-    def on_event(event: Event) -> None:
-        nonlocal blank, ended
-        match event:
-            case Planned(plan):
-                blank = replace(blank, hardware=plan.hardware)
-                causes.extend(map(str, failures(plan.findings)))
-            case Solved(result):
-                on_work(_of_result(blank, result))
-            case Stopped(finding):
-                causes.append(str(finding))
-            case Ended():
-                ended = True
+    name = "linpack"
+    unit = "GFLOP/s"
+    level: ClassVar[Level | None] = "extended"
+    floor_key: ClassVar[str | None] = "linpack_gflops"
+    if_slow = "Check its power limit, clocks and cooling."
+    if_wrong = "residual-failed"
+    # A GPU whose clocks are held down needs far more than a minute, and is not stuck.
+    longest_seconds = 900
 
-    def on_end(trouble: str | None) -> None:
-        if not ended:
-            on_work(replace(blank, error=next(iter(causes), trouble or "It ended before its solves were done.")))
+    options: RunOptions = RunOptions(device="gpu")
+    ranks: int = 1
 
-    command = launch(task.size.ranks, rank_program(Order(request)))
-    return children.start(command, Child(Event, on_event, on_end, timeout + LAST_RESORT_SECONDS))
+    def start_ranks(
+        self,
+        place: Place,
+        children: Children,
+        listener: "Listener",
+        on_exit: Callable[[Exit], None],
+        plan: "Plan | None" = None,
+        on_output: Callable[[bytes], None] = lambda data: None,
+    ) -> Child:
+        """Start the ranks, and pass on all their events. Without a `plan` they agree on one themselves."""
+        from linproof.hpl.events import Event, Order
+        from linproof.hpl.start import start_ranks
+
+        order = Order(replace(self.options, timeout=self.timeout), plan, self.least_runs, self.seconds)
+        return start_ranks(place, self.ranks, order, children, Child(Event, listener, on_exit, on_output=on_output))
+
+    def start(self, place: Place, children: Children, on_measurement: OnMeasurement) -> Child:
+        from linproof.hpl.events import Ended, Event, Planned, Solved, Stopped
+
+        hardware, causes, has_ended = "", list[Finding](), False
+
+        def listener(event: Event) -> None:
+            nonlocal hardware, has_ended
+            match event:
+                case Planned(plan):
+                    hardware = plan.hardware
+                    causes.extend(failures(plan.findings))
+                case Solved(result):
+                    on_measurement(
+                        replace(measurement_of(result, hardware, place.gpus), test=self.name, hosts=place.hosts)
+                    )
+                case Stopped(finding):
+                    causes.append(finding)
+                case Ended():
+                    has_ended = True
+
+        def on_exit(ending: Exit) -> None:
+            failed = self.measurement(place.gpus, n=self.options.n, hosts=place.hosts, hardware=hardware)
+            if busy := next((each for each in causes if each.id == "gpu-in-use"), None):
+                on_measurement(replace(failed, skipped=busy.evidence))
+            elif not has_ended:
+                error = str(causes[0]) if causes else ending.error or "It ended before its solves were done."
+                on_measurement(replace(failed, error=error))
+
+        return self.start_ranks(place, children, listener, on_exit)
+
+
+class ShortSolve(Linpack, frozen=True, kw_only=True):
+    """A solve that shows within seconds whether a GPU computes rightly. It is too small for its rate to be judged."""
+
+    name = "solve"
+    level = "quick"
+    floor_key = None
+    longest_seconds = 60
+
+    options: RunOptions = RunOptions(device="gpu", size=8192)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import mpi4py
 
+from linproof.core.text import KEEP_BYTES
+
 _PROMISED, _KEPT = b"vallen_max=1024", b"vallen_max=768"
 
 
@@ -33,7 +35,7 @@ def _unlink_shared_memory() -> None:
 
     A later job with the same number would attach to the remains, and hang.
     """
-    maps = Path("/proc/self/maps").read_text(errors="replace")
+    maps = Path("/proc/self/maps").read_text(errors=KEEP_BYTES)
     for name in set(re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+", maps)):
         Path(name).unlink(missing_ok=True)
 

@@ -1,17 +1,17 @@
-"""The active tests that use CuPy. Every rate is of data that is then verified."""
+"""Copies and collectives on GPUs, for the workloads that measure bandwidth. All data that is timed is then verified."""
 
 import os
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linproof.backends.cuda.cupy_import import cupy, load_nccl
-from linproof.backends.cuda.patterns import count_wrong, fill, memory_patterns
+from linproof.backends.cuda.patterns import count_wrong, fill, on_gpu, ordinal_of
+from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
-from linproof.workloads.base import Measurement, Step
 
 _COPY_WORDS = 1 << 24
 _ALL_REDUCE_BYTES = 1 << 29
@@ -39,8 +39,10 @@ def _copier(target: int, source: int, size: int, times: int = 1) -> Callable[[],
     return copy
 
 
-def _gave(step: Step, rate: float, wrong: int) -> Measurement:
-    return step.gave(value=rate, unit="GB/s", wrong=f"{wrong:,} words differ" if wrong else None)
+class Checked(NamedTuple):
+    # In GB/s.
+    rate: float
+    wrong_words: int
 
 
 @cache
@@ -52,22 +54,24 @@ def _pinned(cpus: tuple[int, ...]) -> Any:
     return np.frombuffer(memory, np.uint64, _COPY_WORDS)
 
 
-def _host_bandwidth(step: Step, devices: list[int]) -> Measurement:
-    host, words = _pinned(step.gpus[0].cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
+@on_gpu
+def copy_with_host(gpu: Gpu, *, to_gpu: bool) -> Checked:
+    host, words = _pinned(gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
     up = _copier(words.data.ptr, host.ctypes.data, host.nbytes)
     down = _copier(host.ctypes.data, words.data.ptr, host.nbytes)
-    seed = 1 + devices[0]
+    seed = 1 + ordinal_of(gpu)
     fill(words, seed)
-    rate = _best_rate(host.nbytes, down, 0.1 if step.detail == "from the GPU" else 0)
+    rate = _best_rate(host.nbytes, down, 0 if to_gpu else 0.1)
     words.fill(0)
-    rate_up = _best_rate(host.nbytes, up, 0.1 if step.detail == "to the GPU" else 0)
-    return _gave(step, rate_up if step.detail == "to the GPU" else rate, count_wrong(words, seed).words)
+    rate_up = _best_rate(host.nbytes, up, 0.1 if to_gpu else 0)
+    return Checked(rate_up if to_gpu else rate, count_wrong(words, seed).words)
 
 
-def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
-    host, words = _pinned(step.gpus[0].cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
-    if (device := nvml.open_by_uuid(step.keys[0])) is None:
-        return step.gave()
+@on_gpu
+def pcie_generation_under_load(gpu: Gpu) -> int | None:
+    host, words = _pinned(gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
+    if (device := nvml.open_by_uuid(gpu.key)) is None:
+        return None
     generation, end = None, time.monotonic() + 2
     most = device.get("MaxPcieLinkGeneration")
     # A link may take a moment to come up to speed.
@@ -80,13 +84,15 @@ def _pcie_under_load(step: Step, devices: list[int]) -> Measurement:
         cupy.cuda.runtime.deviceSynchronize()
         if generation is None or generation >= (most or 0):
             break
-    return step.gave(value=generation, unit="generation")
+    return generation
 
 
-def _peer_bandwidth(step: Step, devices: list[int]) -> Measurement:
-    source, target = devices
+@on_gpu
+def copy_to_peer(gpu: Gpu, peer: Gpu) -> Checked | None:
+    """Return None if the GPU has no peer access to the other."""
+    source, target = ordinal_of(gpu), ordinal_of(peer)
     if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
-        return step.gave(skipped=f"It has no peer access {step.detail}.", absent=True)
+        return None
     cupy.cuda.runtime.deviceEnablePeerAccess(target)
     sent = cupy.empty(_COPY_WORDS, np.uint64)
     fill(sent, 1 + source)
@@ -97,21 +103,23 @@ def _peer_bandwidth(step: Step, devices: list[int]) -> Measurement:
     # Without an NVSwitch, a GPU may have only eight peers at a time.
     cupy.cuda.runtime.deviceDisablePeerAccess(target)
     with cupy.cuda.Device(target):
-        return _gave(step, rate, count_wrong(received, 1 + source).words)
+        return Checked(rate, count_wrong(received, 1 + source).words)
 
 
-def _memory_bandwidth(step: Step, devices: list[int]) -> Measurement:
+@on_gpu
+def copy_within(gpu: Gpu) -> Checked:
     """A copy reads and writes each byte, and data sheets count both."""
     size = min(_MEMORY_COPY_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4)
     source, target = cupy.empty(size // 8, np.uint64), cupy.zeros(size // 8, np.uint64)
     fill(source, 1)
     rate = _best_rate(16 * source.nbytes, _copier(target.data.ptr, source.data.ptr, source.nbytes, 8), 0.2)
-    return _gave(step, rate, count_wrong(target, 1).words)
+    return Checked(rate, count_wrong(target, 1).words)
 
 
-def _all_reduce(step: Step, devices: list[int]) -> Measurement:
-    """The bus bandwidth, as nccl-tests gives it."""
-    nccl = load_nccl()
+@on_gpu
+def all_reduce(gpu: Gpu, /, *others: Gpu) -> Checked:
+    """The rate is the bus bandwidth, as nccl-tests gives it."""
+    nccl, devices = load_nccl(), [ordinal_of(each) for each in (gpu, *others)]
     ranks, buffers = nccl.NcclCommunicator.initAll(devices), []
     count = min(_ALL_REDUCE_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4) // 4
     for rank, device in enumerate(devices):
@@ -132,23 +140,4 @@ def _all_reduce(step: Step, devices: list[int]) -> Measurement:
         with cupy.cuda.Device(device):
             wrong += int((total != size * (size + 1) // 2).sum())
             communicator.destroy()
-    return _gave(step, rate, wrong)
-
-
-_TESTS: dict[str, Callable[[Step, list[int]], Measurement]] = {
-    "host-bandwidth": _host_bandwidth,
-    "pcie-under-load": _pcie_under_load,
-    "peer-bandwidth": _peer_bandwidth,
-    "memory-patterns": lambda step, _: memory_patterns(step),
-    "memory-bandwidth": _memory_bandwidth,
-    "all-reduce": _all_reduce,
-}
-
-
-def measure(step: Step, devices: list[int]) -> Measurement:
-    """`devices` are CUDA's numbers for the step's GPUs."""
-    os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
-    # Without a pool, what one test has freed is there for the next.
-    cupy.cuda.set_allocator(None)
-    with cupy.cuda.Device(devices[0]):
-        return _TESTS[step.test](step, devices)
+    return Checked(rate, wrong)

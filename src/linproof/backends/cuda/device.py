@@ -10,8 +10,7 @@ import numpy as np
 
 from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension_of
 from linproof.backends.cuda.cupy_import import cupy
-from linproof.backends.cuda.hopper import HOPPER, HopperIntegerKernels
-from linproof.backends.cuda.integers import CudaIntegerKernels
+from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
 from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, strides_of
 from linproof.backends.cuda.libraries import Cublas, Cusolver, address
 from linproof.backends.cuda.panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, solve_leaf

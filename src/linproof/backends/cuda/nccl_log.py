@@ -6,6 +6,8 @@ import socket
 import sys
 from pathlib import Path
 
+from linproof.core.text import KEEP_BYTES
+
 _ROUTE = re.compile(r" via (P2P|SHM|COLLNET|NET/[^/\n]+)(?:/\S*?(/GDRDMA))?")
 
 
@@ -30,7 +32,7 @@ class NcclLog:
         self._passed_on = 0
 
     def _text(self) -> str:
-        return self._path.read_text(errors="replace") if self._path.exists() else ""
+        return self._path.read_text(errors=KEEP_BYTES) if self._path.exists() else ""
 
     def routes(self) -> set[str]:
         return routes_in(self._text())

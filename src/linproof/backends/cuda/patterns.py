@@ -1,13 +1,14 @@
 """Writing known words to GPU memory, and finding those that read back otherwise."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from linproof.backends.cuda.cupy_import import cupy
 from linproof.backends.cuda.sources import compiled_kernel
-from linproof.workloads.base import Measurement, Step
+from linproof.hardware.machine import Gpu
 
 _GRID, _BLOCK = (2048,), (256,)
 _ONES = 2**64 - 1
@@ -21,6 +22,28 @@ _PATTERNS = [
     for seed, mask in ((0, 0), (0, _ONES // 3), (0, _ONES // 17), (0, _ONES // 257), *((n, 0) for n in range(1, 9)))
     for inverse in (0, _ONES)
 ]
+
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+def ordinal_of(gpu: Gpu) -> int:
+    """Return CUDA's number for a GPU that `visibility.only` has made visible."""
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu.key)
+
+
+def on_gpu(test: Callable[Concatenate[Gpu, Arguments], T]) -> Callable[Concatenate[Gpu, Arguments], T]:
+    """Make the GPU that is a test's first argument the current device while it runs."""
+
+    def run(gpu: Gpu, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
+        os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
+        # Without a pool, what one test has freed is there for the next.
+        cupy.cuda.set_allocator(None)
+        with cupy.cuda.Device(ordinal_of(gpu)):
+            return test(gpu, *arguments, **keywords)
+
+    return run
 
 
 class Wrong(NamedTuple):
@@ -60,19 +83,18 @@ def _all_free_memory() -> Iterator[Any]:
             size //= 2
 
 
-def memory_patterns(step: Step) -> Measurement:
+@on_gpu
+def check_free_memory(gpu: Gpu) -> tuple[int, Wrong]:
+    """Write and verify every pattern in all free memory. Return the bytes tested, and what differed."""
     # The kernels are loaded while there is still room for them.
     tally, probe = cupy.zeros(2, np.uint64), cupy.empty(1, np.uint64)
     fill(probe, 0)
     wrong = count_wrong(probe, 0, tally=tally)
     pieces = [(piece, number * _LARGEST_PIECE) for number, piece in enumerate(_all_free_memory())]
-    if not pieces:
-        return step.gave(skipped="None of its memory is free.")
     for seed, mask in _PATTERNS:
         # All is written before any is read, so that nothing comes from the cache.
         for piece, first in pieces:
             fill(piece, seed, mask, first)
         for piece, first in pieces:
             wrong = count_wrong(piece, seed, mask, first, tally)
-    evidence = f"{wrong.words:,} words differ, in the bits {wrong.bits:#018x}" if wrong.words else None
-    return step.gave(value=sum(piece.nbytes for piece, _ in pieces) / 1e9, unit="GB", wrong=evidence)
+    return sum(piece.nbytes for piece, _ in pieces), wrong

@@ -5,21 +5,22 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from linproof.burnin.analysis.outcomes import ANSWERS
+from linproof.burnin.loads import Scope
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import LOAD_TITLES, AttributedFinding, Work
+from linproof.burnin.records import Work
+from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 
 _Place = tuple[tuple[str, ...], str | None]
-_WIDENING = (("gpu", "cpu", "memory"), ("node",), ("link", "pair", "all"))
+_WIDENING = ((Scope.GPU, Scope.HOST), (Scope.NODE,), (Scope.PAIR, Scope.CLUSTER))
 _OF_A_BOARD = "Pull the board, distrust what it has computed, and give the vendor this report."
 _OF_A_HOST = "Take the node out of service, and test its memory and CPUs. The BMC's log may name a module."
 _OF_A_GROUP = "No GPU was wrong alone, so suspect the links between them: linproof check --level extended"
 
 
 def _fix(work: Work) -> str:
-    return _OF_A_BOARD if work.gpu else _OF_A_HOST if work.load in ("cpu", "memory") else _OF_A_GROUP
+    return _OF_A_BOARD if work.gpu else _OF_A_HOST if work.load.scope is Scope.HOST else _OF_A_GROUP
 
 
 def _blame(log: Log, work: Work, kind: str, evidence: str, fix: str) -> AttributedFinding:
@@ -27,7 +28,7 @@ def _blame(log: Log, work: Work, kind: str, evidence: str, fix: str) -> Attribut
         blame = log.blame((work.hosts[0], work.gpu), kind, "fail", evidence, fix)
     else:
         blame = blame_hosts(work.hosts, kind, "fail", evidence, fix)
-    return replace(blame, requirement=ANSWERS[work.load])
+    return replace(blame, requirement=work.load.answers)
 
 
 def _odd_digests(all_works: list[Work]) -> Iterator[tuple[Work, str]]:
@@ -47,8 +48,8 @@ def _odd_digests(all_works: list[Work]) -> Iterator[tuple[Work, str]]:
             if most == second:
                 yield work, f"one of {len(runs)} different answers to the same problem, of which none has a majority"
             elif work.digest != right:
-                others = count_of(runs[right], "like run")
-                yield work, f"other bits than {others} did, and still passed the residual check"
+                others = count_of(runs[right], "identical run")
+                yield work, f"a different result from {others}, and still passed the residual check"
 
 
 def _narrowed(works: list[Work]) -> tuple[str, ...] | None:
@@ -65,7 +66,7 @@ def _wrong_places(works: list[Work]) -> list[tuple[Work, str]]:
 
     def told(found: list[tuple[Work, str]]) -> tuple[Work, str]:
         (work, how), times = found[0], f" That happened in {len(found):,} runs." if len(found) > 1 else ""
-        return work, f"{LOAD_TITLES[work.load]}, at {format_seconds(work.at)}, gave {how}.{times}"
+        return work, f"{work.load.label}, at {format_seconds(work.at)}, gave {how}.{times}"
 
     return list(map(told, by_place.values()))
 
@@ -73,8 +74,8 @@ def _wrong_places(works: list[Work]) -> list[tuple[Work, str]]:
 def wrong_answers(log: Log) -> Iterator[AttributedFinding]:
     """What is wrong alone explains what is wrong in company, and has no vote there."""
     guilty: set[str] = set()
-    for loads in _WIDENING:
-        works = [work for work in log.works if work.load in loads and guilty.isdisjoint(work.hosts)]
+    for scopes in _WIDENING:
+        works = [work for work in log.works if work.load.scope in scopes and guilty.isdisjoint(work.hosts)]
         wrong = _wrong_places(works)
         if len(wrong) > 1 and len(wrong[0][0].hosts) > 1 and (host := _narrowed([work for work, _ in wrong])):
             evidence = f"{wrong[0][1]} It is the only node of all {len(wrong)} groups that were wrong."
@@ -89,10 +90,10 @@ def failed_runs(log: Log, explained: Collection[str]) -> Iterator[AttributedFind
     """Those of pairs are the network's to judge. A joint run with an `explained` host is passed over."""
     failed: dict[tuple[str, _Place], Work] = {}
     for work in log.works:
-        if work.error and work.load not in ("pair", "link"):
+        if work.error and work.load.scope is not Scope.PAIR:
             failed.setdefault((work.load, (work.hosts, work.gpu)), work)
     for work in failed.values():
-        if work.load != "all" or not any(host in explained for host in work.hosts):
-            evidence = f"{LOAD_TITLES[work.load]} failed at {format_seconds(work.at)}: {work.error}"
+        if work.load.scope is not Scope.CLUSTER or not any(host in explained for host in work.hosts):
+            evidence = f"{work.load.label} failed at {format_seconds(work.at)}: {work.error}"
             fix = "If only this one fails, suspect its hardware: linproof check --level extended"
             yield _blame(log, work, "run-failed", evidence, fix)

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from linproof.burnin.analysis.peers import Peers, Unit, readings_of
+from linproof.burnin.loads import Scope
 from linproof.burnin.log import Log
 from linproof.burnin.records import UnitName
+from linproof.hardware.machine import RESEAT
 from linproof.hardware.readings import ClockEvent
 from linproof.health.rules.heat import COOLING, POWER
-from linproof.health.rules.links import RESEAT
 from linproof.health.rules.settings import CONFIG
 
 THERMAL = ClockEvent.SW_THERMAL | ClockEvent.HW_THERMAL
@@ -25,12 +26,6 @@ _COMPARED = (
     ("pcie_max_generation", "PCIe generation", "", "slow-unit", RESEAT),
     ("nvlinks_up", "count of NVLinks", "", "slow-unit", RESEAT),
 )
-_FIXES = {
-    "gpu": "Swap the board with a sound one and burn again. If the fault follows it, have it replaced.",
-    "node": "Its GPUs are not slow alone, so check their NVLinks and PCIe links: linproof check --level extended",
-    "cpu": "Compare its BIOS power profile, CPU clocks and memory modules with a peer's, and look for other processes.",
-    "command": "Burn it with Linpack, which narrows this to a GPU, the CPUs or the network.",
-}
 
 
 class Cause(NamedTuple):
@@ -51,7 +46,7 @@ class Causes:
     def _facts(self, unit: UnitName) -> dict[str, Any]:
         """Of a node, the least of its GPUs'."""
         checkup = self._log.first.get(unit[0])
-        of_node = checkup.gpus if checkup and self._peers.load != "cpu" else ()
+        of_node = checkup.gpus if checkup and self._peers.load.scope is not Scope.HOST else ()
         readings = [
             readings_of(self._log, (unit[0], key)) for key in ([unit[1]] if unit[1] else (g.key for g in of_node))
         ]
@@ -103,5 +98,5 @@ class Causes:
     def of(self, unit: Unit) -> Cause:
         """The likeliest gives the id and the fix, and all give their evidence."""
         causes = list(self._all(unit))
-        likeliest = next((cause for cause in causes if cause.fix), Cause("slow-unit", "", _FIXES[self._peers.load]))
+        likeliest = next((cause for cause in causes if cause.fix), Cause("slow-unit", "", self._peers.load.if_slow))
         return likeliest._replace(evidence="".join(f" {cause.evidence}" for cause in causes))

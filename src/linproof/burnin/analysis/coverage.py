@@ -13,8 +13,10 @@ from linproof.burnin.analysis.outcomes import (
     resume_command,
     right_answers,
 )
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import CLUSTER, LOAD_TITLES, AttributedFinding, Load, UnitName
+from linproof.burnin.records import CLUSTER, UnitName
+from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_seconds
 
@@ -61,25 +63,21 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     """The units that each load applies to."""
     units, nodes = units_of(log), [(host, None) for host in log.campaign.hosts]
     if log.campaign.command:
-        return {"command": units}
-    due: dict[Load, list[UnitName]] = {
-        "gpu": [unit for unit in units if unit[1]],
-        "cpu": [unit for unit in units if not unit[1]],
-    }
-    others: dict[Load, list[UnitName]] = {
-        "node": [node for node in nodes if len(log.gpus_of(node[0])) > 1],
-        "cpu": list(nodes),
-        "memory": list(nodes),
-        "link": (paired := _hosts_with_peers(log, 2)),
-        "pair": paired,
-        "all": _hosts_with_peers(log, 3),
+        return {Load.COMMAND: units}
+    due = {Load.GPU: [unit for unit in units if unit[1]], Load.CPU: [unit for unit in units if not unit[1]]}
+    by_scope: dict[Scope, list[UnitName]] = {
+        Scope.GPU: due[Load.GPU],
+        Scope.HOST: list(nodes),
+        Scope.NODE: [node for node in nodes if len(log.gpus_of(node[0])) > 1],
+        Scope.PAIR: _hosts_with_peers(log, 2),
+        Scope.CLUSTER: _hosts_with_peers(log, 3),
     }
     # A finished burn has run each load that it had nodes for. A fault may have left it none to pair.
     had = {work.load for work in log.works}
     stored = (*(blame for each in log.checkups for blame in each.blames), *(each.blame for each in log.incidents))
     if any(blame.finding.severity == "fail" for blame in stored) or any(work.error for work in log.works):
-        had |= {"link", "pair"}
-    return due | {load: units for load, units in others.items() if load in had}
+        had |= {load for load in Load if load.scope is Scope.PAIR}
+    return due | {load: by_scope[load.scope] for load in Load if load in had}
 
 
 def _was_busy(log: Log, unit: UnitName) -> bool:
@@ -93,16 +91,16 @@ def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
     resume = resume_command(log)
     for load, units in _due(log).items():
         asked = right_answers(load)
-        source = f"From the stored runs of: {LOAD_TITLES[load]}."
+        source = f"From the stored runs of: {load.label}."
         for unit in units:
-            count = runs[load, unit[0], unit[1] if load == "gpu" else None]
-            if load == "command" and unit[1] and not _was_busy(log, unit):
+            count = runs[load, unit[0], unit[1] if load.scope is Scope.GPU else None]
+            if load is Load.COMMAND and unit[1] and not _was_busy(log, unit):
                 count = 0
             if count:
                 yield asked.judged(log, unit, "met", count_of(count, "run"), source, count)
                 continue
             yield asked.not_shown(log, unit, "No run of it is on record.", resume)
-            is_main = load in ("gpu", "command") or (load == "cpu" and not log.gpus_of(unit[0]))
+            is_main = load is log.main_load(unit[0]) or load is Load.GPU
             if is_main and has_had_its_time and was_checked_after(log, unit[0]) and not is_among(log, unit, failed):
                 yield from breaking(asked.name, [_no_work(log, unit)])
 

@@ -7,7 +7,6 @@ from statistics import median_high
 
 from linproof.burnin.analysis.causes import Causes
 from linproof.burnin.analysis.outcomes import (
-    FLOORS,
     NODE_SCALING,
     Asked,
     Found,
@@ -20,8 +19,9 @@ from linproof.burnin.analysis.outcomes import (
 )
 from linproof.burnin.analysis.outliers import level
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Peers, Unit
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import CLUSTER, LOAD_TITLES, Load, UnitName, Work
+from linproof.burnin.records import CLUSTER, UnitName, Work
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_rate
@@ -45,7 +45,7 @@ FABRIC_FIX = "Check GPUDirect RDMA and ACS (linproof config), and the routes tha
 def _gpus_of(log: Log, work: Work) -> list[Gpu]:
     if work.gpu:
         return [gpu] if (gpu := log.gpus.get((work.hosts[0], work.gpu))) else []
-    return [gpu for host in work.hosts for gpu in log.gpus_of(host) if work.load != "cpu"]
+    return [gpu for host in work.hosts for gpu in log.gpus_of(host) if work.load.scope is not Scope.HOST]
 
 
 def _is_full_size(log: Log, work: Work) -> bool:
@@ -56,8 +56,8 @@ def _is_full_size(log: Log, work: Work) -> bool:
 def _whole_node_load(log: Log, host: str) -> Load | None:
     """The load whose rate is that of the node. None where only the CPUs of a node with GPUs were loaded."""
     if gpus := log.gpus_of(host):
-        return "node" if gpus[1:] else "gpu"
-    return None if host in log.first and log.first[host].machine.gpus else "cpu"
+        return Load.NODE if gpus[1:] else Load.GPU
+    return None if host in log.first and log.first[host].machine.gpus else Load.CPU
 
 
 def expectation_of(log: Log, work: Work, own: Floor | None = None) -> Expectation | None:
@@ -120,8 +120,8 @@ def unmeasured_floors(log: Log) -> Iterator[Judged]:
     """Every floor that the policy states, as not shown. The outcomes of runs take their place."""
     for host, checkup in log.first.items():
         units = [(host, gpu.key) for gpu in log.gpus_of(host) or checkup.machine.gpus]
-        of_gpus = [(FLOORS["gpu"], unit, _gpu_floor(log, unit)) for unit in units]
-        for name, unit, floor in (*of_gpus, (FLOORS["node"], (host, None), _node_floor(log, host))):
+        of_gpus = [(Load.GPU.floor, unit, _gpu_floor(log, unit)) for unit in units]
+        for name, unit, floor in (*of_gpus, (Load.NODE.floor, (host, None), _node_floor(log, host))):
             if floor:
                 asked = Asked(name, floor.words(format_rate), by_policy=True)
                 yield asked.not_shown(log, unit, "No such run of Linpack is on record.", linpack_command(log))
@@ -130,12 +130,12 @@ def unmeasured_floors(log: Log) -> Iterator[Judged]:
 def _floors_of(log: Log, load: Load, unit: UnitName) -> Iterator[tuple[str, UnitName, Floor | None]]:
     """The requirements that this unit's runs of this load answer to, each with the policy's own floor."""
     is_whole_node, of_node = _whole_node_load(log, unit[0]) == load, _node_floor(log, unit[0])
-    if load == "gpu":
-        yield FLOORS["gpu"], unit, _gpu_floor(log, unit)
-    if load == "node" or (is_whole_node and of_node):
-        yield FLOORS["node"], (unit[0], None), of_node
-    elif load == "cpu":
-        yield FLOORS["cpu"], unit, None
+    if load is Load.GPU:
+        yield Load.GPU.floor, unit, _gpu_floor(log, unit)
+    if load is Load.NODE or (is_whole_node and of_node):
+        yield Load.NODE.floor, (unit[0], None), of_node
+    elif load is Load.CPU:
+        yield Load.CPU.floor, unit, None
 
 
 def of_units(log: Log, peers: Peers) -> Iterator[Found]:
@@ -148,7 +148,7 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
                 yield from _against(log, name, whose, unit.own_runs, own, expected)
                 if low := below_floor(unit.level, expected):
                     lows.setdefault((name, low[0]), []).append((unit, low[1]))
-    causes, title = Causes(log, peers), LOAD_TITLES[peers.load]
+    causes, title = Causes(log, peers), peers.load.label
     for (name, severity), found in lows.items():
         if len(found) > 1 and 2 * len(found) > len(peers.units):
             rate = format_rate(median_high(unit.level for unit, _ in found))
@@ -157,7 +157,7 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
             yield from breaking(name, [blame_hosts(hosts, "fleet-slow", severity, evidence, _FLEET_FIX)])
             continue
         for unit, how in found:
-            cause, whose = causes.of(unit), unit.name if name == FLOORS["gpu"] else (unit.name[0], None)
+            cause, whose = causes.of(unit), unit.name if name == Load.GPU.floor else (unit.name[0], None)
             runs = count_of(len(unit.rates), "run")
             evidence = f"{title} gave {format_rate(unit.level)} over {runs}, {how}.{cause.evidence}"
             yield from breaking(name, [log.blame(whose, cause.id, severity, evidence, cause.fix)])
@@ -167,10 +167,10 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
 
 def node_scaling(log: Log, groups: list[Peers]) -> Iterator[Found]:
     """Peers cannot show a fault that every node has between its GPUs. The sum of its own GPUs' rates does."""
-    alone = {unit.name: unit.level for peers in groups if peers.load == "gpu" for unit in peers.units}
+    alone = {unit.name: unit.level for peers in groups if peers.load is Load.GPU for unit in peers.units}
     asked = Asked(NODE_SCALING, _OF_THE_SUM.words(lambda share: f"{share:.0%} of its GPUs' sum"))
     lows: dict[Severity, dict[str, float]] = {}
-    for unit in (unit for peers in groups if peers.load == "node" for unit in peers.units):
+    for unit in (unit for peers in groups if peers.load is Load.NODE for unit in peers.units):
         host, sample = unit.name[0], unit.runs[0]
         rates = [alone.get((host, gpu.key), 0) for gpu in log.gpus_of(host)]
         is_large = (sample.n or 0) >= _LEAST_ORDER_A_GPU * math.sqrt(len(rates)) and sample.seconds >= SHORTEST_SECONDS
@@ -183,7 +183,7 @@ def node_scaling(log: Log, groups: list[Peers]) -> Iterator[Found]:
             if low:
                 lows.setdefault(low[0], {})[host] = share
     for severity, shares in lows.items():
-        evidence = f"{LOAD_TITLES['node']} gave {median_high(shares.values()):.0%} of what its GPUs give alone."
+        evidence = f"{Load.NODE.label} gave {median_high(shares.values()):.0%} of what its GPUs give alone."
         yield from breaking(
             NODE_SCALING, [blame_hosts(tuple(shares), "node-scales-poorly", severity, evidence, _NODE_FIX)]
         )
@@ -206,20 +206,26 @@ def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterat
     if own:
         reason = f"No run of Linpack on all {count_of(needed, 'node')} is on record."
         command = linpack_command(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
-        yield Asked(FLOORS["all"], own.words(format_rate), by_policy=True).not_shown(log, CLUSTER, reason, command)
+        yield Asked(Load.ALL.floor, own.words(format_rate), by_policy=True).not_shown(log, CLUSTER, reason, command)
     load = (
-        "all" if len(hosts) > 2 else "pair" if len(hosts) == 2 else _whole_node_load(log, hosts[0]) if hosts else None
+        Load.ALL
+        if len(hosts) > 2
+        else Load.PAIR
+        if len(hosts) == 2
+        else _whole_node_load(log, hosts[0])
+        if hosts
+        else None
     )
     groups: dict[tuple[int, int, tuple[str, ...]], list[Work]] = {}
     for work in log.works:
-        if work.load == load and work.is_good and (own or load == "all"):
+        if work.load == load and work.is_good and (own or load is Load.ALL):
             groups.setdefault((len(work.hosts), work.n or 0, work.hosts), []).append(work)
     for (count, _, used), runs in sorted(groups.items()):
         is_whole = count >= needed and all(_whole_node_load(log, host) for host in used)
         if (own and not is_whole) or (not own and any(host in explained for host in used)):
             continue
         expected = _held_to(log, runs, own)
-        yield from _against(log, FLOORS["all"], CLUSTER, runs, own, expected)
+        yield from _against(log, Load.ALL.floor, CLUSTER, runs, own, expected)
         if low := below_floor(rate := level([run.rate or 0 for run in runs]), expected):
-            evidence = f"{LOAD_TITLES['all']} gave {format_rate(rate)}, {low[1]}."
-            yield from breaking(FLOORS["all"], [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])
+            evidence = f"{Load.ALL.label} gave {format_rate(rate)}, {low[1]}."
+            yield from breaking(Load.ALL.floor, [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])

@@ -13,16 +13,17 @@ from linproof.burnin.analysis.interruptions import STAYS_UP
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, resume_command
 from linproof.burnin.analysis.telemetry import SENSORS, XIDS
 from linproof.burnin.log import AttemptLog, Log
-from linproof.burnin.records import CLUSTER, AttributedFinding, Checkup, UnitName
+from linproof.burnin.records import CLUSTER, Checkup, UnitName
+from linproof.cluster.records import AttributedFinding
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.health.history import Acknowledgement, History, after_seeing, samples_of
 from linproof.health.rules import settings
 from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge, judge_measurements
-from linproof.health.rules.measured import tests_with_floors
+from linproof.health.rules.measured import workloads_with_floors
 from linproof.health.rules.views import GpuView, NodeView
 from linproof.health.verdicts import Verdict
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Measurement
 
 HEALTH, GPU_COUNT, MODEL_TABLES = "health", "gpu-count", "model-tables"
 _ASKED = Asked(HEALTH, "no failure before or after the load")
@@ -92,11 +93,12 @@ def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Ve
     gpus = [gpu for gpu in node.machine.gpus if gpu.key in loaded] or node.machine.gpus
     stored = [each for attempt in attempts for each in attempt.before[node.host].measurements]
     for gpu in gpus:
-        for test in tests_with_floors(GpuView(node, gpu)):
-            own = [each for each in stored if each.test == test and (each.gpus[0] == gpu.key or test == "all-reduce")]
+        for workload in workloads_with_floors(GpuView(node, gpu)):
+            test, is_collective = workload.name, workload.is_collective
+            own = [each for each in stored if each.test == test and (each.gpus[0] == gpu.key or is_collective)]
             # One that was skipped counts only until a later sitting has made it.
             latest = {(each.gpus, each.detail): each for each in own}
-            has_run = any(not each.skipped for each in own) and test == "all-reduce"
+            has_run = any(not each.skipped for each in own) and is_collective
             own = [each for each in own if not each.skipped or (latest[each.gpus, each.detail] is each and not has_run)]
             own = own or [Measurement(test, (gpu.key,), skipped="The burn has not measured it.")]
             yield from judge_measurements(node, own, resume_command(log))

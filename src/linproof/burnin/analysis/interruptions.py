@@ -3,21 +3,23 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import pairwise, zip_longest
-from typing import NamedTuple
+
+import msgspec
 
 from linproof.burnin.analysis.coverage import was_checked_after
 from linproof.burnin.analysis.outcomes import Asked, Found, breaking, new_burn_command, resume_command, right_answers
+from linproof.burnin.loads import Load
 from linproof.burnin.log import AttemptLog, Log, blame_hosts
 from linproof.burnin.records import Checkup
+from linproof.cluster.records import BMC_FIX
 from linproof.core.units import format_seconds
 
 STAYS_UP = "node-stays-up"
-BMC_FIX = "Look in its BMC's event log and its kernel's log for a crash, a power loss or an out-of-memory kill."
 # A command has hung after so many times its longest run, and may have after so many. Starting it takes seconds more.
 _HUNG, _OVERDUE, _SLACK_SECONDS = 2, 1.25, 3
 
 
-class Interruption(NamedTuple):
+class Interruption(msgspec.Struct, frozen=True):
     # Seconds of load that the campaign had had.
     at: float
     cause: str
@@ -76,7 +78,7 @@ def staying_up(log: Log) -> Iterator[Found]:
 
 def hung_commands(log: Log, failed_hosts: Collection[str]) -> Iterator[Found]:
     """A run that is cut off at the end leaves no record, so a hang shows as time in which no run ended."""
-    asked = right_answers("command")
+    asked = right_answers(Load.COMMAND)
     longest, had = dict[str, float](), defaultdict[str, float](float)
     for work in log.works:
         longest[work.hosts[0]] = max(work.seconds, longest.get(work.hosts[0], 0))

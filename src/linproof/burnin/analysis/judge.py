@@ -11,9 +11,7 @@ from msgspec.structs import replace
 
 from linproof.burnin.analysis import answers, coverage, floors, health, interruptions, network, nodes, telemetry
 from linproof.burnin.analysis.outcomes import (
-    FLOORS,
     LOAD_OF,
-    SPEEDS,
     Found,
     Judged,
     Key,
@@ -25,9 +23,12 @@ from linproof.burnin.analysis.outcomes import (
 from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
 from linproof.burnin.analysis.speed import NOT_RERUN, slow_units
 from linproof.burnin.analysis.steadiness import slowing_as_it_warms, unsteadiness
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import CLUSTER, AttributedFinding, Ending, Load, UnitName
+from linproof.burnin.records import CLUSTER, Ending, UnitName
+from linproof.cluster.records import AttributedFinding
 from linproof.policy.requirement import WORST_FIRST, Outcome, Status
+from linproof.workloads.linpack import Linpack
 
 State: TypeAlias = Literal["failed", "not tested", "warning", "passed"]
 # A unit gets one of these at most.
@@ -44,9 +45,9 @@ def _failed_hosts(found: Iterable[Found], kinds: Collection[str] | None = None) 
 def _of_group(log: Log, peers: Peers) -> Iterator[Found]:
     """Slowing as it warms explains a low rate, and either explains an unsteady one."""
     warming = [each for unit in peers.units if peers.is_timed for each in slowing_as_it_warms(log, peers, unit)]
-    found = list(breaking(SPEEDS[peers.load], (*warming, *slow_units(log, peers))))
-    found += floors.of_units(log, peers)
-    found += breaking(SPEEDS[peers.load], (each for unit in peers.units for each in unsteadiness(log, peers, unit)))
+    found = list(breaking(peers.load.speed, (*warming, *slow_units(log, peers))))
+    found += floors.of_units(log, peers) if peers.load.workload is Linpack else ()
+    found += breaking(peers.load.speed, (each for unit in peers.units for each in unsteadiness(log, peers, unit)))
     slow: dict[object, AttributedFinding] = {}
     for each in found:
         if not isinstance(each, AttributedFinding) or each.finding.id not in _SLOW:
@@ -66,13 +67,18 @@ def _is_explained(found: Found, hosts: set[str]) -> bool:
 def _of_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
     """Slow GPUs explain their slow node, and slow nodes their slow pairs."""
     found: list[Found] = [*floors.unmeasured_floors(log)]
-    found += (each for peers in groups if peers.load == "gpu" for each in _of_group(log, peers))
+    found += (each for peers in groups if peers.load.scope is Scope.GPU for each in _of_group(log, peers))
     explained = _failed_hosts(found, (*OF_SPEED, "fleet-slow"))
-    of_nodes = (each for peers in groups if peers.load == "node" for each in _of_group(log, peers))
+    of_nodes = (each for peers in groups if peers.load is Load.NODE for each in _of_group(log, peers))
     found += (each for each in of_nodes if not _is_explained(each, explained))
     explained |= _failed_hosts(found, _SLOW)
     found += (each for each in floors.node_scaling(log, groups) if not _is_explained(each, explained))
-    found += (each for peers in groups if peers.load not in ("gpu", "node") for each in _of_group(log, peers))
+    found += (
+        each
+        for peers in groups
+        if peers.load.scope is not Scope.GPU and peers.load is not Load.NODE
+        for each in _of_group(log, peers)
+    )
 
     # A GPU node's CPUs take no part in its pairs, but a node that is slow in any way is no witness.
     slow_alone = _failed_hosts((*found, *health.stored_blames(log)), OF_SPEED)
@@ -235,14 +241,14 @@ def loads_left(log: Log) -> set[Load]:
     """The loads that a resume must run again, since a requirement on them is not shown."""
     gaps = {name for (name, _), each in assess(log).outcomes.items() if each.outcome.status == "not-shown"}
     left = {LOAD_OF[name] for name in gaps if name in LOAD_OF}
-    if gaps & {FLOORS["node"], FLOORS["all"]}:
+    if gaps & {Load.NODE.floor, Load.ALL.floor}:
         # A node's or a small cluster's rate may be that of any of these.
-        left.update(("gpu", "node", "cpu", "pair"))
+        left.update((Load.GPU, Load.NODE, Load.CPU, Load.PAIR))
     # Links are measured in the pairs' phase, and a node without GPUs has its CPUs loaded in the GPUs'.
-    if "link" in left:
-        left.add("pair")
-    if "cpu" in left:
-        left.add("gpu")
+    if Load.LINK in left:
+        left.add(Load.PAIR)
+    if Load.CPU in left:
+        left.add(Load.GPU)
     return left
 
 

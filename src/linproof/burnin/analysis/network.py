@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from linproof.burnin.analysis.floors import FABRIC_FIX, below_floor, expectation_of
 from linproof.burnin.analysis.outcomes import (
-    ANSWERS,
-    FLOORS,
     Asked,
     Found,
     Judged,
@@ -19,8 +17,10 @@ from linproof.burnin.analysis.outcomes import (
 )
 from linproof.burnin.analysis.outliers import level, spread
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS
-from linproof.burnin.log import Log, blame_hosts, format_load_rate
-from linproof.burnin.records import LOAD_TITLES, AttributedFinding, Load, Work
+from linproof.burnin.loads import Load
+from linproof.burnin.log import Log, blame_hosts
+from linproof.burnin.records import Work
+from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of, name_hosts
 from linproof.policy.floors import port_floor
@@ -28,7 +28,7 @@ from linproof.policy.requirement import WORST_FIRST, Status
 from linproof.policy.site import Floor, over_default, stated
 
 # Pairs differ more than GPUs do, by their places in the fabric.
-_GAPS = {"link": 0.2, "pair": 0.12}
+_GAPS = {Load.LINK: 0.2, Load.PAIR: 0.12}
 _SIGMAS = 4
 _PORT_FIX = "Reseat or replace its cable, try another port of the switch, and check the adapter's PCIe link."
 _PATH_FIX = "Check the switches and cables between them."
@@ -48,24 +48,24 @@ class _Pairing(NamedTuple):
         return [(host, self.port) for host in self.hosts]
 
     def told(self, typical: float) -> str:
-        return f"{LOAD_TITLES[self.runs[0].load]}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
+        return f"{self.runs[0].load.label}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
 
     def outcome(self, typical: float) -> str:
         if error := next((run.error for run in self.runs if run.error), None):
             return f"failed: {error}"
         load = self.runs[0].load
-        return f"gave {format_load_rate(load, self.rate)}, where sound pairs give {format_load_rate(load, typical)}."
+        return f"gave {load.format_rate(self.rate)}, where sound pairs give {load.format_rate(typical)}."
 
 
 def _kind_of(log: Log, work: Work) -> object:
     """A solve that failed may not have said on what it ran."""
-    if work.load == "link":
+    if work.load is Load.LINK:
         return work.hardware
     checkup = log.first.get(work.hosts[0])
     return work.n, checkup and (checkup.machine.cpu_model, *sorted(gpu.name or "" for gpu in checkup.gpus))
 
 
-def _groups(log: Log, load: str, explained: Collection[str]) -> Iterator[list[_Pairing]]:
+def _groups(log: Log, load: Load, explained: Collection[str]) -> Iterator[list[_Pairing]]:
     runs: dict[tuple[tuple[str, ...], str | None], list[Work]] = {}
     for work in log.works:
         if work.load == load and (work.is_good or work.error) and not any(host in explained for host in work.hosts):
@@ -78,16 +78,16 @@ def _groups(log: Log, load: str, explained: Collection[str]) -> Iterator[list[_P
 
 
 def _gigabytes(rate: float) -> str:
-    return format_load_rate("link", rate)
+    return Load.LINK.format_rate(rate)
 
 
 def _stated_floor(log: Log, host: str) -> Floor | None:
     floor = log.campaign.policy.for_host(host).link_bandwidth
-    return None if is_switched_off(log, host, FLOORS["link"]) else stated(floor)
+    return None if is_switched_off(log, host, Load.LINK.floor) else stated(floor)
 
 
 def _floor(log: Log, host: str, sample: Work) -> Floor | None:
-    if sample.load != "link" or is_switched_off(log, host, FLOORS["link"]):
+    if sample.load is not Load.LINK or is_switched_off(log, host, Load.LINK.floor):
         return None
     return over_default(_stated_floor(log, host), port_floor(sample.nominal_rate))
 
@@ -104,9 +104,9 @@ def _of_ends(
     for end, own in rates.items():
         unit, floor = (end[0], None), _floor(log, end[0], sample)
         is_stated = bool(floor and _stated_floor(log, end[0]))
-        asked = Asked(FLOORS[sample.load], floor.words(_gigabytes) if floor else "near that of sound pairs", is_stated)
+        asked = Asked(sample.load.floor, floor.words(_gigabytes) if floor else "near that of sound pairs", is_stated)
         rate = (min if is_stated else max)(own, default=0)
-        low, measured = floor.missed_by(rate) if floor and own else None, format_load_rate(sample.load, rate)
+        low, measured = floor.missed_by(rate) if floor and own else None, sample.load.format_rate(rate)
         status: Status = "failed" if low and low[0] == "fail" else "met"
         evidence = (
             f"From its {'worst sound' if is_stated else 'best'} partner{f', on port {end[1]}' if end[1] else ''}."
@@ -121,7 +121,7 @@ def _of_ends(
         if 2 * len(found) > len(rates):
             rate, missed = sorted(found.values())[len(found) // 2]
             evidence = (
-                f"{LOAD_TITLES['link']} ({sample.hardware}) gave {_gigabytes(rate)} on {count_of(len(found), 'port')}"
+                f"{Load.LINK.label} ({sample.hardware}) gave {_gigabytes(rate)} on {count_of(len(found), 'port')}"
             )
             yield blame_hosts(
                 (), "fabric-slow", severity, f"{evidence}, below the floor of {_gigabytes(missed)}.", FABRIC_FIX
@@ -135,11 +135,11 @@ def _of_ends(
 
 def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
     sample = max(pairings, key=lambda each: each.rate).runs[0]
-    title, rates = LOAD_TITLES[sample.load], sorted(each.rate for each in pairings if each.rate)
+    title, rates = sample.load.label, sorted(each.rate for each in pairings if each.rate)
     hosts = tuple(dict.fromkeys(host for each in pairings for host in each.hosts))
     if not rates:
         evidence = f"{title}, for every pair, {pairings[0].outcome(0)}"
-        yield from breaking(ANSWERS[sample.load], [blame_hosts(hosts, "run-failed", "fail", evidence, FABRIC_FIX)])
+        yield from breaking(sample.load.answers, [blame_hosts(hosts, "run-failed", "fail", evidence, FABRIC_FIX)])
         return
     # Of four nodes, one bad one spoils half of all pairs: so the upper quartile is what is typical.
     typical = rates[round(0.75 * (len(rates) - 1))]
@@ -149,7 +149,7 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
     sound = {end for each in pairings if each.rate > (typical * (1 - gap / 2) if is_timed else 0) for end in each.ends}
 
     def broken_by(pairing: _Pairing) -> str:
-        return (FLOORS if pairing.rate else ANSWERS)[sample.load]
+        return sample.load.floor if pairing.rate else sample.load.answers
 
     witnesses: dict[_End, list[_Pairing]] = {}
     for each in bad:
@@ -166,7 +166,7 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
     for each in (each for each in bad if not any(end in culprits for end in each.ends)):
         doubted = [end for end in each.ends if end not in sound]
         in_doubt.update(doubted)
-        yield from (Suspect("pair", host) for host, _ in doubted)
+        yield from (Suspect(Load.PAIR, host) for host, _ in doubted)
         # With two nodes there is nobody else to pair with, and only a repeat can confirm it.
         is_sure = not each.rate or (len(doubted) == 2 and len({run.rerun for run in each.runs}) == 2)
         evidence, fix = f"{each.told(typical)} It is not narrowed to one node.", _PORT_FIX if doubted else _PATH_FIX
@@ -175,10 +175,10 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
         )
 
     if is_timed:
-        yield from breaking(FLOORS[sample.load], _of_ends(log, pairings, typical * (1 - gap), culprits, in_doubt))
+        yield from breaking(sample.load.floor, _of_ends(log, pairings, typical * (1 - gap), culprits, in_doubt))
         if low := below_floor(typical, expectation_of(log, sample)):
-            evidence = f"{title} gave {format_load_rate('pair', typical)}, {low[1]}."
-            yield from breaking(FLOORS["pair"], [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])
+            evidence = f"{title} gave {Load.PAIR.format_rate(typical)}, {low[1]}."
+            yield from breaking(Load.PAIR.floor, [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])
 
 
 def _worst_of_each_node(found: list[Judged]) -> Iterator[Judged]:
@@ -193,18 +193,17 @@ def bad_links(log: Log, slow_alone: Collection[str], is_fleet_slow: bool) -> Ite
         if floor := _stated_floor(log, host):
             reason = "No link between it and a like node on another machine was measured."
             command = f"With two or more like nodes: {linpack_command(log)}"
-            yield Asked(FLOORS["link"], floor.words(_gigabytes), by_policy=True).not_shown(
+            yield Asked(Load.LINK.floor, floor.words(_gigabytes), by_policy=True).not_shown(
                 log, (host, None), reason, command
             )
     explained = set(slow_alone)
-    loads: tuple[Load, ...] = ("link", "pair")
-    for load in loads:
-        groups = _groups(log, load, explained if load == "pair" else ())
+    for load in (Load.LINK, Load.PAIR):
+        groups = _groups(log, load, explained if load is Load.PAIR else ())
         found = [each for group in groups for each in _judge_group(log, group)]
         yield from _worst_of_each_node(only(Judged, found))
         yield from only(Suspect, found)
         for blame in only(AttributedFinding, found):
             if blame.finding.severity == "fail":
                 explained.update(blame.hosts)
-            if blame.hosts or load == "link" or not is_fleet_slow:
+            if blame.hosts or load is Load.LINK or not is_fleet_slow:
                 yield blame

@@ -8,7 +8,8 @@ from linproof.burnin.analysis.interruptions import has_restarted
 from linproof.burnin.analysis.outcomes import Asked, Found, breaking, is_switched_off, resume_command
 from linproof.burnin.analysis.telemetry import SENSORS
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import LONGEST_UNWATCHED_SECONDS, Checkup, UnitName
+from linproof.burnin.records import Checkup, UnitName
+from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu, Machine

@@ -7,33 +7,16 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
+from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import AttributedFinding, Load, UnitName
+from linproof.burnin.records import UnitName
+from linproof.cluster.records import AttributedFinding
 from linproof.policy.requirement import NOTHING, Outcome, Status
 
-# For each load: that its runs give right answers, that they reach a floor, and that a unit keeps up with its peers.
-ANSWERS: dict[Load, str] = {
-    "gpu": "gpu-solves",
-    "node": "node-solves",
-    "cpu": "cpu-solves",
-    "memory": "host-memory",
-    "link": "link-data",
-    "pair": "pair-solves",
-    "all": "cluster-solves",
-    "command": "command-runs",
-}
-FLOORS: dict[Load, str] = {
-    "gpu": "gpu-linpack",
-    "node": "node-linpack",
-    "cpu": "cpu-linpack",
-    "link": "link-bandwidth",
-    "pair": "pair-linpack",
-    "all": "cluster-linpack",
-}
-SPEEDS: dict[Load, str] = {load: f"{load}-speed" for load in ("gpu", "node", "cpu", "command")}
 NODE_SCALING = "node-scaling"
-LOAD_OF: dict[str, Load] = {name: load for names in (ANSWERS, FLOORS, SPEEDS) for load, name in names.items()}
-LOAD_OF[NODE_SCALING] = "node"
+# The load that each requirement is about.
+LOAD_OF = {name: load for load in Load for name in (load.answers, load.floor, load.if_slow and load.speed) if name}
+LOAD_OF[NODE_SCALING] = Load.NODE
 
 Key: TypeAlias = tuple[str, UnitName]
 
@@ -73,7 +56,7 @@ class Asked(NamedTuple):
 
 
 def right_answers(load: Load) -> Asked:
-    return Asked(ANSWERS[load], "every run ends well" if load == "command" else "every run right")
+    return Asked(load.answers, "every run ends well" if load is Load.COMMAND else "every run right")
 
 
 class Suspect(NamedTuple):

@@ -7,14 +7,16 @@ from functools import cached_property
 from statistics import median, median_high
 
 from linproof.burnin.analysis.outliers import level, run_scatter
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log
-from linproof.burnin.records import Load, UnitName, Work
+from linproof.burnin.records import UnitName, Work
 from linproof.hardware.readings import Readings
 
 # The rate of a shorter run says more about the operating system than about the hardware.
 SHORTEST_SECONDS = 0.5
 LEAST_RUNS = 3
-_LOADS: tuple[Load, ...] = ("gpu", "cpu", "node", "command")
+# Those whose units are compared, from the narrowest scope up.
+_LOADS = sorted((load for load in Load if load.if_slow), key=lambda load: load.scope.value)
 # So many with other settings are a second configuration. Fewer are held against the rest, with that as the cause.
 _LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION = 4, 0.25
 
@@ -119,7 +121,7 @@ def _power_class(log: Log, unit: UnitName) -> str:
 
 
 def _by_power(log: Log, peers: Peers) -> list[Peers]:
-    classes = {unit: _power_class(log, unit.name) if peers.load != "cpu" else "" for unit in peers.units}
+    classes = {unit: _power_class(log, unit.name) if peers.load.scope is not Scope.HOST else "" for unit in peers.units}
     common = common_kinds(classes.values())
     if len(common) < 2:
         return [peers]
@@ -131,7 +133,7 @@ def _by_power(log: Log, peers: Peers) -> list[Peers]:
 
 def _hardware(log: Log, work: Work) -> str:
     """A command does not say on what it ran."""
-    if work.load != "command" or (checkup := log.first.get(work.hosts[0])) is None:
+    if work.load is not Load.COMMAND or (checkup := log.first.get(work.hosts[0])) is None:
         return work.hardware
     gpus = Counter(gpu.name for gpu in checkup.gpus)
     return ", ".join(f"{count} x {name}" for name, count in gpus.items()) or checkup.machine.cpu_model or ""
@@ -147,6 +149,6 @@ def peer_groups(log: Log) -> list[Peers]:
     for (load, hardware, n), runs in sorted(
         groups.items(), key=lambda group: (_LOADS.index(group[0][0]), group[0][2] or 0)
     ):
-        overlap = load == "cpu" and log.share_a_machine(host for host, _ in runs)
+        overlap = load.scope is Scope.HOST and log.share_a_machine(host for host, _ in runs)
         found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap))
     return found

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from linproof.burnin.analysis.causes import Causes
-from linproof.burnin.analysis.outcomes import SPEEDS, Asked, Found, Judged, Suspect, resume_command
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, resume_command
 from linproof.burnin.analysis.outliers import GAP, level, slow_levels
 from linproof.burnin.analysis.peers import LEAST_RUNS, SHORTEST_SECONDS, Peers, Unit
-from linproof.burnin.log import Log, blame_hosts, format_load_rate
-from linproof.burnin.records import LOAD_TITLES
+from linproof.burnin.loads import Load
+from linproof.burnin.log import Log, blame_hosts
 from linproof.core.text import count_of
 
 # A unit that is so far below the median fails, however much its peers differ among themselves.
@@ -35,14 +35,15 @@ def _unjudged(peers: Peers) -> str | None:
 def _without_judging(log: Log, peers: Peers, asked: Asked, reason: str) -> Iterator[Found]:
     """Only the speed of a unit's main load is required, unless the policy sets the gap."""
     fix = "Give each machine once." if peers.overlap else "Burn for longer."
-    evidence = f"{LOAD_TITLES[peers.load]} ({peers.title}): {reason}, so speed is not judged."
+    evidence = f"{peers.load.label} ({peers.title}): {reason}, so speed is not judged."
     yield blame_hosts((), "rates-not-judged", "info", evidence, fix)
     command = (
-        resume_command(log) if peers.is_timed and peers.load != "command" else "linproof burn --duration 1h --out NEW"
+        resume_command(log)
+        if peers.is_timed and peers.load is not Load.COMMAND
+        else "linproof burn --duration 1h --out NEW"
     )
     for unit in peers.units if peers.units[1:] and not peers.overlap else ():
-        is_main = peers.load == "gpu" or (peers.load == "cpu" and not log.gpus_of(unit.name[0]))
-        if is_main or (asked.by_policy and peers.load == "command"):
+        if peers.load is log.main_load(unit.name[0]) and (asked.by_policy or peers.load is not Load.COMMAND):
             yield asked.not_shown(log, unit.name, f"{reason}.", command)
 
 
@@ -56,7 +57,7 @@ def _repeated_share(peers: Peers, unit: Unit) -> float | None:
 def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
     percent = log.campaign.policy.cluster.slow_percent
     limit = (percent or DEFAULT_SLOW_PERCENT) / 100
-    asked = Asked(SPEEDS[peers.load], f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
+    asked = Asked(peers.load.speed, f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
     if reason := _unjudged(peers):
         yield from _without_judging(log, peers, asked, reason)
         return
@@ -85,7 +86,7 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
         if not (is_slow or (behind >= gap and len(units) < _FEW_UNITS)):
             continue
         cause = causes.of(unit)
-        evidence = f"{LOAD_TITLES[peers.load]} gave {format_load_rate(peers.load, unit.level)}"
+        evidence = f"{peers.load.label} gave {peers.load.format_rate(unit.level)}"
         evidence += (
             f" over {count_of(len(unit.rates), 'run')}, {behind:.1%} below the median of {len(units):,} like units"
         )

@@ -8,8 +8,9 @@ from linproof.burnin.analysis.causes import THERMAL
 from linproof.burnin.analysis.outcomes import Suspect
 from linproof.burnin.analysis.peers import LEAST_RUNS, Peers, Unit
 from linproof.burnin.analysis.speed import NOT_RERUN
-from linproof.burnin.log import Log, format_load_rate
-from linproof.burnin.records import AttributedFinding, Work
+from linproof.burnin.log import Log
+from linproof.burnin.records import Work
+from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.heat import COOLING
@@ -82,9 +83,7 @@ def unsteadiness(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFindi
         return
     usual, worst = _usual_rate(unit), min(run.rate or 0 for run in dips)
     evidence = f"{len(dips):,} of {count_of(len(unit.runs), 'run')} fell from its usual"
-    evidence += (
-        f" {format_load_rate(peers.load, usual)} to as low as {format_load_rate(peers.load, worst)}, {_when(dips)}."
-    )
+    evidence += f" {peers.load.format_rate(usual)} to as low as {peers.load.format_rate(worst)}, {_when(dips)}."
     fix = "Look for other work on the node, and in the BMC's log for power or thermal events at those times."
     # Where all runs of all units scatter widely, no one unit is to blame.
     is_frequent = (

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, breaking, is_switched_off, new_burn_command
 from linproof.burnin.log import AttemptLog, Log
-from linproof.burnin.records import LONGEST_UNWATCHED_SECONDS, UnitName
+from linproof.burnin.records import UnitName
+from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds

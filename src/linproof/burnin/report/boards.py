@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from linproof.burnin.analysis.outliers import GAP
 from linproof.burnin.analysis.peers import LEAST_RUNS
-from linproof.burnin.records import AttributedFinding, UnitName
+from linproof.burnin.records import UnitName
 from linproof.burnin.report.chapter import CampaignReport
 from linproof.burnin.report.tallies import UnitTally
+from linproof.cluster.records import AttributedFinding
 from linproof.core.units import format_rate
 
 

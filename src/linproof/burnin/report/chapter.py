@@ -7,8 +7,9 @@ from functools import cached_property
 from linproof.burnin.analysis.judge import Assessment
 from linproof.burnin.analysis.nodes import replaced_boards
 from linproof.burnin.analysis.outcomes import Judged, Key
+from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import Load, UnitName
+from linproof.burnin.records import UnitName
 from linproof.burnin.report import tallies
 from linproof.policy.requirement import WORST_FIRST
 

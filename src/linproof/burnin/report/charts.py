@@ -16,7 +16,8 @@ from linproof.burnin.analysis.floors import expectation_of
 from linproof.burnin.analysis.judge import State
 from linproof.burnin.analysis.peers import Peers
 from linproof.burnin.analysis.steadiness import slow_runs
-from linproof.burnin.records import LOAD_TITLES, UnitName
+from linproof.burnin.loads import Load, Scope
+from linproof.burnin.records import UnitName
 from linproof.burnin.report.chapter import CampaignReport
 
 _STYLE: dict[Any, object] = {
@@ -73,7 +74,7 @@ def _label(chapter: CampaignReport, name: UnitName) -> str:
 
 
 def _rate_scale(peers: Peers) -> _Scale:
-    if peers.load == "command":
+    if peers.load is Load.COMMAND:
         return _Scale("runs an hour", 1)
     return _Scale("TFLOP/s", 1e3) if peers.level >= 1e3 else _Scale("GFLOP/s", 1)
 
@@ -204,19 +205,19 @@ def _over_time(chapter: CampaignReport, peers: Peers | None, gpus: Sequence[Unit
 
 
 def _gpus_of(chapter: CampaignReport, peers: Peers) -> list[UnitName]:
-    if peers.load == "gpu":
+    if peers.load.scope is Scope.GPU:
         return [unit.name for unit in peers.units]
-    hosts = {unit.name[0] for unit in peers.units} if peers.load == "command" else ()
+    hosts = {unit.name[0] for unit in peers.units} if peers.load is Load.COMMAND else ()
     return [name for name in chapter.log.gpus if name[0] in hosts]
 
 
 def _title(peers: Peers) -> str:
-    return f"{LOAD_TITLES[peers.load]}: {peers.title}"
+    return f"{peers.load.label}: {peers.title}"
 
 
 def charts_of(chapter: CampaignReport) -> Mapping[str, list[Chart]]:
     """Over time it shows each unit's main load. A GPU that finished no run is shown apart."""
-    groups, main = chapter.assessment.groups, {tally.load for tally in chapter.units.values()} | {"command"}
+    groups, main = chapter.assessment.groups, {tally.load for tally in chapter.units.values()} | {Load.COMMAND}
     with _drawing():
         compared = (each for each in groups if each.units[1:] or expectation_of(chapter.log, each.units[0].runs[0]))
         against = [Chart(_title(each), _against_the_fleet(chapter, each)) for each in compared]

@@ -7,6 +7,7 @@ from statistics import median
 from linproof.burnin.analysis.judge import OF_SPEED
 from linproof.burnin.analysis.outliers import level, run_scatter, spread
 from linproof.burnin.analysis.peers import LEAST_RUNS, configuration_of, readings_of
+from linproof.burnin.loads import Scope
 from linproof.burnin.log import Log
 from linproof.burnin.records import UnitName, Work
 from linproof.burnin.report.report import Report
@@ -82,7 +83,7 @@ def learn(report: Report) -> list[Learned]:
     """Where like hardware has several configurations, the floor is that of the slowest."""
     groups: dict[tuple[str, int, str], _Runs] = {}
     for log, work in _passing_runs(report):
-        settings = configuration_of(log, (work.hosts[0], work.gpu)) if work.load != "cpu" else ""
+        settings = configuration_of(log, (work.hosts[0], work.gpu)) if work.load.scope is not Scope.HOST else ""
         groups.setdefault((work.hardware, work.n or 0, settings), []).append((log, work))
     found = [_limits(hardware, n, runs) for (hardware, n, _), runs in groups.items() if len(runs) >= LEAST_RUNS]
     found.sort(key=lambda each: -(each.median_gflops or 0))

@@ -12,6 +12,7 @@ from linproof.burnin.report.report import Report
 from linproof.core.errors import LinproofError, UsageError, bad_usage
 from linproof.core.files import read_text, write_atomically
 from linproof.core.finding import Finding
+from linproof.core.text import encode
 from linproof.health.site_policy import site_policy
 from linproof.policy.learned_file import policy_text, tightened, with_learned
 from linproof.policy.site import Learned, Policy
@@ -36,7 +37,7 @@ def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
     if not os.path.isfile(path):
         raise bad_usage("--learn", f"{path} is not a plain file.", fix)
     try:
-        text, policy = read_text(path, LIMIT_BYTES, "a policy", exactly=True), site_policy(path)
+        text, policy = read_text(path, LIMIT_BYTES, "a policy"), site_policy(path)
     except UsageError as error:
         refusal = bad_usage("--learn", f"{path} cannot be read as a policy, so it is left as it is.", fix)
         raise UsageError(*error.findings, *refusal.findings) from None
@@ -60,5 +61,5 @@ def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
         raise LinproofError(Finding("nothing-learned", "fail", path, evidence, "Learn from a longer Linpack burn."))
     changed = [each for each in limits if each not in policy.learned]
     if changed or not os.path.lexists(path):
-        write_atomically(Path(path), with_learned(text, changed).encode(errors="surrogateescape"))
+        write_atomically(Path(path), encode(with_learned(text, changed)))
     return [(each, each in changed) for each in limits]

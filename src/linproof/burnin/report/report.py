@@ -15,17 +15,19 @@ from linproof.burnin.analysis.judge import OF_SPEED, State, assess, states_of
 from linproof.burnin.analysis.nodes import is_hidden
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
 from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import AttributedFinding, UnitName
+from linproof.burnin.records import UnitName
 from linproof.burnin.report.boards import changes_of, follow_boards
 from linproof.burnin.report.chapter import CampaignReport, has_uuid
 from linproof.burnin.report.order import Order
 from linproof.burnin.report.retests import Fate, Retests
 from linproof.burnin.report.tallies import UnitTally, blank_tally
+from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
 from linproof.policy.requirement import FinalVerdict, requirements_of, verdict_on
+from linproof.policy.site import Learned
 
 _OF_THE_BOARD = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed")
 _STATES: dict[State, str] = {
@@ -72,6 +74,8 @@ def _amended(blame: AttributedFinding, words: str, **changes: str) -> Attributed
 class Report:
     def __init__(self, logs: Sequence[Log]) -> None:
         """`logs` are as the user has named them, which should be the oldest first."""
+        # The limits that `--learn` has drawn from it, each with whether it changed the policy.
+        self.learned: list[tuple[Learned, bool]] = []
         self._order = Order(_distinct(logs))
         self.chapters = [CampaignReport(assess(log, self._order.oldest_first)) for log in self._order.oldest_first]
         self.boards = follow_boards(self.chapters)

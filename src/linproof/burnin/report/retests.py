@@ -11,8 +11,9 @@ from typing import Literal, TypeAlias
 from linproof.burnin.analysis.coverage import SLACK_SECONDS, is_finished
 from linproof.burnin.analysis.health import GPU_COUNT
 from linproof.burnin.analysis.nodes import boards_loaded, is_hidden
-from linproof.burnin.analysis.outcomes import LOAD_OF, SPEEDS, Judged
-from linproof.burnin.records import CLUSTER, Load, UnitName
+from linproof.burnin.analysis.outcomes import LOAD_OF, Judged
+from linproof.burnin.loads import Load
+from linproof.burnin.records import CLUSTER, UnitName
 from linproof.burnin.report.boards import Board, Stay
 from linproof.burnin.report.chapter import CampaignReport, has_uuid
 from linproof.burnin.report.order import Order
@@ -20,7 +21,8 @@ from linproof.burnin.report.order import Order
 Fate: TypeAlias = Literal["stands", "retested", "left"]
 # Of the earlier order N, or of the memory that was tested. A burn of equal length picks about the same.
 _OF_EARLIER_SIZE = 0.8
-_ON_ONE_NODE: tuple[Load, ...] = ("gpu", "node", "cpu", "memory", "command")
+_SPEEDS = {load.speed for load in Load}
+_ON_ONE_NODE = tuple(load for load in Load if not load.spans_nodes)
 
 
 def _has_the_policys_gpus(chapter: CampaignReport, host: str) -> bool:
@@ -85,7 +87,7 @@ class Retests:
         loads = (
             (LOAD_OF[name],)
             if name in LOAD_OF
-            else _ON_ONE_NODE + (("link",) if unit[0] in chapter.with_bad_ports else ())
+            else _ON_ONE_NODE + ((Load.LINK,) if unit[0] in chapter.with_bad_ports else ())
         )
         sizes = later.sizes.get(place, {})
         return all(
@@ -113,7 +115,7 @@ class Retests:
         if judged.key in chapter.wrong_boards:
             return "stands"
         # What the policy asks to be shown once may have been shown by any campaign.
-        is_one_off = outcome.status == "not-shown" and outcome.by_policy and outcome.name not in SPEEDS.values()
+        is_one_off = outcome.status == "not-shown" and outcome.by_policy and outcome.name not in _SPEEDS
         for other in self._chapters if is_one_off else self.later(chapter):
             if other is not chapter and (met := self._met_in(other, chapter, judged)):
                 is_as_fast = (met[1].rate or 0) >= (judged.least_rate or 0)

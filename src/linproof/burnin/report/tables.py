@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from linproof.burnin.log import format_load_rate
-from linproof.burnin.records import LOAD_TITLES
+from linproof.burnin.loads import Load
 from linproof.burnin.report.boards import Board
 from linproof.burnin.report.report import Pull
 from linproof.burnin.report.tallies import Configuration, LoadTally, UnitTally
@@ -49,7 +48,7 @@ def of_units(units: Iterable[UnitTally], *, with_uuids: bool = False) -> Table:
             "serial": unit.serial,
             "UUID": unit.uuid if with_uuids else None,
             "runs": unit.runs if unit.load else None,
-            "rate": format_load_rate(unit.load, unit.rate) if unit.load and unit.rate else None,
+            "rate": unit.load.format_rate(unit.rate) if unit.load and unit.rate else None,
             "of median": _shown("{:.1%}", unit.of_median),
             "heat": _shown("{:.0f} C", unit.temperature),
             "power": _shown("{:.0f} W", unit.watts),
@@ -63,13 +62,13 @@ def of_units(units: Iterable[UnitTally], *, with_uuids: bool = False) -> Table:
 def of_loads(loads: Iterable[LoadTally]) -> Table:
     return _table(
         {
-            "load": LOAD_TITLES[each.load],
+            "load": each.load.label,
             "on": format_bytes(each.memory_bytes) if each.memory_bytes else each.hardware or None,
             "N": _shown("{:,}", each.n),
             "runs": f"{each.runs:,}" + (f" ({each.bad_runs:,} bad)" if each.bad_runs else ""),
             "digests": each.digests or None,
-            "median": each.median and format_load_rate(each.load, each.median),
-            "slowest": format_load_rate(each.load, each.slowest) if each.slowest and each.units > 1 else None,
+            "median": each.median and each.load.format_rate(each.median),
+            "slowest": each.load.format_rate(each.slowest) if each.slowest and each.units > 1 else None,
         }
         for each in loads
     )
@@ -84,7 +83,7 @@ def of_history(boards: Iterable[Board]) -> Table:
             "host": stay.tally.host,
             "GPU": stay.tally.gpu,
             "N": _shown("{:,}", stay.tally.n),
-            "rate": stay.tally.rate and format_load_rate("gpu", stay.tally.rate),
+            "rate": stay.tally.rate and Load.GPU.format_rate(stay.tally.rate),
             "verdict": stay.tally.state,
         }
         for board in boards

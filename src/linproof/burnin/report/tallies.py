@@ -7,8 +7,9 @@ import msgspec
 
 from linproof.burnin.analysis.judge import Assessment, State
 from linproof.burnin.analysis.steadiness import slow_runs
+from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import LOAD_TITLES, Checkup, Load, Work
+from linproof.burnin.records import Checkup, Work
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu
 
@@ -120,7 +121,7 @@ def load_tallies(log: Log) -> list[LoadTally]:
     for work in log.works:
         groups.setdefault((work.load, work.hardware, work.n), []).append(work)
     tallies = (_load_tally(*key, works) for key, works in groups.items())
-    return sorted(tallies, key=lambda each: list(LOAD_TITLES).index(each.load))
+    return sorted(tallies, key=lambda each: list(Load).index(each.load))
 
 
 def _counted(values: list[object]) -> str:

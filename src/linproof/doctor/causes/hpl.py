@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from linproof.doctor.diagnosis import Diagnosis, cause
 from linproof.doctor.facts import Facts
 from linproof.hpl.dat.layout import THRESHOLD, lines_of
-from linproof.hpl.report_reader import USUAL_THRESHOLD
+from linproof.hpl.ranking import USUAL_THRESHOLD
 
 
 def input_file(facts: Facts) -> Iterator[Diagnosis]:

@@ -1,5 +1,7 @@
 """The GPUs that CUDA_VISIBLE_DEVICES leaves to a process."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from linproof.hardware.machine import Gpu, Machine
@@ -51,3 +53,8 @@ def visible_gpus(machine: Machine, visible_devices: str | None) -> tuple[Gpu, ..
             break
         visible.update((gpu.key, gpu) for gpu in named)
     return tuple(visible.values())
+
+
+def only(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """Return the environment variable that shows a process these GPUs alone, in this order."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.key for gpu in gpus)}

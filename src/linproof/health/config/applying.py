@@ -11,6 +11,7 @@ from pathlib import Path
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.files import read_stored, write_atomically
 from linproof.core.finding import Finding
+from linproof.core.text import KEEP_BYTES
 from linproof.hardware.machine import describe_gpu
 from linproof.hardware.system import sysroot
 from linproof.health import state
@@ -73,7 +74,7 @@ def _run(change: Change, command: Command) -> None:
     seconds = _PATIENCE_SECONDS.get(command[0], 60)
     try:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors=KEEP_BYTES
         )
         said = " ".join(process.communicate(timeout=seconds)[0].split())[-300:]
     except OSError as error:
@@ -106,7 +107,7 @@ def _make(change: Change) -> None:
 
 def _held_by(file: str) -> Value:
     with contextlib.suppress(OSError):
-        return _path(file).read_text(errors="replace")
+        return _path(file).read_text(errors=KEEP_BYTES)
     return None
 
 

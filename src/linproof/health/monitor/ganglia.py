@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
+from linproof.core.text import KEEP_BYTES
 from linproof.health.monitor.metrics import Point
 
 # A few, since each costs a process. By the metric: Ganglia's name, and the unit.
@@ -40,7 +41,7 @@ def send(points: Iterable[Point], interval: float, configuration: str | None) ->
 
 def _gmetric(arguments: list[str]) -> None:
     try:
-        done = subprocess.run(["gmetric", *arguments], capture_output=True, errors="replace", timeout=10)
+        done = subprocess.run(["gmetric", *arguments], capture_output=True, errors=KEEP_BYTES, timeout=10)
         if done.returncode == 0:
             return
         said = " ".join((done.stderr or done.stdout).split())

@@ -20,7 +20,8 @@ from linproof.health.rules.views import (
 )
 from linproof.health.verdicts import Verdict
 from linproof.policy.requirement import NOTHING, Outcome, Status
-from linproof.workloads.base import Measurement
+from linproof.workloads.measurement import Measurement
+from linproof.workloads.registry import WORKLOADS
 
 NODE_RULES = presence.RULES | xids.RULES | host.RULES | ports.RULES
 GPU_RULES = memory.RULES | links.RULES | heat.RULES | settings.RULES
@@ -127,7 +128,7 @@ def judge_measurements(node: NodeView, measurements: Iterable[Measurement], comm
         # A GPU that the test has knocked out may no longer say who it is.
         view = views.get(each.gpus[0]) or GpuView(node, Gpu(presence.NO_NUMBER, each.gpus[0]))
         # A collective does not show which of its GPUs is at fault.
-        blamed = None if each.test == "all-reduce" else view.gpu
+        blamed = None if WORKLOADS[each.test].is_collective else view.gpu
         yield from apply_rule(node, each.test, blamed, measured.rule_for(each, view, command), view)
 
 

@@ -3,6 +3,7 @@
 import math
 
 from linproof.core.text import count_of
+from linproof.hardware.machine import RESEAT
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie, nvlinks_of_model, pcie_generation_of_model
 from linproof.hardware.nvidia.xids import RESET
 from linproof.hardware.readings import GIGATRANSFERS
@@ -14,14 +15,9 @@ from linproof.health.rules.views import (
     GpuRule,
     GpuView,
     Measured,
-    NotAsked,
     Rule,
-    Unknown,
 )
-from linproof.policy.healthmon_file import Link
-from linproof.policy.site import names_model
 
-RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."
 _REPLAYS_A_MINUTE_A_GIGATRANSFER = 0.06
 _CRC_ERRORS_A_SECOND = 100
 _FABRIC_COMPLETED, _FABRIC_UNHEALTHY, _FABRIC_LIMITED = 3, 2, 3
@@ -159,18 +155,3 @@ RULES: dict[str, GpuRule] = {
     "nvlink-errors": Rule(_nvlink_errors, "no new replay or recovery"),
     "fabric": Rule(_fabric, "no fault of the NVLink fabric"),
 }
-
-
-def exact_link(links: dict[str, Link], view: GpuView) -> Answers:
-    names = sorted((name for name in links if names_model(name, view.gpu)), key=len)
-    if not names or links[names[-1]] == (None, None):
-        raise NotAsked("The INI file does not say.")
-    for wanted, what in zip(links[names[-1]], ("generation", "width"), strict=True):
-        if wanted is None:
-            continue
-        if (most := getattr(view.readings, f"pcie_max_{what}")) is None:
-            raise Unknown(f"The driver does not give its PCIe link's {what}.")
-        yield Measured(f"{what} {most}")
-        if most != wanted:
-            evidence = f"Its PCIe link's greatest {what} is {most}, and the INI file expects {wanted:g}."
-            yield Fault(f"pcie-{what}", "fail", evidence, RESEAT if most < wanted else "Correct the INI file.")

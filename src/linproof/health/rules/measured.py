@@ -2,82 +2,47 @@
 
 from functools import partial
 
+from linproof.hardware.machine import RESEAT
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie
 from linproof.hardware.nvidia.xids import REPLACE
-from linproof.health.rules.links import RESEAT
 from linproof.health.rules.views import Absent, Answers, Fault, GpuRule, GpuView, Measured, Rule, Unknown, known
-from linproof.health.verdicts import Level
-from linproof.policy import floors
 from linproof.policy.floors import default_expectation, with_default
 from linproof.policy.site import Floor, one_gpu, over_default, stated
-from linproof.workloads.base import Measurement
+from linproof.workloads.base import Workload
+from linproof.workloads.linpack import Linpack
+from linproof.workloads.measurement import Measurement
+from linproof.workloads.pcie_under_load import PcieUnderLoad
+from linproof.workloads.registry import WORKLOADS, workloads_at
 
-LEVELS: dict[Level, tuple[str, ...]] = {
-    "passive": (),
-    "quick": ("host-bandwidth", "pcie-under-load", "peer-bandwidth", "solve"),
-    "extended": (
-        "host-bandwidth",
-        "pcie-under-load",
-        "peer-bandwidth",
-        "memory-patterns",
-        "memory-bandwidth",
-        "all-reduce",
-        "solve",
-        "linpack",
-    ),
-}
-TESTS = LEVELS["extended"]
-# The policy's key for the floor of each test, and its unit.
-FLOORS = {
-    "host-bandwidth": ("host_bandwidth", "GB/s"),
-    "peer-bandwidth": ("peer_bandwidth", "GB/s"),
-    "memory-bandwidth": ("memory_bandwidth", "GB/s"),
-    "all-reduce": ("all_reduce_bandwidth", "GB/s"),
-    "linpack": ("linpack_gflops", "GFLOP/s"),
-}
-_SLOW = {
-    "host-bandwidth": f"Check its PCIe link and the IOMMU, and that nothing else loads the host's memory. {RESEAT}",
-    "peer-bandwidth": "Check its NVLinks, or ACS and the IOMMU on the PCIe path.",
-    "memory-bandwidth": "Check its memory clock and temperature.",
-    "all-reduce": "Check the NVLinks and the Fabric Manager; NCCL_DEBUG=INFO shows the route.",
-    "linpack": "Check its power limit, clocks and cooling.",
-}
+TESTS = tuple(each.name for each in workloads_at("extended"))
 
 
-def stated_floor(test: str, view: GpuView) -> Floor | None:
-    """The policy's own floor for this test on this GPU."""
-    table = view.node.policy if test == "all-reduce" else view.policy
-    return stated(getattr(table, FLOORS[test][0])) if test in FLOORS else None
+def stated_floor(workload: type[Workload], view: GpuView) -> Floor | None:
+    """Return the policy's own floor for a workload on this GPU."""
+    table = view.node.policy if workload.is_collective else view.policy
+    return stated(getattr(table, workload.floor_key)) if workload.floor_key else None
 
 
-def tests_with_floors(view: GpuView) -> list[str]:
-    """The tests of bandwidth for which the policy has a floor."""
-    off = ("linpack", *(view.node.policy.skip or ()))
-    return [test for test in FLOORS if test not in off and stated_floor(test, view)]
+def workloads_with_floors(view: GpuView) -> list[type[Workload]]:
+    """Return the workloads, other than Linpack, for which the policy has a floor on this GPU."""
+    off = (Linpack.name, *(view.node.policy.skip or ()))
+    return [each for each in workloads_at("extended") if each.name not in off and stated_floor(each, view)]
 
 
-def _floor(measurement: Measurement, view: GpuView) -> Floor | None:
-    test, machine, site = measurement.test, view.node.machine, view.node.site
-    gpus, own = [gpu for key in measurement.gpus for gpu in machine.gpus if gpu.key == key], stated_floor(test, view)
-    default = None
-    if test == "linpack":
+def _floor(workload: type[Workload], measurement: Measurement, view: GpuView) -> Floor | None:
+    machine, site, own = view.node.machine, view.node.site, stated_floor(workload, view)
+    if workload is Linpack:
+        # Its floor also depends on N, and on the limits that were learned from burns.
         n = measurement.n or 0
         sourced = default_expectation(site, [view.gpu], n, is_full_size=True)
         expected = with_default(own, site.learned_for(one_gpu(view.gpu.name), n), sourced)
         return expected.floor if expected else None
-    if test == "host-bandwidth":
-        default = floors.host_floor(view.gpu)
-    elif test == "memory-bandwidth" and not view.policy.memory_clock_mhz:
-        default = floors.memory_floor(view.gpu)
-    elif test == "peer-bandwidth" and len(gpus) == 2:
-        default = floors.peer_floor(machine, *gpus)
-    elif test == "all-reduce" and gpus[1:]:
-        default = floors.all_reduce_floor(machine, gpus)
-    return over_default(own, default)
+    others = [gpu for key in measurement.gpus[1:] for gpu in machine.gpus if gpu.key == key]
+    return over_default(own, workload.default_floor([view.gpu, *others], machine, site))
 
 
 def _judge(measurement: Measurement, floor: Floor | None, command: str, view: GpuView) -> Answers:
-    test, value = measurement.test, measurement.value
+    test, value, workload = measurement.test, measurement.value, WORKLOADS[measurement.test]
     what = f"The {test} test" + (f" {measurement.detail}" if measurement.detail else "")
     if measurement.skipped:
         raise (Absent if measurement.absent and not floor else Unknown)(measurement.skipped, command)
@@ -90,9 +55,10 @@ def _judge(measurement: Measurement, floor: Floor | None, command: str, view: Gp
         yield Fault("test-failed", "fail", f"{what} could not run: {measurement.error}", fix)
     elif measurement.wrong:
         yield Measured("wrong data")
-        kind = "residual-failed" if test in ("solve", "linpack") else "data-corrupted"
-        yield Fault(kind, "fail", f"{what} gave wrong data: {measurement.wrong}.", f"Repeat it once. {REPLACE}")
-    elif test == "pcie-under-load":
+        yield Fault(
+            workload.if_wrong, "fail", f"{what} gave wrong data: {measurement.wrong}.", f"Repeat it once. {REPLACE}"
+        )
+    elif workload is PcieUnderLoad:
         most = view.policy.pcie_generation or view.need("pcie_max_generation")
         generation = known(value, "The driver does not give the link's speed.")
         yield Measured(f"generation {generation:g}", generation)
@@ -106,15 +72,15 @@ def _judge(measurement: Measurement, floor: Floor | None, command: str, view: Gp
         yield Measured(f"{value:,.1f} {measurement.unit}", value)
         if floor and (low := floor.missed_by(value)):
             evidence = f"{what} gave {value:,.1f} {measurement.unit}, below the floor of {low[1]:,.1f}."
-            yield Fault(f"{test}-low", low[0], evidence, _SLOW[test])
+            yield Fault(f"{test}-low", low[0], evidence, workload.if_slow)
 
 
 def rule_for(measurement: Measurement, view: GpuView, command: str) -> GpuRule:
     """The rule that judges this measurement. `command` would make it again, if it was skipped."""
-    test = measurement.test
-    floor = _floor(measurement, view) if test in FLOORS else None
-    required = floor.words(lambda rate: f"{rate:,.1f} {FLOORS[test][1]}") if floor else "right data"
-    keys = {FLOORS[test][0]: required} if stated_floor(test, view) else {}
-    if test == "pcie-under-load":
+    test, workload = measurement.test, WORKLOADS[measurement.test]
+    floor = _floor(workload, measurement, view)
+    required = floor.words(lambda rate: f"{rate:,.1f} {workload.unit}") if floor else "right data"
+    keys = {workload.floor_key: required} if workload.floor_key and stated_floor(workload, view) else {}
+    if workload is PcieUnderLoad:
         required, keys = "at most one generation slower", {"pcie_generation": "generation {} or later"}
     return Rule(partial(_judge, measurement, floor, command), required, keys, source=f"the {test} test")

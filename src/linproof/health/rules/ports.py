@@ -6,8 +6,8 @@ A port that was never up may simply have no cable. Only the policy, or like port
 from collections import Counter
 
 from linproof.core.text import count_of
+from linproof.hardware.machine import RESEAT
 from linproof.hardware.readings import GIGATRANSFERS, Port
-from linproof.health.rules.links import RESEAT
 from linproof.health.rules.views import (
     ONCE_REPAIRED,
     Absent,

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from linproof.hpl.dat.record import Dat
+
 HEADER_LINES = 4
 MOST_VALUES = 20
 
@@ -66,3 +68,39 @@ LINES = line_numbers(REQUIRED)
 def lines_of(*fields: Field) -> str:
     """As a fix names them: "line 6", "lines 11 and 12"."""
     return ("line " if len(fields) == 1 else "lines ") + " and ".join(str(LINES[field]) for field in fields)
+
+
+def format_dat(dat: Dat) -> str:
+    ps, qs = zip(*dat.grids, strict=True)
+    values: dict[Field, tuple[float, ...]] = {
+        N: dat.ns,
+        NB: dat.nbs,
+        PMAP: (int(dat.pmap == "column"),),
+        P: ps,
+        Q: qs,
+        THRESHOLD: (dat.threshold,),
+        PFACT: dat.pfacts,
+        NBMIN: dat.nbmins,
+        NDIV: dat.ndivs,
+        RFACT: dat.rfacts,
+        BCAST: dat.bcasts,
+        DEPTH: dat.depths,
+        SWAP: (dat.swap,),
+        SWAP_THRESHOLD: (dat.swap_threshold,),
+        L1: (dat.l1,),
+        U: (dat.u,),
+        EQUIL: (dat.equil,),
+        ALIGN: (dat.align,),
+    }
+    device = {"stdout": 6, "stderr": 7}.get(dat.output, 8)
+    rows = [
+        (dat.output if device == 8 else "HPL.out", "output file name (if any)"),
+        (str(device), "device out (6=stdout,7=stderr,file)"),
+    ]
+    for field in REQUIRED + TRAILING:
+        if field.counted_as:
+            rows.append((str(len(values[field])), f"# of values of {field.counted_as}"))
+        # One blank apart: netlib loses its place after more.
+        rows.append((" ".join(map(str, values[field])), field.label))
+    header = "HPLinpack benchmark input file\nWritten by linproof plan\n"
+    return header + "".join(f"{value:<12} {label}\n" for value, label in rows)

@@ -30,7 +30,7 @@ class _Fault(NamedTuple):
 
 def read_dat(path: str) -> Dat:
     fix = "Name an HPL.dat, or write one: linproof plan --emit dat > HPL.dat. `linproof run` needs none."
-    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat", exactly=True, if_unread=fix), path)
+    return parse_dat(read_text(path, LIMIT_BYTES, "an HPL.dat", if_unread=fix), path)
 
 
 def parse_dat(text: str, name: str = "HPL.dat") -> Dat:

@@ -11,9 +11,9 @@ from linproof.backends.comm.base import Transport
 from linproof.core.finding import Finding
 from linproof.core.units import format_bytes
 from linproof.hpl.dat.reader import LARGEST_VALUE
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Forecast, Rank, by_node, gpu_sharers
-from linproof.hpl.problem import Problem
-from linproof.hpl.request import Request
+from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 # What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB, and NCCL 0.5 more.
@@ -42,13 +42,13 @@ class Capacity(NamedTuple):
     source: str | None
     # What the rank takes beside its workspace.
     reserve_bytes: int
-    moduli: int = 0
+    solver: SolverOptions = SolverOptions()
     # Beside its GPU, in a hybrid run.
     host: "Capacity | None" = None
 
     def fitted(self, shape: Problem) -> Problem:
         """In the run's arithmetic, and with as few columns on the host as will do."""
-        problem = replace(shape, moduli=self.moduli)
+        problem = replace(shape, options=self.solver)
         if self.host is None or self.holds_as_it_is(problem):
             return problem
 
@@ -90,16 +90,16 @@ def _least(rooms: Iterable[Capacity]) -> Capacity:
     return min(rooms, key=lambda room: room.usable_bytes)
 
 
-def capacity(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
+def capacity(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
     host = _least(map(_host_capacity, by_node(ranks)))
     if ranks[0].gpu is None:
-        return host._replace(moduli=request.moduli)
+        return host._replace(solver=options.part(SolverOptions))
     reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
     shares = zip(ranks, gpu_sharers(ranks), strict=True)
-    room = _least(_gpu_capacity(rank, sharers, reserve, request.gpu_memory) for rank, sharers in shares)
-    if request.hybrid:
+    room = _least(_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
+    if options.split:
         room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
-    return room._replace(moduli=request.moduli)
+    return room._replace(solver=options.part(SolverOptions))
 
 
 def _gpu_capacity(rank: Rank, sharers: int, reserve: int, limit: int | None) -> Capacity:

@@ -10,8 +10,8 @@ from linproof.core.finding import Finding, Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_bytes
 from linproof.hardware.machine import describe_gpu
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
-from linproof.hpl.request import Request, run_line
 from linproof.hpl.result import emulation_notice
 from linproof.launch.affinity import Affinity
 from linproof.launch.resources import RankResources
@@ -24,16 +24,16 @@ _UNEVEN_MEMORY = 0.9
 _HOST_BYTES_A_GPU_RANK = 1_000_000_000
 
 
-def check_ranks(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
+def check_ranks(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
     nodes = by_node(ranks)
     for node in nodes:
         yield from _missing_gpus(node[0])
-        yield from _gpu_states(request, node, alone=len(nodes) == 1)
+        yield from _gpu_states(options, node, alone=len(nodes) == 1)
         yield from _host_memory(node)
         yield from _shared_memory(node, transport)
         if len(nodes) > 1:
             yield from _locked_memory(node[0].resources)
-    yield from _uneven_nodes(request, nodes)
+    yield from _uneven_nodes(options, nodes)
     yield from _uneven_gpus(ranks)
 
 
@@ -51,13 +51,13 @@ def _missing_gpus(rank: Rank) -> Iterator[Finding]:
         yield Finding("gpus-missing", "warn", rank.resources.host, evidence, fix)
 
 
-def _gpu_states(request: Request, node: Sequence[Rank], *, alone: bool) -> Iterator[Finding]:
+def _gpu_states(options: RunOptions, node: Sequence[Rank], *, alone: bool) -> Iterator[Finding]:
     resources = node[0].resources
     used = {rank.gpu.key: (rank.gpu, count) for rank, count in zip(node, gpu_sharers(node), strict=True) if rank.gpu}
     idle = [gpu for gpu in resources.gpus if not gpu.processes and gpu.compute_mode != "prohibited"]
     others = ""
-    if idle and alone and not request.grids and request.affinity == Affinity():
-        command = run_line(resources.launcher, len(idle) * request.ranks_per_gpu, 1, replace(request, ranks=None))
+    if idle and alone and not options.grids and options.affinity == Affinity():
+        command = replace(options, ranks=None).command(resources.launcher, len(idle) * options.ranks_per_gpu, 1)
         others = f" Or use the others: CUDA_VISIBLE_DEVICES={','.join(gpu.key for gpu in idle)} {command}"
 
     for gpu, sharers in used.values():
@@ -66,9 +66,9 @@ def _gpu_states(request: Request, node: Sequence[Rank], *, alone: bool) -> Itera
             yield Finding("gpu-prohibited", "fail", subject, "Its compute mode is prohibited.", reopen + others)
         elif gpu.processes:
             exclusive = gpu.compute_mode == "exclusive"
-            severity: Severity = "warn" if request.gpu_memory and not exclusive else "fail"
+            severity: Severity = "warn" if options.gpu_memory and not exclusive else "fail"
             evidence = f"It is in use by process {', '.join(map(str, gpu.processes))}, which would spoil the rate."
-            beside = "" if exclusive or request.gpu_memory else " To run beside it, give --gpu-memory SIZE."
+            beside = "" if exclusive or options.gpu_memory else " To run beside it, give --gpu-memory SIZE."
             yield Finding("gpu-in-use", severity, subject, evidence, f"Wait for it, or end it.{beside}{others}")
         if sharers > 1 and gpu.compute_mode == "exclusive" and not resources.machine.mps_running:
             evidence = f"Its compute mode admits one process, and {sharers} ranks are to share it."
@@ -126,14 +126,14 @@ def _locked_memory(resources: RankResources) -> Iterator[Finding]:
     yield Finding("memlock-limit", "fail" if limit < _MEMLOCK_NEEDED else "warn", resources.host, evidence, fix)
 
 
-def _uneven_nodes(request: Request, nodes: Sequence[Sequence[Rank]]) -> Iterator[Finding]:
+def _uneven_nodes(options: RunOptions, nodes: Sequence[Sequence[Rank]]) -> Iterator[Finding]:
     fewest, most = min(nodes, key=len), max(nodes, key=len)
     if len(fewest) < len(most):
         resources, total = most[0].resources, sum(map(len, nodes))
         even = total if total % len(nodes) == 0 else len(fewest) * len(nodes)
-        same_grid = request if even == total else replace(request, grid=None, ranks=None)
+        same_grid = options if even == total else replace(options, grid=None, ranks=None)
         evidence = f"It has {len(most)} ranks, and {fewest[0].resources.host} has {len(fewest)}."
-        fix = f"Spread them evenly: {run_line(resources.launcher, even, len(nodes), same_grid)}"
+        fix = f"Spread them evenly: {same_grid.command(resources.launcher, even, len(nodes))}"
         yield Finding("uneven-ranks-per-node", "warn", resources.host, evidence, fix)
 
 
@@ -155,11 +155,11 @@ def _uneven_gpus(ranks: Sequence[Rank]) -> Iterator[Finding]:
 _FIRST_TO_EMULATE = (8, 0)
 
 
-def check_modes(request: Request, ranks: Sequence[Rank]) -> Iterator[Finding]:
+def check_modes(options: RunOptions, ranks: Sequence[Rank]) -> Iterator[Finding]:
     on_gpus = ranks[0].gpu is not None
-    if request.moduli:
+    if options.is_emulated:
         fix = "" if on_gpus else "On a CPU it is many times slower than FP64, and serves only as a check."
-        yield Finding("emulated", "info", "the run", emulation_notice(request.moduli), fix)
+        yield Finding("emulated", "info", "the run", emulation_notice(options.moduli), fix)
         for resources, _, gpu in ranks:
             if gpu and (gpu.compute_capability or _FIRST_TO_EMULATE) < _FIRST_TO_EMULATE:
                 evidence = "--math emulated needs the INT8 tensor cores of Ampere or later."
@@ -167,6 +167,6 @@ def check_modes(request: Request, ranks: Sequence[Rank]) -> Iterator[Finding]:
                     "gpu-cannot-emulate", "fail", describe_gpu(resources.host, gpu), evidence, "Use --math fp64."
                 )
                 break
-    if request.hybrid and not on_gpus:
+    if options.split and not on_gpus:
         evidence = "--hybrid has no effect: this run has no GPU, and all of its matrix is in host memory."
         yield Finding("hybrid-unused", "info", "the run", evidence)

@@ -44,10 +44,10 @@ class Rates(NamedTuple):
 
     def update_flops(self, problem: Problem) -> float:
         """Of the trailing update, in the problem's arithmetic."""
-        if not problem.moduli:
+        if not problem.options.is_emulated:
             return self.gemm_flops(problem.width)
         depth = min(problem.width, _DEEPEST_GAIN)
-        return 1 / (problem.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * depth)))
+        return 1 / (problem.options.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * depth)))
 
 
 def _step_seconds(problem: Problem, rates: Rates, order: float) -> float:

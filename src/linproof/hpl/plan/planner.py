@@ -11,11 +11,12 @@ from linproof.core.finding import Finding, failures
 from linproof.core.text import count_of, name_hosts
 from linproof.hardware.machine import Gpu
 from linproof.hpl.dat.record import check_dat
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.checks import check_modes, check_ranks
 from linproof.hpl.plan.record import Plan, Rank, gpu_sharers
 from linproof.hpl.plan.shortage import shortage
 from linproof.hpl.plan.sizing import Sizer
-from linproof.hpl.request import Request, run_line
+from linproof.hpl.problem import SolverOptions
 from linproof.launch.affinity import check_affinity
 from linproof.launch.binding import assign_gpus, binding_warnings, node_gpus, place_node
 from linproof.launch.gpu_access import gpu_obstacle, sign_of_gpu
@@ -27,27 +28,27 @@ _MOST_THREADS = 64
 _MOST_RANKS_A_CORE, _MOST_RANKS_ANYWAY = 2, 32
 
 
-def choose_device(request: Request, all_resources: Sequence[RankResources]) -> DeviceKind:
-    if request.device == "auto":
+def choose_device(options: RunOptions, all_resources: Sequence[RankResources]) -> DeviceKind:
+    if options.device == "auto":
         return "gpu" if any(map(sign_of_gpu, all_resources)) else "cpu"
-    return request.device
+    return options.device
 
 
-def plan_for_nodes(request: Request, nodes: Sequence[RankResources]) -> Plan:
+def plan_for_nodes(options: RunOptions, nodes: Sequence[RankResources]) -> Plan:
     """For ranks that are yet to be started. Each seat is all that a node offers."""
-    on_gpus = choose_device(request, nodes) == "gpu"
-    natural = [_natural_ranks(request, resources) if on_gpus else _natural_cpu_ranks(resources) for resources in nodes]
-    wanted = request.ranks or request.ranks_needed or min(natural) * len(nodes)
+    on_gpus = choose_device(options, nodes) == "gpu"
+    natural = [_natural_ranks(options, resources) if on_gpus else _natural_cpu_ranks(resources) for resources in nodes]
+    wanted = options.ranks or options.ranks_needed or min(natural) * len(nodes)
     if on_gpus:
         # Ranks that were asked for by number are laid out, so that the refusal can speak of them.
-        most = _MOST_RANKS_ANYWAY * max(natural) if request.ranks else min(natural)
+        most = _MOST_RANKS_ANYWAY * max(natural) if options.ranks else min(natural)
     else:
         most = max(_MOST_RANKS_ANYWAY, _MOST_RANKS_A_CORE * min(len(resources.cpus) for resources in nodes))
     # A grid that needs only some of the GPUs gets whole nodes. Ranks asked for by number are spread.
-    spread = min(len(nodes), math.ceil(wanted / most)) if on_gpus and not request.ranks else len(nodes)
+    spread = min(len(nodes), math.ceil(wanted / most)) if on_gpus and not options.ranks else len(nodes)
     per_node = min(math.ceil(wanted / spread), most)
     all_resources = [resources for resources in nodes for _ in range(per_node)][:wanted]
-    plan = make_plan(request, all_resources, nodes)
+    plan = make_plan(options, all_resources, nodes)
     if plan.dat and plan.nodes < len(nodes):
         evidence = f"It uses {plan.nodes} of the {len(nodes)} nodes."
         idle = Finding("nodes-idle", "warn", "the job", evidence, "Choose a larger grid, or leave it to linproof.")
@@ -60,10 +61,10 @@ def plan_for_nodes(request: Request, nodes: Sequence[RankResources]) -> Plan:
     return plan
 
 
-def _natural_ranks(request: Request, resources: RankResources) -> int:
-    if request.affinity.gpus:
-        return len(request.affinity.gpus)
-    return max(len(resources.gpus), 1) * request.ranks_per_gpu
+def _natural_ranks(options: RunOptions, resources: RankResources) -> int:
+    if options.affinity.gpus:
+        return len(options.affinity.gpus)
+    return max(len(resources.gpus), 1) * options.ranks_per_gpu
 
 
 def _natural_cpu_ranks(resources: RankResources) -> int:
@@ -73,51 +74,51 @@ def _natural_cpu_ranks(resources: RankResources) -> int:
     return max(groups, 1) * max(math.ceil(sizes.total() / max(groups, 1) / _MOST_THREADS), 1)
 
 
-def make_plan(request: Request, all_resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
+def make_plan(options: RunOptions, all_resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
     """For one seat a rank. `nodes` are the job's nodes, where those hold more than the ranks show."""
-    device = choose_device(request, [*all_resources, *nodes])
-    findings = list(check_dat(request.dat, request.dat_path or "HPL.dat")) if request.dat else []
+    device = choose_device(options, [*all_resources, *nodes])
+    findings = list(check_dat(options.parsed_dat, options.dat or "HPL.dat")) if options.parsed_dat else []
     if device == "gpu":
         findings += filter(None, map(gpu_obstacle, nodes or all_resources))
-    elif request.device == "auto":
+    elif options.device == "auto":
         findings.append(
             Finding("no-gpu", "info", all_resources[0].host, "No NVIDIA GPU was found, so this runs on the CPU.")
         )
 
-    wanted = request.ranks_needed or request.ranks or len(all_resources)
+    wanted = options.ranks_needed or options.ranks or len(all_resources)
     by_node: dict[int, list[int]] = {}
     for rank, resources in enumerate(all_resources[:wanted]):
         by_node.setdefault(resources.node, []).append(rank)
     node_resources = [[all_resources[rank] for rank in members] for members in by_node.values()]
     if not failures(findings):
-        findings += (finding for node in node_resources for finding in check_affinity(request.affinity, node))
+        findings += (finding for node in node_resources for finding in check_affinity(options.affinity, node))
     if failures(findings):
         return Plan(device, "", _once(findings))
 
-    ranks, warnings = _place(request, all_resources, list(by_node.values()), device)
-    transport = _transport(request, ranks)
+    ranks, warnings = _place(options, all_resources, list(by_node.values()), device)
+    transport = _transport(options, ranks)
     if len(ranks) < wanted:
-        findings.append(shortage(request, node_resources, ranks, wanted, transport))
+        findings.append(shortage(options, node_resources, ranks, wanted, transport))
         return Plan(device, _hardware(ranks), _once(findings))
 
-    sizer = Sizer(request, ranks, transport)
+    sizer = Sizer(options, ranks, transport)
     dat = sizer.complete_dat()
     forecasts = tuple(map(sizer.forecast, dict.fromkeys(dat.shapes())))
     findings += warnings
-    findings += _spare_ranks(request, all_resources, wanted)
-    findings += _transport_findings(request, ranks, transport)
-    findings += check_modes(request, ranks)
-    findings += check_ranks(request, ranks, transport)
+    findings += _spare_ranks(options, all_resources, wanted)
+    findings += _transport_findings(options, ranks, transport)
+    findings += check_modes(options, ranks)
+    findings += check_ranks(options, ranks, transport)
     # A size that does not fit is skipped, as netlib skips it, and the others run. Anything else stops all.
     refused = bool(failures(findings)) or all(forecast.fits is False for forecast in forecasts)
     findings += sizer.findings(forecasts)
     placements = tuple(rank.placement for rank in ranks)
-    modes = request.moduli, request.hybrid if device == "gpu" else None
+    modes = options.part(SolverOptions), options.split if device == "gpu" else None
     return Plan(device, _hardware(ranks), _once(findings), placements, transport, dat, forecasts, refused, *modes)
 
 
 def _place(
-    request: Request, all_resources: Sequence[RankResources], nodes: Sequence[Sequence[int]], device: DeviceKind
+    options: RunOptions, all_resources: Sequence[RankResources], nodes: Sequence[Sequence[int]], device: DeviceKind
 ) -> tuple[list[Rank], list[Finding]]:
     """The ranks that have a device, and what is amiss with their binding."""
     ranks: list[Rank] = []
@@ -125,11 +126,11 @@ def _place(
     for members in nodes:
         gpus: list[Gpu | None] = [None] * len(members)
         if device == "gpu":
-            gpus = assign_gpus([all_resources[rank] for rank in members], request.ranks_per_gpu, request.affinity.gpus)
+            gpus = assign_gpus([all_resources[rank] for rank in members], options.ranks_per_gpu, options.affinity.gpus)
             members = [rank for rank, gpu in zip(members, gpus, strict=True) if gpu]
             gpus = [gpu for gpu in gpus if gpu]
         own = [all_resources[rank] for rank in members]
-        placements = place_node(members, own, gpus, request.affinity)
+        placements = place_node(members, own, gpus, options.affinity)
         ranks += map(Rank, own, placements, gpus)
         warnings += binding_warnings(own, gpus, placements)
         if device == "gpu" and (idle := len(node_gpus(own)) - len({gpu.key for gpu in gpus if gpu})):
@@ -148,30 +149,30 @@ def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
     return None
 
 
-def _transport(request: Request, ranks: Sequence[Rank]) -> Transport | None:
+def _transport(options: RunOptions, ranks: Sequence[Rank]) -> Transport | None:
     if len(ranks) == 1:
         return None
     if ranks[0].gpu is None:
         return "mpi"
-    return request.transport or ("mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl")
+    return options.transport or ("mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl")
 
 
-def _transport_findings(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
+def _transport_findings(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
     obstacle = _nccl_obstacle(ranks) if ranks[0].gpu else "the run is on the CPUs"
     fix = "Use whole GPUs, with linproof's cuda12 or cuda13 extra installed"
-    if transport and obstacle and request.transport == "nccl":
+    if transport and obstacle and options.transport == "nccl":
         evidence = f"--transport nccl was asked for, but {obstacle}."
         yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
-    elif transport and obstacle and request.transport is None and ranks[0].gpu:
+    elif transport and obstacle and options.transport is None and ranks[0].gpu:
         evidence = f"Messages go through host memory, which is slower: {obstacle}."
         yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")
 
 
-def _spare_ranks(request: Request, all_resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:
+def _spare_ranks(options: RunOptions, all_resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:
     if len(all_resources) > wanted:
         evidence = f"{len(all_resources)} ranks were started and the largest grid takes {wanted}: the rest stay idle."
         nodes = len({resources.node for resources in all_resources[:wanted]})
-        command = run_line(all_resources[0].launcher, wanted, nodes, replace(request, ranks=None))
+        command = replace(options, ranks=None).command(all_resources[0].launcher, wanted, nodes)
         yield Finding("grid-rank-mismatch", "warn", "the job", evidence, f"Choose a larger grid, or run: {command}")
 
 

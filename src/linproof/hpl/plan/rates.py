@@ -7,8 +7,7 @@ from linproof.hardware.nvidia.data_sheets import estimated_peak_gflops
 from linproof.hpl.plan.cost import Rates
 from linproof.hpl.plan.grids import nvlink_of
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
-from linproof.hpl.problem import Problem
-from linproof.hpl.request import Hybrid
+from linproof.hpl.problem import Hybrid, Problem
 
 
 def rates_for(

@@ -10,7 +10,7 @@ from linproof.backends.comm.base import Transport
 from linproof.core.finding import Finding, failures
 from linproof.hardware.machine import Gpu
 from linproof.hpl.dat.record import Dat
-from linproof.hpl.request import Hybrid
+from linproof.hpl.problem import Hybrid, SolverOptions
 from linproof.launch.binding import Placement
 from linproof.launch.resources import DeviceKind, RankResources
 
@@ -48,7 +48,7 @@ class Plan(msgspec.Struct, frozen=True):
     forecasts: tuple[Forecast, ...] = ()
     # Whether nothing at all may run. A plan can fail without that: one size of several does not fit.
     refused: bool = True
-    moduli: int = 0
+    solver: SolverOptions = SolverOptions()
     hybrid: Hybrid | None = None
 
     @property

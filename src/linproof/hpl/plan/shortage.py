@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from linproof.backends.comm.base import Transport
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
+from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.record import Rank, by_node
 from linproof.hpl.plan.sizing import Sizer
-from linproof.hpl.request import MOST_RANKS_A_GPU, Request, run_line
-from linproof.launch.affinity import Affinity
 from linproof.launch.binding import node_gpus
+from linproof.launch.options import MOST_RANKS_A_GPU
 from linproof.launch.resources import RankResources
 
 
 def shortage(
-    request: Request,
+    options: RunOptions,
     nodes: Sequence[Sequence[RankResources]],
     ranks: Sequence[Rank],
     wanted: int,
@@ -26,21 +26,21 @@ def shortage(
 ) -> Finding:
     """`nodes` holds the seats of the ranks that there are. `ranks`, those with a device, are fewer than `wanted`."""
     first, started = nodes[0][0], sum(map(len, nodes))
-    smaller = _smaller_run(request, ranks, transport)
+    smaller = _smaller_run(options, ranks, transport)
     too_few = f"Need at least {wanted} processes for these tests."
 
     def command(**changes: Any) -> str:
-        return run_line(first.launcher, wanted, len(nodes), replace(request, ranks=None, **changes))
+        return replace(options, ranks=None, **changes).command(first.launcher, wanted, len(nodes))
 
     def room(all_resources: Sequence[RankResources]) -> int:
-        return len(node_gpus(all_resources)) * request.ranks_per_gpu
+        return len(node_gpus(all_resources)) * options.ranks_per_gpu
 
     if len(ranks) == started and (ranks[0].gpu is None or wanted <= sum(map(room, nodes))):
-        asked = f"{too_few} {_need(request, wanted, 'rank')}"
-        if first.launcher is None and not request.grids:
+        asked = f"{too_few} {_need(options, wanted, 'rank')}"
+        if first.launcher is None and not options.grids:
             evidence = f"--ranks is {wanted}, and linproof starts at most {started} on these cores."
             return Finding("grid-rank-mismatch", "fail", "the job", evidence, f"Leave it out: {command()}")
-        if first.launcher is None and request.ranks in (None, wanted):
+        if first.launcher is None and options.ranks in (None, wanted):
             return Finding("grid-rank-mismatch", "fail", "the job", f"{asked}, more than there is room for.", smaller)
         fix = f"Start enough: {command()}. Or: {smaller}"
         return Finding("grid-rank-mismatch", "fail", "the job", f"{asked}, and there are {started}.", fix)
@@ -58,40 +58,41 @@ def shortage(
         else sum(max(len(all_resources[0].machine.gpus) - len(node_gpus(all_resources)), 0) for all_resources in nodes)
     )
     if len(ranks) < started and wanted <= sum(map(room, nodes)) + hidden:
-        cause = " by --gpu-affinity" if request.affinity.gpus else shown
+        cause = " by --gpu-affinity" if options.affinity.gpus else shown
         evidence = f"There are GPUs enough, but several ranks would land on one{cause}."
-        plain = command(affinity=replace(request.affinity, gpus=None))
+        plain = command(gpu_affinity=None)
         fix = f"Let each rank see a GPU of its own, or all of them, and run: {plain}"
         return Finding("ranks-share-one-gpu", "fail", (crowded or nodes[0])[0].host, evidence, fix)
 
     gpus = sum(len(node_gpus(all_resources)) for all_resources in nodes)
-    need = _need(request, wanted, "GPU" if request.ranks_per_gpu == 1 else "rank")
+    need = _need(options, wanted, "GPU" if options.ranks_per_gpu == 1 else "rank")
     evidence = f"{too_few + ' ' if started < wanted else ''}{need}, and the job has {count_of(gpus, 'GPU')}{shown}."
     if (sharers := -(-wanted // gpus)) <= MOST_RANKS_A_GPU:
         smaller += f". To share GPUs, which is slower and adds no memory, use --ranks-per-gpu {sharers}."
     return Finding("more-ranks-than-gpus", "fail", "the job", evidence, smaller)
 
 
-def _need(request: Request, wanted: int, unit: str) -> str:
-    if not request.grids:
+def _need(options: RunOptions, wanted: int, unit: str) -> str:
+    if not options.grids:
         return f"A run of {count_of(wanted, 'rank')} needs {count_of(wanted, unit)}"
-    p, q = max(request.grids, key=lambda grid: grid[0] * grid[1])
-    n = request.n if request.n is not None else max(request.dat.ns) if request.dat else None
+    p, q = max(options.grids, key=lambda grid: grid[0] * grid[1])
+    n = options.n if options.n is not None else max(options.parsed_dat.ns) if options.parsed_dat else None
     return f"The {p}x{q} grid needs {count_of(wanted, unit)}" + ("" if n is None else f" for N = {n:,}")
 
 
-def _smaller_run(request: Request, ranks: Sequence[Rank], transport: Transport | None) -> str:
+def _smaller_run(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> str:
     """The grids that these ranks can run, and the command for the first, with an N that fits it."""
-    if ranks[0].gpu is None and ranks[0].resources.launcher is None and request.ranks is None:
+    if ranks[0].gpu is None and ranks[0].resources.launcher is None and options.ranks is None:
         cores = len({(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus})
         ranks = ranks[: cores or None]
     grids = grids_for(len(ranks))
-    offer = replace(request, grid=grids[0] if request.grids else None, ranks=None, affinity=Affinity())
+    by_hand = dict.fromkeys(("gpu_affinity", "cpu_affinity", "mem_affinity", "ucx_affinity"))
+    offer = replace(options, grid=grids[0] if options.grids else None, ranks=None, **by_hand)
     sizer = Sizer(offer, ranks, transport)
     dat, room = sizer.complete_dat(), sizer.capacity(grids[0])
     largest = room.largest_n(max(dat.nbs), grids[0])
     if room.source and largest and not all(map(room.holds, dat.shapes())):
-        offer = replace(offer, n=largest, memory_share=None)
-    command = run_line(ranks[0].resources.launcher, len(ranks), len(by_node(ranks)), offer)
+        offer = replace(offer, size=largest)
+    command = offer.command(ranks[0].resources.launcher, len(ranks), len(by_node(ranks)))
     names = ", ".join(f"{p}x{q}" for p, q in grids[:6])
     return f"With {count_of(len(ranks), 'rank')} these grids work: {names}. Run: {command}"

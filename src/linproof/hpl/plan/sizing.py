@@ -11,13 +11,13 @@ from linproof.backends.memory import WORD
 from linproof.core.finding import Finding
 from linproof.core.units import format_bytes
 from linproof.hpl.dat.record import Dat
+from linproof.hpl.options import MemoryShare, RunOptions
 from linproof.hpl.plan.capacity import ASSUMED_BYTES, Capacity, capacity, out_of_memory, whole_blocks
 from linproof.hpl.plan.cost import Rates, predicted_seconds
 from linproof.hpl.plan.grids import automatic_grid
 from linproof.hpl.plan.rates import rates_for
 from linproof.hpl.plan.record import Forecast, Rank
-from linproof.hpl.problem import Problem, worthwhile_cpu_share
-from linproof.hpl.request import Hybrid, Request
+from linproof.hpl.problem import Hybrid, Problem, worthwhile_cpu_share
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 DEFAULT_SECONDS = 60.0
@@ -37,39 +37,39 @@ _COSTLY, _LEAST_ADVISED_SECONDS = 0.05, 0.5
 class Sizer:
     """Sizes problems for these ranks. A grid that is smaller uses the first of them."""
 
-    def __init__(self, request: Request, ranks: Sequence[Rank], transport: Transport | None) -> None:
-        self._request, self._ranks, self._transport = request, ranks, transport
+    def __init__(self, options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> None:
+        self._options, self._ranks, self._transport = options, ranks, transport
         self._on_gpus = ranks[0].gpu is not None
         self._rates: dict[tuple[int, int], Rates | None] = {}
         self._capacities: dict[int, Capacity] = {}
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
-        self._dat = request.dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
+        self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
 
     def capacity(self, grid: tuple[int, int]) -> Capacity:
         if (count := grid[0] * grid[1]) not in self._capacities:
-            self._capacities[count] = capacity(self._request, self._ranks[:count], self._transport)
+            self._capacities[count] = capacity(self._options, self._ranks[:count], self._transport)
         return self._capacities[count]
 
     def rates(self, grid: tuple[int, int]) -> Rates | None:
         if grid not in self._rates:
             shape = Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
-            self._rates[grid] = rates_for(self._ranks, shape, self._transport, self._request.hybrid)
+            self._rates[grid] = rates_for(self._ranks, shape, self._transport, self._options.split)
         return self._rates[grid]
 
     def complete_dat(self) -> Dat:
         """The file with the options laid over it, and whatever is still open chosen."""
-        request = self._request
-        grids = request.grids or (automatic_grid(self._ranks),)
-        sized = request.n is not None or request.memory_share is not None
-        ns = (request.n,) if request.n is not None else () if sized else self._dat.ns
-        nbs = (request.nb,) if request.nb else self._dat.nbs
+        options = self._options
+        grids = options.grids or (automatic_grid(self._ranks),)
+        sized = options.size is not None
+        ns = (options.n,) if options.n is not None else () if sized else self._dat.ns
+        nbs = (options.nb,) if options.nb else self._dat.nbs
         if not nbs:
             nbs = (self._block_size(ns[0], grids[0]) if ns else self._block_size_for_any_n(grids[0]),)
         ns = ns or (min(self._choose_n(nb, grid) for nb in nbs for grid in grids),)
         return replace(self._dat, ns=ns, nbs=nbs, grids=grids)
 
     def _block_size_for_any_n(self, grid: tuple[int, int]) -> int:
-        if self._request.moduli and self._on_gpus and self.rates(grid):
+        if self._options.is_emulated and self._on_gpus and self.rates(grid):
             # Emulation gains more from a deep update than it loses by the smaller N that is left room for.
             shapes = [Problem(self._choose_n(nb, grid), nb, *grid) for nb in _MODELLED_BLOCKS]
             return self._fastest(shapes).nb
@@ -82,7 +82,7 @@ class Sizer:
         if not n:
             return nb
         usual = self._arranged(Problem(n, nb, *grid))
-        if (usual.moduli or usual.host_blocks) and self._on_gpus and self.rates(grid):
+        if (usual.options.is_emulated or usual.host_blocks) and self._on_gpus and self.rates(grid):
             # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
             shapes = (Problem(n, each, *grid) for each in _MODELLED_BLOCKS if each <= n)
             return self._fastest([*filter(room.holds, shapes)] or [usual]).nb
@@ -97,7 +97,7 @@ class Sizer:
 
     def _arranged(self, shape: Problem) -> Problem:
         """With its arithmetic, and the host's part."""
-        grid, hybrid = (shape.p, shape.q), self._request.hybrid
+        grid, hybrid = (shape.p, shape.q), self._options.split
         problem = self.capacity(grid).fitted(replace(shape, look_ahead=max(self._dat.depths) > 0))
         if hybrid and self._on_gpus:
             return with_cpu_share(problem, hybrid, self.capacity(grid), self.rates(grid))
@@ -109,11 +109,11 @@ class Sizer:
         return predicted_seconds(self._arranged(shape), rates) if rates else 0.0
 
     def _choose_n(self, nb: int, grid: tuple[int, int]) -> int:
-        room, share = self.capacity(grid), self._request.memory_share
+        room, size = self.capacity(grid), self._options.size
         # Where nothing fits, N = 1 gets the refusal.
         largest = max(room.largest_n(nb, grid), 1)
-        if share is not None:
-            wanted = math.isqrt(int(share * room.nominal_bytes * grid[0] * grid[1] / WORD))
+        if isinstance(size, MemoryShare):
+            wanted = math.isqrt(int(size.fraction * room.nominal_bytes * grid[0] * grid[1] / WORD))
             return min(largest, max(whole_blocks(wanted, nb), 1))
         in_time = bisect_right(range(largest + 1), DEFAULT_SECONDS, key=lambda n: self._seconds(Problem(n, nb, *grid)))
         return max(whole_blocks(in_time - 1, nb), 1)
@@ -134,7 +134,7 @@ class Sizer:
         """Of the longest test, unless one with a good NB is run too."""
         timed = [each for each in forecasts if each.fits is not False and (each.seconds or 0) >= _LEAST_ADVISED_SECONDS]
         given = max(timed, key=lambda each: (each.n, each.gflops or 0), default=None)
-        if not (given and given.seconds and self._on_gpus and (self._request.nb or self._dat.nbs)):
+        if not (given and given.seconds and self._on_gpus and (self._options.nb or self._dat.nbs)):
             return
         grid = given.p, given.q
         better = Problem(given.n, self._block_size(given.n, grid), *grid)
@@ -150,11 +150,11 @@ class Sizer:
                 too_large.setdefault(forecast.n, forecast)
         for each in too_large.values():
             ranks = self._ranks[: each.p * each.q]
-            if_hybrid = capacity(replace(self._request, hybrid=Hybrid()), ranks, self._transport)
+            if_hybrid = capacity(replace(self._options, split=Hybrid()), ranks, self._transport)
             yield out_of_memory(each, self.capacity((each.p, each.q)), if_hybrid, on_gpus=self._on_gpus)
         yield from self._costly_block(forecasts)
 
-        if (self._request.hybrid and self._request.hybrid.cpu_share and self._on_gpus) and not any(
+        if (self._options.split and self._options.split.cpu_share and self._on_gpus) and not any(
             each.cpu_share or each.fits is False for each in forecasts
         ):
             evidence = "The CPUs get no share: there is no room for it in memory, or the matrix has too few blocks."

@@ -91,7 +91,8 @@ def lane_layouts(problem: Problem, share: Share) -> list[LaneLayout]:
         staged = max(min(share.rows, 16 * problem.nb, 8192), 1) if share.host_columns and lane != BACKGROUND else 0
         rows = staged if lane in STREAMING else share.rows
         columns = share.columns if lane == BACKGROUND else problem.width + 1
-        emulated = tiling(problem.moduli, rows, columns, problem.width) if problem.moduli else None
+        options = problem.options
+        emulated = tiling(options.moduli, rows, columns, problem.width) if options.is_emulated else None
         return LaneLayout(staged, staged * leading_dimension(problem.width), emulated)
 
     return [layout(lane) for lane in (FOREGROUND, BACKGROUND, *(STREAMING if share.host_columns else ()))]

@@ -1,0 +1,293 @@
+"""The public functions. The command line calls the same ones, through their `with_options`.
+
+Each imports its package only when it is called, so that a health check loads neither the solver nor a burn.
+"""
+
+import inspect
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
+
+from msgspec.structs import replace
+
+from linproof.burnin.options import BurnOptions, ReportOptions
+from linproof.core.children import pass_to_stderr
+from linproof.core.errors import LinproofError, UsageError, bad_usage
+from linproof.core.files import Document
+from linproof.core.finding import Finding, failures
+from linproof.core.options import Options, bad_value
+from linproof.core.options import path as parse_path
+from linproof.core.outputs import Outputs, attempt_each
+from linproof.core.overwriting import json_kind, refuse_file_in_use
+from linproof.core.streams import writing_to
+from linproof.doctor.options import DoctorOptions
+from linproof.health.options import CheckOptions, InventoryOptions
+from linproof.hpl.options import PlanOptions, RunOptions
+from linproof.launch.launchers import world_to_join
+from linproof.workloads.measurement import OnProgress
+
+if TYPE_CHECKING:
+    from linproof.burnin.report.document import ReportDocument
+    from linproof.burnin.report.report import Report
+    from linproof.doctor.answer import Diagnosed, DoctorDocument
+    from linproof.health.inventory import InventoryDocument
+    from linproof.health.verdicts import CheckDocument, Health
+    from linproof.hpl.events import Listener, RunLog
+    from linproof.hpl.plan.answer import PlanDocument, Planning
+    from linproof.hpl.result import Result, Results
+
+Asked = TypeVar("Asked", bound=Options)
+Found = TypeVar("Found")
+Returned = TypeVar("Returned")
+
+
+@dataclass
+class Answer(Generic[Found, Returned]):
+    """All that a function has found. Its output files are checked, but not yet written."""
+
+    # For the command line's text, which says more than the JSON.
+    found: Found
+    # Makes what the Python function returns.
+    record: Callable[[], Returned]
+    # Writes the output files, and then this text to stdout.
+    give: Callable[[str | bytes], None]
+
+
+class Function(Protocol[Asked, Found, Returned]):
+    with_options: Callable[[Asked, OnProgress], Answer[Found, Returned]]
+
+    def __call__(self, *arguments: object, progress: OnProgress | None = None, **options: object) -> Returned: ...
+
+
+def _public(
+    kind: type[Asked],
+) -> Callable[[Callable[[Asked, OnProgress], Answer[Found, Returned]]], Function[Asked, Found, Returned]]:
+    """Make a function of an options record into one that takes the record's fields as arguments."""
+    argument = next((name for name, option in kind.declared().items() if option.is_argument), None)
+    takes_many = argument is not None and kind.defaults().get(argument, ()) == ()
+
+    def decorate(work: Callable[[Asked, OnProgress], Answer[Found, Returned]]) -> Function[Asked, Found, Returned]:
+        @wraps(work, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def function(*arguments: object, progress: OnProgress | None = None, **options: object) -> Returned:
+            try:
+                if len(arguments) > (0 if argument is None or argument in options else math.inf if takes_many else 1):
+                    raise bad_usage(work.__name__, "It has too many positional arguments.", "Pass options by name.")
+                if not (progress is None or callable(progress)):
+                    raise bad_value("progress", progress, "a function", "Pass one that takes a linproof.Progress.")
+                if argument and arguments:
+                    options[argument] = arguments if arguments[1:] else arguments[0]
+                answer = work(kind.parse(**options), progress or (lambda progress: None))
+                answer.give("")
+                return answer.record()
+            except LinproofError as error:
+                error.args = error.findings = tuple(_with_argument_names(kind, each) for each in error.findings)
+                raise
+
+        vars(function).update(with_options=work, __signature__=_signature(kind, takes_many))
+        return cast(Function[Asked, Found, Returned], function)
+
+    return decorate
+
+
+def _with_argument_names(kind: type[Options], finding: Finding) -> Finding:
+    texts = map(kind.with_argument_names, (finding.subject, finding.evidence, finding.fix))
+    return Finding(finding.id, finding.severity, *texts)
+
+
+def _signature(kind: type[Options], takes_many: bool) -> inspect.Signature:
+    parameter, defaults = inspect.Parameter, kind.defaults()
+    parameters = [
+        parameter(name, parameter.VAR_POSITIONAL)
+        if option.is_argument and takes_many
+        else parameter(
+            name,
+            parameter.POSITIONAL_OR_KEYWORD if option.is_argument else parameter.KEYWORD_ONLY,
+            default=defaults.get(name, parameter.empty),
+        )
+        for name, option in kind.declared().items()
+    ]
+    parameters.append(parameter("progress", parameter.KEYWORD_ONLY, default=None))
+    return inspect.Signature(sorted(parameters, key=lambda each: each.kind))
+
+
+Written = TypeVar("Written", bound=Document)
+
+
+def _answer(
+    found: Found, document: Callable[[], Written], outputs: Outputs, **more: Callable[[], str]
+) -> Answer[Found, Written]:
+    document = cache(document)
+    return Answer(found, document, partial(outputs.give, json=lambda: document().to_json(), **more))
+
+
+def run_with_listener(options: RunOptions, listener: "Listener") -> None:
+    """Run Linpack, and tell the listener of each event. Failures come with their causes, and the end with a verdict."""
+    from linproof.doctor.explaining import OutputCapture
+    from linproof.health.site_policy import policy_for_rates
+    from linproof.hpl.events import Ended, Event, Noted, RunLog, Stopped
+    from linproof.hpl.rate import judge_rate
+    from linproof.hpl.result import best_result
+    from linproof.workloads.linpack_run import run_linpack
+
+    log, capture = RunLog(), OutputCapture()
+
+    def on_output(data: bytes) -> None:
+        capture.add(data)
+        pass_to_stderr(data)
+
+    def on_event(event: Event) -> None:
+        log(event)
+        if isinstance(event, Stopped):
+            event = Stopped(event.finding, (*capture.causes_of(event.finding), *event.causes))
+        elif isinstance(event, Ended) and log.plan and (best := best_result(log.results)):
+            policy, warnings = policy_for_rates()
+            for warning in warnings:
+                listener(Noted(warning))
+            event = Ended(judge_rate(policy, log.plan, best))
+        listener(event)
+
+    try:
+        run_linpack(options, on_event, on_output)
+    except LinproofError as error:
+        if isinstance(error, UsageError) or not (causes := capture.causes_of(error.findings[-1])):
+            raise
+        raise LinproofError(*causes, *error.findings) from None
+
+
+@_public(RunOptions)
+def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
+    """Run Linpack as `linproof run` does, but write no report. Return a list of `Result`, which has `findings`.
+
+    A test that fails its residual check is returned, with `passed` False. Raises UsageError for a bad argument or
+    file, and LinproofError if a test could not run. That error's `results` are the tests that did.
+    """
+    from linproof.hpl.events import Event, RunDocument, RunLog
+    from linproof.hpl.result import Results
+    from linproof.workloads.linpack_run import progress_of
+
+    log, launcher = RunLog(), world_to_join(os.environ)
+    json = options.json if launcher is None or launcher.rank == 0 else None
+    outputs = Outputs(options.dat, options.hostfile, json=(json, json_kind(RunDocument)))
+
+    def listener(event: Event) -> None:
+        known = len(log.findings)
+        log(event)
+        progress(progress_of(event, log.plan.hardware if log.plan else "", log.findings[known:]))
+
+    def results() -> Results:
+        if not log.complete:
+            error = LinproofError(*failures(log.findings))
+            error.results = log.results
+            raise error
+        return Results(log.results, tuple(log.findings), log.rate_verdict)
+
+    run_with_listener(replace(options, program="linproof.run"), listener)
+    # A run that is refused leaves the last run's file.
+    return Answer(log, results, _answer(log, log.document, outputs if log.results else Outputs()).give)
+
+
+def read_results(path: str | os.PathLike[str]) -> "list[Result]":
+    """Return the results in the report of any HPL, in order, whatever their verdicts.
+
+    Raises UsageError if the file cannot be read, is not text, or is past a limit.
+    """
+    from linproof.hpl.report_reader import read_report
+
+    return [each.result for each in read_report(parse_path("path", path))]
+
+
+@_public(PlanOptions)
+def plan(options: PlanOptions, progress: OnProgress) -> "Answer[Planning, PlanDocument]":
+    """Work out what `run` would do with these arguments, on this node, this job's nodes or a saved `machine`.
+
+    A plan that cannot run is returned too, with a finding of severity "fail". With `emit`, `emitted` holds the text.
+    """
+    from linproof.hpl.plan.answer import PlanDocument, plan_run
+
+    outputs = Outputs(options.dat, options.machine, options.hostfile, json=(options.json, json_kind(PlanDocument)))
+    planning = plan_run(options)
+    return _answer(planning, planning.document, outputs)
+
+
+@_public(InventoryOptions)
+def inventory(options: InventoryOptions, progress: OnProgress) -> "Answer[InventoryDocument, InventoryDocument]":
+    """List the GPUs, CPUs and NICs of this node or of a saved `machine`, and how they are connected."""
+    from linproof.health.inventory import InventoryDocument, take_inventory
+
+    outputs = Outputs(options.machine, json=(options.json, json_kind(InventoryDocument)))
+    document = take_inventory(options)
+    return _answer(document, lambda: document, outputs)
+
+
+@_public(CheckOptions)
+def check(options: CheckOptions, progress: OnProgress) -> "Answer[Health, CheckDocument]":
+    """Check the health of this node or of a saved `machine`. A node that fails is a `verdict`, not an exception."""
+    from linproof.health.check import check_as_asked
+    from linproof.health.verdicts import CheckDocument
+
+    inputs = options.machine, options.kernel_log, options.policy
+    outputs = Outputs(*inputs, json=(options.json, json_kind(CheckDocument)))
+    health = check_as_asked(options, progress)
+    return _answer(health, health.document, outputs)
+
+
+def _report_outputs(options: BurnOptions | ReportOptions, *inputs: str | None, to_come: str | None = None) -> Outputs:
+    from linproof.burnin.report.document import ReportDocument
+    from linproof.burnin.report.page import PAGE
+
+    json, html = (options.json, json_kind(ReportDocument)), (options.html, PAGE)
+    return Outputs(options.policy, *inputs, to_come=to_come, json=json, html=html)
+
+
+def _report_answer(found: "Report", outputs: Outputs) -> "Answer[Report, ReportDocument]":
+    from linproof.burnin.report.document import report_document
+    from linproof.burnin.report.page import report_page
+
+    return _answer(found, partial(report_document, found), outputs, html=partial(report_page, found))
+
+
+@_public(BurnOptions)
+def burn(options: BurnOptions, progress: OnProgress) -> "Answer[Report, ReportDocument]":
+    """Burn in this node, this Slurm job's nodes or some `hosts`. Store the runs in the folder `out`, and judge them.
+
+    After a KeyboardInterrupt, or an exception from `progress`, `resume=True` continues the burn.
+    """
+    from linproof.burnin.campaign import run_burn
+    from linproof.burnin.store import campaign_file
+
+    outputs = _report_outputs(options, options.hostfile, campaign_file(options.out), to_come=options.out)
+    return _report_answer(run_burn(options, progress), outputs)
+
+
+@_public(ReportOptions)
+def report(options: ReportOptions, progress: OnProgress) -> "Answer[Report, ReportDocument]":
+    """Judge the burns in these folders, the oldest first, and name the boards to pull."""
+    from linproof.burnin.report.reading import learn_into, policy_to_learn_into, read_report
+    from linproof.burnin.store import campaign_file
+
+    outputs = _report_outputs(options, *map(campaign_file, options.folders), options.learn)
+    if options.learn is not None:
+        policy_to_learn_into(options.learn)
+        refuse_file_in_use("--learn", options.learn)
+    found = read_report(options.folders, options.policy)
+    answer = _report_answer(found, outputs)
+
+    def learn() -> None:
+        if options.learn is not None:
+            with writing_to(options.learn):
+                found.learned = learn_into(options.learn, found)
+
+    return Answer(found, answer.record, lambda text: attempt_each(partial(answer.give, text), learn))
+
+
+@_public(DoctorOptions)
+def diagnose(options: DoctorOptions, progress: OnProgress) -> "Answer[Diagnosed, DoctorDocument]":
+    """Explain a failed or slow job from its logs, job script and HPL.dat, as `linproof doctor` does."""
+    from linproof.doctor.answer import DoctorDocument, diagnose_files
+
+    outputs = Outputs(*options.files, json=(options.json, json_kind(DoctorDocument)))
+    diagnosed = diagnose_files(options.files)
+    return _answer(diagnosed, diagnosed.document, outputs)

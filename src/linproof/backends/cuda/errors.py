@@ -1,0 +1,12 @@
+"""What to do about the errors of CUDA and NCCL. This module loads neither."""
+
+
+def is_out_of_memory(error_text: str) -> bool:
+    return "cudaErrorMemoryAllocation" in error_text
+
+
+def fix_for(error_text: str) -> str | None:
+    """Return the fix for an exception's type and message, if it is a known one."""
+    if "SYSTEM_NOT_READY" in error_text:
+        return "Start NVIDIA's Fabric Manager: systemctl start nvidia-fabricmanager"
+    return "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi does without it." if "Nccl" in error_text else None

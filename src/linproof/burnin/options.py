@@ -1,0 +1,66 @@
+"""The options of `linproof burn` and `linproof report`."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from linproof.core.options import JsonFile, Option, Options, path, paths, seconds
+from linproof.health.options import PolicyFile
+from linproof.launch.options import DEVICE, Here, Hostfile, Hosts
+from linproof.launch.resources import DeviceChoice
+
+_LONGEST_SECONDS = 90 * 86400
+HtmlFile = Annotated[str | None, Option("Also write the report as a web page.", "FILE", path)]
+
+
+def _command(flag: str, value: object) -> tuple[str, ...]:
+    words = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    return paths(flag, [str(word) if isinstance(word, int | float) else word for word in words])
+
+
+class BurnOptions(Options, frozen=True, kw_only=True):
+    """On a resume, an option that is not given keeps the value that it had."""
+
+    command: Annotated[
+        tuple[str, ...],
+        Option(
+            "Repeat this command on each node, in place of the usual loads.", "[-- COMMAND]", _command, is_argument=True
+        ),
+    ] = ()
+    out: Annotated[str, Option("The folder for the results.", "DIR", path)]
+    duration: Annotated[
+        float | None,
+        Option(
+            "Total time under load: 30s, 8h. Default: the policy's hours, or 1h.", "TIME", seconds(_LONGEST_SECONDS)
+        ),
+    ] = None
+    resume: Annotated[bool, Option("Continue the burn that DIR holds.")] = False
+    stagger: Annotated[
+        float,
+        Option(
+            "Spread the start of the first load over this time.", "TIME", seconds(_LONGEST_SECONDS, allow_zero=True)
+        ),
+    ] = 0.0
+    timeout: Annotated[
+        float,
+        Option("A node or load that is silent for this long has hung. Default: 2m.", "TIME", seconds(_LONGEST_SECONDS)),
+    ] = 120.0
+    policy: PolicyFile = None
+    html: HtmlFile = None
+    json: JsonFile = None
+    device: Annotated[DeviceChoice | None, DEVICE] = None
+    hosts: Hosts = None
+    hostfile: Hostfile = None
+    here: Here = False
+
+
+class ReportOptions(Options, frozen=True, kw_only=True):
+    folders: Annotated[
+        tuple[str, ...],
+        Option("The folders that `burn --out` wrote, the oldest first.", "DIR...", paths, is_argument=True),
+    ]
+    html: HtmlFile = None
+    learn: Annotated[
+        str | None, Option("Add limits that are learned from the passing runs to this policy.", "POLICY", path)
+    ] = None
+    policy: Annotated[str | None, Option("Judge by this policy. Default: each burn's own.", "FILE", path)] = None
+    json: JsonFile = None

@@ -1,0 +1,77 @@
+"""An options record as the parameters of a typer command."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from linproof.core.errors import bad_usage
+from linproof.core.logs import STDIN
+from linproof.core.options import Option, Options, flag_of
+from linproof.core.streams import put
+from linproof.core.version import __version__
+
+Asked = TypeVar("Asked", bound=Options)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        put(sys.stdout, f"linproof {__version__}\n")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
+def parameter(name: str, annotation: object, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _parameter_of(name: str, option: Option, default: object) -> inspect.Parameter:
+    """typer only collects the words. The record checks them, in the same way as for a Python caller."""
+    shown: dict[str, Any] = {"help": option.help, "metavar": option.metavar or None, "show_default": False}
+    if option.is_argument:
+        kind = str | None if default is None else list[str] | None
+        return parameter(name, Annotated[kind, typer.Argument(**shown)])
+    flags = filter(None, (flag_of(name), option.short_flag))
+    declared = typer.Option(*flags, rich_help_panel=option.group, **shown)
+    if not option.metavar:
+        return parameter(name, Annotated[bool, declared], False)
+    return parameter(name, Annotated[str | None, declared], default if default is inspect.Parameter.empty else None)
+
+
+def command(
+    kind: type[Asked],
+    more: Sequence[inspect.Parameter] = (),
+    prepare: Callable[[dict[str, Any]], None] = lambda given: None,
+) -> Callable[[Callable[[Asked], int]], Callable[..., None]]:
+    """Make a function of an options record into a command, whose exit status is what the function returns.
+
+    `more` are parameters that the record does not have. `prepare` may change what was given before it is checked.
+    """
+
+    def decorate(work: Callable[[Asked], int]) -> Callable[..., None]:
+        def run(**given: Any) -> None:
+            prepare(given)
+            raise typer.Exit(work(kind.parse(**{name: given[name] for name in kind.declared()})))
+
+        defaults, required = kind.defaults(), inspect.Parameter.empty
+        parameters = [
+            *(_parameter_of(*each, defaults.get(each[0], required)) for each in kind.declared().items()),
+            *more,
+        ]
+        run.__name__, run.__doc__ = work.__name__, work.__doc__
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return decorate
+
+
+def stdin_if_no_files(given: dict[str, Any]) -> None:
+    if not given["files"] and os.isatty(0):
+        raise bad_usage("FILE", "No file is named.", "Name the files, or pipe their text in.")
+    given["files"] = given["files"] or [STDIN]

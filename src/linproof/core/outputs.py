@@ -1,0 +1,96 @@
+"""The files that a command writes. One that cannot be written is found out before the work, and costs no other."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import combinations
+
+from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.options import flag_of
+from linproof.core.overwriting import (
+    STDOUT,
+    Kind,
+    is_same_file,
+    is_stream,
+    refuse_to_destroy,
+    replace_own,
+)
+from linproof.core.streams import put, writing_to
+
+
+def attempt_each(*writes: Callable[[], object]) -> None:
+    """Afterwards it raises the first failure, with the findings of all."""
+    errors = []
+    for write in writes:
+        try:
+            write()
+        except LinproofError as error:
+            errors.append(error)
+    if errors:
+        raise type(errors[0])(*dict.fromkeys(finding for each in errors for finding in each.findings))
+
+
+class Destination:
+    """A file is replaced whole. Stdout, a pipe or a device is written to."""
+
+    def __init__(self, flag: str, name: str, kind: Kind, *inputs: str | None, to_come: str | None = None) -> None:
+        """`to_come` is a folder that the command will make."""
+        self.flag, self.name, self._kind = flag, name, kind
+        self.is_file = name != STDOUT and not is_stream(name)
+        self._is_replaced = self.is_file and _has_open_folder(name, to_come)
+        if name != STDOUT and (os.path.isdir(name or ".") or not (self._is_replaced or os.access(name, os.W_OK))):
+            raise bad_usage(flag, f"{name} cannot be written.", "Name a file in a folder that you may write to.")
+        if self.is_file:
+            refuse_to_destroy(flag, name, kind, inputs, to_come)
+
+    def collides_with(self, other: "Destination") -> bool:
+        if self.is_file and other.is_file:
+            return is_same_file(self.name, other.name)
+        return os.path.normpath(self.name) == os.path.normpath(other.name) != os.devnull
+
+    def save(self, text: str) -> None:
+        with writing_to(self.name):
+            if self.name == STDOUT:
+                put(sys.stdout, text)
+            elif self.is_file:
+                replace_own(self.name, self._kind, text, in_place=not self._is_replaced)
+            else:
+                with open(self.name, "a", encoding="utf-8") as stream:
+                    put(stream, text)
+
+
+def _has_open_folder(name: str, to_come: str | None) -> bool:
+    try:
+        folder = os.path.dirname(os.path.realpath(name))
+    except OSError:  # The working folder has been removed.
+        return False
+    if to_come and os.path.realpath(to_come) == folder and not os.path.exists(folder):
+        return True
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+class Outputs:
+    """A command's files by the names of their options, such as `json` and `html`, each with what it is to hold."""
+
+    def __init__(self, *inputs: str | None, to_come: str | None = None, **files: tuple[str | None, Kind]) -> None:
+        """Refuse any file that cannot be written, or that is one of the `inputs`."""
+        self._destinations = {
+            option: Destination(flag_of(option), name, kind, *inputs, to_come=to_come)
+            for option, (name, kind) in files.items()
+            if name is not None
+        }
+        for first, second in combinations(self._destinations.values(), 2):
+            if first.collides_with(second):
+                evidence = f"It cannot be used with {first.flag}: both would go to the same place."
+                raise bad_usage(second.flag, evidence, "Name another file for one of them.")
+        self.shows_text = all(name != STDOUT for name, _ in files.values())
+
+    def give(self, text: str | bytes, /, **documents: Callable[[], str]) -> None:
+        """The text comes last: a pager may hold it up, or end without reading it."""
+
+        def save(option: str) -> None:
+            self._destinations[option].save(documents[option]())
+
+        saves = (partial(save, option) for option in self._destinations)
+        attempt_each(*saves, *([partial(put, sys.stdout, text)] if text and self.shows_text else []))

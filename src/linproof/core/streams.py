@@ -1,0 +1,38 @@
+"""Writing to stdout and other streams, so that a failure becomes a finding."""
+
+import contextlib
+import os
+import select
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Past Python's buffer, whose remains would fail again, with a traceback, as Python exits."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            # ssh and some launchers leave a pipe non-blocking.
+            select.select([], [descriptor], [])
+
+
+@contextlib.contextmanager
+def writing_to(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        evidence = f"It cannot be written: {error.strerror}."
+        fix = "" if isinstance(error, BrokenPipeError) else "Make room, or write to another place."
+        raise LinproofError(Finding("write-failed", "fail", name, evidence, fix)) from None
+
+
+def put(stream: TextIO, text: str | bytes) -> None:
+    data = text if isinstance(text, bytes) else text.encode(stream.encoding, "backslashreplace")
+    with writing_to("stdout" if stream is sys.stdout else "stderr" if stream is sys.stderr else stream.name):
+        write_all(stream.fileno(), data)

@@ -1,0 +1,118 @@
+"""The answer of `linproof plan`: the plan for real or saved nodes, as JSON, an HPL.dat or a job script."""
+
+import math
+import os
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from linproof.backends.comm.base import Transport
+from linproof.core.children import pass_to_stderr
+from linproof.core.files import Document
+from linproof.core.finding import Finding
+from linproof.hardware.machine import Machine
+from linproof.hardware.saved import load_machine
+from linproof.hpl.dat.layout import format_dat
+from linproof.hpl.options import PlanOptions, RunOptions
+from linproof.hpl.plan.planner import plan_for_nodes
+from linproof.hpl.plan.record import Forecast, Plan
+from linproof.hpl.problem import Math
+from linproof.hpl.start import survey
+from linproof.launch.binding import Placement
+from linproof.launch.resources import DeviceKind, copies_of, own_resources, saved_resources
+from linproof.launch.scripts import SCRIPTS, Job
+from linproof.launch.targets import find_target
+
+# A job's time limit allows for generating and checking, a slower machine than the model's, and start-up.
+_TIME_FACTOR, _START_UP_MINUTES, _UNKNOWN_MINUTES = 2, 10, 120
+
+
+class DatValues(msgspec.Struct, frozen=True):
+    """The values of an HPL.dat that matter to a plan."""
+
+    ns: tuple[int, ...]
+    nbs: tuple[int, ...]
+    grids: tuple[tuple[int, int], ...]
+    threshold: float
+    pmap: Literal["row", "column"]
+    output: str
+
+
+class PlanDocument(Document, frozen=True, kw_only=True):
+    COMMANDS = "`linproof plan`"
+    OPTIONAL_KEYS = ("dat", "emitted")
+
+    device: DeviceKind
+    math: Math
+    transport: Transport | None
+    tests: tuple[Forecast, ...]
+    ranks: tuple[Placement, ...]
+    findings: tuple[Finding, ...]
+    machine: Machine
+    # Only if an HPL.dat was given.
+    dat: DatValues | msgspec.UnsetType = msgspec.UNSET
+    # The script or HPL.dat, if `emit` asked for one. It is empty if the plan is refused.
+    emitted: str | None = None
+
+
+class Planning(NamedTuple):
+    options: RunOptions
+    plan: Plan
+    # The first node.
+    machine: Machine
+    emitted: str | None
+
+    def document(self) -> PlanDocument:
+        plan, dat = self.plan, self.options.parsed_dat
+        return PlanDocument(
+            findings=plan.findings,
+            device=plan.device,
+            math=self.options.math,
+            transport=plan.transport,
+            tests=plan.forecasts,
+            ranks=plan.placements,
+            machine=self.machine,
+            dat=msgspec.convert(dat, DatValues, from_attributes=True) if dat else msgspec.UNSET,
+            emitted=self.emitted,
+        )
+
+
+def plan_run(asked: PlanOptions) -> Planning:
+    """Plan for copies of one machine, or else for the nodes that a run from here would use."""
+    options = asked.of_the_run.with_dat()
+    if asked.machine is None and asked.nodes is None:
+        nodes = survey(find_target(options, os.environ), options, pass_to_stderr)
+    else:
+        node = own_resources(os.environ) if asked.machine is None else saved_resources(load_machine(asked.machine))
+        nodes = copies_of(node, asked.nodes or 1)
+    plan = plan_for_nodes(options, nodes)
+    return Planning(options, plan, nodes[0].machine, asked.emit and _emitted(asked.emit, options, plan))
+
+
+def _emitted(kind: str, options: RunOptions, plan: Plan) -> str:
+    if plan.refused or plan.dat is None:
+        return ""
+    if kind == "dat":
+        return format_dat(plan.dat)
+
+    def arguments(in_container: bool, launched: bool) -> list[str]:
+        """Sizes that were left open stay open, so that the job goes by the memory that it really has."""
+        dat = options.dat and (f"./{os.path.basename(options.dat)}" if in_container else os.path.abspath(options.dat))
+        # A scheduler's lone task starts ranks of its own, unless it is told not to.
+        ranks = None if launched and len(plan.placements) > 1 else options.ranks
+        job = replace(options, dat=dat, device=plan.device, ranks=ranks, hosts=None, hostfile=None, here=False)
+        return ["run", *job.as_words()]
+
+    times = [forecast.seconds for forecast in plan.forecasts if forecast.seconds is not None]
+    minutes = math.ceil(_TIME_FACTOR * plan.dat.repeats * sum(times) / 60) if times else _UNKNOWN_MINUTES
+    job = Job(
+        ranks=len(plan.placements),
+        nodes=plan.nodes,
+        gpus_per_node=plan.gpus_per_node,
+        cores_per_node=sum(each.threads for each in plan.placements if each.node == 0),
+        minutes=minutes + _START_UP_MINUTES,
+        folder=os.path.dirname(os.path.abspath(options.dat or "HPL.dat")),
+        arguments=arguments,
+    )
+    return SCRIPTS[kind](job)

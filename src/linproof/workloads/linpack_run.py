@@ -1,0 +1,125 @@
+"""The Linpack of `linproof run`: as a rank that a launcher has started, or on ranks that this process starts."""
+
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from linproof.core.children import Children, Exit
+from linproof.core.errors import bad_usage
+from linproof.core.finding import Finding
+from linproof.hpl import rank
+from linproof.hpl.events import Advanced, Event, Listener, Order, Planned, RunLog, Solved, Stopped
+from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.planner import plan_for_nodes
+from linproof.hpl.plan.record import Plan
+from linproof.hpl.start import raise_if_not_running, survey
+from linproof.launch.launchers import world_to_join
+from linproof.launch.targets import LaunchTarget, Place, find_target, target_finding
+from linproof.workloads.linpack import Linpack, measurement_of
+from linproof.workloads.measurement import Progress
+
+# Limits of which a rank dies without saying so. No limit is -1.
+_FATAL_LIMITS = {
+    resource.RLIMIT_FSIZE: "`ulimit -f` is set, and MPI's shared memory counts as files: lift it.",
+    resource.RLIMIT_AS: "`ulimit -v` is set, and BLAS, MPI and CUDA reserve more than they use: lift it.",
+}
+# A launcher forwards stdout and stderr separately, so a rank's last output may come after its report of a failure.
+_LATE_OUTPUT_SECONDS = 0.2
+
+
+def run_linpack(options: RunOptions, listener: Listener, on_output: Callable[[bytes], None]) -> None:
+    """Run all the tests. Once there is a plan, whatever happens goes to the listener, a refusal included.
+
+    `on_output` gets what the launcher and the ranks write beside their events.
+    """
+    if world_to_join(os.environ):
+        if options.hosts or options.hostfile:
+            flag = "--hosts" if options.hosts else "--hostfile"
+            raise bad_usage(flag, "A launcher has started the ranks already.", "Give the hosts to the launcher.")
+        rank.serve(rank.join(options, listener), Order(options), listener)
+        return
+
+    options = options.with_dat()
+    target = find_target(options, os.environ)
+    caution = target_finding(target, options, os.environ, replace(options, here=True).command())
+    if caution and caution.severity == "fail":
+        listener(Planned(Plan("cpu", "", (caution,))))
+        return
+    # The ranks need not be told all the hosts, which may not fit on their command line.
+    plan = plan_for_nodes(options, survey(target, replace(options, hosts=None), on_output))
+    if caution:
+        plan = replace(plan, findings=(*plan.findings, caution))
+    if plan.refused or target.is_here:
+        listener(Planned(plan))
+    if not plan.refused:
+        _supervise(target, replace(options, hosts=None), plan, listener, on_output)
+
+
+def _supervise(
+    target: LaunchTarget, options: RunOptions, plan: Plan, listener: Listener, on_output: Callable[[bytes], None]
+) -> None:
+    log, endings, stops = RunLog(), list[Exit](), list[tuple[float, Stopped]]()
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Planned):
+            # Only the survey has seen the nodes and GPUs that no rank was started for.
+            unseen = tuple(finding for finding in plan.findings if finding.id in ("uneven-nodes", "nodes-idle"))
+            event = Planned(replace(event.plan, findings=event.plan.findings + unseen))
+        log(event)
+        if isinstance(event, Stopped):
+            stops.append((time.monotonic() + _LATE_OUTPUT_SECONDS, event))
+        else:
+            listener(event)
+
+    # A command line has no room for thousands of forecasts, and the ranks need only these.
+    unusual = tuple(each for each in plan.forecasts if each.fits is False or each.host_blocks)
+    # On other nodes the scheduler decides which rank lands where, so the ranks plan again from where they are.
+    given = replace(plan, findings=(), forecasts=unusual) if target.is_here else None
+    workload = Linpack(options=replace(options, ranks=None), ranks=len(plan.placements), timeout=options.timeout)
+    place = Place(target.first(plan.nodes, plan.gpus_per_node))
+    with Children() as children:
+        workload.start_ranks(place, children, on_event, endings.append, given, on_output)
+        try:
+            while not endings:
+                children.serve()
+                while stops and stops[0][0] < time.monotonic():
+                    listener(stops.pop(0)[1])
+        finally:
+            for _, stop in stops:
+                listener(stop)
+    raise_if_not_running(endings[0], options.timeout)
+    if not (log.ended or log.stopped or (log.plan and log.plan.refused)):
+        listener(Stopped(_rank_lost(plan.placements[0].host if target.is_here else "the job", endings[0].status or 0)))
+
+
+def _rank_lost(subject: str, status: int) -> Finding:
+    # gforker's status is 0 where a rank was killed.
+    how = f" by {signal.Signals(-status).name}" if status < 0 else f" with status {status}" if status else ""
+    evidence = f"A rank died, and the run ended{how} before its tests were done."
+    fix = "See any message above, and look for an out-of-memory kill or a hardware error (dmesg)."
+    limits = (words for limit, words in _FATAL_LIMITS.items() if resource.getrlimit(limit)[0] >= 0)
+    return Finding("rank-lost", "fail", subject, evidence, " ".join((fix, *limits)))
+
+
+def progress_of(event: Event, hardware: str, findings: Sequence[Finding]) -> Progress:
+    """Return an event of a run, and the findings that came with it, as `Progress`."""
+    progress = Progress(
+        f"Linpack on {hardware}" if hardware else "Linpack", type(event).__name__.lower(), findings=tuple(findings)
+    )
+    match event:
+        case Advanced(problem, stage, done, seconds):
+            shape = f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}"
+            return replace(
+                progress,
+                stage=stage,
+                detail=shape,
+                done=done,
+                total_seconds=seconds / done if stage == "solving" and done else None,
+            )
+        case Solved(result):
+            return replace(progress, done=1.0, measurements=(measurement_of(result, hardware),))
+    return progress

@@ -1,0 +1,80 @@
+"""What one run of a workload gave, and how work that is under way is reported."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import msgspec
+
+from linproof.core.finding import Finding
+
+
+class Conditions(msgspec.Struct, frozen=True):
+    """The state of a GPU during a run."""
+
+    # The highest, in degrees Celsius.
+    temperature: float | None = None
+    # The means.
+    watts: float | None = None
+    clock_mhz: float | None = None
+    # Every `ClockEvent` that was seen.
+    clock_events: int = 0
+    # Whether another process used the GPU too.
+    shared: bool = False
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    """What one run of a workload gave, and on what. Campaigns store it, so a new field needs a default."""
+
+    # The workload's name.
+    test: str
+    # The UUIDs of one GPU, of the source and target of a copy, or of all in a collective. Whole nodes have none.
+    gpus: tuple[str, ...] = ()
+    # Tells runs on the same hardware apart, such as "to the GPU", or a link's port.
+    detail: str = ""
+    value: float | None = None
+    unit: str = ""
+    # At most one of these four is set: what came out wrong, why the run failed, why it was not made, or that it hung.
+    wrong: str | None = None
+    error: str | None = None
+    skipped: str | None = None
+    stuck: bool = False
+    # The order of a solve.
+    n: int | None = None
+    # Whether it was skipped because the hardware has nothing to test, such as a second GPU.
+    absent: bool = False
+
+    hosts: tuple[str, ...] = ()
+    # In words, such as "8 x NVIDIA H100 80GB HBM3". Only runs on the same hardware are compared.
+    hardware: str = ""
+    # The value that the hardware is built for, such as the speed of a port.
+    nominal: float | None = None
+    # Unix time, and how long the run took.
+    started: float | None = None
+    seconds: float | None = None
+    # How much host memory was tested.
+    memory_bytes: int | None = None
+    # As in a Linpack `Result`.
+    residual: float | None = None
+    digest: str | None = None
+    numerics: str | None = None
+    conditions: Conditions | None = None
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What the `progress` callback of linproof's functions is given."""
+
+    # The whole task, such as "A burn of 8 h on 64 nodes", and the part of it that is running.
+    title: str
+    stage: str
+    # A line of further facts, for display.
+    detail: str = ""
+    # The fraction that is done, and the seconds that all of it should take, where they are known.
+    done: float | None = None
+    total_seconds: float | None = None
+    # Those that are new since the last call.
+    findings: tuple[Finding, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+
+
+OnMeasurement: TypeAlias = Callable[[Measurement], None]
+OnProgress: TypeAlias = Callable[[Progress], None]
