@@ -1,4 +1,4 @@
-"""docs/commands.md, from the options that the commands declare."""
+"""Generate docs/commands.md from the options that the commands declare."""
 
 import argparse
 
@@ -13,20 +13,20 @@ _OPENING = """\
 <!-- Written by tools/generate_docs.py. -->
 # Commands
 
-Results go to stdout. Notes and progress go to stderr: a live bar on a terminal, and a line now and then in a log.
-Each output is written whatever happens to the others; one that cannot be is the failure `write-failed`.
-A length of time is `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `GiB` and `G` are 2^30.
+Results go to stdout. Notes and progress go to stderr: a live bar on a terminal, and occasional lines in a log.
+If one output cannot be written, the failure is `write-failed`, and the other outputs are still written.
+Write a duration as `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `GiB` and `G` are 2^30.
 
 | Exit status | Meaning |
 |---|---|
-| 0 | Passed, perhaps with warnings or with the residual check off |
+| 0 | Passed, possibly with warnings or with the residual check off |
 | 1 | A test failed or could not run, a verdict is [incomplete](verdicts.md), or a finding has severity `fail` |
-| 2 | Bad usage, or a malformed file or one past [its limit](interfaces.md#limits-on-input) |
-| 128 + signal | Ctrl-C, SIGTERM or SIGHUP. `monitor` takes SIGTERM for its normal end |
+| 2 | Bad usage, or a file that is malformed or exceeds [its limit](interfaces.md#limits-on-input) |
+| 128 + signal | Ctrl-C, SIGTERM or SIGHUP. `monitor` treats SIGTERM as a normal exit |
 
-`check --nagios` has Nagios's statuses, and `bind` the program's. `results` gives 0 whatever the verdicts that it reads.
-The status of `check --prolog` and of [`nvidia-healthmon`](health.md#nvidia-healthmon) says whether to take the node out
-of service.
+`check --nagios` uses Nagios's exit statuses, and `bind` exits with the program's status. `results` exits with 0 even if
+it reads failed tests. The status of `check --prolog` and of [`nvidia-healthmon`](health.md#nvidia-healthmon) says
+whether to take the node out of service.
 """
 _PAGES = {
     "linproof run": "running.md",
@@ -47,9 +47,9 @@ _PAGES = {
 
 
 def commands():
-    """By the words that start each."""
-    of_linproof = get_command(linproof_application(None)).commands
-    return {f"linproof {name}": command for name, command in of_linproof.items()} | {
+    """Return every command by its full name, such as "linproof run"."""
+    subcommands = get_command(linproof_application(None)).commands
+    return {f"linproof {name}": command for name, command in subcommands.items()} | {
         "xhpl": get_command(drop_in_application(xhpl)),
         "nvidia-healthmon": get_command(drop_in_application(healthmon)),
     }
@@ -68,8 +68,8 @@ def _rows(command):
             yield _row(each.opts, each.metavar, each.help + " Required." * each.required)
 
 
-def _rows_of_bind():
-    """It alone uses argparse."""
+def _bind_rows():
+    """Yield the table rows of `bind`, the only command that uses argparse."""
     yield _row((), "-- PROGRAM...", "The program, with its arguments.")
     for action in bind.parser()._actions:
         if action.dest != "help" and action.help != argparse.SUPPRESS:
@@ -78,14 +78,14 @@ def _rows_of_bind():
 
 def command_reference():
     found = commands()
-    of_run = list(_rows(found["linproof run"]))
+    run_rows = list(_rows(found["linproof run"]))
     sections = [_OPENING]
     for name, command in found.items():
-        rows = list(_rows_of_bind() if name == "linproof bind" else _rows(command))
+        rows = list(_bind_rows() if name == "linproof bind" else _rows(command))
         text = f"{command.help} [More]({_PAGES[name]})."
-        if name != "linproof run" and set(of_run) <= set(rows):
-            rows = [row for row in rows if row not in of_run]
-            text += f"\nIt takes the options of `run`{', and:' if rows else '.'}"
+        if name != "linproof run" and set(run_rows) <= set(rows):
+            rows = [row for row in rows if row not in run_rows]
+            text += f"\nIt takes the options of `run`{', and also these:' if rows else '.'}"
         table = ["", "| Option | Meaning |", "|---|---|", *rows] if rows else []
         sections.append("\n".join((f"## `{name}`", "", text, *table, "")))
     return "\n".join(sections)

@@ -1,4 +1,4 @@
-"""The README and docs/, as a reader sees them, and the schemas that they publish."""
+"""Parse the README and docs/, and validate documents against the published schemas."""
 
 import json
 import re
@@ -37,21 +37,21 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """Return the anchors that GitHub generates for the page's headings."""
     tokens = _tokens(page)
     titles = (tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open")
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def shown_commands(page):
-    """linproof's commands in a page's shell examples, without any launcher before them."""
+    """Return the linproof commands in a page's shell examples, without their launchers."""
     lines = "".join(examples(page, "sh")).replace("\\\n", "").splitlines()
     return [" ".join(found[1].split()) for line in lines if (found := _COMMAND.match(line))]
 
 
 @cache
 def _validator(name, has_every_key):
-    """The published schemas leave room for later keys. These do not, so that no key goes unlisted."""
+    """Return a validator that, unlike the published schema, rejects unknown keys, so that every key is documented."""
 
     def closed(node):
         if "properties" not in node:

@@ -1,4 +1,4 @@
-"""The README and docs/, held against the product."""
+"""Check that the README and docs/ agree with the product."""
 
 import glob
 import re
@@ -30,7 +30,7 @@ from linproof.workloads import base
 
 COMMANDS = commands()
 POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned)
-OF_OTHER_PROGRAMS = {
+OTHER_PROGRAMS_FLAGS = {
     "--no-kill",
     "--cpu-bind",
     "--mpi",
@@ -42,7 +42,7 @@ OF_OTHER_PROGRAMS = {
     "--max-tokens",
     "--key",
 }
-# They last for hours, never end, or need more of CUDA than these stand-ins have. Other files test them.
+# These examples run for hours, never end, or need more of CUDA than the mocks have. Other files test them.
 NOT_RUN = re.compile(r"linproof burn|linproof monitor$|--level|--ucx-affinity")
 ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15, "time": 1500}}}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -50,7 +50,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @pytest.fixture(autouse=True)
 def no_scheduler(monkeypatch):
-    """The examples have no --here, and would be refused on a login node."""
+    """Hide any scheduler, because the examples have no --here and would be refused on a login node."""
     monkeypatch.setenv("PATH", str(BIN))
 
 
@@ -61,7 +61,7 @@ def flags_of(name):
 
 
 def named_command(words):
-    """Its name, which prose may give without `linproof`, and the words after that."""
+    """Return the command's full name and its arguments. The manual may omit the leading `linproof`."""
     for name, rest in ((" ".join(words[:2]), words[2:]), (words[0], words[1:]), (f"linproof {words[0]}", words[1:])):
         if name in COMMANDS:
             return name, rest
@@ -69,7 +69,7 @@ def named_command(words):
 
 
 def split(line):
-    """The words of a command, and the file for its stdout."""
+    """Return the words of a command line, and the file to which it redirects stdout."""
     line, _, output = Template(line).substitute(SLURM_JOB_GPUS="0", SLURM_JOB_ID="812").partition(" > ")
     return [each for word in shlex.split(line) for each in glob.glob(word) or [word]], output
 
@@ -81,7 +81,7 @@ def test_the_generated_files_are_current():
 
 
 @each_page
-def test_every_link_leads_somewhere(page):
+def test_every_link_target_exists(page):
     for link in links(page):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
@@ -101,7 +101,7 @@ def test_every_file_that_is_named_exists(page):
 
 @each_page
 def test_every_option_in_the_text_exists(page):
-    anywhere = OF_OTHER_PROGRAMS.union(*map(flags_of, COMMANDS))
+    anywhere = OTHER_PROGRAMS_FLAGS.union(*map(flags_of, COMMANDS))
     for span in code_spans(page):
         name, words = named_command(span.split())
         assert name or words[0] != "linproof" or len(words) == 1, span
@@ -144,10 +144,10 @@ def test_the_example_policies_are_read_and_fit_the_schema(page):
 
 
 def test_the_python_examples_run(capsys):
-    of_run, of_check = examples(DOCS / "interfaces.md", "python")
-    exec(of_run, {})
+    run_code, check_code = examples(DOCS / "interfaces.md", "python")
+    exec(run_code, {})
     assert capsys.readouterr().out.split()[1] == "True"
-    exec(of_check, {})
+    exec(check_code, {})
     assert capsys.readouterr().out.startswith("reading\n")
 
 
@@ -165,8 +165,8 @@ def test_the_example_for_a_new_device_runs():
     assert names["problem"].n
 
 
-def write_readers_files():
-    """What the examples suppose, beside a node of two GPUs."""
+def write_example_inputs():
+    """Write the files that the examples expect to exist."""
     write_dat([200], [64], [(1, 2)])
     Path("policy.toml").write_text("[node]\ngpus = 2\n[gpu]\npower_limit_watts = 700\n")
     Path("job.toml").write_text("[gpu]\nclock_mhz = 1410\n")
@@ -179,7 +179,7 @@ def write_readers_files():
 
 
 def run_example(name, words, node, capfd):
-    """Its stdout. Only what looks at the node needs a process of its own, for the stand-in driver."""
+    """Run one example and return its stdout. Commands that read the node run in a subprocess, with the mock driver."""
     if name.endswith(("report", "results", "doctor")) or "--machine" in words or not {*RECIPES}.isdisjoint(words):
         status, (out, messages) = COMMANDS[name].main(words, standalone_mode=False), capfd.readouterr()
     else:
@@ -193,7 +193,7 @@ def run_example(name, words, node, capfd):
 
 def test_the_examples_run_and_their_json_fits_the_schemas(capfd):
     node, validated = Node({}, {}).with_solver(), set()
-    write_readers_files()
+    write_example_inputs()
     lines = dict.fromkeys(line for page in PAGES for line in shown_commands(page) if not NOT_RUN.search(line))
     # Other examples read the file that this one writes.
     for line in sorted(lines, key=lambda line: not line.endswith("--json node.json")):
