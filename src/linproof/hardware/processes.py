@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,10 @@ class Status(NamedTuple):
     parent: int
     # Seconds since the boot.
     started: float
+
+    @property
+    def age(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started
 
 
 def status_of(task: int | str, root: Path = Path("/")) -> Status | None:

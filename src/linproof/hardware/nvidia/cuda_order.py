@@ -39,9 +39,10 @@ def all_uuids(seconds: float) -> list[str]:
     try:
         return child.communicate(timeout=seconds)[0].split()
     except subprocess.TimeoutExpired:
-        # It is not waited for: a stuck driver may never let it go.
-        child.kill()
         return []
+    finally:
+        # Nothing waits for it, since a stuck driver may never let it end.
+        child.kill()
 
 
 if __name__ == "__main__":
