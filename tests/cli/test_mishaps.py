@@ -43,15 +43,15 @@ def broken_stdout(monkeypatch, how):
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_an_output_that_fails_costs_no_other(name, monkeypatch, capfd):
+def test_when_one_output_fails_the_other_is_still_written(name, monkeypatch, capfd):
     Path("log").write_text(LOG)
     for how in ("Broken pipe", "No space left"):
         with broken_stdout(monkeypatch, how):
-            status, said = in_process(name, *QUICK[name], f"--json={how}")
-        assert (status, f"stdout: It cannot be written: {how}" in said) == (1, True)
+            status, error = in_process(name, *QUICK[name], f"--json={how}")
+        assert (status, f"stdout: It cannot be written: {how}" in error) == (1, True)
         assert "findings" in strict_json(Path(how).read_text())
-    status, said = in_process(name, *QUICK[name], "--json=/dev/full")
-    assert (status, "/dev/full: It cannot be written" in said, bool(capfd.readouterr().out)) == (1, True, True)
+    status, error = in_process(name, *QUICK[name], "--json=/dev/full")
+    assert (status, "/dev/full: It cannot be written" in error, bool(capfd.readouterr().out)) == (1, True, True)
 
 
 @pytest.mark.parametrize("line", ["linproof --help", "xhpl --version", "linproof bind --dry-run -- true"])
@@ -60,7 +60,7 @@ def test_a_full_stdout_is_a_message(line):
     assert (done.returncode, "No space left" in done.stderr, "Exception" in done.stderr) == (1, True, False)
 
 
-def test_a_full_stderr_ends_no_run():
+def test_a_full_stderr_does_not_end_a_run():
     done = shell('linproof run --size=20 "$@" 2>/dev/full', *ON_CPU)
     assert (done.returncode, done.stdout.count("PASSED")) == (0, 1)
 
@@ -136,7 +136,7 @@ def test_two_runs_do_not_write_one_file():
 
 @contextmanager
 def started(line, env):
-    """The process, and a function that finds all that it has started."""
+    """Start a command. Yield its process, and a function that finds that process and all its descendants."""
     mark = uuid.uuid4().hex
     program, *arguments = line.split()
     env = os.environ | env | {"LINPROOF_TEST": mark}
@@ -150,13 +150,14 @@ def started(line, env):
 @pytest.mark.parametrize(
     "line", ["linproof check", "linproof inventory", "linproof config", "linproof usage", "nvidia-healthmon"]
 )
+@pytest.mark.timing
 def test_sigterm_leaves_no_probe_behind(line):
-    with started(line, Node(HANGS).env) as (process, family):
-        wait_for(lambda: len(family()) > 1)
+    with started(line, Node(HANGS).env) as (process, its_processes):
+        wait_for(lambda: len(its_processes()) > 1)
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
         # Left to itself, the probe would wait 12 s or more for the driver.
-        wait_for(lambda: not family(), 8)
+        wait_for(lambda: not its_processes(), 8)
         assert process.stderr.read() == ""
 
 

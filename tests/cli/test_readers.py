@@ -1,4 +1,4 @@
-"""Every reader: on files as people save them, on damaged ones, and past its limits."""
+"""Every reader, on files as people save them, on damaged files, and past its limits."""
 
 import json
 import os
@@ -9,17 +9,16 @@ from pathlib import Path
 
 import pytest
 from diagnosing import diagnose
-from fleets import Fleet, saved
 from machines import server
 from saved_files import HWLOC, INI, KERNEL_LOG, MATRIX, SMI
-from support import TESTS, dat_text, in_process, shared
+from support import TESTS, dat_text, in_process
 
 from linproof import UsageError, read_results
 from linproof.burnin import store
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
 from linproof.burnin.records import Campaign, Work
-from linproof.core.files import document, read_stored, write_atomically
+from linproof.core.files import document, read_stored
 from linproof.hardware.saved import load_machine
 from linproof.health import state
 from linproof.health.check import saved_log
@@ -44,7 +43,7 @@ def with_comment(comment):
 
 
 HASH, XML = with_comment(b"# %s\n"), with_comment(b"<!-- %s -->\n")
-# A clean text, its reader, and how it takes a comment.
+# A clean text, its reader, and a function that adds a Latin-1 comment.
 KINDS = {
     "dat": (dat_text([100, 200], [16], [(1, 2)]), read_dat, HASH),
     "report": (REPORT, read_results, HASH),
@@ -80,7 +79,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(kind):
     text, _, commented = KINDS[kind]
     assert (clean := read(kind, text))
     for name, save in SAVED.items():
-        # These are a fault in a script.
+        # CRLF line ends are a real fault in a script.
         if (kind, name) != ("script", "crlf"):
             assert read(kind, save(text)) == clean, name
     if commented:
@@ -91,12 +90,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(kind):
-    chance, outcomes = random.Random(4), set()
+    rng, outcomes = random.Random(4), set()
     odd = ["", "0", "-1", "9" * 30, "9" * 5000, "nan", "\u0663", "\u00b2", "[", "{", "<", '"', "=", "\n", "\r", "."]
     for _ in range(40 if KINDS[kind][1] is causes else 150):
         pieces = re.findall(r"\d+|\w+|\W", KINDS[kind][0])
-        for _ in range(chance.randint(1, 2)):
-            pieces[chance.randrange(len(pieces))] = chance.choice(odd)
+        for _ in range(rng.randint(1, 2)):
+            pieces[rng.randrange(len(pieces))] = rng.choice(odd)
         try:
             outcomes.add(repr(read(kind, "".join(pieces))))
         except UsageError as refusal:
@@ -121,6 +120,7 @@ def topology(inner):
         ("kernel-log", lambda: "x" * (3 << 20), "limit for a line"),
         ("inventory", lambda: "", "it is empty"),
         ("inventory", lambda: "NVIDIA-SMI has failed\nand so on", "begins with 'NVIDIA-SMI has failed'"),
+        ("inventory", lambda: b'{"format": 1, "machine": {"h\xf4te": "a"}}', "is not UTF-8"),
         ("inventory", lambda: '{"a":' * 100_000, "nested too deeply"),
         ("inventory", lambda: '{"format": 1, "machine": {"core_gflops": "nan"}}', "not finite"),
         ("inventory", lambda: document(machine={"available_bytes": 10**400}), "20 digits"),
@@ -143,12 +143,12 @@ def test_a_refusal_names_the_cause_or_the_limit(kind, text, words):
 
 
 def test_any_value_in_a_machine_file_gives_an_answer_or_a_refusal():
-    chance, statuses = random.Random(3), set()
+    rng, statuses = random.Random(3), set()
     texts = [INVENTORY.read_text(), document(machine=server(2))]
     for _ in range(40):
-        text = chance.choice(texts)
-        value = chance.choice(list(re.finditer(r'(?<=: )(?:[0-9.]+|null|"[^"]*")', text)))
-        odd = chance.choice(["0", "-1", "null", "1e18", "1e300", '""', '"\\udce9"'])
+        text = rng.choice(texts)
+        value = rng.choice(list(re.finditer(r'(?<=: )(?:[0-9.]+|null|"[^"]*")', text)))
+        odd = rng.choice(["0", "-1", "null", "1e18", "1e300", '""', '"\\udce9"'])
         Path("file").write_text(text[: value.start()] + odd + text[value.end() :])
         statuses |= {in_process(name, "--machine=file")[0] for name in ("plan", "check", "inventory", "config")}
     assert statuses == {0, 1, 2}
@@ -172,25 +172,9 @@ def test_the_live_kernel_log_is_not_waited_for():
         saved_log("/dev/kmsg")
 
 
-def test_gpus_of_one_nvlink_fabric_have_one_name_for_it():
-    names = {gpu.nvlink_fabric for gpu in load_machine(str(shared("samples/machines/smi-xml/4xgb200.xml"))).gpus}
-    assert names == {"00000001-0000-0000-0000-000000000001.2"}
-
-
 def test_a_reports_name_in_latin_1_stays_that_name():
     dat = read("dat", dat_text(lines={3: "gr\xf6\xdfe.out", 4: "8"}).encode("latin-1"))
     assert os.fsencode(dat.output) == b"gr\xf6\xdfe.out"
-
-
-def test_learning_keeps_a_policys_latin_1_comment_and_replaces_no_fifo():
-    own = "# Gr\xfc\xdfe\r\n[node]\r\ngpus = 8\r\n".encode("latin-1")
-    Path("site.toml").write_bytes(own)
-    assert in_process("report", saved(Fleet(8)), "--learn=site.toml")[0] == 0
-    assert (Path("site.toml").read_bytes().startswith(own), len(site_policy("site.toml").learned)) == (True, 1)
-    os.mkfifo("fifo")
-    assert in_process("report", "out", "--learn=fifo")[0] == 2
-    with pytest.raises(OSError, match="Not a plain file"):
-        write_atomically(Path("fifo"), "")
 
 
 def test_a_burn_whose_command_is_not_utf_8_opens_again():

@@ -140,12 +140,12 @@ def test_cuda_visible_devices(variable, keys):
     assert [gpu.key for gpu in visible_gpus(machine, variable)] == keys.split()
 
 
-def test_its_numbers_pass_over_gpus_that_cannot_be_opened():
+def test_visible_numbers_skip_gpus_that_cannot_be_opened():
     machine = server(4)
     assert [gpu.index for gpu in visible_gpus(replace(machine, gpus=machine.gpus[2:]), "0,1")] == [2, 3]
 
 
-def test_its_numbers_are_cudas_and_not_nvmls():
+def test_visible_numbers_follow_cudas_order_and_not_nvmls():
     machine = server(2)
     machine = replace(machine, gpus=tuple(replace(gpu, cuda_index=1 - gpu.index) for gpu in machine.gpus))
     assert [gpu.index for gpu in visible_gpus(machine, "0")] == [1]
@@ -185,6 +185,10 @@ def test_hwloc_and_nvidia_smi_xml():
     )
 
 
+def test_a_pasted_no_break_space_does_not_change_a_gpus_name():
+    assert loaded(SMI.replace("NVIDIA A30", "NVIDIA\xa0A30")) == loaded(SMI)
+
+
 def test_plans_json_is_a_machine_file_even_if_the_node_was_busy():
     linproof("plan", "--json", "here.json", env=stand_in_gpus({"pids": [999_999_999]}, {}))
     assert [rank["gpu"] for rank in document("plan", "--machine", "here.json", "--nodes", 2)["ranks"]] == [
@@ -195,14 +199,14 @@ def test_plans_json_is_a_machine_file_even_if_the_node_was_busy():
     ]
 
 
-def test_a_machine_file_of_format_1_opens_whole():
+def test_every_value_of_a_format_1_machine_file_is_read():
     """Never edit that file: it stands for what users have stored."""
     stored = TESTS / "stored/machine-format-1.json"
     assert_holds(json.loads(to_json(load_machine(str(stored)))), json.loads(stored.read_text())["machine"])
 
 
 def assert_holds(read, stored):
-    """Later releases may add keys."""
+    """Assert that every stored value was read. Later releases may add keys."""
     if isinstance(stored, dict):
         for key, value in stored.items():
             assert_holds(read[key], value)
@@ -216,9 +220,9 @@ def assert_holds(read, stored):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("hello", "none of the kinds"),
+        ("hello", "its format is unknown"),
         (HWLOC[:300], "line 4"),
-        ("<html/>", "none of the kinds"),
+        ("<html/>", "its format is unknown"),
         ('{"format": 2, "machine": {}}', "newer linproof"),
         ('{"format": 1}', "machine"),
         (MATRIX.partition("\n")[2], "names the columns"),
@@ -227,18 +231,18 @@ def assert_holds(read, stored):
     ],
     ids=range(8),
 )
-def test_a_file_that_is_no_machine(text, words):
+def test_a_file_that_describes_no_machine_is_refused(text, words):
     with pytest.raises(UsageError, match=words):
         loaded(text)
 
 
 @pytest.mark.parametrize("text", [MATRIX, HWLOC, SMI], ids=["matrix", "hwloc", "smi"])
 def test_mangled_machine_files_read_or_are_refused(text):
-    chance, outcomes = random.Random(2), set()
+    rng, outcomes = random.Random(2), set()
     for _ in range(600):
-        at = chance.randrange(len(text))
+        at = rng.randrange(len(text))
         try:
-            loaded(text[:at] + chance.choice(["", "9", "-", " ", "\n", "NV1 "]) + text[at + chance.randint(0, 6) :])
+            loaded(text[:at] + rng.choice(["", "9", "-", " ", "\n", "NV1 "]) + text[at + rng.randint(0, 6) :])
             outcomes.add("read")
         except UsageError:
             outcomes.add("refused")
@@ -317,8 +321,8 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
             replace(four := server(4), gpus=tuple(replace(gpu, nvlink_fabric=rack) for gpu in four.gpus)), node
         )
 
-    def plan(all_resources):
-        return plan_for_nodes(RunOptions.parse(size=500_000), all_resources)
+    def plan(nodes):
+        return plan_for_nodes(RunOptions.parse(size=500_000), nodes)
 
     apart, joined = (plan([in_rack(rack, node) for node in range(18)]) for rack in (None, "a"))
     assert (apart.dat.grids, joined.dat.grids) == (((4, 18),), ((8, 9),))
@@ -329,8 +333,12 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
 
 def test_a_driver_that_never_answers_stops_a_run_with_the_cause():
     script = (
-        "import linproof.hardware.live as live, linproof.cli.main as main; "
-        "live._PATIENCE_SECONDS = 0.2; main.linproof()"
+        "import linproof.hardware.live as live, linproof.cli.main as main; live._DRIVER_SECONDS = 0.2; main.linproof()"
     )
     done = command(sys.executable, "-c", script, "run", "--here", env=stand_in_gpus({}, STAND_IN_ERROR="hang"))
     assert (done.returncode, "driver gave no answer" in done.stderr) == (1, True), done.stderr
+
+
+def test_gpus_of_one_nvlink_fabric_have_one_name_for_it():
+    names = {gpu.nvlink_fabric for gpu in load_machine(str(shared("samples/machines/smi-xml/4xgb200.xml"))).gpus}
+    assert names == {"00000001-0000-0000-0000-000000000001.2"}

@@ -1,12 +1,11 @@
-"""A child that reads the GPUs every second, a thread for each, and the kernel's log now and then.
+"""The agent's child that reads each GPU every second, in its own thread, and the kernel's log every few seconds.
 
-Where that log cannot be read, the Xids come from NVML's events.
+If the log cannot be read, the Xids come from the driver's events.
 """
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -17,8 +16,7 @@ from linproof.core.messages import send
 from linproof.hardware import kernel_log
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import nvml
-from linproof.hardware.nvidia.readings import read_vital_signs
-from linproof.hardware.processes import without_mps_server
+from linproof.hardware.nvidia.probe import sample_gpu
 from linproof.hardware.readings import KernelLog, Readings, Xid
 from linproof.hardware.system import sysroot
 from linproof.health.rules import heat, xids
@@ -26,82 +24,77 @@ from linproof.health.rules.judge import judge
 from linproof.health.rules.views import NodeView
 
 _SAMPLE_SECONDS, _LOG_SECONDS = 1, 5
-# Each sample with a slowdown counts up and each without counts down, so one that flickers lasts too.
+# A sample with a slowdown counts up and one without counts down, so a frequent slowdown is caught too.
 _LASTING_SAMPLES = 10
+_STDOUT_LOCK = threading.Lock()
 
-Tell = Callable[[object], None]
+
+def _send(message: object) -> None:
+    with _STDOUT_LOCK:
+        send(message)
 
 
-def _watch_gpu(order: Watch, key: str, gpu: Gpu, tell: Tell) -> None:
-    device, danger = nvml.open_gpu(gpu.index), 0
-    events = device.xid_events() if device.handle and order.machine.kernel_log is None else None
-    counts, told = Counter[int](), set[object]()
-    while device.handle:
-        codes, are_all = events.take() if events else ([], None)
-        if codes:
-            counts.update(codes)
-            seen = (Xid(gpu.pci_address or "", code, "", count=count) for code, count in counts.items())
-            _tell_of_xids(order, KernelLog(tuple(seen)), told, tell)
-        signs, processes = read_vital_signs(device), device.processes()
+def _watch_gpu(order: Watch, key: str, gpu: Gpu) -> None:
+    counts, reported, slowdowns = Counter[int](), set[object](), 0
+
+    def on_xids(codes: list[int]) -> None:
+        counts.update(codes)
+        seen = (Xid(gpu.pci_address or "", code, "", count=count) for code, count in counts.items())
+        _report_xids(order, KernelLog(tuple(seen)), reported)
+
+    samples = sample_gpu(sysroot(), gpu.index, on_xids if order.machine.kernel_log is None else None)
+    for readings, processes, xid_events in samples:
         point = Point(
             key,
-            signs.temperature,
-            signs.power_watts,
-            signs.sm_clock_mhz,
-            signs.gpu_percent,
-            signs.clock_events,
-            signs.corrected_errors,
-            signs.uncorrected_errors,
-            # A board does not say on which of its MIG devices they are.
-            None if processes is None or key != gpu.key else len(without_mps_server(sysroot(), processes)),
-            are_all,
+            readings.temperature,
+            readings.power_watts,
+            readings.sm_clock_mhz,
+            readings.gpu_percent,
+            readings.clock_events,
+            readings.corrected_errors,
+            readings.uncorrected_errors,
+            # A board does not say on which of its MIG devices the processes run.
+            processes if key == gpu.key else None,
+            xid_events,
         )
-        tell(Points((point,)))
-        danger = danger + 1 if (signs.clock_events or 0) & DANGEROUS_EVENTS else max(danger - 1, 0)
-        if danger == _LASTING_SAMPLES:
-            _tell_of_slowdown(order, replace(gpu, readings=Readings(clock_events=signs.clock_events)), key, tell)
+        _send(Points((point,)))
+        slowdowns = slowdowns + 1 if (readings.clock_events or 0) & DANGEROUS_EVENTS else max(slowdowns - 1, 0)
+        if slowdowns == _LASTING_SAMPLES:
+            _report_slowdown(order, replace(gpu, readings=Readings(clock_events=readings.clock_events)), key)
         time.sleep(_SAMPLE_SECONDS)
 
 
-def _tell_of_slowdown(order: Watch, gpu: Gpu, key: str, tell: Tell) -> None:
+def _report_slowdown(order: Watch, gpu: Gpu, key: str) -> None:
     host = order.config.host
     node = NodeView(Machine(host, gpus=(gpu,)), order.config.policy, is_live=True)
-    for blame in blames_of(host, judge(node, None, {}, {"clock-events": heat.RULES["clock-events"]})):
-        finding = replace(blame.finding, evidence=f"{blame.finding.evidence} That lasted, so its load was stopped.")
-        tell(Alert(replace(blame, finding=finding, gpu=key)))
+    for each in blames_of(host, judge(node, None, {}, {"clock-events": heat.RULES["clock-events"]})):
+        evidence = f"{each.finding.evidence} The slowdown continued, so its load was stopped."
+        _send(Alert(replace(each, finding=replace(each.finding, evidence=evidence), gpu=key)))
 
 
-def _tell_of_xids(order: Watch, log: KernelLog, told: set[object], tell: Tell) -> None:
+def _report_xids(order: Watch, log: KernelLog, reported: set[object]) -> None:
     node = NodeView(replace(order.machine, kernel_log=log), order.config.policy, is_live=True)
-    for blame in blames_of(order.config.host, judge(node, None, xids.RULES, {})):
-        if (key := (blame.gpu, blame.finding.severity, blame.finding.evidence.partition(",")[0])) not in told:
-            told.add(key)
-            tell(Alert(blame))
+    for each in blames_of(order.config.host, judge(node, None, xids.RULES, {})):
+        if (key := (each.gpu, each.finding.severity, each.finding.evidence.partition(",")[0])) not in reported:
+            reported.add(key)
+            _send(Alert(each))
 
 
-def _watch_log(order: Watch, tell: Tell) -> None:
-    """A node that then dies has no later checkup to tell of its Xids."""
+def _watch_log(order: Watch) -> None:
+    """Report new Xids soon, since the node may die before its next health check."""
     log = order.machine.kernel_log
-    known, told = {xid.mark for xid in log.xids} if log else set(), set[object]()
+    known, reported = {xid.mark for xid in log.xids} if log else set(), set[object]()
     while log:
         time.sleep(_LOG_SECONDS)
         log = kernel_log.read_live(sysroot(), log) or log
-        _tell_of_xids(order, KernelLog(tuple(xid for xid in log.xids if xid.mark not in known), log.boards), told, tell)
+        _report_xids(order, KernelLog(tuple(xid for xid in log.xids if xid.mark not in known), log.boards), reported)
 
 
 def watch(order: Watch) -> None:
-    turn, boards = threading.Lock(), {gpu.index: gpu for gpu in order.machine.gpus}
-
-    def tell(message: object) -> None:
-        with turn:
-            send(message)
-
-    threads = [threading.Thread(target=_watch_log, args=(order, tell))]
-    if not nvml.start():
-        threads += (
-            threading.Thread(target=_watch_gpu, args=(order, key, boards[index], tell))
-            for key, index in order.gpus.items()
-        )
+    boards = {gpu.index: gpu for gpu in order.machine.gpus}
+    gpus = {} if nvml.start() else order.gpus
+    threads = [threading.Thread(target=_watch_log, args=(order,))]
+    threads += (threading.Thread(target=_watch_gpu, args=(order, key, boards[index])) for key, index in gpus.items())
     for thread in threads:
         thread.start()
     for thread in threads:

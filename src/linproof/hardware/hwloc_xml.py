@@ -6,11 +6,10 @@ from functools import cache
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from linproof.hardware.machine import Core, Gpu, Machine, Nic, Peer
+from linproof.hardware.machine import Core, Gpu, Machine, Nic, PciPlace, Peer, distance, link_domains
+from linproof.hardware.nvidia.data_sheets import pci_kind
 from linproof.hardware.saved_limits import check_count
-from linproof.hardware.topology import PciPlace, distance, link_domains
 
-_NVIDIA_GPU = re.compile(r"030[02] \[10de:")
 # The OpenFabrics device type: a number in formats 1 and 2, a bit in format 3.
 _RDMA_TYPE, _RDMA_BIT = 3, 32
 
@@ -23,7 +22,7 @@ class _Device(NamedTuple):
 
 
 def _cpuset(element: Element) -> int:
-    """It is written in 32-bit words, highest first; an empty word is zero."""
+    """Return the object's CPUs as bits. hwloc writes them in 32-bit words, highest first, and may leave 0 empty."""
     words = [word for word in element.get("cpuset", "").split(",") if "..." not in word]
     check_count(32 * len(words), "CPUs")
     return int("".join(word.removeprefix("0x").zfill(8) for word in words) or "0", 16)
@@ -43,7 +42,7 @@ def _objects(element: Element, kind: str) -> list[Element]:
 
 
 def _pci_devices(element: Element, bridges: tuple[str, ...], cpuset: int) -> Iterator[_Device]:
-    """A device is local to the CPUs of the nearest object above it that has any."""
+    """Yield the PCI devices below an object. Each is local to the CPUs of the nearest object above it that has any."""
     for child in element.findall("object"):
         if child.get("type") == "PCIDev":
             yield _Device(child, bridges, cpuset)
@@ -77,6 +76,11 @@ def _nvlink_domains(topology: Element, gpus: list[_Device]) -> list[int | None]:
     return [next((domain_of[name] for name in own if name in domain_of), None) for own in names]
 
 
+def _is_gpu(device: Element) -> bool:
+    ids = re.match(r"(\w{4}) \[(\w{4}):", device.get("pci_type", ""))
+    return ids is not None and pci_kind(ids[2], ids[1]) == "gpu"
+
+
 def _memory_bytes(gpu: Element) -> int | None:
     size = re.match(r"[0-9]+", _info(gpu, "CUDAGlobalMemorySize") or "")
     return int(size[0]) << 10 if size else None
@@ -107,7 +111,7 @@ def parse_hwloc(topology: Element) -> Machine:
         for adapter in _objects(device.element, "OSDev")
         if is_rdma(adapter)
     }
-    boards = [device for device in devices if _NVIDIA_GPU.match(device.element.get("pci_type", ""))]
+    boards = [device for device in devices if _is_gpu(device.element)]
     check_count(len(boards), "GPUs")
     check_count(len(nics), "NICs")
     domains = _nvlink_domains(topology, boards)
@@ -115,9 +119,6 @@ def parse_hwloc(topology: Element) -> Machine:
     def peer(one: int, other: int) -> Peer:
         linked = None if domains[one] is None else domains[one] == domains[other]
         return Peer(other, distance(place(boards[one]), place(boards[other])), linked, linked or None)
-
-    def nic(name: str, device: _Device) -> Nic:
-        return Nic(name, pci_address=device.element.get("pci_busid"), bridges=device.bridges, numa=place(device).numa)
 
     gpus = (
         Gpu(
@@ -143,6 +144,9 @@ def parse_hwloc(topology: Element) -> Machine:
         cpu_model=_info(topology, "CPUModel"),
         cores=tuple(Core(cpus, numa_of.get(cpus[0]), socket_of.get(cpus[0])) for cpus in sorted(map(_cpus, cores))),
         available_bytes=sum(int(node.get("local_memory", "0")) for node in nodes) or None,
-        nics=tuple(nic(name, device) for name, device in nics.items()),
+        nics=tuple(
+            Nic(name, pci_address=nic.element.get("pci_busid"), bridges=nic.bridges, numa=place(nic).numa)
+            for name, nic in nics.items()
+        ),
         gpus=tuple(gpus),
     )

@@ -1,4 +1,4 @@
-"""How much memory and CPU time this process may take: from the kernel, its cgroups and its limits."""
+"""How much memory and CPU time the kernel, the cgroups and the resource limits leave to this process."""
 
 import re
 import resource
@@ -6,26 +6,21 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from linproof.hardware.sysfs import read, read_number
+from linproof.hardware.sysfs import read, read_field, read_number
 
 # cgroup v1 writes "no limit" as a huge number.
 _UNLIMITED = 1 << 60
 _CAP_IPC_LOCK = 14
 
 
-def _field(path: Path, name: str) -> str | None:
-    match = re.search(rf"^{name}:?\s+(\w+)", read(path) or "", re.MULTILINE)
-    return match[1] if match else None
-
-
 def available_bytes(root: Path) -> int | None:
-    """What can be had without swapping."""
-    kibibytes = _field(root / "proc/meminfo", "MemAvailable")
+    """Return how much memory can be allocated without swapping."""
+    kibibytes = read_field(root / "proc/meminfo", "MemAvailable")
     return int(kibibytes) << 10 if kibibytes else None
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and all above it, in v1 and v2: a limit on any of them holds."""
+    """Yield this process's cgroup and all above it, in v1 and v2. A limit on any of them applies."""
     for line in (read(root / "proc/self/cgroup") or "").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -42,7 +37,7 @@ def cgroup_available_bytes(root: Path) -> int | None:
             used = read_number(group / "memory.current") or read_number(group / "memory.usage_in_bytes") or 0
             stat = group / "memory.stat"
             cache = sum(
-                int(_field(stat, f"total_{pages}") or _field(stat, pages) or 0)
+                int(read_field(stat, f"total_{pages}") or read_field(stat, pages) or 0)
                 for pages in ("inactive_file", "active_file")
             )
             room.append(max(limit - max(used - cache, 0), 0))
@@ -64,7 +59,7 @@ def shm_available_bytes(root: Path) -> int | None:
 
 
 def memlock_bytes(root: Path) -> int | None:
-    """The hard limit, to which a rank raises its own."""
+    """Return the hard limit on locked memory, to which a rank raises its soft limit, or None if there is none."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    exempt = int(_field(root / "proc/self/status", "CapEff") or "0", 16) >> _CAP_IPC_LOCK & 1
+    exempt = int(read_field(root / "proc/self/status", "CapEff") or "0", 16) >> _CAP_IPC_LOCK & 1
     return None if exempt or limit == resource.RLIM_INFINITY else limit

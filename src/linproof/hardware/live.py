@@ -1,4 +1,4 @@
-"""The node that we are on, as far as a run needs to know it."""
+"""Read this node: its CPUs, memory, NICs and GPUs."""
 
 import os
 import socket
@@ -11,23 +11,22 @@ from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
 from linproof.core.units import format_seconds
 from linproof.hardware import limits, processes, sysfs
-from linproof.hardware.machine import Core, Gpu, Machine
-from linproof.hardware.nvidia import cuda_order, nvml
-from linproof.hardware.topology import PciPlace, distance
+from linproof.hardware.machine import Core, Driver, Gpu, Machine, distance
+from linproof.hardware.nvidia import cuda_order, nvml, software
 
 # Without persistence mode, the driver takes seconds for each GPU.
-_PATIENCE_SECONDS = 120
+_DRIVER_SECONDS = 120
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "ENROOT_PID", "KUBERNETES_SERVICE_HOST")
 
 
 def read_machine(root: Path = Path("/")) -> Machine:
-    return with_cuda_order(with_driver(root, read_host(root), _driver_in_time()), _PATIENCE_SECONDS)
+    return with_cuda_order(with_driver(root, read_host(root), _read_driver()), _DRIVER_SECONDS)
 
 
-def _driver_in_time() -> nvml.Driver:
-    """By a thread, since a rank should not fork once MPI has started. This one then stays open to signals."""
-    answers: list[nvml.Driver | Exception] = []
+def _read_driver() -> Driver:
+    """Read the driver in a thread, with a timeout. A rank must not fork after MPI has started, or miss a signal."""
+    answers: list[Driver | Exception] = []
 
     def ask() -> None:
         try:
@@ -35,11 +34,11 @@ def _driver_in_time() -> nvml.Driver:
         except Exception as error:
             answers.append(error)
 
-    asking = threading.Thread(target=ask, daemon=True)
-    asking.start()
-    asking.join(_PATIENCE_SECONDS)
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_DRIVER_SECONDS)
     if not answers:
-        evidence = f"NVIDIA's driver gave no answer within {format_seconds(_PATIENCE_SECONDS)}."
+        evidence = f"NVIDIA's driver gave no answer within {format_seconds(_DRIVER_SECONDS)}."
         fix = "`linproof check` names the GPU. Drain and reboot the node."
         raise LinproofError(Finding("driver-stuck", "fail", socket.gethostname(), evidence, fix))
     if isinstance(answers[0], Exception):
@@ -48,7 +47,7 @@ def _driver_in_time() -> nvml.Driver:
 
 
 def read_host(root: Path) -> Machine:
-    """Without a call to the GPU's driver."""
+    """Read what needs no call to the GPU driver."""
     cpu_model, core_gflops = sysfs.cpu_model_and_peak(root)
     return Machine(
         host=socket.gethostname(),
@@ -64,14 +63,14 @@ def read_host(root: Path) -> Machine:
         or any(name in os.environ for name in _CONTAINER_VARIABLES),
         nics=sysfs.nics(root),
         pci_gpus=sysfs.pci_gpus(root),
-        mps_running=Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", root / "tmp/nvidia-mps"), "control").exists(),
+        mps_running=software.is_mps_running(root),
     )
 
 
-def with_driver(root: Path, host: Machine, driver: nvml.Driver) -> Machine:
+def with_driver(root: Path, host: Machine, driver: Driver) -> Machine:
     return replace(
         host,
-        gpus=tuple(_locate(root, host, gpu) for gpu in driver.gpus),
+        gpus=tuple(_with_host_side(root, host, gpu) for gpu in driver.gpus),
         driver_version=driver.version,
         cuda_version=driver.cuda_version,
         driver_error=driver.error,
@@ -79,21 +78,21 @@ def with_driver(root: Path, host: Machine, driver: nvml.Driver) -> Machine:
 
 
 def with_cuda_order(machine: Machine, seconds: float) -> Machine:
-    """Among like GPUs CUDA follows the bus, as NVML does. Among unlike ones it puts the fastest first."""
+    """Add CUDA's numbers where the GPUs are of different models. CUDA then puts the fastest first, not bus order."""
     if len({gpu.name for gpu in machine.gpus}) < 2:
         return machine
-    order = {f"GPU-{uuid}": index for index, uuid in enumerate(cuda_order.all_uuids(seconds))}
+    order = cuda_order.ordinals(seconds)
     return replace(machine, gpus=tuple(replace(gpu, cuda_index=order.get(gpu.key)) for gpu in machine.gpus))
 
 
-def _locate(root: Path, host: Machine, gpu: Gpu) -> Gpu:
+def _with_host_side(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     if gpu.processes:
         ours = processes.ancestors(root)
-        strangers = (pid for pid in processes.without_mps_server(root, gpu.processes) if pid not in ours)
-        gpu = replace(gpu, processes=tuple(strangers))
+        others = (pid for pid in gpu.processes if pid not in ours)
+        gpu = replace(gpu, processes=software.without_mps_server(root, others))
     if gpu.pci_address is None:
         return gpu
-    device = sysfs.pci_device(root, gpu.pci_address)
+    device = root / sysfs.PCI_DEVICES / gpu.pci_address
     place = sysfs.pci_place(device)
-    distances = {nic.name: distance(place, PciPlace(nic.bridges, nic.numa)) for nic in host.nics}
+    distances = {nic.name: distance(place, nic) for nic in host.nics}
     return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)

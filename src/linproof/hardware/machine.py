@@ -1,11 +1,15 @@
-"""A snapshot of one node. What could not be read is None, never 0."""
+"""A snapshot of one node, and the distances between its devices. A value that could not be read is None, never 0."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
 from linproof.hardware.readings import KernelLog, PciDevice, Readings, System
+
+ComputeMode: TypeAlias = Literal["default", "exclusive", "prohibited"]
+RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."
 
 
 class Distance(IntEnum):
@@ -59,7 +63,7 @@ class MigDevice(msgspec.Struct, frozen=True):
 
 
 class Gpu(msgspec.Struct, frozen=True):
-    # NVML's number, as nvidia-smi shows it.
+    # The driver's number, as nvidia-smi shows it.
     index: int
     uuid: str | None = None
     name: str | None = None
@@ -72,8 +76,8 @@ class Gpu(msgspec.Struct, frozen=True):
     max_clock_mhz: int | None = None
     memory_bytes: int | None = None
     free_bytes: int | None = None
-    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
-    # Compute processes, less an MPS server and linproof's own callers.
+    compute_mode: ComputeMode | None = None
+    # Compute processes, without an MPS server, linproof and the processes that started it.
     processes: tuple[int, ...] | None = None
     numa: int | None = None
     cpus: tuple[int, ...] | None = None
@@ -89,22 +93,31 @@ class Gpu(msgspec.Struct, frozen=True):
     bridges: tuple[str, ...] = ()
     peers: tuple[Peer, ...] = ()
     readings: Readings | None = None
-    # Why it is out of order, and whether that is a call that never returned.
+    # Why the GPU is out of order, and whether the cause is a call that never returned.
     error: str | None = None
     stuck: bool = False
-    # The cluster and clique of an NVLink fabric that reaches beyond the node. Its GPUs have the same text here.
+    # The name of its NVLink fabric, if that reaches beyond the node. All GPUs of one fabric have the same name.
     nvlink_fabric: str | None = None
 
     @property
     def key(self) -> str:
-        """Tells the GPUs of one node apart, and is what CUDA_VISIBLE_DEVICES takes."""
+        """Return a name that is unique on the node, and that CUDA_VISIBLE_DEVICES accepts."""
         return self.uuid or str(self.index)
+
+
+class Driver(NamedTuple):
+    """What the GPU driver reports, before the host's side is added to its GPUs."""
+
+    gpus: tuple[Gpu, ...] = ()
+    version: str | None = None
+    cuda_version: tuple[int, int] | None = None
+    error: str | None = None
 
 
 class Machine(msgspec.Struct, frozen=True):
     host: str | None = None
     cpu_model: str | None = None
-    # A core's FP64 peak, from its clock and vector width.
+    # The FP64 peak of one core, estimated from its clock and vector width.
     core_gflops: float | None = None
     cores: tuple[Core, ...] = ()
     # How many cores' worth of time the cgroup allows.
@@ -112,7 +125,7 @@ class Machine(msgspec.Struct, frozen=True):
     available_bytes: int | None = None
     cgroup_available_bytes: int | None = None
     shm_available_bytes: int | None = None
-    # None also where there is no limit.
+    # It is None also where there is no limit.
     memlock_bytes: int | None = None
     in_container: bool | None = None
     nics: tuple[Nic, ...] = ()
@@ -122,21 +135,19 @@ class Machine(msgspec.Struct, frozen=True):
     driver_version: str | None = None
     # The newest CUDA that the driver runs.
     cuda_version: tuple[int, int] | None = None
-    # Why NVML did not start.
+    # Why the driver's library did not start.
     driver_error: str | None = None
     mps_running: bool | None = None
     system: System | None = None
     kernel_log: KernelLog | None = None
-    # How a call hung that belongs to no one GPU.
+    # Describes a call that hung and belongs to no single GPU.
     stuck: str | None = None
 
     def pci_path(self, gpu: Gpu) -> list[PciDevice]:
-        """The bridges above it, from the top, and then the GPU."""
+        """Return the bridges above the GPU from the top down, and then the GPU."""
         devices = {device.address: device for device in (self.system and self.system.pci) or ()}
-        if gpu.pci_address not in devices:
-            return []
-        own = devices[gpu.pci_address or ""]
-        return [*(devices[bridge] for bridge in own.bridges if bridge in devices), own]
+        own = devices.get(gpu.pci_address or "")
+        return [*(devices[bridge] for bridge in own.bridges if bridge in devices), own] if own else []
 
     @property
     def numa_nodes(self) -> set[int]:
@@ -144,9 +155,38 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 def describe_gpu(host: str, gpu: Gpu) -> str:
-    """A board that only a log or the bus shows has no number."""
+    """Return the GPU's name for a finding. A board that only a log or the bus shows has no number."""
     identity = ", ".join(filter(None, (gpu.serial and f"serial {gpu.serial}", gpu.uuid, gpu.pci_address)))
     return f"{host}, GPU" + (f" {gpu.index}" if gpu.index >= 0 else "") + (f" ({identity})" if identity else "")
 
 
-RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."
+class PciPlace(NamedTuple):
+    # The host bridge, then each bridge below it on the way to the device.
+    bridges: tuple[str, ...]
+    numa: int | None
+
+
+def distance(one: PciPlace | Gpu, other: PciPlace | Gpu | Nic) -> Distance:
+    shared = sum(a == b for a, b in zip(one.bridges, other.bridges, strict=False))
+    if shared == 0:
+        return Distance.NODE if one.numa == other.numa else Distance.SYS
+    if shared == 1:
+        return Distance.PHB
+    # Below a switch they share, each device has only its own port.
+    return Distance.PIX if max(len(one.bridges), len(other.bridges)) <= shared + 1 else Distance.PXB
+
+
+def link_domains(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
+    """Return, for each of `count` devices, the lowest number of a device that a chain of links joins it to."""
+    domains = list(range(count))
+    for one, other in links:
+        kept, merged = sorted((domains[one], domains[other]))
+        if kept != merged:
+            domains = [kept if domain == merged else domain for domain in domains]
+    return domains
+
+
+def pci_address(text: str) -> str:
+    """Return the address as sysfs writes it: `0000:3b:00.0` for `00000000:3B:00.0`."""
+    domain, _, rest = text.lower().partition(":")
+    return f"{domain.lstrip('0').zfill(4)}:{rest}"

@@ -8,20 +8,20 @@ from linproof.hardware.machine import Gpu, Machine
 
 
 def names_of_job(environment: Mapping[str, str]) -> tuple[str, ...]:
-    """In a prolog or epilog, where Slurm numbers them for the whole node. Only a UUID can name a MIG device."""
+    """Return the job's GPUs in a prolog or epilog. Slurm numbers them for the whole node; a MIG device has a UUID."""
     visible = environment.get("CUDA_VISIBLE_DEVICES", "")
     listed = visible if "MIG-" in visible else environment.get("SLURM_JOB_GPUS") or visible
     return tuple(re.findall(r"(?<![\w-])(?:[0-9]+|(?:GPU|MIG)-[\w/-]+)", listed, re.ASCII))
 
 
 def numbers_in(names: Sequence[str] | None) -> set[int] | None:
-    """None unless all are NVML's numbers, and so can be told before the driver is asked. A serial is longer."""
+    """Return the names as GPU numbers, or None if one needs the driver to resolve it. A serial has more digits."""
     if names is None or not all(name.isdigit() and len(name) <= 4 for name in names):
         return None
     return set(map(int, names))
 
 
-def _answers_to(gpu: Gpu, name: str) -> bool:
+def _has_name(gpu: Gpu, name: str) -> bool:
     if numbers_in([name]):
         return gpu.index == int(name)
     uuids = (gpu.uuid, *(device.uuid for device in gpu.mig_devices or ()))
@@ -32,7 +32,7 @@ def _answers_to(gpu: Gpu, name: str) -> bool:
 
 
 def named_gpus(machine: Machine, names: Sequence[str]) -> list[Gpu]:
-    return [gpu for gpu in machine.gpus if any(_answers_to(gpu, name) for name in names)]
+    return [gpu for gpu in machine.gpus if any(_has_name(gpu, name) for name in names)]
 
 
 def unmatched(machine: Machine, names: Sequence[str]) -> list[str]:

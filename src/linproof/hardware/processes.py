@@ -1,16 +1,13 @@
-"""What /proc says of other processes."""
+"""The status of processes, from /proc."""
 
 import os
 import re
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from linproof.core.units import parse_cpus
-from linproof.hardware.sysfs import read
-
-_MPS_SERVER = "nvidia-cuda-mps"
+from linproof.hardware.sysfs import read, read_field
 
 
 class Status(NamedTuple):
@@ -27,7 +24,7 @@ class Status(NamedTuple):
 
 
 def status_of(task: int | str, root: Path = Path("/")) -> Status | None:
-    """`task` is a folder of /proc. None once it has gone."""
+    """Return the status of a process or thread, by its folder in /proc, or None if it is gone."""
     if not (found := re.fullmatch(r"([0-9]+) \((.*)\) (.*)", read(root / f"proc/{task}/stat") or "", re.DOTALL)):
         return None
     fields = found[3].split()
@@ -35,13 +32,13 @@ def status_of(task: int | str, root: Path = Path("/")) -> Status | None:
 
 
 def start_of(pid: int) -> float | None:
-    """None once it has died, also where its parent has not yet noticed."""
+    """Return when the process started, in seconds since boot, or None if it is gone or a zombie."""
     status = status_of(pid)
     return status.started if status and status.state != "Z" else None
 
 
 def ancestors(root: Path = Path("/")) -> list[int]:
-    """This process, and then those that started it, by the numbers of that /proc, which may be the host's."""
+    """Return the pids of this process and its ancestors, as the /proc under `root` shows them. It may be the host's."""
     status = status_of("self", root)
     found = [status.pid] if status else []
     while status and status.parent:
@@ -51,9 +48,4 @@ def ancestors(root: Path = Path("/")) -> list[int]:
 
 
 def allowed_cpus(root: Path, pid: int) -> tuple[int, ...]:
-    listed = re.search(r"^Cpus_allowed_list:\s+(\S+)", read(root / f"proc/{pid}/status") or "", re.MULTILINE)
-    return parse_cpus(listed[1]) if listed else ()
-
-
-def without_mps_server(root: Path, pids: Iterable[int]) -> list[int]:
-    return [pid for pid in pids if not (read(root / f"proc/{pid}/comm") or "").startswith(_MPS_SERVER)]
+    return parse_cpus(read_field(root / f"proc/{pid}/status", "Cpus_allowed_list") or "")

@@ -1,11 +1,11 @@
-"""The state of a node's parts, which a health check reads and a run does without. None is unknown, never 0."""
+"""The state of a node's parts, which a health check reads and a run does not need. An unknown value is None."""
 
 import re
 from enum import IntFlag
 
 import msgspec
 
-# A second on one lane, by PCIe generation.
+# GT/s on one lane, by PCIe generation.
 GIGATRANSFERS = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
 
 
@@ -26,12 +26,12 @@ class ClockEvent(IntFlag):
 
 
 class Readings(msgspec.Struct, frozen=True):
-    """One GPU's."""
+    """The settings, counters and sensors of one GPU."""
 
     vbios: str | None = None
     # Whether it is passed to a virtual machine, whole or as a vGPU.
     in_guest: bool | None = None
-    # As NVML numbers them; 0 is none.
+    # NVML's number of the action that the GPU needs, or 0 for none.
     recovery_action: int | None = None
     inforom_valid: bool | None = None
     bar1_bytes: int | None = None
@@ -42,7 +42,7 @@ class Readings(msgspec.Struct, frozen=True):
     ecc: bool | None = None
     ecc_after_reset: bool | None = None
 
-    # Since the driver was loaded, and over the board's life.
+    # ECC errors since the driver was loaded, and over the board's life.
     corrected_errors: int | None = None
     uncorrected_errors: int | None = None
     lifetime_corrected_errors: int | None = None
@@ -61,7 +61,7 @@ class Readings(msgspec.Struct, frozen=True):
 
     pcie_width: int | None = None
     pcie_max_width: int | None = None
-    # Now; the most that GPU and host share; the most that the GPU can do.
+    # The current generation, the highest that both GPU and host support, and the highest that the GPU supports.
     pcie_generation: int | None = None
     pcie_max_generation: int | None = None
     pcie_gpu_generation: int | None = None
@@ -105,7 +105,7 @@ class Readings(msgspec.Struct, frozen=True):
     nvlink_recoveries: int | None = None
     nvlink_crc_errors: int | None = None
     nvlink_kibibytes: int | None = None
-    # As NVML numbers them. The status is None where it is not given, and else "Success" or an error.
+    # The state and health are NVML's numbers. The status is "Success" or an error.
     fabric_state: int | None = None
     fabric_status: str | None = None
     fabric_health: int | None = None
@@ -119,14 +119,14 @@ class Readings(msgspec.Struct, frozen=True):
     vgpu_licensed: bool | None = None
     # Compute processes that may run on none of the GPU's own CPUs.
     remote_processes: tuple[int, ...] | None = None
-    # From Hopper on, and only for the monitor: shares of the time, and bytes a second.
+    # Fractions of the time, and bytes per second. Only the monitor reads them, on Hopper and later GPUs.
     engine_active: float | None = None
     tensor_active: float | None = None
     memory_active: float | None = None
     pcie_sent: float | None = None
     pcie_received: float | None = None
 
-    # The driver's reason, for each of the above that it did not give.
+    # The driver's reason, for each reading that it did not give.
     unread: dict[str, str] = {}
 
 
@@ -151,7 +151,7 @@ class PciDevice(msgspec.Struct, frozen=True):
 
 
 class Port(msgspec.Struct, frozen=True):
-    """Of an RDMA adapter."""
+    """A port of an RDMA adapter."""
 
     adapter: str
     number: int
@@ -161,7 +161,7 @@ class Port(msgspec.Struct, frozen=True):
     gigabits: float | None = None
     link_layer: str | None = None
     times_down: int | None = None
-    # The counters of damage on the wire, under the kernel's names.
+    # The counters of link errors, under the kernel's names.
     errors: dict[str, int] = {}
 
     @property
@@ -184,7 +184,7 @@ class System(msgspec.Struct, frozen=True):
     nouveau_blocked: bool | None = None
     open_driver: bool | None = None
     has_nvidia_modprobe: bool | None = None
-    # The names in /dev that begin with nvidia, and whether any GPU's is closed to this process.
+    # The names in /dev that begin with nvidia, and whether this process is denied access to any GPU.
     device_nodes: tuple[str, ...] | None = None
     gpus_denied: bool | None = None
     fabric_manager_running: bool | None = None
@@ -197,29 +197,29 @@ class Xid(msgspec.Struct, frozen=True):
 
     address: str
     code: int
-    # The latest event's words, and its seconds since boot where the log gives those.
+    # The text of the latest event, and its time in seconds since boot if the log gives that.
     text: str
     seconds: float | None = None
     count: int = 1
-    # An SXid, from an NVSwitch.
+    # Whether it is an SXid, from an NVSwitch.
     of_switch: bool = False
-    # Where the line itself says.
+    # None unless the line itself says whether it is fatal.
     fatal: bool | None = None
 
     @property
     def recovery_action(self) -> int | None:
-        """What an Xid 154 says is needed from now on, as NVML numbers it."""
+        """Return NVML's number of the recovery action that an Xid 154 asks for."""
         action = re.search(r"\bto 0x([0-9a-fA-F]{1,8})", self.text)
         return int(action[1], 16) if action and self.code == 154 else None
 
     @property
     def mark(self) -> str:
-        """Changes with each new event, so that an acknowledgement covers only the earlier ones."""
+        """Return a text that changes with each new event, so that an acknowledgement covers only earlier events."""
         return f"{self.address} {self.code} {self.seconds or f'{self.count} {self.text}'}"
 
 
 class Board(msgspec.Struct, frozen=True):
-    """Who was at a PCI address: known even once the GPU no longer answers."""
+    """The identity of the GPU at a PCI address, which stays known after the GPU has stopped answering."""
 
     address: str
     uuid: str | None = None
@@ -231,7 +231,7 @@ class KernelLog(msgspec.Struct, frozen=True):
     # In the order of their latest events.
     xids: tuple[Xid, ...] = ()
     boards: tuple[Board, ...] = ()
-    # The time of the driver's last line.
+    # The time of the last line that was read, in seconds since boot.
     read_to: float | None = None
-    # Read together with the GPUs, and not from a file.
+    # Whether it was read together with the GPUs, and not from a file.
     is_live: bool = False

@@ -1,4 +1,4 @@
-"""A machine from a file, known by its content. What the file does not hold stays unknown."""
+"""Read a machine from a file, whose content shows its format. What the file does not hold stays unknown."""
 
 from xml.etree.ElementTree import ParseError
 
@@ -12,8 +12,8 @@ from linproof.hardware.nvidia.smi_topology import is_topology_matrix, parse_topo
 from linproof.hardware.nvidia.smi_xml import parse_smi
 from linproof.hardware.saved_limits import LIMIT_BYTES, check_machine, parse_xml
 
-_FIX = "Save it whole with `linproof inventory --json`, `nvidia-smi -q -x`, `nvidia-smi topo -m` or `lstopo --of xml`."
-_LOOKED_AT = 1 << 16
+_FIX = "Save it with `linproof inventory --json`, `nvidia-smi -q -x`, `nvidia-smi topo -m` or `lstopo --of xml`."
+_MASKED_CHARACTERS = 1 << 16
 
 
 class _Document(msgspec.Struct):
@@ -25,7 +25,8 @@ def load_machine(path: str) -> Machine:
     try:
         check_machine(machine := _parse(text))
     except (ValueError, ParseError) as error:
-        raise bad_usage(path, f"Not a machine file that can be read: {_masked(str(error))[:300]}.", _FIX) from None
+        reason = "a key or keyword in it is not UTF-8" if isinstance(error, UnicodeError) else _masked(str(error))
+        raise bad_usage(path, f"It cannot be read as a machine file: {reason[:300]}.", _FIX) from None
     return machine
 
 
@@ -41,12 +42,12 @@ def _parse(text: str) -> Machine:
         return parse_topology_matrix(text)
     if not text:
         raise ValueError("it is empty")
-    raise ValueError(f"it is none of the kinds that are known, and begins with {_masked(text)[:80]!r}")
+    raise ValueError(f"its format is unknown, and it begins with {_masked(text)[:80]!r}")
 
 
 def _masked(text: str) -> str:
-    """The first line, without credentials."""
-    # Here, so that a check starts without it.
+    """Return the first line, with its credentials masked."""
+    # Imported only for an error, so that a check starts faster.
     from linproof.core.credentials.masking import masked_line
 
-    return masked_line(text[:_LOOKED_AT].splitlines() or [""], 0)
+    return masked_line(text[:_MASKED_CHARACTERS].splitlines() or [""], 0)

@@ -1,4 +1,4 @@
-"""What a machine file may hold. Readers ask before any work that grows with the square of a count."""
+"""Limits on a machine file. Readers check a count before any work that grows with its square."""
 
 from collections.abc import Iterator
 from xml.etree import ElementTree
@@ -9,7 +9,7 @@ from linproof.core.text import escaped
 from linproof.hardware.machine import Machine
 
 LIMIT_BYTES = 16 << 20
-# Linux itself has no more CPUs or NUMA nodes.
+# The limits on CPUs and NUMA nodes are Linux's own.
 MOST = {
     "GPUs": 256,
     "MIG devices": 1024,
@@ -32,7 +32,7 @@ def check_count(count: int, things: str) -> None:
 
 def parse_xml(text: str) -> ElementTree.Element:
     check_count(text.count("<"), "XML tags")
-    # They can multiply a file's size, and neither hwloc nor nvidia-smi writes any.
+    # Entities can multiply a file's size, and neither hwloc nor nvidia-smi writes any.
     if "<!ENTITY" in text:
         raise ValueError("it declares XML entities")
     level = [root := ElementTree.fromstring(escaped(text))]

@@ -8,16 +8,17 @@ from msgspec.structs import replace
 
 from linproof.core.text import KEEP_BYTES
 from linproof.core.units import parse_cpus
-from linproof.hardware.machine import Core, Nic
+from linproof.hardware.machine import Core, Nic, PciPlace
+from linproof.hardware.nvidia.data_sheets import pci_kind
 from linproof.hardware.readings import GIGATRANSFERS, PciDevice, Port
-from linproof.hardware.topology import PciPlace
 
-NVIDIA = "0x10de"
-_GPU_CLASSES = ("0x0300", "0x0302")
-# FP64 operations a cycle: two fused multiply-add units of this width.
-_OPERATIONS_A_CYCLE = {"avx512f": 32, "fma": 16, "sve": 16}
+PCI_DEVICES = "sys/bus/pci/devices"
+# FP64 operations per cycle, with two fused multiply-add units of that vector width.
+_OPERATIONS_PER_CYCLE = {"avx512f": 32, "fma": 16, "sve": 16}
 _UNKNOWN_CLOCK_MHZ = 2500.0
 _PORT_ERRORS = ("symbol_error", "link_error_recovery", "port_rcv_errors", "local_link_integrity_errors")
+_BAR_IS_64_BITS, _BAR_IS_UNSET = 0x100000, 0x20000000
+_FIRST_EXTENDED_CAPABILITY, _ACS, _ACS_REDIRECTS = 0x100, 0x000D, 0b1100
 
 
 def read(path: Path) -> str | None:
@@ -28,13 +29,25 @@ def read(path: Path) -> str | None:
 
 
 def read_number(path: Path) -> int | None:
-    """None also for "max" and -1, by which Linux means no limit or no node."""
+    """Return the number in a file. "max" and -1 mean no limit or no node, and give None."""
     text = read(path)
     return int(text) if text and text.isdigit() else None
 
 
+def read_field(path: Path, name: str) -> str | None:
+    """Return the word after `name`, a regular expression, in a file of `name: value` or `name value` lines."""
+    match = re.search(rf"^{name}:?\s+(\S+)", read(path) or "", re.MULTILINE)
+    return match[1] if match else None
+
+
+def _read_rate(path: Path) -> float | None:
+    """Return the number in a text such as `400 Gb/sec` or `16.0 GT/s`."""
+    rate = re.match(r"[0-9]+(\.[0-9]+)?", read(path) or "")
+    return float(rate[0]) if rate else None
+
+
 def _cpus(listed: Path, mask: Path) -> tuple[int, ...]:
-    """Linux gives both forms; a copy of its files may hold either."""
+    """Read CPUs from a list or else a mask. Linux gives both, but a copy of its files may have only one."""
     if (text := read(listed)) is not None:
         return parse_cpus(text)
     bits = int((read(mask) or "0").replace(",", ""), 16)
@@ -70,27 +83,22 @@ def is_guest(root: Path) -> bool:
 
 
 def cpu_model_and_peak(root: Path) -> tuple[str | None, float]:
-    """The peak of one core, in GFLOP/s, is an estimate: it only sizes the default run."""
+    """Return the CPU's name and the peak GFLOP/s of one core. The peak is an estimate to size the default run."""
     fields = _first_cpu(root)
-    flags = _flags(fields)
-    operations = max((count for flag, count in _OPERATIONS_A_CYCLE.items() if flag in flags), default=8)
-    # The nominal clock, where there is one: the current clock of an idle core says little.
+    operations = max((count for flag, count in _OPERATIONS_PER_CYCLE.items() if flag in _flags(fields)), default=8)
+    # The nominal clock is preferred, since the current clock of an idle core says little.
     cpu = root / "sys/devices/system/cpu/cpu0"
     kilohertz = read_number(cpu / "cpufreq/base_frequency") or read_number(cpu / "cpufreq/cpuinfo_max_freq")
     megahertz = kilohertz / 1000 if kilohertz else float(fields.get("cpu MHz", _UNKNOWN_CLOCK_MHZ))
     return fields.get("model name"), operations * round(megahertz, -2) / 1000
 
 
-def is_gpu(device: Path) -> bool:
-    return read(device / "vendor") == NVIDIA and (read(device / "class") or "").startswith(_GPU_CLASSES)
+def _vendor_kind(device: Path) -> str | None:
+    return pci_kind(read(device / "vendor") or "", read(device / "class") or "")
 
 
 def pci_gpus(root: Path) -> tuple[str, ...]:
-    return tuple(device.name for device in sorted((root / "sys/bus/pci/devices").glob("*")) if is_gpu(device))
-
-
-def pci_device(root: Path, address: str) -> Path:
-    return root / "sys/bus/pci/devices" / address
+    return tuple(device.name for device in sorted((root / PCI_DEVICES).glob("*")) if _vendor_kind(device) == "gpu")
 
 
 def pci_place(device: Path) -> PciPlace:
@@ -105,16 +113,15 @@ def local_cpus(device: Path) -> tuple[int, ...] | None:
 
 def _port(port: Path) -> Port:
     def named(file: str) -> str | None:
-        """The NAME of `4: NAME`."""
+        """Return NAME from a file that reads `4: NAME`."""
         return (read(port / file) or "").rpartition(" ")[2] or None
 
-    rate = re.match(r"[0-9]+(\.[0-9]+)?", read(port / "rate") or "")
     return Port(
         adapter=port.parent.parent.name,
         number=int(port.name),
         state=named("state"),
         physical_state=named("phys_state"),
-        gigabits=float(rate[0]) if rate else None,
+        gigabits=_read_rate(port / "rate"),
         link_layer=read(port / "link_layer"),
     )
 
@@ -124,7 +131,7 @@ def _port_folders(root: Path) -> list[Path]:
 
 
 def ports(root: Path) -> tuple[Port, ...]:
-    """With their counters, for which the kernel must ask each adapter's firmware."""
+    """Return the RDMA ports with their counters, for which the kernel must ask each adapter's firmware."""
 
     def counted(port: Path) -> Port:
         errors = {name: count for name in _PORT_ERRORS if (count := read_number(port / "counters" / name)) is not None}
@@ -134,7 +141,7 @@ def ports(root: Path) -> tuple[Port, ...]:
 
 
 def nics(root: Path) -> tuple[Nic, ...]:
-    """Each RDMA adapter with its best port."""
+    """Return each RDMA adapter with its first active port, or else its first port."""
     found = []
     for name, its_ports in groupby(map(_port, _port_folders(root)), lambda port: port.adapter):
         port = max(its_ports, key=lambda port: port.state == "ACTIVE")
@@ -145,25 +152,15 @@ def nics(root: Path) -> tuple[Nic, ...]:
     return tuple(found)
 
 
-_MELLANOX = "0x15b3"
-_BAR_IS_64_BITS, _BAR_IS_UNSET = 0x100000, 0x20000000
-_FIRST_EXTENDED_CAPABILITY, _ACS = 0x100, 0x000D
-_ACS_REDIRECTS = 0b1100
-
-
 def _kind(device: Path) -> str | None:
-    vendor, kind = read(device / "vendor"), read(device / "class") or ""
-    if is_gpu(device):
-        return "gpu"
-    if vendor == NVIDIA and kind.startswith("0x0680"):
-        return "nvswitch"
-    is_nic = (vendor == _MELLANOX and kind.startswith("0x02")) or (device / "infiniband").exists()
-    return "nic" if is_nic and not (device / "physfn").exists() else None
+    kind = _vendor_kind(device) or ("nic" if (device / "infiniband").exists() else None)
+    # A NIC's virtual functions share its link.
+    return None if kind == "nic" and (device / "physfn").exists() else kind
 
 
 def read_devices(root: Path) -> tuple[PciDevice, ...] | None:
-    bus = root / "sys/bus/pci/devices"
-    if not bus.is_dir():
+    """Return the GPUs, NICs and NVSwitches, and the bridges above them."""
+    if not (bus := root / PCI_DEVICES).is_dir():
         return None
     ends = [_device(device, kind) for device in bus.iterdir() if (kind := _kind(device))]
     above = {bridge for end in ends for bridge in end.bridges if (bus / bridge).exists()}
@@ -172,8 +169,7 @@ def read_devices(root: Path) -> tuple[PciDevice, ...] | None:
 
 
 def _device(device: Path, kind: str) -> PciDevice:
-    speed = re.match(r"[0-9]+(\.[0-9]+)?", read(device / "current_link_speed") or "")
-    errors = {name: _error_total(device / f"aer_dev_{name}") for name in ("correctable", "nonfatal", "fatal")}
+    speed = _read_rate(device / "current_link_speed")
     return PciDevice(
         address=device.name,
         kind=kind,
@@ -181,18 +177,18 @@ def _device(device: Path, kind: str) -> PciDevice:
         driver=(device / "driver").resolve().name if (device / "driver").is_symlink() else None,
         width=_width(device / "current_link_width"),
         max_width=_width(device / "max_link_width"),
-        generation=next((number for number, rate in GIGATRANSFERS.items() if speed and rate == float(speed[0])), None),
+        generation=next((number for number, rate in GIGATRANSFERS.items() if rate == speed), None),
         bar1_bytes=_bar1_bytes(device) if kind == "gpu" else None,
         acs_redirects=_acs_redirects(device) if kind == "bridge" else None,
         iommu=read(device / "iommu_group/type") if (device / "iommu_group").exists() else "none",
-        corrected_errors=errors["correctable"],
-        nonfatal_errors=errors["nonfatal"],
-        fatal_errors=errors["fatal"],
+        corrected_errors=_error_total(device / "aer_dev_correctable"),
+        nonfatal_errors=_error_total(device / "aer_dev_nonfatal"),
+        fatal_errors=_error_total(device / "aer_dev_fatal"),
     )
 
 
 def _width(path: Path) -> int | None:
-    """A link that is down reads 0, and a device that is gone 63 or 255."""
+    """Return the lanes of a link. A link that is down reads 0, and a device that is gone reads 63 or 255."""
     lanes = read_number(path)
     return lanes if lanes and lanes <= 32 else None
 
@@ -203,7 +199,7 @@ def _error_total(path: Path) -> int | None:
 
 
 def _bar1_bytes(gpu: Path) -> int | None:
-    """NVIDIA's BAR1 is the second BAR, which is in the third slot if the first has 64 bits."""
+    """Return the size of the second BAR, which is in the third slot if the first BAR has 64 bits."""
     lines = re.findall(r"^0x(\w+) 0x(\w+) 0x(\w+)$", read(gpu / "resource") or "", re.MULTILINE)
     if len(lines) < 3:
         return None
@@ -213,7 +209,7 @@ def _bar1_bytes(gpu: Path) -> int | None:
 
 
 def _acs_redirects(bridge: Path) -> bool | None:
-    """Only root may read past the first 64 bytes of a device's configuration."""
+    """Return whether ACS redirects peer-to-peer traffic. Only root may read that part of the configuration space."""
     try:
         with open(bridge / "config", "rb", buffering=0) as config:
             at, seen = _FIRST_EXTENDED_CAPABILITY, set()

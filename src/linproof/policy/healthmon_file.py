@@ -1,4 +1,4 @@
-"""nvidia-healthmon's INI file, as a policy."""
+"""Read nvidia-healthmon's INI file as a policy."""
 
 import configparser
 import re
@@ -24,7 +24,7 @@ _MODEL_KEYS = (
 
 
 class Link(NamedTuple):
-    """That tool wants a link's maximum to equal these, where a policy's figures are the least that will do."""
+    """The values that a PCIe link's maximum must equal. In a policy they would be lower limits."""
 
     generation: float | None
     width: float | None
@@ -39,12 +39,12 @@ class HealthmonFile(NamedTuple):
 
 def load_healthmon_file(path: str) -> HealthmonFile:
     parser = configparser.ConfigParser(inline_comment_prefixes=(";", "#"), interpolation=None, strict=False)
-    # An indented line is a key like any other, and not the rest of the one above.
+    # An indented line is a key like any other, and does not continue the line above.
     lines = [" ".join(line.split()) for line in read_text(path, LIMIT_BYTES, "an INI file").splitlines()]
     if len(lines) > _MOST_LINES:
         raise bad_usage(path, f"Over {_MOST_LINES:,} lines, the limit for an INI file.", "Check the file's name.")
     try:
-        # Errors and notes quote the file, which may be another program's, with its credentials.
+        # Errors and notes quote the file, which may be another program's and hold credentials.
         parser.read_file(masked_lines(lines), path)
     except configparser.Error as error:
         evidence = f"Not an INI file: {' '.join(error.message.split())[:300]}"
@@ -57,8 +57,8 @@ def load_healthmon_file(path: str) -> HealthmonFile:
         return None if text is None else float(text) * unit
 
     def floor(section: str, prefix: str) -> Floor | None:
-        megabytes = Floor(*(number(section, f"{prefix}.{end}", 1e-3) for end in ("warn", "min")))
-        return stated(megabytes)
+        # The file has MB/s, and a policy GB/s.
+        return stated(Floor(*(number(section, f"{prefix}.{end}", 1e-3) for end in ("warn", "min"))))
 
     node, models, links, ignored = NodePolicy(), {}, {}, []
     for section in parser.sections():

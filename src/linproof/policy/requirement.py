@@ -23,21 +23,21 @@ class Outcome(msgspec.Struct, frozen=True):
     measured: str = NOTHING
     # Where the measurement comes from, what failed, or why there is no measurement.
     evidence: str = ""
-    # The measurement as a number, by which those of many subjects are put in order.
+    # The measurement as a number, to sort those of many subjects.
     value: float | None = None
     by_policy: bool = False
-    # The command that would show it.
+    # The command that would measure it, if it is not shown.
     command: str = ""
 
 
 class Requirement(msgspec.Struct, frozen=True):
-    """One row of the table: a requirement over all the subjects of which it is asked."""
+    """One row of the table: a requirement over all the subjects to which it applies."""
 
     name: str
     required: str
     measured: str
     status: Status
-    # Those that do not meet it, and how many it is asked of.
+    # The subjects that do not meet it, and the number of all its subjects.
     subjects: tuple[str, ...]
     asked_of: int
     source: Literal["default", "policy"]
@@ -46,7 +46,7 @@ class Requirement(msgspec.Struct, frozen=True):
 
 
 def _measured(outcomes: Sequence[Outcome]) -> str:
-    """The range of numbers, or else the first few different texts."""
+    """Return the range of the numbers, or else the first few different texts."""
     if all(each.value is not None for each in outcomes):
         ends = (end(outcomes, key=lambda each: each.value or 0).measured for end in (min, max))
         return " to ".join(dict.fromkeys(ends))
@@ -71,7 +71,7 @@ def _row(outcomes: list[Outcome]) -> Requirement:
 
 
 def requirements_of(outcomes: Iterable[Outcome]) -> list[Requirement]:
-    """Fold outcomes into rows. Those that are not met come first, and then the policy's."""
+    """Group outcomes into rows. The worst status comes first, and within a status the policy's requirements."""
     alike: dict[tuple[str, str, bool], list[Outcome]] = {}
     for each in outcomes:
         alike.setdefault((each.name, each.required, each.by_policy), []).append(each)
@@ -79,13 +79,13 @@ def requirements_of(outcomes: Iterable[Outcome]) -> list[Requirement]:
 
 
 def verdict_on(requirements: Sequence[Requirement]) -> FinalVerdict:
-    """A pass needs something that was asked, and all of it met."""
+    """Return "passed" only if there are requirements and all of them are met."""
     statuses = {each.status for each in requirements}
     return "failed" if "failed" in statuses else "passed" if statuses == {"met"} else "incomplete"
 
 
 def table_row(row: Requirement) -> tuple[str, str, str, str]:
-    """Its cells under TABLE_HEADING, with a status such as "met" or "failed (62 of 64 meet it)"."""
+    """Return the cells under TABLE_HEADING, with a status such as "met" or "failed (62 of 64 meet it)"."""
     status = row.status.replace("-", " ")
     if row.subjects and row.asked_of > len(row.subjects):
         status += f" ({row.asked_of - len(row.subjects):,} of {row.asked_of:,} meet it)"

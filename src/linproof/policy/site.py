@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from linproof.core.finding import Severity
-from linproof.hardware.machine import Gpu
+from linproof.hardware.machine import ComputeMode, Gpu
 from linproof.hardware.options import LONGEST_TIMEOUT_SECONDS
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -25,18 +25,18 @@ class Floor(msgspec.Struct, frozen=True):
     fail: Amount | None = None
 
     def missed_by(self, value: float) -> tuple[Severity, float] | None:
-        """How serious it is that the value lies below this floor, and the figure that it misses."""
+        """Return the severity and the limit that the value is below, or None if it reaches the floor."""
         if self.fail and value < self.fail:
             return "fail", self.fail
         return ("warn", self.warn) if self.warn and value < self.warn else None
 
     def words(self, shown: Callable[[float], str]) -> str:
-        """What it requires, for the table of requirements."""
+        """Describe the floor for the table of requirements."""
         return f"at least {shown(self.fail)}" if self.fail else f"measured; warns below {shown(self.warn or 0)}"
 
 
 def stated(floor: Floor | None) -> Floor | None:
-    """None also for a floor that has no figure, as `{}` in a policy."""
+    """Return the floor, or None if it has no limit, like `{}` in a policy."""
     return None if floor == Floor() else floor
 
 
@@ -47,7 +47,7 @@ def highest_floor(*floors: Floor | None) -> Floor | None:
 
 
 def over_default(own: Floor | None, default: Floor | None) -> Floor | None:
-    """The site's floor. One that only warns keeps the default's failure, if that lies lower."""
+    """Return the site's floor, or else the default. One that only warns keeps the default's `fail` if that is lower."""
     if own is None or own == Floor():
         return default
     keeps = own.fail is None and default and default.fail and default.fail <= (own.warn or 0)
@@ -59,7 +59,7 @@ class GpuPolicy(msgspec.Struct, frozen=True):
     persistence: bool | None = None
     accounting: bool | None = None
     mig: bool | None = None
-    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
+    compute_mode: ComputeMode | None = None
     power_limit_watts: Amount | None = None
     clock_mhz: Megahertz | None = None
     memory_clock_mhz: Megahertz | None = None
@@ -69,7 +69,7 @@ class GpuPolicy(msgspec.Struct, frozen=True):
     nvlinks: Count | None = None
     warn_temperature: Amount | None = None
     corrected_errors_a_minute: Amount | None = None
-    # GB/s.
+    # Bandwidths are in GB/s.
     host_bandwidth: Floor | None = None
     peer_bandwidth: Floor | None = None
     memory_bandwidth: Floor | None = None
@@ -85,7 +85,7 @@ class NodePolicy(msgspec.Struct, frozen=True):
     rdma_ports: tuple[str, ...] | None = None
     rdma_gigabits: Amount | None = None
     all_reduce_bandwidth: Floor | None = None
-    # Of all its GPUs together; and GB/s through each port.
+    # The rate of all the node's GPUs together, and the GB/s through each port.
     linpack_gflops: Floor | None = None
     link_bandwidth: Floor | None = None
     hours_under_load: Annotated[float, msgspec.Meta(gt=0, le=90 * 24)] | None = None
@@ -97,12 +97,12 @@ class NodePolicy(msgspec.Struct, frozen=True):
 class ClusterPolicy(msgspec.Struct, frozen=True):
     nodes: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
     linpack_gflops: Floor | None = None
-    # A unit that is so far below the median of its peers fails.
+    # A unit that is this far below the median of its peers fails.
     slow_percent: Annotated[float, msgspec.Meta(gt=0, lt=100)] | None = None
 
 
 class Learned(msgspec.Struct, frozen=True):
-    """Limits that `report --learn` has drawn from passing runs, and what they rest on."""
+    """Limits that `report --learn` has derived from passing runs, and the figures behind them."""
 
     # As a run's first line names it: "8 x NVIDIA H100 80GB HBM3".
     hardware: str
@@ -119,7 +119,7 @@ class Learned(msgspec.Struct, frozen=True):
 
 
 def one_gpu(name: str | None) -> str:
-    """As `Learned.hardware`."""
+    """Return the `Learned.hardware` of a single GPU of this model."""
     return f"1 x {name}"
 
 
@@ -133,7 +133,7 @@ def _overlaid(base: Table, tables: Iterable[Table]) -> Table:
 
 
 def names_model(words: str, gpu: Gpu) -> bool:
-    """Whole words of its name, in any case: A10 is no A100."""
+    """Return whether these are whole words of the GPU's name, in any case. A10 does not match an A100."""
     wanted, name = (" ".join(re.findall(r"[a-z0-9]+", text.lower())) for text in (words, gpu.name or ""))
     return f" {wanted} " in f" {name} "
 
@@ -150,32 +150,32 @@ class Policy(msgspec.Struct, frozen=True):
 
     @property
     def has_bandwidth_floor(self) -> bool:
-        """Whether any table has a floor that takes an active test to measure."""
-        of_gpus = (
+        """Return whether any table has a floor that only an active test can measure."""
+        gpu_floors = (
             floor
             for table in (self.gpu, *self.model.values())
             for floor in (table.host_bandwidth, table.peer_bandwidth, table.memory_bandwidth)
         )
-        return any(of_gpus) or any(table.all_reduce_bandwidth for table in (self.node, *self.host.values()))
+        return any(gpu_floors) or any(table.all_reduce_bandwidth for table in (self.node, *self.host.values()))
 
     def for_host(self, host: str) -> NodePolicy:
         names = {host, host.partition(".")[0]}
         return _overlaid(self.node, (table for pattern, table in self.host.items() if fnmatch.filter(names, pattern)))
 
     def for_gpu(self, gpu: Gpu) -> GpuPolicy:
-        """The site's own settings override what was learned, and the longest name has the last word."""
+        """Return a GPU's settings. The site's own override learned ones, and a longer model name a shorter one."""
         degrees = (each.warn_temperature for each in self.learned if each.hardware == one_gpu(gpu.name))
         learned = GpuPolicy(warn_temperature=max(filter(None, degrees), default=None))
         models = (self.model[key] for key in sorted(self.model, key=len) if names_model(key, gpu))
         return _overlaid(learned, (self.gpu, *models))
 
     def unmatched_models(self, gpus: Iterable[Gpu]) -> list[str]:
-        """The names of the [model] tables that state something, and match none of these GPUs."""
+        """Return the names of the [model] tables that are not empty and match none of these GPUs."""
         models = {gpu.name: gpu for gpu in gpus}.values()
-        stating = (words for words, table in self.model.items() if table != GpuPolicy())
-        return [words for words in stating if not any(names_model(words, gpu) for gpu in models)]
+        used = (words for words, table in self.model.items() if table != GpuPolicy())
+        return [words for words in used if not any(names_model(words, gpu) for gpu in models)]
 
     def learned_for(self, hardware: str, n: int) -> Learned | None:
-        """The rate rises with N, so a floor holds for larger runs too."""
+        """Return the limits that were learned at the largest order up to `n`. The rate rises with N, so they apply."""
         fitting = (each for each in self.learned if each.hardware == hardware and each.n <= n)
         return max(fitting, key=lambda each: each.n, default=None)

@@ -1,1 +1,1 @@
-"""NVIDIA's GPUs: NVML, nvidia-smi's formats, Xids and data sheets."""
+"""All that is specific to NVIDIA: NVML, the driver's files and log lines, nvidia-smi's formats, and data sheets."""

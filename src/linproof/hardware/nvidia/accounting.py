@@ -30,11 +30,11 @@ class Process(msgspec.Struct, frozen=True):
 
 class Account(NamedTuple):
     gpu: Gpu
-    # None where the driver cannot say, and `reason` is why.
+    # None if the driver does not say, and `reason` then says why.
     enabled: bool | None
     reason: str = ""
     processes: tuple[Process, ...] = ()
-    # Whether the driver's buffer is full, so that it drops the oldest.
+    # Whether the driver's buffer is full, so that it drops the oldest processes.
     full: bool = False
 
 
@@ -62,7 +62,7 @@ def _send_accounts(indices: Collection[int], seconds: float, send: deadline.Send
 
 
 def read_accounts(gpus: Collection[Gpu], seconds: float) -> list[Account]:
-    sound = [gpu.index for gpu in gpus if not gpu.error]
-    answers = deadline.within(seconds, partial(_send_accounts, sound, seconds))
+    working = [gpu.index for gpu in gpus if not gpu.error]
+    answers = deadline.within(seconds, partial(_send_accounts, working, seconds))
     found = {account.gpu.index: account for account in answers.all(Account)}
     return [found.get(gpu.index, Account(gpu, None, gpu.error or "No answer")) for gpu in gpus]

@@ -8,7 +8,7 @@ import uuid
 
 
 def visible_uuids() -> list[str]:
-    """By CUDA ordinal, with no `GPU-` or `MIG-` in front. Starts the CUDA driver, but opens no context."""
+    """Return the UUIDs by CUDA ordinal, without `GPU-` or `MIG-`. This starts the driver, but makes no context."""
     cuda = ctypes.CDLL("libcuda.so.1")
 
     def call(function: str, *arguments: object) -> None:
@@ -28,18 +28,16 @@ def visible_uuids() -> list[str]:
     return found
 
 
-def all_uuids(seconds: float) -> list[str]:
-    """The order to which the numbers in CUDA_VISIBLE_DEVICES refer; empty if CUDA does not start.
-
-    It takes a process of its own, since CUDA reads that variable once.
-    """
+def ordinals(seconds: float) -> dict[str, int]:
+    """Return each GPU's number in CUDA_VISIBLE_DEVICES by its UUID, or nothing if CUDA does not start in time."""
+    # This needs a new process, since CUDA reads the variable only once.
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", __file__]
     child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     try:
-        return child.communicate(timeout=seconds)[0].split()
+        return {f"GPU-{name}": number for number, name in enumerate(child.communicate(timeout=seconds)[0].split())}
     except subprocess.TimeoutExpired:
-        return []
+        return {}
     finally:
         # Nothing waits for it, since a stuck driver may never let it end.
         child.kill()

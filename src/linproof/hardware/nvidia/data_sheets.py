@@ -1,4 +1,4 @@
-"""What a GPU model should have and do, and which CUDA can drive it."""
+"""NVIDIA's products: their PCI ids, what each GPU model should have and do, and which CUDA supports it."""
 
 import re
 from collections.abc import Iterable
@@ -39,59 +39,68 @@ _MEMORY_BANDWIDTHS = (
     (r"\bL40S\b", 864),
     (r"\bRTX 4090$", 1008),
 )
-# Of the boards that are always linked, unlike cards that may take a bridge.
+# The number of links of the boards that always have them. A PCIe card may or may not have a bridge.
 _NVLINKS = ((r"\bV100-SXM", 6), (r"\bA100-SXM", 12), (r"\bH100 .*HBM3|\bH200$|\bG?B200\b", 18))
-# GB/s of one link in one direction, where it is not that of the second to the fourth generation.
+# GB/s of one link in one direction, for the models that differ from NVLink 2 to 4.
 _NVLINK_BANDWIDTHS, _USUAL_NVLINK = ((r"\bP100\b", 20), (r"\bG?B[23]00\b", 50)), 25
-# For a driver that does not say what the GPU itself can do.
+# These are used where the driver does not report the GPU's own highest generation.
 _PCIE_GENERATIONS = ((r"\b[PV]100\b", 3), (r"\b(A100|A30|L40S)\b", 4), (r"\b(H[12]00|B200)\b", 5))
-# CUDA cores for each FP64 multiply-add a clock, by compute capability. All others have 64.
+# CUDA cores for each FP64 multiply-add per clock, by compute capability. All others have 64.
 _CORES_PER_FP64 = {(6, 0): 2, (6, 1): 32, (7, 0): 2, (7, 5): 32, (8, 0): 1, (9, 0): 1, (10, 0): 2}
 _MIG_SLICES = 7
+# By the PCI vendor, and by the class with or without its subclass. The NICs are Mellanox's.
+_PCI_KINDS = {"10de:0300": "gpu", "10de:0302": "gpu", "10de:0680": "nvswitch", "15b3:02": "nic"}
 
+# The lowest compute capability and driver version that each major version of CUDA supports.
 OLDEST_GPU = {12: (6, 0), 13: (7, 5)}
 OLDEST_DRIVER = {12: 525, 13: 580}
 
 
-def _of_model(table: Iterable[tuple[str, int]], gpu: Gpu) -> int | None:
+def pci_kind(vendor: str, pci_class: str) -> str | None:
+    """Return "gpu", "nvswitch", "nic" or None for a PCI device's vendor and class, which are in hexadecimal."""
+    ids = f"{vendor}:{pci_class}".replace("0x", "")
+    return next((kind for prefix, kind in _PCI_KINDS.items() if ids.startswith(prefix)), None)
+
+
+def _look_up(table: Iterable[tuple[str, int]], gpu: Gpu) -> int | None:
     return next((figure for name, figure in table if re.search(name, gpu.name or "", re.I)), None)
 
 
 def data_sheet_memory_bandwidth(gpu: Gpu) -> int | None:
-    return _of_model(_MEMORY_BANDWIDTHS, gpu)
+    return _look_up(_MEMORY_BANDWIDTHS, gpu)
 
 
 def nvlinks_of_model(gpu: Gpu) -> int | None:
-    return _of_model(_NVLINKS, gpu)
+    return _look_up(_NVLINKS, gpu)
 
 
 def nvlink_bandwidth(gpu: Gpu) -> int:
-    """GB/s of one of its links, in one direction."""
-    return _of_model(_NVLINK_BANDWIDTHS, gpu) or _USUAL_NVLINK
+    """Return the GB/s of one link in one direction."""
+    return _look_up(_NVLINK_BANDWIDTHS, gpu) or _USUAL_NVLINK
 
 
 def pcie_generation_of_model(gpu: Gpu) -> int | None:
-    return _of_model(_PCIE_GENERATIONS, gpu)
+    return _look_up(_PCIE_GENERATIONS, gpu)
 
 
 def has_ecc_memory(gpu: Gpu) -> bool:
-    """Whether it is a data-centre model, which counts its ECC errors."""
+    """Return whether it is a data-centre model, which counts its ECC errors."""
     return bool(re.search(r"\b([PVAH]100|A30|G?H200|G?B[23]00|L40S)\b", gpu.name or ""))
 
 
 def bypasses_pcie(gpu: Gpu) -> bool:
-    """Beside a Grace CPU the data goes over C2C, and the PCIe link may be a single lane."""
+    """Return whether the GPU is joined to a Grace CPU. Data then goes over C2C, and PCIe may have a single lane."""
     return bool(re.search(r"\bG[HB][0-9]", gpu.name or ""))
 
 
 def data_sheet_gflops(gpu: Gpu) -> float | None:
-    return None if gpu.is_mig_device else _of_model(_DATA_SHEET_PEAKS, gpu)
+    return None if gpu.is_mig_device else _look_up(_DATA_SHEET_PEAKS, gpu)
 
 
 def estimated_peak_gflops(gpu: Gpu) -> float | None:
-    """Good enough to size a run; a share of peak is only ever given against the data sheet."""
+    """Estimate the FP64 peak to size a run. A reported share of peak uses only the data sheet."""
     if gpu.is_mig_device:
-        # The smallest slice: a run may then be shorter than planned, but not longer.
+        # Assume the smallest slice, so that a run is never longer than planned.
         whole = estimated_peak_gflops(Gpu(gpu.index, name=gpu.name))
         return whole and whole / _MIG_SLICES
     if peak := data_sheet_gflops(gpu):
@@ -102,7 +111,7 @@ def estimated_peak_gflops(gpu: Gpu) -> float | None:
 
 
 def usable_cuda(machine: Machine) -> int | None:
-    """The newest CUDA that both this driver and all these GPUs can run."""
+    """Return the newest CUDA that both this driver and all these GPUs can run."""
     if not machine.gpus or machine.cuda_version is None:
         return None
     oldest = min(filter(None, (gpu.compute_capability for gpu in machine.gpus)), default=max(OLDEST_GPU.values()))

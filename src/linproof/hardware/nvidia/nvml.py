@@ -1,42 +1,33 @@
-"""The one gateway to NVML. It opens no CUDA context, and changes nothing."""
+"""Calls to NVML, and the identity of each GPU. They make no CUDA context, and change no setting."""
 
 import ctypes
 from functools import cache
 from itertools import combinations
-from typing import Any, Literal, NamedTuple
+from typing import Any
 from uuid import UUID
 
 import pynvml
 from msgspec.structs import replace
 
-from linproof.hardware.machine import Gpu, MigDevice
-from linproof.hardware.topology import fabric_name, link_domains, pci_address
+from linproof.hardware.machine import ComputeMode, Driver, Gpu, MigDevice, link_domains, pci_address
 
-NO_PERMISSION = pynvml.NVML_ERROR_NO_PERMISSION
 _FATAL = (
     pynvml.NVML_ERROR_INSUFFICIENT_POWER,
     pynvml.NVML_ERROR_IRQ_ISSUE,
     pynvml.NVML_ERROR_GPU_IS_LOST,
     pynvml.NVML_ERROR_RESET_REQUIRED,
 )
-# pynvml's constant for it is a tuple, by a stray comma.
+# pynvml's own constant is a tuple, because of a stray comma.
 _P2P_READ = 0
-# At one time. An aborted job can give thousands, and the rest wait in the driver.
+# The most events to take in one call. An aborted job can cause thousands, and the rest wait in the driver.
 _MOST_EVENTS = 1000
 # The member of a field's value for each of NVML's types.
 _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_COMPUTE_MODES: dict[int, Literal["default", "exclusive", "prohibited"]] = {
+_COMPUTE_MODES: dict[int, ComputeMode] = {
     pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
 }
-
-
-class Driver(NamedTuple):
-    gpus: tuple[Gpu, ...] = ()
-    version: str | None = None
-    cuda_version: tuple[int, int] | None = None
-    error: str | None = None
 
 
 def error_text(code: int) -> str:
@@ -44,42 +35,42 @@ def error_text(code: int) -> str:
 
 
 def structure(name: str) -> Any:
-    """An empty one of NVML's, for a call to fill."""
+    """Return an empty NVML structure for a call to fill."""
     return getattr(pynvml, f"c_nvml{name}_t")()
 
 
-class Asker:
-    """Answers None where a GPU or driver cannot say, which is routine on GeForce, vGPU and MIG, and keeps why."""
+class Caller:
+    """Calls NVML. A call that fails, as many do on GeForce, vGPU and MIG, returns None and leaves its error code."""
 
     def __init__(self) -> None:
-        # Of the latest call.
+        # The status of the latest call.
         self.code = 0
-        # Of any refusal that means that the GPU is out of order.
+        # The text of any error so far that means that the GPU is out of order.
         self.fatal: str | None = None
 
     def call(self, function: str, *arguments: object) -> Any:
-        """`function` lacks its `nvml`. A call that succeeds and returns nothing gives True."""
+        """Call the function whose name is `nvml` and then `function`. Return True if it succeeds without a value."""
         try:
             answer = getattr(pynvml, f"nvml{function}")(*arguments)
         except pynvml.NVMLError as error:
-            self._refused(error.value)
+            self._record_error(error.value)
             return None
         self.code = 0
         return True if answer is None else answer
 
-    def _refused(self, code: int) -> None:
+    def _record_error(self, code: int) -> None:
         self.code = code
         if code in _FATAL:
             self.fatal = error_text(code)
 
     def value_of(self, field: Any) -> int | None:
         if field.nvmlReturn:
-            self._refused(field.nvmlReturn)
+            self._record_error(field.nvmlReturn)
             return None
         return int(getattr(field.value, _FIELD_MEMBERS[field.valueType]))
 
 
-class Device(Asker):
+class Device(Caller):
     def __init__(self, handle: Any) -> None:
         super().__init__()
         self.handle = handle
@@ -88,26 +79,26 @@ class Device(Asker):
         return self.call(f"DeviceGet{what}", self.handle, *arguments)
 
     def accounting_stats(self, pid: int) -> Any:
-        """Past pynvml's own call, which raises TypeError where the process's memory is not known."""
+        """Call the library directly, since pynvml raises TypeError if the process's memory use is unknown."""
         stats = structure("AccountingStats")
         function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
         return None if function(self.handle, ctypes.c_uint(pid), ctypes.byref(stats)) else stats
 
     def field(self, which: str | int, *scopes: int) -> int | None:
-        """By number, or by a name that lacks its `NVML_FI_DEV_`. Summed over the scopes, which are links."""
+        """Read a field by its number, or its name without `NVML_FI_DEV_`. Return the sum over the scopes (links)."""
         number = which if isinstance(which, int) else getattr(pynvml, f"NVML_FI_DEV_{which}")
         fields = self.get("FieldValues", [(number, scope) for scope in scopes or (0,)]) or ()
         values = [value for value in map(self.value_of, fields) if value is not None]
         return sum(values) if values else None
 
     def processes(self) -> tuple[int, ...] | None:
-        """Those that compute. The clients of an MPS server are on a list of their own."""
-        # By version: pynvml's plain calls raise another kind of error where the driver lacks them.
+        """Return the pids of the compute processes, including the clients of an MPS server."""
+        # pynvml's calls without a version raise a different kind of error if the driver lacks them.
         direct, clients = (self.get(f"{kind}ComputeRunningProcesses_v3") for kind in ("", "MPS"))
         return None if direct is None else tuple(dict.fromkeys(each.pid for each in (*direct, *(clients or ()))))
 
     def xid_events(self) -> "XidEvents | None":
-        """Start to record its Xids, which needs no right to the kernel's log. None if the driver cannot."""
+        """Start to record the GPU's Xids, or return None if the driver cannot. This needs no access to the log."""
         events = self.call("EventSetCreate")
         is_recording = events and self.call(
             "DeviceRegisterEvents", self.handle, pynvml.nvmlEventTypeXidCriticalError, events
@@ -115,7 +106,7 @@ class Device(Asker):
         return XidEvents(events) if is_recording else None
 
     def fabric(self) -> Any:
-        """In the newest structure that the driver fills."""
+        """Return the NVLink fabric's state, in the newest structure that the driver supports."""
         for version, call in (("_v3", "V"), ("_v2", "V"), ("", "")):
             fabric = structure(f"GpuFabricInfo{version}")
             if self.get(f"GpuFabricInfo{call}", ctypes.byref(fabric)) is not None:
@@ -123,13 +114,13 @@ class Device(Asker):
         return None
 
 
-class XidEvents(Asker):
+class XidEvents(Caller):
     def __init__(self, events: Any) -> None:
         super().__init__()
         self._events = events
 
     def take(self) -> tuple[list[int], bool]:
-        """The codes of the Xids since the last call, and whether those are all."""
+        """Return the codes of the Xids since the last call, and whether the driver gave them without an error."""
         codes: list[int] = []
         while len(codes) < _MOST_EVENTS and (event := self.call("EventSetWait_v2", self._events, 1)) is not None:
             codes.append(event.eventData)
@@ -138,29 +129,29 @@ class XidEvents(Asker):
 
 @cache
 def start() -> str | None:
-    """Why NVML is not to be had, if it is not."""
-    asker = Asker()
-    return None if asker.call("Init") else error_text(asker.code)
+    """Initialise NVML once. Return the error's text if that fails."""
+    caller = Caller()
+    return None if caller.call("Init") else error_text(caller.code)
 
 
 def versions() -> Driver:
-    cuda = Asker().call("SystemGetCudaDriverVersion")
-    return Driver((), Asker().call("SystemGetDriverVersion"), cuda and (cuda // 1000, cuda % 1000 // 10))
+    cuda = Caller().call("SystemGetCudaDriverVersion")
+    return Driver((), Caller().call("SystemGetDriverVersion"), cuda and (cuda // 1000, cuda % 1000 // 10))
 
 
 def gpu_count() -> int:
-    return int(Asker().call("DeviceGetCount") or 0)
+    return int(Caller().call("DeviceGetCount") or 0)
 
 
 def open_gpu(index: int) -> Device:
-    """One that is lost, or that the job's cgroup denies, has no handle, and its `code` says why."""
+    """Open a GPU. If it is lost, or the job's cgroup denies it, it has no handle, and its `code` says why."""
     device = Device(None)
     device.handle = device.call("DeviceGetHandleByIndex", index)
     return device
 
 
 def open_by_uuid(uuid: str) -> Device | None:
-    handle = None if start() else Asker().call("DeviceGetHandleByUUID", uuid)
+    handle = None if start() else Caller().call("DeviceGetHandleByUUID", uuid)
     return Device(handle) if handle else None
 
 
@@ -175,22 +166,23 @@ def read_driver() -> Driver:
     return versions()._replace(gpus=gpus)
 
 
-def _reaches(one: Device, other: Device, kind: int) -> bool | None:
-    status = one.get("P2PStatus", other.handle, kind)
+def has_p2p(one: Device, other: Device, capability: int = _P2P_READ) -> bool | None:
+    status = one.get("P2PStatus", other.handle, capability)
     return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
 def has_nvlink(one: Device, other: Device) -> bool | None:
-    return _reaches(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-
-
-def has_p2p(one: Device, other: Device) -> bool | None:
-    return _reaches(one, other, _P2P_READ)
+    return has_p2p(one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
 
 
 def _memory(device: Device) -> tuple[int | None, int | None]:
     memory = device.get("MemoryInfo")
     return (memory.total, memory.free) if memory else (None, None)
+
+
+def fabric_name(cluster: str, clique: int | str) -> str | None:
+    """Name the clique of GPUs that NVLink joins. A fabric that ends at the node has a cluster of zeros, and no name."""
+    return f"{cluster}.{clique}" if cluster.strip("0-") else None
 
 
 def _nvlink_fabric(device: Device) -> str | None:
@@ -238,7 +230,7 @@ def _mig_devices(board: Device) -> tuple[MigDevice, ...] | None:
 
 
 def energy_joules(uuid: str) -> float | None:
-    """What the board has used since the driver was loaded. It has no such counter before Volta."""
+    """Return the energy that the board has used since the driver was loaded. GPUs before Volta do not count it."""
     device = open_by_uuid(uuid)
     millijoules = device and device.get("TotalEnergyConsumption")
     return millijoules / 1000 if millijoules else None

@@ -1,4 +1,4 @@
-"""A GPU's readings from NVML, under the newer call where a driver has it and else the older."""
+"""A GPU's readings from NVML. Where a call has been replaced, the newer one is tried first."""
 
 import ctypes
 import re
@@ -13,11 +13,11 @@ from linproof.hardware.nvidia.nvml import Device
 from linproof.hardware.readings import ClockEvent, Readings
 
 _ALL_LINKS = 0xFFFFFFFF
-# A hardware slowdown may blink while the clocks change.
+# A hardware slowdown may appear for a moment while the clocks change.
 _BLINK_SECONDS = 0.5
 # The profiling counters need two samples over 100 ms apart.
 _PROFILE_SECONDS = 0.12
-# NVML's number for each, and the factor from its percent or MiB/s.
+# NVML's number of each metric, and the factor that converts its percent or MiB/s.
 _PROFILE = {
     "engine_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
     "tensor_active": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
@@ -30,7 +30,7 @@ _ECC_KINDS = {
     "uncorrected_errors": pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
 }
 _IN_GUEST = (pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH, pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
-# Each is the sum of the first group of fields that the GPU keeps: up to Ampere, on Hopper, and with NVLink 5.
+# Each count is the sum of the first group of fields that the GPU has: up to Ampere, on Hopper, or with NVLink 5.
 _NVLINK_ERRORS = {
     "nvlink_replays": ("REPLAY_ERROR_COUNT_TOTAL", "ERROR_DL_REPLAY"),
     "nvlink_recoveries": ("RECOVERY_ERROR_COUNT_TOTAL", "ERROR_DL_RECOVERY", "COUNT_LINK_RECOVERY_EVENTS"),
@@ -41,7 +41,7 @@ _NVLINK_ERRORS = {
     ),
 }
 _SLOWDOWN_TIMES = ("sw_thermal_ns", "hw_thermal_ns", "power_brake_ns")
-# The first of their three fields, by the driver from which it holds. Elsewhere those numbers are of power smoothing.
+# The number of the first of their fields, from each driver version on. Other drivers use it for power smoothing.
 _FIRST_SLOWDOWN_FIELD = {(580, 82): 269, (575, 0): 251}
 
 
@@ -49,14 +49,14 @@ def _first(answers: Iterator[Any]) -> Any:
     return next((answer for answer in answers if answer is not None), None)
 
 
-class _Sheet:
+class _Collector:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.values: dict[str, Any] = {}
         self.unread: dict[str, str] = {}
 
     def put(self, names: str, answer: Any, convert: Callable[[Any], Any] = lambda value: value) -> None:
-        """One answer, which `convert` turns into a value for each of the names."""
+        """Store the values that `convert` makes of an answer, one for each name, or the reason why it is None."""
         keys = names.split()
         if answer is None:
             self.unread |= dict.fromkeys(keys, nvml.error_text(self._device.code or pynvml.NVML_ERROR_NOT_SUPPORTED))
@@ -65,16 +65,27 @@ class _Sheet:
 
 
 def read_readings(device: Device, *, profile: bool = False) -> Readings:
-    sheet = _Sheet(device)
-    for part in (_settings, _memory, _pcie, _heat, _clocks, _slowdown_times, _power, _nvlink, _fabric, _activity):
-        part(device, sheet)
+    found = _Collector(device)
+    for read_part in (
+        _settings,
+        _memory,
+        _pcie,
+        _temperatures,
+        _clocks,
+        _slowdown_times,
+        _power,
+        _nvlink,
+        _fabric,
+        _activity,
+    ):
+        read_part(device, found)
     if profile:
-        _profile(device, sheet)
-    return Readings(**sheet.values, unread=sheet.unread)
+        _profile(device, found)
+    return Readings(**found.values, unread=found.unread)
 
 
-def read_vital_signs(device: Device) -> Readings:
-    """The few that move under load, in calls that are cheap enough for every second."""
+def read_sensors(device: Device) -> Readings:
+    """Read the few values that change under load, with calls that are cheap enough to make every second."""
     busy, milliwatts = device.get("UtilizationRates"), device.get("PowerUsage")
     return Readings(
         temperature=_temperature(device),
@@ -86,114 +97,114 @@ def read_vital_signs(device: Device) -> Readings:
     )
 
 
-def _settings(device: Device, sheet: _Sheet) -> None:
-    sheet.put("vbios", device.get("VbiosVersion"))
-    sheet.put("in_guest", device.get("VirtualizationMode"), lambda mode: mode in _IN_GUEST)
-    sheet.put("recovery_action", device.field("GET_GPU_RECOVERY_ACTION"))
+def _settings(device: Device, found: _Collector) -> None:
+    found.put("vbios", device.get("VbiosVersion"))
+    found.put("in_guest", device.get("VirtualizationMode"), lambda mode: mode in _IN_GUEST)
+    found.put("recovery_action", device.field("GET_GPU_RECOVERY_ACTION"))
     valid = device.call("DeviceValidateInforom", device.handle)
-    sheet.put("inforom_valid", False if device.code == pynvml.NVML_ERROR_CORRUPTED_INFOROM else valid)
-    sheet.put("bar1_bytes", device.get("BAR1MemoryInfo"), lambda bar: bar.bar1Total)
-    sheet.put("persistence", device.get("PersistenceMode"), bool)
-    sheet.put("accounting", device.get("AccountingMode"), bool)
-    sheet.put("mig", device.get("MigMode"), lambda modes: bool(modes[0]))
-    sheet.put("ecc ecc_after_reset", device.get("EccMode"), lambda modes: map(bool, modes))
+    found.put("inforom_valid", False if device.code == pynvml.NVML_ERROR_CORRUPTED_INFOROM else valid)
+    found.put("bar1_bytes", device.get("BAR1MemoryInfo"), lambda bar: bar.bar1Total)
+    found.put("persistence", device.get("PersistenceMode"), bool)
+    found.put("accounting", device.get("AccountingMode"), bool)
+    found.put("mig", device.get("MigMode"), lambda modes: bool(modes[0]))
+    found.put("ecc ecc_after_reset", device.get("EccMode"), lambda modes: map(bool, modes))
 
 
-def _memory(device: Device, sheet: _Sheet) -> None:
+def _memory(device: Device, found: _Collector) -> None:
     for name, kind in _ECC_KINDS.items():
-        sheet.put(name, device.get("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC))
-        sheet.put(f"lifetime_{name}", device.get("TotalEccErrors", kind, pynvml.NVML_AGGREGATE_ECC))
+        found.put(name, device.get("TotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC))
+        found.put(f"lifetime_{name}", device.get("TotalEccErrors", kind, pynvml.NVML_AGGREGATE_ECC))
     rows = "corrected_rows uncorrected_rows remap_pending remap_failed"
-    sheet.put(rows, device.get("RemappedRows"), lambda four: (*four[:2], *map(bool, four[2:])))
-    sheet.put("banks_without_spare", device.get("RowRemapperHistogram"), lambda banks: banks.none)
+    found.put(rows, device.get("RemappedRows"), lambda four: (*four[:2], *map(bool, four[2:])))
+    found.put("banks_without_spare", device.get("RowRemapperHistogram"), lambda banks: banks.none)
     for name, cause in (
         ("single_bit_pages", pynvml.NVML_PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS),
         ("double_bit_pages", pynvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR),
     ):
-        sheet.put(name, device.get("RetiredPages", cause), len)
-    sheet.put("retirement_pending", device.get("RetiredPagesPendingStatus"), bool)
+        found.put(name, device.get("RetiredPages", cause), len)
+    found.put("retirement_pending", device.get("RetiredPagesPendingStatus"), bool)
     sram = nvml.structure("EccSramErrorStatus_v1")
     answered = device.get("SramEccErrorStatus", ctypes.byref(sram))
-    sheet.put("sram_threshold_exceeded", answered, lambda _: bool(sram.bThresholdExceeded))
-    sheet.put("repair_pending", device.get("RepairStatus"), any)
-    sheet.put("unrepairable_memory", device.get("UnrepairableMemoryFlag_v1"), bool)
+    found.put("sram_threshold_exceeded", answered, lambda _: bool(sram.bThresholdExceeded))
+    found.put("repair_pending", device.get("RepairStatus"), any)
+    found.put("unrepairable_memory", device.get("UnrepairableMemoryFlag_v1"), bool)
 
 
-def _pcie(device: Device, sheet: _Sheet) -> None:
-    sheet.put("pcie_width", device.get("CurrPcieLinkWidth"))
-    sheet.put("pcie_max_width", device.get("MaxPcieLinkWidth"))
-    sheet.put("pcie_generation", device.get("CurrPcieLinkGeneration"))
-    sheet.put("pcie_max_generation", device.get("MaxPcieLinkGeneration"))
-    sheet.put("pcie_gpu_generation", device.get("GpuMaxPcieLinkGeneration"))
-    sheet.put("pcie_replays", device.get("PcieReplayCounter"))
-    sheet.put("pcie_corrected", device.field("PCIE_COUNT_CORRECTABLE_ERRORS"))
-    sheet.put("pcie_nonfatal", device.field("PCIE_COUNT_NON_FATAL_ERROR"))
-    sheet.put("pcie_fatal", device.field("PCIE_COUNT_FATAL_ERROR"))
+def _pcie(device: Device, found: _Collector) -> None:
+    found.put("pcie_width", device.get("CurrPcieLinkWidth"))
+    found.put("pcie_max_width", device.get("MaxPcieLinkWidth"))
+    found.put("pcie_generation", device.get("CurrPcieLinkGeneration"))
+    found.put("pcie_max_generation", device.get("MaxPcieLinkGeneration"))
+    found.put("pcie_gpu_generation", device.get("GpuMaxPcieLinkGeneration"))
+    found.put("pcie_replays", device.get("PcieReplayCounter"))
+    found.put("pcie_corrected", device.field("PCIE_COUNT_CORRECTABLE_ERRORS"))
+    found.put("pcie_nonfatal", device.field("PCIE_COUNT_NON_FATAL_ERROR"))
+    found.put("pcie_fatal", device.field("PCIE_COUNT_FATAL_ERROR"))
 
 
 def _temperature(device: Device) -> Any:
     return _first(device.get(call, pynvml.NVML_TEMPERATURE_GPU) for call in ("TemperatureV", "Temperature"))
 
 
-def _heat(device: Device, sheet: _Sheet) -> None:
-    sheet.put("temperature", _temperature(device))
+def _temperatures(device: Device, found: _Collector) -> None:
+    found.put("temperature", _temperature(device))
     for name, threshold in (
         ("slowdown_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
         ("max_memory_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_MEM_MAX),
         ("max_temperature", pynvml.NVML_TEMPERATURE_THRESHOLD_GPU_MAX),
     ):
-        sheet.put(name, device.get("TemperatureThreshold", threshold) or None)
-    sheet.put("margin", device.get("MarginTemperature"))
+        found.put(name, device.get("TemperatureThreshold", threshold) or None)
+    found.put("margin", device.get("MarginTemperature"))
     for name, limit in (("slowdown_margin", "SLOWDOWN"), ("least_margin", "GPU_MAX")):
-        # Signed, whatever type the driver calls it.
-        sheet.put(name, device.field(f"TEMPERATURE_{limit}_TLIMIT"), lambda value: ctypes.c_int32(value).value)
-    sheet.put("memory_temperature", device.field("MEMORY_TEMP") or None)
+        # The value is signed, whichever type the driver reports.
+        found.put(name, device.field(f"TEMPERATURE_{limit}_TLIMIT"), lambda value: ctypes.c_int32(value).value)
+    found.put("memory_temperature", device.field("MEMORY_TEMP") or None)
 
 
 def _clock_events(device: Device) -> Any:
     return _first(device.get(f"CurrentClocks{word}Reasons") for word in ("Event", "Throttle"))
 
 
-def _slowdown_times(device: Device, sheet: _Sheet) -> None:
+def _slowdown_times(device: Device, found: _Collector) -> None:
     driver = tuple(map(int, re.findall("[0-9]+", nvml.versions().version or "")))
     first = next((field for since, field in _FIRST_SLOWDOWN_FIELD.items() if driver >= since), None)
     if first:
         for number, name in enumerate(_SLOWDOWN_TIMES, first):
-            sheet.put(name, device.field(number))
+            found.put(name, device.field(number))
 
 
-def _clocks(device: Device, sheet: _Sheet) -> None:
-    sheet.put("clock_events", events := _clock_events(device))
+def _clocks(device: Device, found: _Collector) -> None:
+    found.put("clock_events", events := _clock_events(device))
     if events and events & ClockEvent.HW_SLOWDOWN:
         time.sleep(_BLINK_SECONDS)
-        sheet.put("slowdown_lasts", _clock_events(device), lambda later: bool(later & ClockEvent.HW_SLOWDOWN))
-    sheet.put("power_cap_ns", device.field("PERF_POLICY_POWER"))
-    sheet.put("sm_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_SM))
-    sheet.put("memory_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_MEM))
-    sheet.put("max_memory_clock_mhz", device.get("MaxClockInfo", pynvml.NVML_CLOCK_MEM))
+        found.put("slowdown_lasts", _clock_events(device), lambda later: bool(later & ClockEvent.HW_SLOWDOWN))
+    found.put("power_cap_ns", device.field("PERF_POLICY_POWER"))
+    found.put("sm_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_SM))
+    found.put("memory_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_MEM))
+    found.put("max_memory_clock_mhz", device.get("MaxClockInfo", pynvml.NVML_CLOCK_MEM))
 
 
-def _power(device: Device, sheet: _Sheet) -> None:
+def _power(device: Device, found: _Collector) -> None:
     for name, call in (
         ("power_watts", "PowerUsage"),
         ("power_limit_watts", "EnforcedPowerLimit"),
         ("set_power_limit_watts", "PowerManagementLimit"),
         ("default_power_limit_watts", "PowerManagementDefaultLimit"),
     ):
-        sheet.put(name, device.get(call), lambda milliwatts: milliwatts / 1000)
+        found.put(name, device.get(call), lambda milliwatts: milliwatts / 1000)
     limits = device.get("PowerManagementLimitConstraints")
-    sheet.put("min_power_limit_watts max_power_limit_watts", limits, lambda both: (each / 1000 for each in both))
-    sheet.put("energy_millijoules", device.get("TotalEnergyConsumption"))
+    found.put("min_power_limit_watts max_power_limit_watts", limits, lambda both: (each / 1000 for each in both))
+    found.put("energy_millijoules", device.get("TotalEnergyConsumption"))
 
 
-def _nvlink(device: Device, sheet: _Sheet) -> None:
-    # The count may be of the links that are up, and so says nothing of their numbers.
+def _nvlink(device: Device, found: _Collector) -> None:
+    # The count may include only the links that are up, so every link's number is tried.
     links = 0 if device.field("NVLINK_LINK_COUNT") is None else pynvml.NVML_NVLINK_MAX_LINKS
     states = [device.get("NvLinkState", link) for link in range(links)]
     up = [link for link, state in enumerate(states) if state]
-    sheet.put("nvlinks_up", len(up) if any(state is not None for state in states) else None)
+    found.put("nvlinks_up", len(up) if any(state is not None for state in states) else None)
     if not up:
-        sheet.put("nvlink_replays nvlink_recoveries nvlink_crc_errors nvlink_kibibytes", None)
+        found.put("nvlink_replays nvlink_recoveries nvlink_crc_errors nvlink_kibibytes", None)
         return
 
     def total(fields: str) -> int | None:
@@ -201,33 +212,33 @@ def _nvlink(device: Device, sheet: _Sheet) -> None:
         return None if counts.count(None) == len(counts) else sum(filter(None, counts))
 
     for name, groups in _NVLINK_ERRORS.items():
-        sheet.put(name, _first(map(total, groups)))
+        found.put(name, _first(map(total, groups)))
     sent, received = (device.field(f"NVLINK_THROUGHPUT_DATA_{way}", _ALL_LINKS) for way in ("TX", "RX"))
-    sheet.put("nvlink_kibibytes", None if sent is None or received is None else sent + received)
+    found.put("nvlink_kibibytes", None if sent is None or received is None else sent + received)
 
 
-def _fabric(device: Device, sheet: _Sheet) -> None:
+def _fabric(device: Device, found: _Collector) -> None:
     fabric = device.fabric()
-    sheet.put("fabric_state", (fabric and fabric.state) or None)
-    sheet.put("fabric_health", getattr(fabric, "healthSummary", 0) or None)
-    # Until then the status means nothing.
+    found.put("fabric_state", (fabric and fabric.state) or None)
+    found.put("fabric_health", getattr(fabric, "healthSummary", 0) or None)
+    # The status means nothing until the GPU has completed its registration.
     completed = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
     if completed and fabric.status != pynvml.NVML_ERROR_NOT_SUPPORTED:
-        sheet.put("fabric_status", nvml.error_text(fabric.status) if fabric.status else "Success")
+        found.put("fabric_status", nvml.error_text(fabric.status) if fabric.status else "Success")
 
 
-def _activity(device: Device, sheet: _Sheet) -> None:
+def _activity(device: Device, found: _Collector) -> None:
     memory = device.get("MemoryInfo", pynvml.nvmlMemory_v2)
-    sheet.put("used_bytes reserved_bytes", memory, lambda each: (each.used, each.reserved))
-    sheet.put("gpu_percent memory_percent", device.get("UtilizationRates"), lambda each: (each.gpu, each.memory))
-    sheet.put("encoder_percent", device.get("EncoderUtilization"), lambda pair: pair[0])
-    sheet.put("decoder_percent", device.get("DecoderUtilization"), lambda pair: pair[0])
+    found.put("used_bytes reserved_bytes", memory, lambda each: (each.used, each.reserved))
+    found.put("gpu_percent memory_percent", device.get("UtilizationRates"), lambda each: (each.gpu, each.memory))
+    found.put("encoder_percent", device.get("EncoderUtilization"), lambda pair: pair[0])
+    found.put("decoder_percent", device.get("DecoderUtilization"), lambda pair: pair[0])
     if licences := device.get("GridLicensableFeatures"):
         features = licences.gridLicensableFeatures[: licences.licensableFeaturesCount]
-        sheet.put("vgpu_licensed", any(feature.featureState for feature in features))
+        found.put("vgpu_licensed", any(feature.featureState for feature in features))
 
 
-def _profile(device: Device, sheet: _Sheet) -> None:
+def _profile(device: Device, found: _Collector) -> None:
     support = device.call("GpmQueryDeviceSupport", device.handle)
     if not (support and support.isSupportedDevice):
         return
@@ -244,4 +255,4 @@ def _profile(device: Device, sheet: _Sheet) -> None:
     if device.call("GpmSampleGet", device.handle, second) and device.call("GpmMetricsGet", request):
         for metric, (name, (_, factor)) in zip(request.metrics, _PROFILE.items(), strict=False):
             if not metric.nvmlReturn:
-                sheet.put(name, metric.value * factor)
+                found.put(name, metric.value * factor)

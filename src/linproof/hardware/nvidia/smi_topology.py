@@ -3,11 +3,10 @@
 import re
 
 from linproof.core.units import cpu_runs, parse_cpus
-from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic, Peer
+from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic, Peer, link_domains
 from linproof.hardware.saved_limits import check_count
-from linproof.hardware.topology import link_domains
 
-# With or without the escape character, which pasting often drops.
+# Pasting often drops the escape character.
 _UNDERLINING = re.compile(r"\x1b?\[[0-9;]{1,8}m")
 _LINK = re.compile(r"X|NV[0-9]+|PIX|PXB|PHB|NODE|SYS|SOC")
 _GPU = re.compile(r"GPU[0-9]+")
@@ -27,7 +26,7 @@ def is_topology_matrix(text: str) -> bool:
 
 
 def _cores(cpus: tuple[int, ...], numa: int | None, cpu_count: int) -> list[Core]:
-    """The matrix names no siblings. Two runs half the machine apart are how Linux numbers them."""
+    """Guess the cores. Linux numbers a core's two threads half the CPU count apart, and the matrix does not say."""
     runs = cpu_runs(cpus)
     if len(runs) == 2 and [cpu + cpu_count // 2 for cpu in runs[0]] == runs[1]:
         return [Core(pair, numa) for pair in zip(*runs, strict=True)]

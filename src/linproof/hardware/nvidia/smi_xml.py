@@ -1,19 +1,19 @@
 """A machine as `nvidia-smi -q -x` describes it: its GPUs and their readings, and nothing of CPUs or links."""
 
 import re
-from typing import Literal
 from xml.etree.ElementTree import Element
 
-from linproof.hardware.machine import Gpu, Machine, MigDevice
+from linproof.hardware.machine import ComputeMode, Gpu, Machine, MigDevice, pci_address
+from linproof.hardware.nvidia.nvml import fabric_name
+from linproof.hardware.nvidia.software import MPS_SERVER
 from linproof.hardware.readings import ClockEvent, Readings
 from linproof.hardware.saved_limits import check_count
-from linproof.hardware.topology import fabric_name, pci_address
 
 _OUT_OF_ORDER = re.compile(r"GPU is lost|GPU requires (?:reset|restart)", re.IGNORECASE)
 _NO_VALUE = re.compile(
     rf"\[?(N/A|Not Supported|Unknown Error|Insufficient Permissions|{_OUT_OF_ORDER.pattern})\]?|Requested functi.*|"
 )
-_COMPUTE_MODES: dict[str | None, Literal["default", "exclusive", "prohibited"]] = {
+_COMPUTE_MODES: dict[str | None, ComputeMode] = {
     "Default": "default",
     "Exclusive_Process": "exclusive",
     "Prohibited": "prohibited",
@@ -29,7 +29,7 @@ _CLOCK_EVENTS = {
     "hw_power_brake_slowdown": ClockEvent.HW_POWER_BRAKE,
     "display_clocks_setting": ClockEvent.DISPLAY_CLOCKS,
 }
-# A word of each of nvidia-smi's names, with NVML's number. The first that is found counts.
+# NVML's number for a word in each of nvidia-smi's texts. The first match counts.
 _RECOVERY_ACTIONS = {"none": 0, "imex": 5, "p2p": 3, "drain": 4, "bus": 6, "system": 7, "reboot": 2, "": 1}
 _FABRIC_STATES = {"not started": 1, "in progress": 2, "completed": 3}
 _FABRIC_HEALTH = {"unhealthy": 2, "limited": 3, "healthy": 1}
@@ -37,28 +37,28 @@ _MIB = 1 << 20
 
 
 def _text(element: Element, *paths: str) -> str | None:
-    """Of the first path that has a value: the names have changed with the drivers."""
-    texts = (element.findtext(path, "").strip() for path in paths)
+    """Return the text at the first path that has a value. The names differ between driver versions."""
+    texts = (" ".join(element.findtext(path, "").split()) for path in paths)
     return next((text for text in texts if not _NO_VALUE.fullmatch(text)), None)
 
 
-def _real(element: Element, *paths: str) -> float | None:
+def _float(element: Element, *paths: str) -> float | None:
     digits = re.match(r"-?[0-9]{1,20}(\.[0-9]+)?", _text(element, *paths) or "")
     return float(digits[0]) if digits else None
 
 
 def _number(element: Element, *paths: str, unit: int = 1) -> int | None:
-    value = _real(element, *paths)
+    value = _float(element, *paths)
     return None if value is None else int(value) * unit
 
 
 def _flag(element: Element, *paths: str) -> bool | None:
-    """Whether any of them is set."""
+    """Return whether any of these paths is set, or None if none has a value."""
     texts = [text for path in paths if (text := _text(element, path))]
     return any(text in ("Yes", "Enabled", "True") for text in texts) if texts else None
 
 
-def _named(element: Element, path: str, numbers: dict[str, int]) -> int | None:
+def _number_for_text(element: Element, path: str, numbers: dict[str, int]) -> int | None:
     text = _text(element, path)
     return next((number for word, number in numbers.items() if text and word in text.lower()), None)
 
@@ -82,16 +82,16 @@ def _clock_events(gpu: Element) -> int | None:
 
 
 def _recovery_action(gpu: Element) -> int | None:
-    action = _named(gpu, "gpu_recovery_action", _RECOVERY_ACTIONS)
+    action = _number_for_text(gpu, "gpu_recovery_action", _RECOVERY_ACTIONS)
     required = _flag(gpu, "gpu_reset_status/reset_required", "gpu_reset_status/drain_and_reset_recommended")
     return int(required) if action is None and required is not None else action
 
 
 def _readings(gpu: Element) -> Readings:
     def watts(*names: str) -> float | None:
-        return _real(gpu, *(f"{group}/{name}" for name in names for group in ("gpu_power_readings", "power_readings")))
+        return _float(gpu, *(f"{group}/{name}" for name in names for group in ("gpu_power_readings", "power_readings")))
 
-    def held_ns(reason: str) -> int | None:
+    def slowdown_ns(reason: str) -> int | None:
         return _number(gpu, f"clocks_event_reasons_counters/clocks_event_reasons_counters_{reason}", unit=1000)
 
     link, virtualization = "pci/pci_gpu_link_info", _text(gpu, "gpu_virtualization_mode/virtualization_mode")
@@ -135,10 +135,10 @@ def _readings(gpu: Element) -> Readings:
         memory_temperature=_number(gpu, "temperature/memory_temp"),
         max_memory_temperature=_number(gpu, "temperature/gpu_temp_max_mem_threshold"),
         clock_events=_clock_events(gpu),
-        power_cap_ns=held_ns("sw_power_cap"),
-        sw_thermal_ns=held_ns("sw_therm_slowdown"),
-        hw_thermal_ns=held_ns("hw_therm_slowdown"),
-        power_brake_ns=held_ns("hw_power_brake"),
+        power_cap_ns=slowdown_ns("sw_power_cap"),
+        sw_thermal_ns=slowdown_ns("sw_therm_slowdown"),
+        hw_thermal_ns=slowdown_ns("hw_therm_slowdown"),
+        power_brake_ns=slowdown_ns("hw_power_brake"),
         sm_clock_mhz=_number(gpu, "clocks/sm_clock"),
         memory_clock_mhz=_number(gpu, "clocks/mem_clock"),
         power_watts=watts("average_power_draw", "power_draw", "instant_power_draw"),
@@ -147,9 +147,9 @@ def _readings(gpu: Element) -> Readings:
         default_power_limit_watts=watts("default_power_limit"),
         min_power_limit_watts=watts("min_power_limit"),
         max_power_limit_watts=watts("max_power_limit"),
-        fabric_state=_named(gpu, "fabric/state", _FABRIC_STATES),
+        fabric_state=_number_for_text(gpu, "fabric/state", _FABRIC_STATES),
         fabric_status=_text(gpu, "fabric/status"),
-        fabric_health=_named(gpu, "fabric/health/summary", _FABRIC_HEALTH),
+        fabric_health=_number_for_text(gpu, "fabric/health/summary", _FABRIC_HEALTH),
         used_bytes=_number(gpu, "fb_memory_usage/used", unit=_MIB),
         reserved_bytes=_number(gpu, "fb_memory_usage/reserved", unit=_MIB),
         gpu_percent=_number(gpu, "utilization/gpu_util"),
@@ -171,7 +171,7 @@ def _gpu(index: int, gpu: Element) -> Gpu:
     computing = (
         each
         for each in gpu.iterfind("processes/process_info")
-        if "C" in each.findtext("type", "") and "nvidia-cuda-mps" not in each.findtext("process_name", "")
+        if "C" in each.findtext("type", "") and MPS_SERVER not in each.findtext("process_name", "")
     )
     out_of_order = _OUT_OF_ORDER.search("".join(gpu.itertext()))
     return Gpu(

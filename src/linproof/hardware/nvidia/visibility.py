@@ -1,4 +1,4 @@
-"""The GPUs that CUDA_VISIBLE_DEVICES leaves to a process."""
+"""Which GPUs a list of names selects, and which ones CUDA_VISIBLE_DEVICES leaves to a process."""
 
 from collections.abc import Iterable
 
@@ -8,15 +8,15 @@ from linproof.hardware.machine import Gpu, Machine
 
 
 def _devices(board: Gpu) -> list[Gpu]:
-    """A board in MIG mode computes only through its MIG devices."""
+    """Return the board itself or, in MIG mode, its MIG devices, since only they can compute."""
     if board.mig_devices is None:
         return [board]
-    slices = replace(
+    common = replace(
         board, mig_devices=None, is_mig_device=True, processes=None, nvlink_domain=None, nvlink_fabric=None
     )
     return [
         replace(
-            slices,
+            common,
             uuid=device.uuid or f"MIG-{board.key}/{number}",
             memory_bytes=device.memory_bytes,
             free_bytes=device.free_bytes,
@@ -26,13 +26,13 @@ def _devices(board: Gpu) -> list[Gpu]:
 
 
 def board_of(machine: Machine, gpu: Gpu) -> Gpu:
-    """Itself, unless it is a MIG device."""
+    """Return the board that holds a MIG device, or else the GPU itself."""
     return next((board for board in machine.gpus if gpu.is_mig_device and board.index == gpu.index), gpu)
 
 
 def _named(machine: Machine, word: str) -> list[Gpu]:
     if word.isascii() and word.isdigit():
-        # CUDA counts only the GPUs that it can open, where NVML's numbers have gaps.
+        # CUDA counts only the GPUs that it can open, so its numbers lack the gaps of NVML's.
         numbered = enumerate(machine.gpus)
         boards = [gpu for place, gpu in numbered if int(word) == (place if gpu.cuda_index is None else gpu.cuda_index)]
     elif word.startswith("MIG-"):
@@ -44,7 +44,7 @@ def _named(machine: Machine, word: str) -> list[Gpu]:
 
 
 def visible_gpus(machine: Machine, visible_devices: str | None) -> tuple[Gpu, ...]:
-    """As CUDA reads the list: numbers, UUIDs or their unique beginnings, up to the first that names nothing."""
+    """Read the list as CUDA does: numbers, UUIDs or unique prefixes of UUIDs, up to the first that names nothing."""
     if visible_devices is None:
         return tuple(gpu for board in machine.gpus for gpu in _devices(board))
     visible: dict[str, Gpu] = {}
