@@ -1,15 +1,25 @@
 """The Python interface: its records, its errors and its progress callback."""
 
+import contextlib
 import inspect
+import io
 import json
+import os
+import pickle
+import pydoc
+import signal
 import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from nodes import Node
-from support import TESTS, command, document, write_dat
+from support import TESTS, command, document, hydra, processes_marked, wait_for, write_dat
 
 import linproof
+from linproof.core.children import Children
 
 ON_CPU = {"device": "cpu", "here": True}
 MACHINE = TESTS / "stored/inventory-format-1.json"
@@ -42,9 +52,9 @@ def test_a_function_returns_its_commands_json_and_prints_nothing(call, words, st
 def test_a_function_has_the_options_of_its_command(name):
     from command_reference import commands
 
-    of_command = commands()[f"linproof {'doctor' if name == 'diagnose' else name}"].params
+    parameters = commands()[f"linproof {'doctor' if name == 'diagnose' else name}"].params
     only_for_printing = {"verbose", "nagios", "load_sensor", "dat_option"}
-    names = {each.name for each in of_command if not getattr(each, "hidden", False)} - only_for_printing
+    names = {each.name for each in parameters if not getattr(each, "hidden", False)} - only_for_printing
     assert set(inspect.signature(getattr(linproof, name)).parameters) == names | {"progress"}
 
 
@@ -87,7 +97,7 @@ def test_an_error_names_arguments_and_no_flags(name, arguments, words):
 def test_no_value_of_any_argument_gives_another_kind_of_error(name):
     function = getattr(linproof, name)
     for argument in inspect.signature(function).parameters:
-        for value in (object(), -1.5, [[-1]], "\0"):
+        for value in (object(), -1.5, [[-1]], "\0", "\ud800", np.array([[-1, -2], [-3, -4]])):
             with pytest.raises(linproof.UsageError):
                 function(**{argument: value})
 
@@ -159,3 +169,91 @@ print(record.verdict, [each.test for each in seen] == [each.test for each in rec
     Path("policy.toml").write_text('[node]\nskip = ["solve"]\n[gpu]\nhost_bandwidth = { warn = 1e-6 }\n')
     done = command(sys.executable, "-c", script, env=Node({}).with_cupy().env)
     assert (done.stdout, done.stderr) == ("passed True\n", "")
+
+
+def test_numpy_values_serve_as_pythons_do():
+    as_text = linproof.plan(machine=MACHINE, size="5000", grid="1x1", gpu_memory="8GB", timeout="90s")
+    for memory in (np.int64(8 * 10**9), 8e9):
+        numbers = {"size": np.int32(5000), "grid": np.array([1, 1]), "timeout": np.float32(90), "hybrid": np.False_}
+        assert linproof.plan(machine=MACHINE, gpu_memory=memory, **numbers) == as_text
+    assert linproof.run(np.str_(write_dat()), device=np.str_("cpu"), here=np.True_)[0].passed
+
+
+def test_json_follows_a_redirected_stdout_in_order():
+    with open("file", "w+") as file:
+        for stream in (io.StringIO(), io.TextIOWrapper(io.BytesIO()), file):
+            with contextlib.redirect_stdout(stream):
+                print("before")
+                record = linproof.inventory(machine=MACHINE, json="-")
+            stream.seek(0)
+            assert stream.read() == "before\n" + record.to_json()
+
+
+def test_a_threads_results_and_every_record_can_be_pickled():
+    with ThreadPoolExecutor() as threads:
+        results = threads.submit(linproof.run, size=100, **ON_CPU).result()
+    records = linproof.plan(machine=MACHINE), linproof.check(machine=MACHINE), linproof.report(CAMPAIGN)
+    for each in (results, *records, linproof.run):
+        assert pickle.loads(pickle.dumps(each)) == each
+    assert pickle.loads(pickle.dumps(results)).rate_verdict == results.rate_verdict
+    error = pytest.raises(linproof.UsageError, linproof.run, nb=0).value
+    assert pickle.loads(pickle.dumps(error)).findings == error.findings
+
+
+def test_help_shows_each_function_with_its_arguments():
+    text = pydoc.plain(pydoc.render_doc(linproof))
+    assert [name for name in FUNCTIONS if f"{name}{inspect.signature(getattr(linproof, name))}" not in text] == []
+
+
+@pytest.fixture
+def mark(monkeypatch):
+    """Mark the ranks that a test starts, for `processes_marked`."""
+    monkeypatch.setenv("LINPROOF_TEST", mark := uuid.uuid4().hex)
+    return mark
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_an_exception_from_progress_reaches_the_caller_and_ends_the_ranks(error, mark):
+    def progress(progress):
+        if progress.measurements:
+            assert processes_marked(mark)
+            raise error
+
+    with pytest.raises(error):
+        linproof.run(write_dat([50, *[6000] * 19], grids=[(1, 2)]), progress=progress, **ON_CPU)
+    wait_for(lambda: not processes_marked(mark))
+
+
+@pytest.mark.parametrize("number", [signal.SIGRTMIN + 1, pytest.param(signal.SIGSTOP, marks=pytest.mark.timing)])
+def test_the_error_of_a_dead_or_hung_run_has_the_finished_results(number, monkeypatch):
+    start, started = Children.start, []
+    monkeypatch.setattr(Children, "start", lambda *arguments: started.append(start(*arguments)) or started[-1])
+
+    def progress(progress):
+        if progress.measurements:
+            # In place of the 20 s that the supervisor would wait.
+            started[-1].timeout = 1 if number == signal.SIGSTOP else None
+            os.kill(started[-1].process.pid, number)
+
+    with pytest.raises(linproof.LinproofError) as raised:
+        linproof.run(write_dat([50, *[6000] * 19]), progress=progress, **ON_CPU)
+    assert raised.value.findings[-1].id == ("rank-hung" if number == signal.SIGSTOP else "rank-lost")
+    assert [each.n for each in raised.value.results] == [50]
+
+
+def test_under_a_launcher_all_ranks_get_the_results_and_a_failure_is_explained():
+    script = """import os, sys, linproof
+os.write(1, f"{linproof.run(size=100, device='cpu')[0].digest}\\n".encode())
+linproof.run(size=100, device="cpu", progress=lambda each: each.measurements and 1 / 0)"""
+    done = command(*hydra(2), sys.executable, "-c", script)
+    first, second = done.stdout.splitlines()[:2]
+    assert (first, len(first), done.returncode != 0) == (second, 64, True)
+    assert "ZeroDivisionError: division by zero" in done.stderr
+
+
+def test_hosts_are_reached_over_ssh(ssh, monkeypatch):
+    for name, value in ssh.items():
+        monkeypatch.setenv(name, value)
+    [result] = linproof.run(size=100, grid=(1, 2), device="cpu", hosts=["node-a", "node-b"], json="run.json")
+    assert result.passed
+    assert [rank["node"] for rank in json.loads(Path("run.json").read_text())["ranks"]] == [0, 1]

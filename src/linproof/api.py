@@ -17,12 +17,13 @@ from linproof.burnin.options import BurnOptions, ReportOptions
 from linproof.core.children import pass_to_stderr
 from linproof.core.errors import LinproofError, UsageError, bad_usage
 from linproof.core.files import Document
-from linproof.core.finding import Finding, failures
+from linproof.core.finding import failures
 from linproof.core.options import Options, bad_value
 from linproof.core.options import path as parse_path
 from linproof.core.outputs import Outputs, attempt_each
 from linproof.core.overwriting import json_kind, refuse_file_in_use
 from linproof.core.streams import writing_to
+from linproof.core.text import encode
 from linproof.doctor.options import DoctorOptions
 from linproof.health.options import CheckOptions, InventoryOptions
 from linproof.hpl.options import PlanOptions, RunOptions
@@ -83,7 +84,7 @@ def _public(
                 answer.give("")
                 return answer.record()
             except LinproofError as error:
-                error.args = error.findings = tuple(_with_argument_names(kind, each) for each in error.findings)
+                _in_python_terms(kind, error)
                 raise
 
         vars(function).update(with_options=work, __signature__=_signature(kind, takes_many))
@@ -92,9 +93,10 @@ def _public(
     return decorate
 
 
-def _with_argument_names(kind: type[Options], finding: Finding) -> Finding:
-    texts = map(kind.with_argument_names, (finding.subject, finding.evidence, finding.fix))
-    return Finding(finding.id, finding.severity, *texts)
+def _in_python_terms(kind: type[Options], error: LinproofError) -> LinproofError:
+    """Change an error so that it names arguments in place of flags."""
+    error.args = error.findings = tuple(each.rewritten(kind.with_argument_names) for each in error.findings)
+    return error
 
 
 def _signature(kind: type[Options], takes_many: bool) -> inspect.Signature:
@@ -164,7 +166,7 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
     A test that fails its residual check is returned, with `passed` False. Raises UsageError for a bad argument or
     file, and LinproofError if a test could not run. That error's `results` are the tests that did.
     """
-    from linproof.hpl.events import Event, RunDocument, RunLog
+    from linproof.hpl.events import Event, RunDocument, RunLog, Stopped
     from linproof.hpl.result import Results
     from linproof.workloads.linpack_run import progress_of
 
@@ -175,6 +177,9 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
     def listener(event: Event) -> None:
         known = len(log.findings)
         log(event)
+        if launcher and isinstance(event, Stopped):
+            # This process is about to be ended, so no exception can say why.
+            pass_to_stderr(encode(f"linproof: {_in_python_terms(RunOptions, LinproofError(*event.findings))}\n"))
         progress(progress_of(event, log.plan.hardware if log.plan else "", log.findings[known:]))
 
     def results() -> Results:
@@ -184,7 +189,11 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
             raise error
         return Results(log.results, tuple(log.findings), log.rate_verdict)
 
-    run_with_listener(replace(options, program="linproof.run"), listener)
+    try:
+        run_with_listener(replace(options, program="linproof.run"), listener)
+    except LinproofError as error:
+        error.results = log.results
+        raise
     # A run that is refused leaves the last run's file.
     return Answer(log, results, _answer(log, log.document, outputs if log.results else Outputs()).give)
 

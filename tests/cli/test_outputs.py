@@ -362,8 +362,14 @@ def test_learning_refuses_what_is_no_policy_before_it_writes_anything(text):
 
 
 def test_a_file_that_appears_during_a_burn_is_kept_and_costs_no_other_output():
-    load = ("sh", "-c", f"echo mine >{os.path.abspath('report.json')}")
-    done = linproof("burn", "--out=out", "--duration=1s", "--json=report.json", "--html=page", *ON_CPU, "--", *load)
+    # The agent writes it as it starts. The load cannot: it may be stopped before it has written, or in the middle.
+    Path("sitecustomize.py").write_text(
+        "import pathlib, sys\n"
+        f"report = pathlib.Path({os.path.abspath('report.json')!r})\n"
+        "if 'linproof.cluster' in sys.orig_argv and not report.exists():\n"
+        "    report.write_text('mine\\n')\n"
+    )
+    done = linproof("burn", "--json=report.json", "--html=page", *ARGUMENTS["burn"], env={"PYTHONPATH": os.getcwd()})
     assert (done.returncode, "report.json: It is left as it is" in done.stderr) == (1, True)
     assert (Path("report.json").read_text(), Path("page").exists(), bool(done.stdout)) == ("mine\n", True, True)
 

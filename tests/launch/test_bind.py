@@ -1,5 +1,6 @@
 """`linproof bind` on one node, with GPUs behind a stand-in NVML."""
 
+import ctypes.util
 import json
 import os
 import signal
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from machines import resources, server, stand_in_gpus
-from support import LINPROOF, LOOPBACK, TESTS, command, hydra, linproof, wait_for
+from support import LINPROOF, LOOPBACK, TESTS, command, hydra, linproof, missing, wait_for
 
 from linproof.launch.affinity import Affinity
 from linproof.launch.binding import Placement
@@ -153,11 +154,28 @@ def test_nccl_gets_the_same_adapters_in_all_tasks_unless_the_site_has_chosen():
     assert adapters(("mlx5_3", "mlx5_1"), NCCL_IB_HCA="mlx5") == {"=mlx5_1:1,mlx5_3:1"}
 
 
-def test_memory_is_bound_and_a_refusal_is_only_a_warning():
-    assert pin(Placement(0, "n1", 0, numa=999), server()).id == "numa-bind-denied"
+def memory_policy_refusal():
+    """Ask the kernel, through libnuma, for a preference for node 0. Return its reason for refusing, or ""."""
+    if not ctypes.util.find_library("numa"):
+        missing("libnuma")
+    script = """import ctypes, os
+numa, preferred = ctypes.CDLL("libnuma.so.1", use_errno=True), 1
+if numa.set_mempolicy(preferred, ctypes.byref(ctypes.c_ulong(1)), ctypes.c_ulong(65)):
+    print(os.strerror(ctypes.get_errno()), end="")"""
+    return command(sys.executable, "-c", script).stdout
+
+
+def test_a_refusal_to_bind_memory_is_only_a_warning():
+    refusal = pin(Placement(0, "n1", 0, numa=999), server())
+    assert (refusal.id, refusal.severity) == ("numa-bind-denied", "warn")
+    assert f"({memory_policy_refusal() or 'Invalid argument'})" in refusal.evidence
+
+
+def test_memory_is_bound_exactly_if_the_kernel_allows_it():
     script = (
         "from machines import server; from linproof.launch.pinning import *; "
         "print(pin(Placement(0, '', 0, numa=0), server()) or open('/proc/self/numa_maps').read())"
     )
     shown = command(sys.executable, "-c", script, env={"PYTHONPATH": str(TESTS / "helpers")}).stdout
-    assert " prefer:0 " in shown or "Operation not permitted" in shown
+    reason = memory_policy_refusal()
+    assert (f"Memory cannot be bound to a NUMA node ({reason})" if reason else " prefer:0 ") in shown

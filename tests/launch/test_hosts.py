@@ -15,6 +15,7 @@ from linproof.launch.hosts import expand_hosts, parse_hosts, read_hostfile
     [
         ("node[01-03]", "node01 node02 node03"),
         ("z,n[9-10,12].ib,a,z", "z n9.ib n10.ib n12.ib a"),
+        ("n[098-099,0999-1000]", "n098 n099 n0999 n1000"),
         ("r[1-2]n[08-09]", "r1n08 r1n09 r2n08 r2n09"),
         ("n[1-5/2],10.0.0.[1-2]", "n1 n3 n5 10.0.0.1 10.0.0.2"),
     ],
@@ -38,6 +39,12 @@ def test_a_huge_range_is_refused_before_it_is_written_out(text):
     for read in (lambda: parse_hosts("--hosts", text), lambda: read_hostfile("hosts")):
         with pytest.raises(UsageError, match="over 16,384 hosts"):
             read()
+
+
+def test_numbers_may_outgrow_their_padding_as_in_slurm(cluster):
+    names = [f"n{number:02}" for number in range(1, 102)]
+    folded = command("scontrol", "show", "hostlist", ",".join(names), env={"SLURM_CONF": cluster}).stdout.strip()
+    assert (folded, expand_hosts(folded)) == ("n[01-101]", names)
 
 
 def test_slurms_own_lists_give_its_own_hosts(cluster):

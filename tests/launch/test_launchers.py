@@ -158,9 +158,10 @@ def test_host_files_of_every_kind():
             read_hostfile("hosts")
 
 
-def test_a_host_file_runs_on_every_host_over_ssh(ssh):
+@pytest.mark.parametrize("option", ["--hostfile=hosts", "--hosts=node-a,node-b"])
+def test_a_run_uses_every_host_over_ssh(option, ssh):
     Path("hosts").write_text("node-a slots=4\nnode-b\n")
-    run = document("run", "--size", 257, "--grid", "2x2", "--device", "cpu", "--hostfile", "hosts", env=ssh)
+    run = document("run", "--size", 257, "--grid", "2x2", "--device", "cpu", option, env=ssh)
     assert_netlib_norms(run["results"][0])
     assert [rank["node"] for rank in run["ranks"]] == [0, 0, 2, 2]
 

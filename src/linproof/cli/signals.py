@@ -6,15 +6,14 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from linproof.core.errors import Interrupted
+from linproof.core.errors import ENDING_SIGNALS, Interrupted
 from linproof.core.finding import Finding
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LAST_WORD_SECONDS = 3
 
 
 def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
-    for number in _ENDING:
+    for number in ENDING_SIGNALS:
         # nohup has SIGHUP ignored, and means it.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)

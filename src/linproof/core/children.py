@@ -9,11 +9,13 @@ import os
 import selectors
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple, Self
 
+from linproof.core.errors import ENDING_SIGNALS
 from linproof.core.messages import as_line, split_line
 from linproof.core.text import decode, encode
 from linproof.core.units import format_seconds
@@ -36,7 +38,7 @@ def die_with_parent(by: signal.Signals) -> None:
 
 
 def pass_to_stderr(data: bytes) -> None:
-    """Show a child's output. A full or closed stderr must not cost the results."""
+    """Write to stderr and ignore any failure, since a full or closed stderr must not end the work."""
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(2, data) :]
@@ -113,6 +115,11 @@ class Child:
                 self.silent_seconds, self._has_new_output = 0.0, False
                 self._on_message(message)
 
+    def finish_line(self) -> None:
+        """Pass on the last line of stdout, if it has no line end."""
+        if self._partial_line:
+            self.take_stdout(b"\n")
+
     def _last_lines(self) -> str:
         # Here, so that a health check starts without it.
         from linproof.core.credentials.masking import masked
@@ -153,8 +160,30 @@ def _exit_with(status: int) -> Exit:
     return Exit(status, f"It ended with status {status}." if status else None)
 
 
-def _prepare_child(command: Command) -> None:
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Run Python's handlers of the ending signals after the block. A mask would not stop other threads taking them."""
+    numbers = ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
+    arrived: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: arrived.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in arrived:
+            handlers[number](number, None)
+
+
+def _prepare_child(command: Command, parent: int) -> None:
+    """Run in the child, between fork and exec."""
+    # The parent's handler would swallow the signal, and an ignored one would stay ignored in the program.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with_parent(signal.SIGTERM)
+    if os.getppid() != parent:
+        os._exit(1)
     if command.blocks_sigint:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
@@ -182,6 +211,8 @@ class Children:
             self.kill()
             self._selector.close()
 
+    # An exception from a signal handler would lose track of the new process, or be dropped by a hook of fork.
+    @_signals_deferred()
     def start(self, command: Command, child: Child) -> Child:
         """Start the command as this child. Its stdin is a pipe only if a message is queued for it already."""
         try:
@@ -194,7 +225,7 @@ class Children:
                 bufsize=0,
                 # Ctrl-C then reaches only this process, which ends the children in order.
                 start_new_session=True,
-                preexec_fn=partial(_prepare_child, command),
+                preexec_fn=partial(_prepare_child, command, os.getpid()),
             )
         except OSError as error:
             child.report(Exit(None, f"{command.arguments[0]} cannot be started: {error.strerror}."))
@@ -272,6 +303,7 @@ class Children:
         for pipe, take in ((process.stdout, child.take_stdout), (process.stderr, child.take_output)):
             self._read(pipe, take)
             self._close(pipe)
+        child.finish_line()
         if process.stdin:
             process.stdin.close()
         child.report(_exit_with(status or 0))

@@ -8,6 +8,8 @@ from linproof.core.finding import Finding
 if TYPE_CHECKING:
     from linproof.hpl.result import Result
 
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class LinproofError(Exception):
     """The work could not be done. `results` holds the tests that were finished all the same."""
@@ -32,12 +34,7 @@ class UsageError(LinproofError, ValueError):
         # Here, so that a command that is used rightly starts without it.
         from linproof.core.credentials.masking import masked
 
-        super().__init__(
-            *(
-                Finding(each.id, each.severity, *map(masked, (each.subject, each.evidence, each.fix)))
-                for each in findings
-            )
-        )
+        super().__init__(*(each.rewritten(masked) for each in findings))
 
 
 class Interrupted(SystemExit):

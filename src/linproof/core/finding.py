@@ -1,6 +1,6 @@
 """One thing that a rule has to say."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -17,6 +17,10 @@ class Finding(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.evidence}" + (f" Fix: {self.fix}" if self.fix else "")
+
+    def rewritten(self, change: Callable[[str], str]) -> "Finding":
+        """Return a copy with `change` applied to each of its texts."""
+        return Finding(self.id, self.severity, change(self.subject), change(self.evidence), change(self.fix))
 
 
 def failures(findings: Iterable[Finding]) -> list[Finding]:

@@ -3,9 +3,10 @@
 An option is one field of an `Options` subclass, annotated with its `Option`.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache, partial
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
@@ -30,15 +31,16 @@ def bad_value(flag: str, value: object, wanted: str, fix: str) -> UsageError:
 
 
 def switch(flag: str, value: object) -> bool:
-    if value not in (True, False):
+    if not isinstance(value, Hashable) or value not in (True, False):
         raise bad_value(flag, value, "True or False", "Pass one of them.")
     return bool(value)
 
 
 def path(flag: str, value: Any) -> str:
-    if not isinstance(value, str | bytes | os.PathLike) or "\0" in os.fsdecode(value):
-        raise bad_value(flag, value, "the name of a file", "Pass a string or a Path.")
-    return os.fsdecode(value)
+    with contextlib.suppress(TypeError, UnicodeError):
+        if b"\0" not in (name := os.fsencode(value)):
+            return os.fsdecode(name)
+    raise bad_value(flag, value, "the name of a file", "Pass a string or a Path.")
 
 
 def paths(flag: str, value: object) -> tuple[str, ...]:
@@ -71,8 +73,9 @@ def seconds(most: float = float("inf"), *, allow_zero: bool = False) -> Parser:
 
 
 def byte_count(flag: str, value: object) -> int:
-    """A Python int is a number of bytes. Text must have a unit, and no comma, which may separate thousands."""
-    count = value if type(value) is int else None if "," in str(value) else parse_bytes(str(value))
+    """Read a size. A number is in bytes. Text must have a unit, and no comma, which may separate thousands."""
+    text = str(value)
+    count = None if "," in text else parse_bytes(text, None if isinstance(value, str) else "")
     if count is None or count <= 0:
         raise bad_value(flag, value, "an amount of memory", "Write 40GB or 512MiB.")
     return max(int(count), 1)
@@ -81,7 +84,8 @@ def byte_count(flag: str, value: object) -> int:
 def _one_of(choices: tuple[str, ...], flag: str, value: object) -> object:
     if not isinstance(value, str) or value not in choices:
         raise bad_value(flag, value, "one of its values", f"Write {' or '.join(choices)}.")
-    return value
+    # As a plain str, since a subclass such as NumPy's cannot be sent to the ranks.
+    return choices[choices.index(value)]
 
 
 def _number_or_text(value: object) -> str:

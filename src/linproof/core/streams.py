@@ -1,6 +1,7 @@
 """Writing to stdout and other streams, so that a failure becomes a finding."""
 
 import contextlib
+import io
 import os
 import select
 import sys
@@ -9,6 +10,7 @@ from typing import TextIO
 
 from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
+from linproof.core.text import decode
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -33,6 +35,12 @@ def writing_to(name: str) -> Iterator[None]:
 
 
 def put(stream: TextIO, text: str | bytes) -> None:
-    data = text if isinstance(text, bytes) else text.encode(stream.encoding, "backslashreplace")
+    """Write to a stream at once. Raises LinproofError if that fails."""
     with writing_to("stdout" if stream is sys.stdout else "stderr" if stream is sys.stderr else stream.name):
+        # A Python caller may have redirected stdout to an object that has no descriptor, such as a StringIO.
+        if not (isinstance(stream, io.TextIOWrapper) and hasattr(stream.buffer, "name")):
+            stream.write(decode(text) if isinstance(text, bytes) else text)
+            return
+        stream.flush()
+        data = text if isinstance(text, bytes) else text.encode(stream.encoding, "backslashreplace")
         write_all(stream.fileno(), data)

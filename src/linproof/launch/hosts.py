@@ -38,10 +38,17 @@ def expand_hosts(text: str) -> list[str]:
     return hosts
 
 
+def _split_padded_range(match: re.Match[str]) -> str:
+    """Rewrite 01-100 as 01-99,100-100. Slurm writes the first, and NodeSet takes only the second."""
+    first, last = match.groups()
+    return f"{first}-{'9' * len(first)},1{'0' * len(first)}-{last}" if len(last) > len(first) else match[0]
+
+
 def _expand_range(name: str) -> list[str]:
-    # Here, since it takes longer to load than `bind` may.
+    # Imported late, since it would slow the start of `bind`.
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
+    name = re.sub(r"(?<=[\[,])(0[0-9]+)-([1-9][0-9]*)(?=[,\]])", _split_padded_range, name)
     try:
         return list(NodeSet(name, resolver=RESOLVER_NOGROUP))
     except NodeSetException as error:

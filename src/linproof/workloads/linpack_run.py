@@ -98,7 +98,8 @@ def _supervise(
 
 def _rank_lost(subject: str, status: int) -> Finding:
     # gforker's status is 0 where a rank was killed.
-    how = f" by {signal.Signals(-status).name}" if status < 0 else f" with status {status}" if status else ""
+    name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+    how = f" by {name}" if status < 0 else f" with status {status}" if status else ""
     evidence = f"A rank died, and the run ended{how} before its tests were done."
     fix = "See any message above, and look for an out-of-memory kill or a hardware error (dmesg)."
     limits = (words for limit, words in _FATAL_LIMITS.items() if resource.getrlimit(limit)[0] >= 0)
