@@ -26,14 +26,14 @@ CHOOSE_CUDA = (
 )
 
 
-def must(what, *command):
+def run_or_exit(what, *command):
     # Stdout is kept for the command that the user asked for.
     if subprocess.run([str(word) for word in command], stdout=sys.stderr, check=False).returncode:
         sys.exit(f"bootstrap.py: could not {what}; the reason is above.")
 
 
 def install(extra):
-    """Once for each version of pyproject.toml."""
+    """Install linproof with this extra, once for each version of pyproject.toml."""
     mark = VENV / f"installed-{extra or 'linproof'}"
     wanted = hashlib.sha256((CHECKOUT / "pyproject.toml").read_bytes()).hexdigest()
     if mark.exists() and mark.read_text() == wanted:
@@ -41,13 +41,13 @@ def install(extra):
     what = f"linproof[{extra}]" if extra else "linproof"
     print(f"Installing {what} in {VENV}", file=sys.stderr)
     pip = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
-    must(f"install {what}", *pip, "install", "--editable", f"{CHECKOUT}[{extra}]" if extra else CHECKOUT)
+    run_or_exit(f"install {what}", *pip, "install", "--editable", f"{CHECKOUT}[{extra}]" if extra else CHECKOUT)
     mark.write_text(wanted)
 
 
 def make_environment(*options):
     base = Path(sys.executable).resolve()
-    must("make a virtual environment (on Debian, install python3-venv)", base, "-m", "venv", *options, VENV)
+    run_or_exit("make a virtual environment (on Debian, install python3-venv)", base, "-m", "venv", *options, VENV)
 
 
 def set_up(cuda):
@@ -58,11 +58,11 @@ def set_up(cuda):
         # The checkout was moved or copied, and the environment would still run the code in the old place.
         make_environment("--clear")
     elif not PYTHON.exists():
-        # Not rebuilt unasked: nodes that have this Python may be using it.
+        # It is not rebuilt automatically, since nodes that have this Python may be using it.
         sys.exit(f"bootstrap.py: {VENV} was made with {PYTHON.resolve()}, which is not here. Load it, or delete .venv.")
     install(None)
     if cuda is None:
-        # A choice made on the login node stands on the compute nodes.
+        # A choice that was made on the login node also holds on the compute nodes.
         cuda = present[0] if present else subprocess.check_output([PYTHON, "-c", CHOOSE_CUDA], text=True).strip()
     if cuda == "none":
         return

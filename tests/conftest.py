@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def own_folder_and_no_job(tmp_path, monkeypatch):
-    """The tests may themselves run inside someone's job, and on a node with a policy and a history."""
+    """Isolate each test from any job that the tests run in, and from this node's policy and history."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LINPROOF_STATE", str(tmp_path / "state"))
     monkeypatch.setenv("LINPROOF_POLICY", os.devnull)
@@ -32,7 +32,7 @@ def own_folder_and_no_job(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def program():
-    """The path of a real program."""
+    """Return a function that finds an installed program by any of its names."""
 
     def find(*names):
         search = f"{os.environ['PATH']}:/usr/sbin"
@@ -51,7 +51,7 @@ def open_mpi(program):
 
 @pytest.fixture(scope="module")
 def cluster(program, request):
-    """Of two nodes, unless the module's SLURM_UNDER, a command to start it under, says otherwise."""
+    """Start a Slurm cluster of two nodes. A module's SLURM_UNDER is a command under which to start it."""
     program("slurmctld")
     tool = TESTS / "helpers/test-slurm"
     if os.geteuid() != 0 and not os.environ.get("CI"):
@@ -68,7 +68,7 @@ def cluster(program, request):
 
 @pytest.fixture
 def ssh(program, tmp_path):
-    """A real sshd on loopback, which answers as node-a and node-b."""
+    """Start a real sshd on loopback, which answers as node-a and node-b. node-c refuses, and node-d hangs."""
     sshd = program("sshd")
     for key in ("host", "user"):
         command(program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", key)
@@ -79,7 +79,8 @@ def ssh(program, tmp_path):
         "StrictModes no\nPasswordAuthentication no\nPidFile none\n"
     )
     Path("ssh_config").write_text(
-        f"Host node-c\nProxyCommand false\nHost *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
+        "Host node-c\nProxyCommand false\nHost node-d\nProxyCommand sh -c 'cat >/dev/null; true'\n"
+        f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
         f"IdentityFile {tmp_path}/user\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"
         "LogLevel error\nBatchMode yes\n"
     )

@@ -95,11 +95,12 @@ def test_an_error_names_arguments_and_no_flags(name, arguments, words):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_no_value_of_any_argument_gives_another_kind_of_error(name):
-    function = getattr(linproof, name)
+    # A live check lets an unknown GPU pass while any probe on this machine is stuck, as other tests make one.
+    function, saved = getattr(linproof, name), {"machine": MACHINE} if name == "check" else {}
     for argument in inspect.signature(function).parameters:
         for value in (object(), -1.5, [[-1]], "\0", "\ud800", np.array([[-1, -2], [-3, -4]])):
             with pytest.raises(linproof.UsageError):
-                function(**{argument: value})
+                function(**saved | {argument: value})
 
 
 def test_a_refused_run_offers_a_python_call_that_works():
@@ -141,6 +142,7 @@ def test_output_files_are_guarded_as_on_the_command_line():
     assert Path("report.html").read_text().startswith("<!DOCTYPE html>")
 
 
+@pytest.mark.timing
 def test_a_burn_reports_each_run_and_survives_an_interrupt(capfd):
     seen = []
 
@@ -196,8 +198,9 @@ def test_a_threads_results_and_every_record_can_be_pickled():
     for each in (results, *records, linproof.run):
         assert pickle.loads(pickle.dumps(each)) == each
     assert pickle.loads(pickle.dumps(results)).rate_verdict == results.rate_verdict
-    error = pytest.raises(linproof.UsageError, linproof.run, nb=0).value
-    assert pickle.loads(pickle.dumps(error)).findings == error.findings
+    with pytest.raises(linproof.UsageError) as raised:
+        linproof.run(nb=0)
+    assert pickle.loads(pickle.dumps(raised.value)).findings == raised.value.findings
 
 
 def test_help_shows_each_function_with_its_arguments():

@@ -19,8 +19,6 @@ from linproof.policy.site import Policy
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _RECORDS = "records.json"
 _FLOAT = {"anyOf": [{"type": "number"}, {"enum": ["nan", "inf", "-inf"]}]}
-
-
 # Each has a file of its own name: RunDocument is run.json.
 _DOCUMENTS = (
     RunDocument,
@@ -36,21 +34,21 @@ _DOCUMENTS = (
 
 
 def rewritten(node, change):
-    """With `change` applied to every object in it, from the inside out."""
+    """Return a copy with `change` applied to every object, from the inside out."""
     if isinstance(node, dict):
         return change({key: rewritten(value, change) for key, value in node.items()})
     return [rewritten(each, change) for each in node] if isinstance(node, list) else node
 
 
 def _bare(node):
-    """Without defaults, and without the records' names and docstrings, which speak to maintainers."""
+    """Drop the defaults, and the records' names and docstrings, which are meant for maintainers."""
     if "properties" in node:
         return {key: value for key, value in node.items() if key not in ("title", "description")}
     return {key: value for key, value in node.items() if key != "default"}
 
 
 def _as_written(node):
-    """NaN and infinity are strings, and the records write `Any` for a rare null."""
+    """Match the JSON as it is written: NaN and infinity are strings, and `Any` in a union stands for null."""
     node = _bare(node)
     if {} in node.get("anyOf", ()):
         return {"anyOf": [each or {"type": "null"} for each in node["anyOf"]]}
@@ -58,7 +56,7 @@ def _as_written(node):
 
 
 def _as_toml(node):
-    """TOML has no null, and the policy takes no unknown key."""
+    """Match the policy file: TOML has no null, and unknown keys are refused."""
     node = _bare(node)
     if "anyOf" in node:
         [node] = [each for each in node["anyOf"] if each != {"type": "null"}]
@@ -80,7 +78,7 @@ def _schemas():
 
 
 def _text(node, indent=""):
-    """One line for each property."""
+    """Format a schema with one line for each property."""
     if not isinstance(node, dict) or not {"properties", "$defs"} & node.keys():
         return json.dumps(node)
     inner = indent + "  "

@@ -46,7 +46,7 @@ __all__ = [
     "run",
 ]
 
-# Each name is loaded on first use, so that a command pays only for what it needs. The functions are in `api`.
+# Each name is loaded on first use, so that a command imports only what it needs. The functions are in `api`.
 _MODULES = {
     "LinproofError": "core.errors",
     "UsageError": "core.errors",

@@ -43,13 +43,14 @@ if TYPE_CHECKING:
 Asked = TypeVar("Asked", bound=Options)
 Found = TypeVar("Found")
 Returned = TypeVar("Returned")
+Written = TypeVar("Written", bound=Document)
 
 
 @dataclass
 class Answer(Generic[Found, Returned]):
-    """All that a function has found. Its output files are checked, but not yet written."""
+    """The outcome of a function. Its output files are checked, but not yet written."""
 
-    # For the command line's text, which says more than the JSON.
+    # The input of the command line's text, which says more than the JSON.
     found: Found
     # Makes what the Python function returns.
     record: Callable[[], Returned]
@@ -66,7 +67,7 @@ class Function(Protocol[Asked, Found, Returned]):
 def _public(
     kind: type[Asked],
 ) -> Callable[[Callable[[Asked, OnProgress], Answer[Found, Returned]]], Function[Asked, Found, Returned]]:
-    """Make a function of an options record into one that takes the record's fields as arguments."""
+    """Turn a function that takes an options record into one that takes the record's fields as arguments."""
     argument = next((name for name, option in kind.declared().items() if option.is_argument), None)
     takes_many = argument is not None and kind.defaults().get(argument, ()) == ()
 
@@ -101,21 +102,15 @@ def _in_python_terms(kind: type[Options], error: LinproofError) -> LinproofError
 
 def _signature(kind: type[Options], takes_many: bool) -> inspect.Signature:
     parameter, defaults = inspect.Parameter, kind.defaults()
-    parameters = [
-        parameter(name, parameter.VAR_POSITIONAL)
-        if option.is_argument and takes_many
-        else parameter(
-            name,
-            parameter.POSITIONAL_OR_KEYWORD if option.is_argument else parameter.KEYWORD_ONLY,
-            default=defaults.get(name, parameter.empty),
-        )
-        for name, option in kind.declared().items()
-    ]
+    parameters = []
+    for name, option in kind.declared().items():
+        if option.is_argument and takes_many:
+            parameters.append(parameter(name, parameter.VAR_POSITIONAL))
+        else:
+            passed_as = parameter.POSITIONAL_OR_KEYWORD if option.is_argument else parameter.KEYWORD_ONLY
+            parameters.append(parameter(name, passed_as, default=defaults.get(name, parameter.empty)))
     parameters.append(parameter("progress", parameter.KEYWORD_ONLY, default=None))
     return inspect.Signature(sorted(parameters, key=lambda each: each.kind))
-
-
-Written = TypeVar("Written", bound=Document)
 
 
 def _answer(
@@ -126,7 +121,7 @@ def _answer(
 
 
 def run_with_listener(options: RunOptions, listener: "Listener") -> None:
-    """Run Linpack, and tell the listener of each event. Failures come with their causes, and the end with a verdict."""
+    """Run Linpack, and pass each event to the listener. Add the causes to a failure, and the verdict to the end."""
     from linproof.doctor.explaining import OutputCapture
     from linproof.health.site_policy import policy_for_rates
     from linproof.hpl.events import Ended, Event, Noted, RunLog, Stopped
@@ -161,7 +156,7 @@ def run_with_listener(options: RunOptions, listener: "Listener") -> None:
 
 @_public(RunOptions)
 def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
-    """Run Linpack as `linproof run` does, but write no report. Return a list of `Result`, which has `findings`.
+    """Run Linpack as `linproof run` does, but write no report. Return a list of `Result` that also has `findings`.
 
     A test that fails its residual check is returned, with `passed` False. Raises UsageError for a bad argument or
     file, and LinproofError if a test could not run. That error's `results` are the tests that did.
@@ -194,7 +189,7 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
     except LinproofError as error:
         error.results = log.results
         raise
-    # A run that is refused leaves the last run's file.
+    # A refused run must not replace the last run's file.
     return Answer(log, results, _answer(log, log.document, outputs if log.results else Outputs()).give)
 
 

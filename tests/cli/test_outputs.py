@@ -63,7 +63,7 @@ def a_log(own_folder_and_no_job):
 
 
 def files():
-    """Each name here, with enough to tell that its file was not even written again."""
+    """Return the state of each file here, with enough detail to show even a rewrite of the same content."""
 
     def state(path):
         status = path.lstat()
@@ -136,7 +136,7 @@ def test_an_option_replaces_an_empty_file_and_its_own_but_not_the_users(name, fl
 
 
 @pytest.mark.parametrize("name", JSON_COMMANDS)
-def test_of_all_that_release_0_1_stored_a_command_replaces_only_its_own_json(name):
+def test_among_the_files_of_release_0_1_a_command_replaces_only_its_own_json(name):
     for other in (*STORED.glob("*.*"), CAMPAIGN / "campaign.json", CAMPAIGN / "sitting-1/0000/0000000.json"):
         if other != stored_json(name):
             shutil.copy(other, "target")
@@ -146,7 +146,7 @@ def test_of_all_that_release_0_1_stored_a_command_replaces_only_its_own_json(nam
     assert Path("target").read_text() != stored_json(name).read_text()
 
 
-def test_a_forgotten_file_name_costs_no_file():
+def test_a_forgotten_file_name_destroys_no_file():
     Path("job.sh").write_text(MINE)
     for name in ("a.out", "b.out"):
         Path(name).write_text(LOG)
@@ -198,7 +198,7 @@ def test_a_huge_file_is_judged_without_reading_it(name, flag):
     os.unlink("huge")
 
 
-def test_the_json_of_a_hundred_thousand_tests_is_soon_known():
+def test_the_json_of_a_hundred_thousand_tests_is_recognized_quickly():
     fields = json.loads(stored_json("run").read_text())
     results = ",".join([json.dumps(fields["results"][0])] * 100_000)
     Path("run.json").write_text(json.dumps(fields | {"results": "HERE"}).replace('"HERE"', f"[{results}]"))
@@ -333,7 +333,7 @@ def test_streams_are_written_to_and_never_replaced():
     assert Path("fifo").is_fifo()
 
 
-def test_the_names_in_a_burns_folder_are_kept_though_they_are_empty_or_to_come():
+def test_the_names_in_a_burns_folder_are_kept_even_if_empty_or_not_yet_created():
     for name in ("out", "out/campaign.json", "out/lock", "out/sitting-1"):
         refusal("burn", f"--json={name}")
     shutil.copytree(CAMPAIGN, "out")
@@ -361,7 +361,7 @@ def test_learning_refuses_what_is_no_policy_before_it_writes_anything(text):
     assert (Path("mine").read_text().startswith("# Ours\n"), len(site_policy("mine").learned)) == (True, 1)
 
 
-def test_a_file_that_appears_during_a_burn_is_kept_and_costs_no_other_output():
+def test_a_file_that_appears_during_a_burn_is_kept_and_the_other_outputs_are_written():
     # The agent writes it as it starts. The load cannot: it may be stopped before it has written, or in the middle.
     Path("sitecustomize.py").write_text(
         "import pathlib, sys\n"
@@ -374,9 +374,22 @@ def test_a_file_that_appears_during_a_burn_is_kept_and_costs_no_other_output():
     assert (Path("report.json").read_text(), Path("page").exists(), bool(done.stdout)) == ("mine\n", True, True)
 
 
+def stop_between_writes(process, name):
+    """Stop a process at a moment when it is not between its last look at this file and the rename."""
+
+    def is_stopped_there():
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        return not any(Path().glob(f".{name}.*"))
+
+    wait_for(is_stopped_there)
+
+
 def test_a_file_that_appears_during_a_run_is_kept():
     with running(ranks=1) as job:
-        job.process.send_signal(signal.SIGSTOP)
+        stop_between_writes(job.process, "run.json")
         Path("mine").write_text(MINE)
         os.replace("mine", "run.json")
         job.process.terminate()
@@ -385,9 +398,9 @@ def test_a_file_that_appears_during_a_run_is_kept():
     assert (Path("run.json").read_text(), "run.json: It is left as it is" in Path("err").read_text()) == (MINE, True)
 
 
-@pytest.mark.parametrize("folder_is_open", [True, False])
-def test_a_file_is_looked_at_again_just_before_it_is_replaced(folder_is_open, monkeypatch):
-    monkeypatch.setattr("linproof.core.outputs._has_open_folder", lambda *_: folder_is_open)
+@pytest.mark.parametrize("folder_is_writable", [True, False])
+def test_a_file_is_looked_at_again_just_before_it_is_replaced(folder_is_writable, monkeypatch):
+    monkeypatch.setattr("linproof.core.outputs._has_writable_folder", lambda *_: folder_is_writable)
     Path("run.json").touch()
     destination, own = Destination("--json", "run.json", json_kind(RunDocument)), stored_json("run").read_text()
     destination.save(own)
@@ -414,7 +427,7 @@ def test_a_monitor_neither_replaces_nor_removes_other_metrics():
     theirs = "# HELP backup_age_seconds Since the last backup.\nbackup_age_seconds 7\n"
     with monitoring("gpu.prom") as process:
         own = Path("gpu.prom").read_text()
-        process.send_signal(signal.SIGSTOP)
+        stop_between_writes(process, "gpu.prom")
         Path("theirs").write_text(theirs)
         os.replace("theirs", "gpu.prom")
         process.send_signal(signal.SIGCONT)
@@ -484,7 +497,7 @@ NO_MPI = {"MPI4PY_LIBMPI": "/absent/libmpi.so"}
 
 
 def ranks_without_mpi():
-    """linproof does not pass the variable on to the ranks that it starts."""
+    """Set the variable from inside the ranks, since linproof does not pass it on to them."""
     Path("sitecustomize.py").write_text(f"import os\nos.environ.update({NO_MPI})\n")
     return {"PYTHONPATH": os.getcwd(), "PYTHONDONTWRITEBYTECODE": "1"}
 

@@ -12,7 +12,7 @@ import pytest
 
 from linproof import LinproofError
 from linproof.launch.mpi_library import embedded_program
-from linproof.launch.world import NAP_WHILE_WAITING
+from linproof.launch.world import SLEEP_WHILE_WAITING
 
 TESTS = Path(__file__).resolve().parents[1]
 REPOSITORY = TESTS.parent
@@ -47,12 +47,12 @@ def assert_netlib_norms(result):
 
 
 def missing(part):
-    """A real part may be absent on a user's machine, but never in CI."""
+    """Skip a test that needs missing software. In CI, where nothing may be missing, fail it."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{part} is not installed")
 
 
 def shared(path):
-    """Real files that are kept beside the repository, and not in it."""
+    """Return the path of other people's samples, which are kept beside the repository, or skip the test."""
     found = REPOSITORY.parent / "shared" / path
     if not found.exists():
         pytest.skip(f"../shared/{path} is not here")
@@ -78,7 +78,7 @@ def linproof(*arguments, **options):
 
 
 def in_process(name, *arguments):
-    """A command's status and error, for a fraction of a process's cost. Its stdout is for `capfd`."""
+    """Run a command in this process, which is faster. Return its status and error. `capfd` gets its stdout."""
     try:
         return _application(name).main([name, *map(str, arguments)], standalone_mode=False) or 0, ""
     except LinproofError as error:
@@ -87,7 +87,7 @@ def in_process(name, *arguments):
 
 @cache
 def _application(name):
-    # Here, since ranks import this module too.
+    # Imported late, since ranks import this module too.
     import typer
 
     from linproof.cli.applications import linproof_application
@@ -116,20 +116,11 @@ def finding(document, wanted):
 
 
 def hydra(ranks):
-    return [
-        embedded_program("mpiexec.hydra"),
-        "-iface",
-        "lo",
-        "-genv",
-        "UCX_TLS",
-        "self,sm",
-        "-n",
-        str(ranks),
-    ]
+    return [embedded_program("mpiexec.hydra"), "-iface", "lo", "-genv", "UCX_TLS", "self,sm", "-n", str(ranks)]
 
 
 def dat_text(ns=(100,), nbs=(16,), grids=((1, 1),), *, lines=None):
-    """`lines` replaces whole lines, by their numbers."""
+    """Return an HPL.dat. `lines` replaces whole lines, by their numbers."""
 
     def listed(values, label):
         return [f"{len(values)}  # of {label}", f"{' '.join(map(str, values))}  {label}"]
@@ -137,14 +128,7 @@ def dat_text(ns=(100,), nbs=(16,), grids=((1, 1),), *, lines=None):
     rows = ["A title", "A second title", "HPL.out  file", "6  device out"]
     rows += [*listed(ns, "Ns"), *listed(nbs, "NBs"), "0  PMAP"]
     rows += [*listed([p for p, _ in grids], "Ps"), listed([q for _, q in grids], "Qs")[1], "16.0  threshold"]
-    for label, value in (
-        ("PFACTs", 2),
-        ("NBMINs", 4),
-        ("NDIVs", 2),
-        ("RFACTs", 1),
-        ("BCASTs", 1),
-        ("DEPTHs", 1),
-    ):
+    for label, value in (("PFACTs", 2), ("NBMINs", 4), ("NDIVs", 2), ("RFACTs", 1), ("BCASTs", 1), ("DEPTHs", 1)):
         rows += listed([value], label)
     rows += ["2  SWAP", "64  swapping threshold", "0  L1", "0  U", "1  Equilibration", "8  alignment"]
     for number, line in (lines or {}).items():
@@ -160,13 +144,13 @@ def write_dat(*arguments, name="HPL.dat", **options):
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, f"The condition was not met within {seconds} s."
         time.sleep(0.05)
     return value
 
 
 def processes_marked(mark):
-    """The environment of each live process that has inherited LINPROOF_TEST=mark, by its pid."""
+    """Return the environment of each live process that has inherited LINPROOF_TEST=mark, by its pid."""
     found = {}
     for path in Path("/proc").glob("[0-9]*/environ"):
         try:
@@ -179,14 +163,19 @@ def processes_marked(mark):
 
 
 def property_tests_over_mpi(ranks, device, transport, grids):
-    """The line of each problem that agreed with LAPACK, with the digest of its solution."""
+    """Return a line for each problem that agreed with LAPACK, with the digest of its solution."""
     worker = [sys.executable, "-m", "mpi4py", TESTS / "helpers/grid_worker.py", device, transport, *grids]
     env = {
         "UCX_TLS": "self,sm",
-        **NAP_WHILE_WAITING,
+        **SLEEP_WHILE_WAITING,
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": str(TESTS / "helpers"),
     }
     done = command(embedded_program("mpiexec.gforker"), "-n", ranks, *worker, env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
+
+
+# A wrapper for the tasks of `bind`, and a program that keeps its GPU until the wrapper has seen another task fail.
+NOTING_FAILURE = ("sh", "-c", '"$@" || { touch failed; exit 1; }', "wrapper")
+UNTIL_A_FAILURE = "until [ -e failed ]; do sleep 0.05; done"

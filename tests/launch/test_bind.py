@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 from machines import resources, server, stand_in_gpus
-from support import LINPROOF, LOOPBACK, TESTS, command, hydra, linproof, missing, wait_for
+from support import (
+    LINPROOF,
+    LOOPBACK,
+    NOTING_FAILURE,
+    TESTS,
+    UNTIL_A_FAILURE,
+    command,
+    hydra,
+    linproof,
+    missing,
+    wait_for,
+)
 
 from linproof.launch.affinity import Affinity
 from linproof.launch.binding import Placement
@@ -36,7 +47,7 @@ def test_each_rank_gets_its_own_gpu_and_cores(name, request):
     launcher = hydra(2) if name == "hydra" else [*request.getfixturevalue(name), "-n", 2]
     (first, second), _ = bound(*launcher, env=stand_in_gpus({}, {}, {}, CUDA_VISIBLE_DEVICES="2,0") | LOOPBACK)
     assert (first[0], second[0]) == ("GPU-00000000-aaaa", "GPU-20000000-aaaa")
-    assert len(os.sched_getaffinity(0)) < 2 or not set(first[2]) & set(second[2])
+    assert set(first[2]).isdisjoint(second[2]) == (len(os.sched_getaffinity(0)) > 1)
     assert 1 <= int(first[1]) <= len(first[2])
 
 
@@ -70,7 +81,8 @@ def test_a_wrapper_may_show_each_task_its_own_gpu_but_not_all_the_same_one():
 
     tasks, _ = bound(*hydra(2), *wrapper("$MPI_LOCALRANKID"), env=stand_in_gpus({}, {}))
     assert [task[0][:5] for task in tasks] == ["GPU-0", "GPU-1"]
-    done = command(*hydra(2), *wrapper(0), LINPROOF, "bind", "--", "sleep", 2, env=stand_in_gpus({}, {}))
+    task = (*NOTING_FAILURE, *wrapper(0), LINPROOF, "bind", "--", "sh", "-c", UNTIL_A_FAILURE)
+    done = command(*hydra(2), *task, env=stand_in_gpus({}, {}))
     assert (done.returncode != 0, "other tasks have" in done.stderr) == (True, True)
 
 
@@ -85,7 +97,7 @@ def test_tasks_that_see_one_gpu_each_on_one_socket_split_its_cores():
         }
         own = resources(machine, gpus=machine.gpus[task : task + 1])
         step |= {"SLURM_GPUS_ON_NODE": "4", "SLURM_CPUS_ON_NODE": "64"}
-        cpus += bind_task(own, TaskOptions(Affinity(), 1, False, ""), step).placement.cpus
+        cpus += bind_task(own, TaskOptions(Affinity(), 1, False, ()), step).placement.cpus
     assert sorted(cpus) == list(machine.gpus[0].cpus)
 
 
@@ -135,14 +147,14 @@ def test_on_a_large_machine_it_is_the_binding_that_run_would_give():
         "MPI_LOCALNRANKS": "4",
         "SLURM_CPUS_ON_NODE": "64",
     }
-    task = bind_task(resources(server(4)), TaskOptions(Affinity(), 1, False, ""), environment)
+    task = bind_task(resources(server(4)), TaskOptions(Affinity(), 1, False, ()), environment)
     assert (task.placement.rank, task.placement.cpus[0], task.placement.numa) == (6, 16, 1)
     assert task.variables.items() >= {"UCX_NET_DEVICES": "mlx5_2:1", "OMP_NUM_THREADS": "8"}.items()
 
 
 def test_nccl_gets_the_same_adapters_in_all_tasks_unless_the_site_has_chosen():
     def adapters(nics=None, **variables):
-        options = TaskOptions(Affinity(nics=nics), 1, False, "")
+        options = TaskOptions(Affinity(nics=nics), 1, False, ())
         tasks = ({"PMI_RANK": task, "MPI_LOCALRANKID": task, "MPI_LOCALNRANKS": "2"} for task in "01")
         return {
             bind_task(resources(server(4)), options, each | variables).variables.get("NCCL_IB_HCA") for each in tasks

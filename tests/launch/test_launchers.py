@@ -1,4 +1,4 @@
-"""Under other people's launchers: the real ones where they can be had, and their variables where not."""
+"""Running under other launchers: the real ones where they can be installed, and otherwise their variables."""
 
 import os
 import sys
@@ -60,7 +60,7 @@ def test_rank_variables(text, expected):
     assert outside_any_job(variables(f"{text} PMIX_RANK=1 HOME=/")) == {"HOME": "/"}
 
 
-def test_a_shell_from_srun_is_a_place_to_start_ranks_from():
+def test_a_shell_from_srun_starts_its_own_ranks():
     assert world_to_join(variables("SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1")) is None
 
 
@@ -81,7 +81,7 @@ def test_open_mpi(open_mpi):
     assert solved_under(*open_mpi, "-n", 4, env=LOOPBACK).startswith("Open MPI")
 
 
-def test_open_mpis_unasked_binding_to_one_core_is_undone_and_a_chosen_one_is_kept(open_mpi):
+def test_open_mpis_default_binding_to_one_core_is_undone_and_a_chosen_one_is_kept(open_mpi):
     def cpus(*options):
         done = command(*open_mpi, "-n", 1, *options, LINPROOF, "run", "--size=9", *ON_CPU, "--json=-", env=LOOPBACK)
         return strict_json(done.stdout)["ranks"][0]["cpus"]
@@ -104,7 +104,7 @@ def test_intel_mpi(program):
     assert solved_under(root / "bin/mpiexec.hydra", "-n", 4, env=env).startswith("Intel")
 
 
-def test_lone_copies_are_refused_once(open_mpi):
+def test_ranks_that_would_each_run_alone_are_refused_once(open_mpi):
     done = command(*hydra(3), "env", "MPI4PY_LIBMPI=libmpi.so.40", LINPROOF, "run", "--size=9", *ON_CPU, env=LOOPBACK)
     assert (done.returncode != 0, "PASSED" in done.stdout) == (True, False)
     assert done.stderr.count("Hydra started 3 ranks, but Open MPI") == 1
@@ -115,7 +115,7 @@ def test_a_library_that_does_not_load():
     assert (done.returncode != 0, done.stderr.count("cannot be loaded")) == (True, 1)
 
 
-def test_ranks_against_the_launchers():
+def test_ranks_must_match_the_launchers_count():
     done = command(*hydra(2), LINPROOF, "run", "--ranks=3", *ON_CPU)
     assert (done.returncode, done.stderr.count("launcher has started 2")) == (2, 1)
 
@@ -125,7 +125,7 @@ def test_a_bad_option_is_reported_once():
     assert (done.returncode != 0, done.stderr.count("is not a size")) == (True, 1)
 
 
-def test_a_corrected_command_keeps_the_rest_of_the_users():
+def test_a_corrected_command_keeps_the_users_other_options():
     write_dat(grids=[(2, 2)])
     assert (
         "mpiexec -n 4 xhpl HPL.dat --device cpu --here --json r.json"
@@ -167,7 +167,11 @@ def test_a_run_uses_every_host_over_ssh(option, ssh):
 
 
 def test_a_host_that_cannot_be_reached(ssh):
-    Path("hosts").write_text("node-a\nnode-c\n")
+    done = linproof("run", "--device", "cpu", "--hosts", "node-c", env=ssh)
+    assert (done.returncode, f"Each node must have {sys.executable}" in done.stderr) == (1, True), done.stderr
+
+
+def test_a_host_that_never_answers(ssh):
+    Path("hosts").write_text("node-a\nnode-d\n")
     done = linproof("run", "--device", "cpu", "--hostfile", "hosts", "--timeout", 1, env=ssh)
-    assert (done.returncode, "fix:" in done.stderr) == (1, True)
-    assert sys.executable in done.stderr or "every node is up" in done.stderr
+    assert (done.returncode, "fix: Check that every node is up" in done.stderr) == (1, True), done.stderr

@@ -12,6 +12,8 @@ from long_job import running
 from machines import stand_in_gpus
 from support import (
     LINPROOF,
+    NOTING_FAILURE,
+    UNTIL_A_FAILURE,
     assert_netlib_norms,
     command,
     document,
@@ -40,7 +42,7 @@ def slurm(cluster, own_folder_and_no_job, monkeypatch):
 
 
 def batch(script, *options, env=None):
-    """Not by sbatch --wait, which looks after 2 s and then after 10."""
+    """Run a batch script to its end. It polls by itself, since sbatch --wait looks only after 2 s and then 10 s."""
     Path("job.sh").write_text(script)
     job = command("sbatch", "--parsable", "--output=out", "--error=err", *options, "job.sh", env=env).stdout.strip()
     wait_for(lambda: not command("squeue", "--noheader", f"--jobs={job}").stdout)
@@ -61,7 +63,7 @@ def test_an_emitted_script_runs_to_passed():
 
 
 @pytest.mark.parametrize(("protocol", "library"), [("pmi2", "MPICH"), ("pmix", "Open MPI")])
-def test_srun_gets_the_mpi_that_speaks_its_protocol(protocol, library):
+def test_srun_gets_the_mpi_that_matches_its_protocol(protocol, library):
     done = command("srun", "-N2", "--ntasks-per-node=2", f"--mpi={protocol}", *RUN)
     used, hosts = solved(done.stdout)
     assert (done.returncode, used.startswith(library), hosts) == (0, True, ["n1", "n1", "n2", "n2"])
@@ -150,7 +152,7 @@ def test_a_run_says_when_an_uneven_grant_leaves_gpus_idle():
     _, out, err = batch(f"#!/bin/sh\n{LINPROOF} run --json=-", "-N2", "-n3", "--gpus-per-task=1", env=env)
     run = strict_json(out)
     assert "up to 2 GPUs on a node" in finding(run, "uneven-nodes")["evidence"], err
-    # Its ranks fail at once, and their last word still gets through srun.
+    # Its ranks fail at once, and their report still gets through srun.
     assert [each["id"] for each in run["findings"] if each["severity"] == "fail"] == ["rank-failed"], err
 
 
@@ -185,9 +187,9 @@ def test_outside_a_job_it_asks_for_here():
     assert "--emit sbatch" in finding(document("run", "--size=9", status=1), "login-node")["fix"]
 
 
-def tasks_of(request, env=None, stay=0):
-    show = f"echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES; sleep {stay}"
-    return command("srun", *request.split(), LINPROOF, "bind", "--", "sh", "-c", show, env=env)
+def tasks_of(request, env=None, wrapper=(), then=""):
+    show = f"echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES; {then}"
+    return command("srun", *request.split(), *wrapper, LINPROOF, "bind", "--", "sh", "-c", show, env=env)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +232,7 @@ def test_bind_refuses_where_too_few_were_granted(request_):
 
 
 def test_bind_refuses_a_gpu_that_slurm_has_shown_to_two_tasks():
-    done = tasks_of("-N1 -n2 --gpus-per-node=4 --gpu-bind=map_gpu:3,3", stay=3)
+    done = tasks_of("-N1 -n2 --gpus-per-node=4 --gpu-bind=map_gpu:3,3", wrapper=NOTING_FAILURE, then=UNTIL_A_FAILURE)
     assert (done.returncode, len(done.stdout.splitlines()), "other tasks have" in done.stderr) == (1, 1, True)
 
 

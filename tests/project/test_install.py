@@ -48,7 +48,7 @@ def test_the_wheel_runs_two_ranks_from_a_path_with_a_space_with_no_home_and_no_p
 
 @pytest.fixture
 def bootstrap():
-    """The names of a copy of the script, beside an environment that is set up for CUDA 12. It runs no command."""
+    """Return the globals of a copy of the script, which runs no command, beside an environment for CUDA 12."""
     names = runpy.run_path(os.path.abspath(shutil.copy(REPOSITORY / "bootstrap.py", ".")))["set_up"].__globals__
     names["steps"] = steps = []
     names["make_environment"] = lambda *options: steps.append(" ".join(("venv", *options)))
@@ -63,7 +63,7 @@ def bootstrap():
 @pytest.mark.parametrize(
     ("cuda", "steps"), [(None, ["linproof", "cuda12"]), ("13", ["linproof", "venv --clear", "linproof", "cuda13"])]
 )
-def test_a_choice_of_cuda_stands_until_another_is_named(bootstrap, cuda, steps):
+def test_a_choice_of_cuda_is_kept_until_another_is_named(bootstrap, cuda, steps):
     bootstrap["set_up"](cuda)
     assert bootstrap["steps"] == steps
 

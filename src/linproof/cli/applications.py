@@ -1,4 +1,4 @@
-"""The commands as typer knows them."""
+"""The typer applications that hold the commands."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -10,25 +10,13 @@ from typer.core import TyperCommand
 from linproof.cli import bind
 from linproof.cli.parameters import Version
 
-# Each is the function of that name in the module of that name.
-_COMMANDS = (
-    "run",
-    "plan",
-    "inventory",
-    "check",
-    "config",
-    "usage",
-    "monitor",
-    "burn",
-    "report",
-    "results",
-    "doctor",
-)
+# Each command is a function in the module of the same name.
+_COMMANDS = ("run", "plan", "inventory", "check", "config", "usage", "monitor", "burn", "report", "results", "doctor")
 
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """typer repeats the words that it cannot use, and those may be a program's command with its credentials."""
+        """Mask typer's errors. They repeat unknown words, which may be a program's command with its credentials."""
         given = tuple(args)
         try:
             return super().parse_args(ctx, args)
@@ -52,18 +40,18 @@ def _overview(version: Version = False) -> None:
 
 
 def linproof_application(asked: str | None) -> typer.Typer:
-    """With only the command that is `asked` for, if that is one: a health check must not pay for the solver."""
+    """Load only the command that is `asked` for, if there is one, so that a health check does not load the solver."""
     application = _application()
     application.callback(no_args_is_help=True)(_overview)
     for name in [asked] if asked in _COMMANDS else _COMMANDS:
         application.command(name, cls=_Command)(getattr(import_module(f"linproof.cli.{name}"), name))
-    # For the list of commands: `main` hands a real call to `bind` before it gets here.
+    # This entry is for the help. `main` calls `bind` directly.
     application.command("bind", help=bind.SUMMARY)(lambda: bind.bind([]))
     return application
 
 
 def drop_in_application(command: Callable[..., None]) -> typer.Typer:
-    """One that stands in for another program, and so has no subcommands."""
+    """Return an application that replaces another program, and so has no subcommands."""
     application = _application()
     application.command(cls=_Command)(command)
     return application

@@ -1,4 +1,4 @@
-"""`linproof bind`. It stands before every rank of a job, so it does without typer, which is slow to load."""
+"""`linproof bind`. It runs before every rank of a job, so it does not use typer, which is slow to load."""
 
 import argparse
 import os
@@ -21,19 +21,14 @@ from linproof.launch.pinning import pin
 from linproof.launch.resources import task_resources
 from linproof.launch.task_binding import TaskOptions, bind_task
 
-SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and then become that program."
-# As a shell reports them.
+SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and then run that program."
+# The exit statuses that a shell uses.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_VISIBLE_HELP = "Show the program only its own GPU, which is the default, or all if it picks one by its local rank."
 
 
 class BindOptions(Options, frozen=True, kw_only=True):
-    visible: Annotated[
-        str,
-        choice(
-            "Show the program only its own GPU, which is the default, or all if it picks one by its local rank.",
-            ("one", "all"),
-        ),
-    ] = "one"
+    visible: Annotated[str, choice(_VISIBLE_HELP, ("one", "all"))] = "one"
     dry_run: Annotated[bool, Option("Print this task's binding, and run nothing.")] = False
     ranks_per_gpu: RanksPerGpu = 1
     gpu_affinity: GpuAffinity = None
@@ -72,7 +67,7 @@ def bind(words: list[str]) -> None:
     options = BindOptions.parse(**given)
     kept = BindOptions(visible=options.visible, ranks_per_gpu=options.ranks_per_gpu).as_words()
     affinity = Affinity(options.gpu_affinity, options.cpu_affinity, options.mem_affinity, options.ucx_affinity)
-    command = shlex.join(["linproof", "bind", *kept, "--", *program])
+    command = ["linproof", "bind", *kept, "--", *program]
     task = TaskOptions(affinity, options.ranks_per_gpu, options.visible == "all", command)
     resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
     placement, variables, findings = bind_task(resources, task, os.environ)
@@ -81,12 +76,8 @@ def bind(words: list[str]) -> None:
         say(mismatch)
 
     if options.dry_run:
-        places = {
-            "GPU": placement.gpu,
-            "CPUs": format_cpus(placement.cpus),
-            "NUMA": placement.numa,
-            "NIC": placement.nic,
-        }
+        cpus = format_cpus(placement.cpus)
+        places = {"GPU": placement.gpu, "CPUs": cpus, "NUMA": placement.numa, "NIC": placement.nic}
         where = ", ".join(f"{name} {'-' if value is None else value}" for name, value in places.items())
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         line = f"rank {placement.rank} on {placement.host}: {where}: {settings} {shown_command(program)}"
@@ -101,11 +92,8 @@ def bind(words: list[str]) -> None:
     try:
         os.execvpe(program[0], program, {**os.environ, **variables})
     except (OSError, ValueError) as error:
-        evidence, fix = (
-            f"It cannot be run: {getattr(error, 'strerror', error)}.",
-            "Check its path and permissions.",
-        )
-        # It may be `NAME=value`, which a shell would have taken for a variable.
+        evidence = f"It cannot be run: {getattr(error, 'strerror', error)}."
+        # The name is masked, since it may be a `NAME=value` that was meant for a shell.
         [name] = shlex.split(shown_command(program[:1]))
-        say(Finding("launch-failed", "fail", name, evidence, fix))
+        say(Finding("launch-failed", "fail", name, evidence, "Check its path and permissions."))
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)

@@ -1,4 +1,4 @@
-"""The flags of NVIDIA's hpl.sh that are not linproof's own. A script that is moved over may still have them."""
+"""The flags of NVIDIA's hpl.sh that linproof does not share. A script that was written for it may still have them."""
 
 import inspect
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""The entry points. They load only the command that is asked for, and nothing before Ctrl-C can be caught."""
+"""The entry points. They load only the requested command, and load nothing before Ctrl-C can be caught."""
 
 import contextlib
 import signal

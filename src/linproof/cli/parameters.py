@@ -1,4 +1,4 @@
-"""An options record as the parameters of a typer command."""
+"""Turning an options record into the parameters of a typer command."""
 
 import inspect
 import os
@@ -31,7 +31,7 @@ def parameter(name: str, annotation: object, default: object = None) -> inspect.
 
 
 def _parameter_of(name: str, option: Option, default: object) -> inspect.Parameter:
-    """typer only collects the words. The record checks them, in the same way as for a Python caller."""
+    """Return a parameter that only collects words. The record checks them, as it does for a Python caller."""
     shown: dict[str, Any] = {"help": option.help, "metavar": option.metavar or None, "show_default": False}
     if option.is_argument:
         kind = str | None if default is None else list[str] | None
@@ -48,7 +48,7 @@ def command(
     more: Sequence[inspect.Parameter] = (),
     prepare: Callable[[dict[str, Any]], None] = lambda given: None,
 ) -> Callable[[Callable[[Asked], int]], Callable[..., None]]:
-    """Make a function of an options record into a command, whose exit status is what the function returns.
+    """Turn a function that takes an options record and returns an exit status into a command.
 
     `more` are parameters that the record does not have. `prepare` may change what was given before it is checked.
     """
@@ -59,10 +59,8 @@ def command(
             raise typer.Exit(work(kind.parse(**{name: given[name] for name in kind.declared()})))
 
         defaults, required = kind.defaults(), inspect.Parameter.empty
-        parameters = [
-            *(_parameter_of(*each, defaults.get(each[0], required)) for each in kind.declared().items()),
-            *more,
-        ]
+        parameters = [_parameter_of(name, each, defaults.get(name, required)) for name, each in kind.declared().items()]
+        parameters += more
         run.__name__, run.__doc__ = work.__name__, work.__doc__
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         vars(run)["__signature__"] = inspect.Signature(parameters)

@@ -19,19 +19,19 @@ def plan(options: PlanOptions) -> int:
     if options.emit and options.json == STDOUT:
         raise bad_usage("--json", "It would share stdout with --emit.", "Name a file for the JSON.")
     answer = api.plan.with_options(options, say_findings)
-    made, emitted = answer.found.plan, answer.found.emitted
+    planned, emitted = answer.found.plan, answer.found.emitted
     if emitted is None:
-        answer.give(_text(made))
+        answer.give(_text(planned))
     else:
-        say(*made.findings)
+        say(*planned.findings)
         # As bytes, so that a file's name stays what it is in any locale.
         answer.give(os.fsencode(emitted))
-    return int(made.failed)
+    return int(planned.failed)
 
 
-def _text(made: Plan) -> str:
-    findings = "".join(map(finding_text, made.findings))
-    if made.dat is None:
+def _text(planned: Plan) -> str:
+    findings = "".join(map(finding_text, planned.findings))
+    if planned.dat is None:
         return findings
-    tables = run_text.forecast_table(made.forecasts), run_text.binding_table(made.placements)
-    return "\n".join((run_text.headline(made), *tables, findings))
+    tables = run_text.forecast_table(planned.forecasts), run_text.binding_table(planned.placements)
+    return "\n".join((run_text.headline(planned), *tables, findings))

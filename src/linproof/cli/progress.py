@@ -11,18 +11,8 @@ from linproof.cli.streams import tell
 from linproof.core.units import format_seconds
 from linproof.hpl.events import ANNOUNCED_ORDER, Advanced
 
-_LINES_A_TEST = 20
-_FEWEST_SECONDS_BETWEEN_LINES = 5
-
-
-def _describe(event: Advanced) -> tuple[str, str]:
-    """The test, and how it stands."""
-    problem = event.problem
-    state: str = event.stage
-    if event.stage == "solving" and event.done:
-        left = event.seconds * (1 - event.done) / event.done
-        state = f"about {format_seconds(left) if left >= 10 else f'{max(left, 1):.0f} s'} left"
-    return f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}", state
+_LINES_PER_TEST = 20
+_MIN_SECONDS_BETWEEN_LINES = 5
 
 
 class ProgressDisplay:
@@ -31,36 +21,35 @@ class ProgressDisplay:
         self._last_line = time.monotonic()
 
     def show(self, event: Advanced) -> None:
-        test, state = _describe(event)
+        problem, state = event.problem, str(event.stage)
+        test = f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}"
+        expected = event.seconds / event.done if event.done else 0
+        if event.stage == "solving" and event.done:
+            left = expected - event.seconds
+            state = f"about {format_seconds(left) if left >= 10 else f'{max(left, 1):.0f} s'} left"
         if event.stage == "solving" and not sys.stderr.isatty():
             state = f"{event.done:.0%} done, {state}"
-        expected = event.seconds / event.done if event.done else 0
-        is_news = event.stage == "starting" and event.problem.n >= ANNOUNCED_ORDER
-        self.show_state(test, event.done, state, expected / _LINES_A_TEST, is_news=is_news)
+        is_news = event.stage == "starting" and problem.n >= ANNOUNCED_ORDER
+        self.show_state(test, event.done, state, expected / _LINES_PER_TEST, is_news=is_news)
 
     def show_state(self, title: str, done: float, state: str, pause: float, *, is_news: bool) -> None:
-        """In a log, only news comes sooner than `pause` seconds after the last line."""
+        """Update the bar. In a log, write a line only if it `is_news`, or if `pause` seconds have passed."""
         if sys.stderr.isatty():
             bar = self._bar = self._bar or _new_bar()
             bar.update(bar.task_ids[0], description=title, completed=done, state=state)
-        elif is_news or time.monotonic() - self._last_line >= max(_FEWEST_SECONDS_BETWEEN_LINES, pause):
+        elif is_news or time.monotonic() - self._last_line >= max(_MIN_SECONDS_BETWEEN_LINES, pause):
             self._last_line = time.monotonic()
             tell(f"{title}: {state}\n")
 
     def clear(self) -> None:
-        """Before anything else is printed."""
+        """Remove the bar. Call this before printing anything else."""
         if self._bar:
             self._bar.stop()
         self._bar = None
 
 
 def _new_bar() -> Bar:
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[state]}"),
-    )
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[state]}")
     bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     bar.add_task("", total=1.0, state="")
     bar.start()

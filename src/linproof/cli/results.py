@@ -50,7 +50,7 @@ RESULTS_COLUMNS = (
 
 
 def _is_results_csv(file: BinaryIO) -> bool:
-    """Of one call. A file to which the tables of many were appended is a user's own record."""
+    """Recognize the CSV of one call. A file with several appended tables is the user's own record."""
     heading = f"{','.join(RESULTS_COLUMNS)}\n".encode()
     return first_bytes(file).startswith(heading) and content_up_to(file, MOST_DATA_BYTES).count(heading) == 1
 

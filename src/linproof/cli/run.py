@@ -22,26 +22,14 @@ from linproof.core.streams import put
 from linproof.core.text import printable
 from linproof.core.version import __version__
 from linproof.hpl import report
-from linproof.hpl.events import (
-    Advanced,
-    Ended,
-    Event,
-    Listener,
-    Noted,
-    Planned,
-    RunLog,
-    Skipped,
-    Solved,
-    Started,
-    Stopped,
-)
+from linproof.hpl.events import Advanced, Ended, Event, Noted, Planned, RunLog, Skipped, Solved, Started, Stopped
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Plan
 from linproof.launch.launchers import world_to_join
 
-_MOST_NOTES_OF_A_KIND = 5
+_MAX_NOTES_PER_ID = 5
 # Once its plan is accepted, a run that ends with one of these has failed, and was not refused.
-_FAILURES_OF_RANKS = ("rank-failed", "rank-lost", "rank-hung")
+_RANK_FAILURES = ("rank-failed", "rank-lost", "rank-hung")
 
 
 class RunDisplay:
@@ -51,17 +39,17 @@ class RunDisplay:
         self._log, self._json_name = log, options.json
         self._inputs = options.dat, options.hostfile
         self._json: RunJson | None = None
-        self._device: ReportDevice | None = None
+        self._report_device: ReportDevice | None = None
         self._report: TextIO | None = None
         # xhpl's stdout holds netlib's layout and nothing else.
-        self._summary_is_a_note = options.program == "xhpl" or options.json == STDOUT
+        self._summary_to_stderr = options.program == "xhpl" or options.json == STDOUT
         self._progress = ProgressDisplay()
         self._started = self._closed = self._saving_failed = False
-        # The watchdog and the signal thread speak too.
+        # The watchdog and the signal thread send events too.
         self._lock = threading.RLock()
 
     def check_json(self) -> None:
-        """Under a launcher this waits for the plan, with which an error reaches the other ranks too."""
+        """Check the JSON file. Under a launcher this is done with the plan, so that an error reaches all ranks."""
         if self._json is None and self._json_name is not None:
             self._json = RunJson(self._json_name, *self._inputs)
 
@@ -78,7 +66,7 @@ class RunDisplay:
         log = self._log
         match event:
             case Planned(plan):
-                self._announce(plan)
+                self._show_plan(plan)
             case Started():
                 self._start()
             case Solved(result):
@@ -86,33 +74,33 @@ class RunDisplay:
             case Skipped():
                 self._to_report(report.SKIPPED_TEST)
             case Noted(finding):
-                if sum(each.id == finding.id for each in log.findings[-1000:]) <= _MOST_NOTES_OF_A_KIND:
+                if sum(each.id == finding.id for each in log.findings[-1000:]) <= _MAX_NOTES_PER_ID:
                     say(finding)
             case Stopped(finding):
                 say(*event.findings)
-                self._close(was_refused=not (self._started or (log.plan and finding.id in _FAILURES_OF_RANKS)))
+                self._close(was_refused=not (self._started or (log.plan and finding.id in _RANK_FAILURES)))
             case Ended():
                 self._end()
         self._save_so_far()
 
-    def _announce(self, plan: Plan) -> None:
+    def _show_plan(self, plan: Plan) -> None:
         self.check_json()
         if plan.refused or plan.dat is None:
             say(*(finding for finding in plan.findings if finding.severity != "info"))
             self._close(was_refused=True)
             return
         if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
-            self._device = ReportDevice(plan.dat.output, self._json, *self._inputs)
+            self._report_device = ReportDevice(plan.dat.output, self._json, *self._inputs)
         say(*plan.findings)
         tell(run_text.headline(plan) + run_text.binding_table(plan.placements))
         if plan.dat.output not in ("stdout", "stderr"):
             tell(f"The report goes to {printable(plan.dat.output)}.\n")
 
     def _start(self) -> None:
-        """No file is changed before this, so a run that is refused leaves the last run's."""
+        """Open the files. None is changed before this, so a refused run leaves the last run's files."""
         plan = self._log.plan
         assert plan and plan.dat
-        with self._device.opening() if self._device else nullcontext() as stream:
+        with self._report_device.opening() if self._report_device else nullcontext() as stream:
             if self._json and not self._closed:
                 self._json.save_so_far(self._document)
         self._report, self._started = stream, True
@@ -126,7 +114,7 @@ class RunDisplay:
         attempt_each(
             self._close,
             lambda: self._to_report(closing),
-            lambda: tell(summary) if self._summary_is_a_note else put(sys.stdout, summary),
+            lambda: tell(summary) if self._summary_to_stderr else put(sys.stdout, summary),
         )
 
     def _to_report(self, lines: str) -> None:
@@ -134,7 +122,7 @@ class RunDisplay:
             put(self._report, lines)
 
     def _report_result(self, block: str) -> None:
-        """It may have taken hours, so it goes to stderr rather than nowhere."""
+        """Write a result to the report. If that fails, write it to stderr, since it may have taken hours."""
         try:
             self._to_report(block)
         except LinproofError:
@@ -142,7 +130,7 @@ class RunDisplay:
             raise
 
     def _save_so_far(self) -> None:
-        """Once the tests have begun they go on: their report is whole, and there may be room again by the end."""
+        """Update the JSON file. A failure only warns, since the report is intact and there may be room again later."""
         try:
             if self._json and self._started and not self._closed:
                 self._json.save_so_far(self._document)
@@ -155,7 +143,7 @@ class RunDisplay:
         return self._log.document().to_json()
 
     def _close(self, *, was_refused: bool = False) -> None:
-        """A refused run writes no file. Stdout or a pipe still gets its findings."""
+        """Write the final JSON. A refused run writes no file, but stdout or a pipe still gets its findings."""
         if not self._closed:
             self._closed = True
             self.check_json()
@@ -179,14 +167,14 @@ def _run(options: RunOptions) -> int:
     log, launcher = RunLog(), world_to_join(os.environ)
     prints = launcher is None or launcher.rank == 0
 
-    def quietly(event: Event) -> None:
+    def on_other_ranks(event: Event) -> None:
         log(event)
         # Rank 0 prints the results, but only this rank knows why it ends the job.
         if isinstance(event, Stopped):
             say(*event.findings)
 
     display = RunDisplay(log, options)
-    listener: Listener = display if prints else quietly
+    listener = display if prints else on_other_ranks
     if launcher:
         exit_on_signal(lambda finding: listener(Stopped(finding)) if prints else None)
     else:

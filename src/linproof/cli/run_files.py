@@ -19,8 +19,8 @@ from linproof.hpl.events import RunDocument
 _SAVING_SHARE = 0.1
 
 
-def _claimed(name: str, *, create: bool = False) -> TextIO:
-    """Open, and ours until it is closed: two runs that write one file would lose the results of one."""
+def _open_locked(name: str, *, create: bool = False) -> TextIO:
+    """Open a file, locked until it is closed. Two runs that wrote one file would lose the results of one."""
 
     def opener(path: str, flags: int) -> int:
         return os.open(path, flags if create else flags & ~os.O_CREAT, 0o666)
@@ -33,13 +33,13 @@ def _claimed(name: str, *, create: bool = False) -> TextIO:
 
 
 class RunJson(Destination):
-    """A file is kept up to date as a run goes. Anything else gets the final document alone."""
+    """The JSON of a run. A file is updated during the run, while a stream gets only the final document."""
 
     def __init__(self, name: str, *inputs: str | None) -> None:
         super().__init__("--json", name, json_kind(RunDocument), *inputs)
         self._next_save = 0.0
-        self._claim: TextIO | None = None
-        self._renew_claim()
+        self._locked_file: TextIO | None = None
+        self._renew_lock()
 
     def save_so_far(self, text: Callable[[], str]) -> None:
         if self._is_replaced and (start := time.monotonic()) >= self._next_save:
@@ -47,37 +47,37 @@ class RunJson(Destination):
             self._next_save = start + (time.monotonic() - start) / _SAVING_SHARE
 
     def save(self, text: str) -> None:
-        self._renew_claim()
+        self._renew_lock()
         super().save(text)
-        self._renew_claim()
+        self._renew_lock()
 
-    def _renew_claim(self) -> None:
-        """A lock is on a file and not on its name, and each save makes a new file."""
-        if self._claim:
-            self._claim.close()
+    def _renew_lock(self) -> None:
+        """Lock the file again. A lock belongs to a file and not to its name, and each save makes a new file."""
+        if self._locked_file:
+            self._locked_file.close()
         if self.is_file and os.path.isfile(self.name) and os.access(self.name, os.W_OK):
             with writing_to(self.name):
-                self._claim = _claimed(self.name)
+                self._locked_file = _open_locked(self.name)
 
 
 class ReportDevice:
     """HPL.dat's output device. As in netlib's HPL, a file is emptied whatever it holds."""
 
     def __init__(self, output: str, json: RunJson | None, *inputs: str | None) -> None:
-        """It raises what `opening` would, and neither makes nor changes a file."""
+        """Raise the errors that `opening` would raise, without making or changing a file."""
         self._output, self._stream = output, {"stdout": sys.stdout, "stderr": sys.stderr}.get(output)
         if self._stream:
             return
         with self._explaining_failure():
             if os.path.exists(output) and not os.path.isfile(output):
-                self._stream = _claimed(output)
+                self._stream = _open_locked(output)
                 return
             refuse_input(output, inputs)
             if json and json.is_file and is_same_file(json.name, output):
                 evidence = f"HPL.dat sends its report to {output} too, and one would overwrite the other."
                 raise bad_usage("--json", evidence, "Name another file after --json, or on line 3 of the HPL.dat.")
             try:
-                _claimed(output).close()
+                _open_locked(output).close()
             except FileNotFoundError:
                 folder = os.path.dirname(os.path.realpath(output) if os.path.islink(output) else output) or "."
                 if not os.path.isdir(folder):
@@ -95,13 +95,13 @@ class ReportDevice:
 
     @contextmanager
     def opening(self) -> Iterator[TextIO]:
-        """The file is claimed before the block and emptied after it, so a run that the block refuses leaves it."""
+        """Lock the file before the block and empty it afterwards, so that an error in the block leaves it unchanged."""
         if self._stream:
             yield self._stream
             return
         is_new = not os.path.exists(self._output)
         with self._explaining_failure():
-            report = _claimed(self._output, create=True)
+            report = _open_locked(self._output, create=True)
         try:
             yield report
         except LinproofError:

@@ -47,7 +47,7 @@ def headline(plan: Plan) -> str:
 
 
 def summary(plan: Plan, results: Sequence[Result], skipped: int, rate_verdict: Finding | None = None) -> str:
-    """In lower case, so that scripts that count PASSED and FAILED in a report count only HPL's own."""
+    """Summarize a run. It avoids PASSED and FAILED in capitals, since scripts count those in HPL's report."""
     failed = sum(result.passed is False for result in results)
     best = best_result(results)
     if failed:

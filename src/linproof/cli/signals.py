@@ -1,4 +1,4 @@
-"""Ctrl-C and the scheduler's SIGTERM: say so, keep what is finished, and go."""
+"""Handling Ctrl-C and the scheduler's SIGTERM: report the signal, keep the finished results, and exit."""
 
 import os
 import signal
@@ -9,18 +9,18 @@ from types import FrameType
 from linproof.core.errors import ENDING_SIGNALS, Interrupted
 from linproof.core.finding import Finding
 
-_LAST_WORD_SECONDS = 3
+_REPORT_SECONDS = 3
 
 
 def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
     for number in ENDING_SIGNALS:
-        # nohup has SIGHUP ignored, and means it.
+        # Under nohup, SIGHUP must stay ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handler)
 
 
 def raise_on_signal() -> None:
-    """For all but a rank. On the way out, children are ended and drafts removed."""
+    """Raise Interrupted on the first signal, so that children are ended and temporary files are removed."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         _handle(signal.SIG_IGN)
@@ -29,16 +29,16 @@ def raise_on_signal() -> None:
     _handle(interrupt)
 
 
-def exit_on_signal(last_word: Callable[[Finding], None]) -> None:
-    """For a rank. Python's handlers wait until BLAS or MPI returns, which may be never: a thread does not."""
+def exit_on_signal(report: Callable[[Finding], None]) -> None:
+    """Make a rank report a signal and exit. A thread does it, since Python's handlers wait for BLAS or MPI."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
 
     def await_signal() -> None:
         interruption = Interrupted(os.read(reading, 1)[0])
-        signal.alarm(_LAST_WORD_SECONDS)
+        signal.alarm(_REPORT_SECONDS)
         try:
-            last_word(interruption.finding())
+            report(interruption.finding())
         finally:
             os._exit(interruption.exit_status)
 

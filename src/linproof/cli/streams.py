@@ -1,4 +1,4 @@
-"""Notes and errors on stderr, whose failure ends no work, and the exit status of an error."""
+"""Writing notes and errors to stderr, whose own failure ends no work, and exiting after an error."""
 
 import contextlib
 import io
@@ -20,18 +20,18 @@ if TYPE_CHECKING:
     from linproof.workloads.measurement import Progress
 
 
-class _Forgiving(io.FileIO):
+class _ErrorIgnoringFile(io.FileIO):
     def write(self, data: "ReadableBuffer") -> int:
         with contextlib.suppress(OSError):
             write_all(self.fileno(), bytes(data))
         return memoryview(data).nbytes
 
 
-def prepare_streams() -> None:
+def _prepare_streams() -> None:
     # Python has None for a stream that was closed. Each of these takes the lowest free descriptor, which is its own.
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
-    notes = _Forgiving(2, "w", closefd=False) if sys.stderr else _Forgiving(os.devnull, "w")
+    notes = _ErrorIgnoringFile(2, "w", closefd=False) if sys.stderr else _ErrorIgnoringFile(os.devnull, "w")
     sys.stderr = io.TextIOWrapper(notes, sys.stdout.encoding, "backslashreplace", write_through=True)
 
 
@@ -40,7 +40,7 @@ def tell(text: str) -> None:
 
 
 def say_findings(progress: "Progress") -> None:
-    """The progress callback of a command that shows no progress."""
+    """Print the new findings. This is the progress callback of a command that shows no progress."""
     say(*progress.findings)
 
 
@@ -48,18 +48,20 @@ def say(*findings: Finding) -> None:
     tell("".join(map(finding_text, findings)))
 
 
-_LIMITS = "Check that the working folder still exists, the room on its disk (df -h .), and the limits (ulimit -a)."
+_LIMITS = (
+    "Check that the working folder still exists, the free space on its disk (df -h .), and the limits (ulimit -a)."
+)
 
 
 @contextlib.contextmanager
 def reporting_failures() -> Iterator[None]:
-    prepare_streams()
+    _prepare_streams()
     try:
         yield
     except LinproofError as error:
         launcher = detect_launcher(os.environ)
         if isinstance(error, UsageError) and launcher and launcher.rank:
-            # All ranks were given the same options. Rank 0 says so, and the launcher then ends this one.
+            # All ranks were given the same options. Rank 0 prints the error, and the launcher then ends this one.
             time.sleep(YIELD_TO_RANK_0_SECONDS)
         else:
             say(*error.findings)

@@ -17,10 +17,7 @@ def finding_text(finding: Finding) -> str:
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[object]], most_rows: int | None = _MOST_ROWS) -> str:
-    shown = [
-        heading,
-        *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows[:most_rows]),
-    ]
+    shown = [heading, *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows[:most_rows])]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     if most_rows and len(rows) > most_rows:
@@ -42,7 +39,7 @@ def _cell(value: object) -> object:
 
 
 def csv_text(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """None is an empty cell, and truth values are `true` and `false`, as in JSON."""
+    """Return a CSV table. None is an empty cell, and truth values are `true` and `false`, as in JSON."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in (heading, *rows))
     return text.getvalue()

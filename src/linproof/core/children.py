@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, Self
 
 from linproof.core.errors import ENDING_SIGNALS
 from linproof.core.messages import as_line, split_line
+from linproof.core.streams import write_all
 from linproof.core.text import decode, encode
 from linproof.core.units import format_seconds
 
@@ -24,10 +25,10 @@ from linproof.core.units import format_seconds
 TICK_SECONDS = 0.25
 # How often a child that has closed its stdout is asked for its exit status.
 _POLL_SECONDS = 0.005
-# Between SIGTERM and SIGKILL.
+# The time between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 5
 _KEPT_BYTES, _QUOTED_LINES, _QUOTED_CHARACTERS = 1 << 14, 6, 600
-_LONGEST_LINE = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
@@ -40,14 +41,13 @@ def die_with_parent(by: signal.Signals) -> None:
 def pass_to_stderr(data: bytes) -> None:
     """Write to stderr and ignore any failure, since a full or closed stderr must not end the work."""
     with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
+        write_all(2, data)
 
 
 class Command(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
-    # gforker ends a dead rank's peers by SIGINT, which is a traceback in a Python that is still starting.
+    # gforker ends a dead rank's peers by SIGINT, which causes a traceback in a Python that is still starting.
     blocks_sigint: bool = False
 
 
@@ -84,7 +84,7 @@ class Child:
         self.unsent = self._partial_line = self._output = b""
         self._has_new_output = False
         self.silent_seconds = 0.0
-        # Whether it has exited, or has been told to. No message is passed on after that.
+        # Whether it has exited, or is being stopped. No message is passed on after that.
         self.is_over = False
         self.kill_at: float | None = None
 
@@ -94,7 +94,7 @@ class Child:
         return self.is_over and self.process is None
 
     def send(self, message: object) -> None:
-        """Queue a message for its stdin."""
+        """Queue a message for the child's stdin."""
         self.unsent += as_line(message).encode()
 
     def take_output(self, data: bytes) -> None:
@@ -107,7 +107,7 @@ class Child:
         if self._kind is None:
             self.take_output(data)
             return
-        *lines, self._partial_line = (self._partial_line[-_LONGEST_LINE:] + data).split(b"\n")
+        *lines, self._partial_line = (self._partial_line[-_MAX_LINE_BYTES:] + data).split(b"\n")
         for line in lines:
             text, message = split_line(decode(line) + "\n", self._kind)
             self.take_output(encode(text))
@@ -121,7 +121,8 @@ class Child:
             self.take_stdout(b"\n")
 
     def _last_lines(self) -> str:
-        # Here, so that a health check starts without it.
+        """Return the end of the output as one line, with credentials masked."""
+        # Imported late, so that a health check starts without it.
         from linproof.core.credentials.masking import masked
 
         text = decode(self._output)
@@ -132,16 +133,16 @@ class Child:
         return " / ".join(list(filter(None, lines))[-_QUOTED_LINES:])[-_QUOTED_CHARACTERS:]
 
     def report(self, ending: Exit) -> None:
-        """Call `on_exit`, unless the child is over already."""
+        """Call `on_exit`, unless the child has been reported or stopped already."""
         if not self.is_over:
             self.stop()
-            # What it wrote before its last message says nothing about its silence.
+            # Output from before its last message does not explain a timeout.
             if ending.error and (self._has_new_output or not ending.timed_out) and (lines := self._last_lines()):
                 ending = ending._replace(error=f'{ending.error} Its last output: "{lines}"')
             self._on_exit(ending)
 
     def stop(self) -> None:
-        """End it, by SIGTERM first: only a launcher can end its ranks on other nodes."""
+        """End the child, by SIGTERM first, since only a launcher can end its ranks on other nodes."""
         if not self.is_over:
             self.is_over, self.kill_at = True, time.monotonic() + _GRACE_SECONDS
             self.signal(signal.SIGTERM)
@@ -194,7 +195,7 @@ class Children:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._live: list[Child] = []
-        # Those that have closed their stdout during this tick, and so are about to exit.
+        # The children that have closed their stdout during this tick, and so are about to exit.
         self._closing: list[Child] = []
         self._ticked = time.monotonic()
         self.started = 0
@@ -253,7 +254,7 @@ class Children:
         self._selector.register(pipe, selectors.EVENT_READ, read)
 
     def _read(self, pipe: IO[bytes], on_data: Callable[[bytes], None]) -> bool:
-        """Return False at the end of the pipe."""
+        """Pass on what a pipe holds now. Return False at its end."""
         try:
             data = b"" if pipe.closed else os.read(pipe.fileno(), 1 << 20)
         except BlockingIOError:
@@ -291,7 +292,7 @@ class Children:
             self.serve()
 
     def _collect(self, child: Child) -> None:
-        """Finish with a child that has exited, or whose time for exiting is over."""
+        """Clean up after a child that has exited, or whose grace period is over."""
         process, now = child.process, time.monotonic()
         if process is None or ((status := process.poll()) is None and now <= (child.kill_at or now)):
             return

@@ -1,4 +1,4 @@
-"""The errors that are the user's to act on. Each carries findings: a cause and a fix, and no traceback."""
+"""Errors that the user can act on. Each is shown as findings, with a cause and a fix, and without a traceback."""
 
 import signal
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class LinproofError(Exception):
-    """The work could not be done. `results` holds the tests that were finished all the same."""
+    """The work could not be done. `results` holds the tests that finished before the failure."""
 
     exit_status = 1
 
@@ -31,14 +31,14 @@ class UsageError(LinproofError, ValueError):
     exit_status = 2
 
     def __init__(self, *findings: Finding) -> None:
-        # Here, so that a command that is used rightly starts without it.
+        # Imported late, so that a command without errors starts faster.
         from linproof.core.credentials.masking import masked
 
         super().__init__(*(each.rewritten(masked) for each in findings))
 
 
 class Interrupted(SystemExit):
-    """By Ctrl-C or the scheduler. It is no LinproofError, so that code which carries on after those lets it pass."""
+    """Ctrl-C or the scheduler has ended the work. It is no LinproofError, so that handlers of those let it pass."""
 
     def __init__(self, number: int) -> None:
         self.signal, self.exit_status = signal.Signals(number), 128 + number

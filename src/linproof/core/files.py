@@ -1,4 +1,4 @@
-"""Users' text files in, versioned JSON documents in and out."""
+"""Reading users' text files, and reading and writing versioned JSON documents."""
 
 import codecs
 import contextlib
@@ -23,15 +23,15 @@ STORED_LIMIT_BYTES = 64 << 20
 
 
 def read_text(path: str, limit_bytes: int, kind: str, *, if_unread: str = "") -> str:
-    """`kind` names what the file should be, for the error: "an HPL.dat".
+    """Read a text file, or raise UsageError.
 
-    `if_unread` is the fix for a file that cannot be opened.
+    `kind` says what the file should be, such as "an HPL.dat". `if_unread` is the fix if it cannot be opened.
     """
     try:
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
     except OSError as error:
-        fix = "Check its rights." if isinstance(error, PermissionError) else if_unread or f"Name {kind}."
+        fix = "Check its permissions." if isinstance(error, PermissionError) else if_unread or f"Name {kind}."
         raise bad_usage(path, f"cannot open file {path}: {error.strerror}.", fix) from None
     if len(data) > limit_bytes:
         raise bad_usage(path, f"Over {limit_bytes >> 20} MiB, the limit for {kind}.", "Check the file's name.")
@@ -41,7 +41,7 @@ def read_text(path: str, limit_bytes: int, kind: str, *, if_unread: str = "") ->
 
 
 def _strict(value: Any, text_of: Callable[[str], str]) -> Any:
-    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    """Replace NaN and infinity, which JSON lacks, with "nan", "inf" and "-inf". Pass strings through `text_of`."""
     if isinstance(value, str):
         return text_of(value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -54,14 +54,14 @@ def _strict(value: Any, text_of: Callable[[str], str]) -> Any:
 
 
 def to_json(value: object, indent: int | None = None, *, as_unicode: bool = False) -> str:
-    """Bytes that are not UTF-8 survive a round trip, unless `as_unicode` escapes them for stricter readers."""
+    """Return strict JSON. Bytes that are not UTF-8 survive a round trip, unless `as_unicode` escapes them."""
     return json.dumps(
         _strict(msgspec.to_builtins(value), escaped if as_unicode else str), indent=indent, allow_nan=False
     )
 
 
 def _converted(fields: object, kind: Any) -> Any:
-    """Raises ValueError. It is lax, so that "nan" is a number again."""
+    """Convert parsed JSON to a type, or raise ValueError. It is not strict, so that "nan" becomes a number again."""
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -98,12 +98,12 @@ def _whole_number(digits: str) -> int:
     return int(digits)
 
 
-# Not msgspec's, which refuses the escapes of a name that is not UTF-8.
+# msgspec's decoder refuses the escapes of a name that is not UTF-8.
 _decode = json.JSONDecoder(parse_int=_whole_number).decode
 
 
 def parse_stored(text: str, kind: Any) -> Any:
-    """A document that linproof has written. Raises ValueError, with words that follow a colon."""
+    """Parse a document that linproof has written. Raises ValueError, whose text is the second half of a sentence."""
     try:
         fields = _decode(text)
     except RecursionError:
@@ -117,7 +117,7 @@ def parse_stored(text: str, kind: Any) -> Any:
 
 
 def stored_bytes(path: str | Path) -> bytes:
-    """Raises OSError or ValueError."""
+    """Read a file that linproof has written. Raises OSError or ValueError."""
     status = os.stat(path)
     # Opening a FIFO would never return.
     if not stat.S_ISREG(status.st_mode) or status.st_size > STORED_LIMIT_BYTES:
@@ -131,7 +131,7 @@ def read_stored(path: str | Path, kind: Any) -> Any:
 
 
 def is_taken(file: IO[str]) -> bool:
-    """Whether another process has locked it. If not, this one now has, where the file system has locks."""
+    """Try to lock a file, and return whether another process has the lock. Without file locks, return False."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -140,13 +140,13 @@ def is_taken(file: IO[str]) -> bool:
 
 
 def write_atomically(path: Path, text: str | bytes, before_replacing: Callable[[], None] = lambda: None) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part. It keeps its mode and owner.
+    """Replace a file, and keep its mode and owner. A reader finds the old or the new content, never a part.
 
     If `before_replacing` raises, the old file stays.
     """
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
-        # Root could replace /dev/null.
+        # Otherwise root could replace /dev/null.
         raise OSError(errno.EINVAL, "Not a plain file")
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}")
     try:

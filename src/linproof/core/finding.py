@@ -1,4 +1,4 @@
-"""One thing that a rule has to say."""
+"""A finding: a failure, warning or note, with its evidence and its fix."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias

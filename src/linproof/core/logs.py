@@ -1,4 +1,4 @@
-"""A log of any length, in blocks of whole lines, without the colours and padding that it picked up."""
+"""Reading a log of any length in blocks of whole lines, without colours and padding."""
 
 import os
 import re
@@ -15,7 +15,7 @@ LONGEST_LINE = 1 << 20
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
 _SHOWN_COLOURS = re.compile(r"(?:\^\[|[\ufffd\udc80-\udcff])?\[[01](?:;[0-9]{1,3}){0,4}m")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-# Some are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
+# A few control characters are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
 _MOST_CONTROL_SHARE = 0.05
 # A crash, or a rotation under a program that is still writing, leaves a run of zeros in a log.
 _HOLE = re.compile(r"\x00{16,}")
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     # The number of its first line, from 1.
     line: int
     text: str
-    # How the file's lines have ended so far. In `text` all end in a line feed.
+    # The kinds of line end that the file has had so far. In `text` each line ends in a line feed.
     line_ends: tuple[str, ...] = ()
 
 
@@ -35,7 +35,7 @@ def shown_name(path: str) -> str:
 
 
 def log_files(flag: str, value: object) -> tuple[str, ...]:
-    """Read a list of files, and keep each once: the same log twice would look like two copies of the program."""
+    """Parse a list of files, and keep each once: the same log twice would look like two copies of the program."""
     return tuple({os.path.realpath(name): name for name in paths(flag, value)}.values())
 
 
@@ -58,7 +58,7 @@ def read_blocks(path: str) -> Iterator[Block]:
                     yield Block(line, _without_escapes(whole + newline), ends)
                     line += whole.count("\n") + 1
     except OSError as error:
-        raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check its name and its rights.") from None
+        raise bad_usage(name, f"It cannot be read: {error.strerror}.", "Check its name and its permissions.") from None
     if pending:
         yield Block(line, _without_escapes(pending) + "\n")
 
@@ -75,7 +75,7 @@ def _without_escapes(text: str) -> str:
 
 
 def unpasted(text: str) -> str:
-    """Undo what a web page does to a log. Not for scripts, where such characters are the fault."""
+    """Undo what a web page does to a log. Do not use it on scripts, where such characters are real faults."""
     if "[0m" in text:
         text = _SHOWN_COLOURS.sub("", text)
     return text.replace("\xa0", " ").replace("&nbsp;", " ").replace("\ufeff", "")

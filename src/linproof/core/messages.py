@@ -1,4 +1,4 @@
-"""How linproof's processes talk: an order as one word of the command line, and messages as lines of JSON."""
+"""How linproof's processes communicate: an order as one command-line argument, and messages as lines of JSON."""
 
 import base64
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 from linproof.core.files import from_json, to_json
 
-# Tells a message from what libraries and launchers write to stdout.
+# Distinguishes a message from what libraries and launchers write to stdout.
 MARK = "@linproof "
 
 

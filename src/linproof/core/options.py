@@ -19,7 +19,7 @@ from linproof.core.units import format_seconds, parse_bytes
 Parser: TypeAlias = Callable[[str, Any], Any]
 Record = TypeVar("Record", bound="Options")
 LARGEST_INT32 = 2**31 - 1
-# One that a message suggests, up to the end of its sentence.
+# A shell command that a message suggests, up to the end of its sentence.
 _SHELL_COMMAND = (
     r"\b(?:linproof (?:run|plan|check|burn|report|config)|xhpl|srun|sbatch|docker)\b[^`)]*?(?=[`)]|\.\s|\.?$)"
 )
@@ -32,7 +32,7 @@ def bad_value(flag: str, value: object, wanted: str, fix: str) -> UsageError:
 
 def switch(flag: str, value: object) -> bool:
     if not isinstance(value, Hashable) or value not in (True, False):
-        raise bad_value(flag, value, "True or False", "Pass one of them.")
+        raise bad_value(flag, value, "True or False", "Pass True or False.")
     return bool(value)
 
 
@@ -44,7 +44,7 @@ def path(flag: str, value: Any) -> str:
 
 
 def paths(flag: str, value: object) -> tuple[str, ...]:
-    """Read one name, or a list of names."""
+    """Parse one file name, or a list of names."""
     values = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     return tuple(path(flag, each) for each in values)
 
@@ -73,7 +73,7 @@ def seconds(most: float = float("inf"), *, allow_zero: bool = False) -> Parser:
 
 
 def byte_count(flag: str, value: object) -> int:
-    """Read a size. A number is in bytes. Text must have a unit, and no comma, which may separate thousands."""
+    """Parse a size. A number is in bytes. Text must have a unit, and no comma, which may separate thousands."""
     text = str(value)
     count = None if "," in text else parse_bytes(text, None if isinstance(value, str) else "")
     if count is None or count <= 0:
@@ -81,10 +81,10 @@ def byte_count(flag: str, value: object) -> int:
     return max(int(count), 1)
 
 
-def _one_of(choices: tuple[str, ...], flag: str, value: object) -> object:
+def _one_of(choices: tuple[str, ...], flag: str, value: object) -> str:
     if not isinstance(value, str) or value not in choices:
         raise bad_value(flag, value, "one of its values", f"Write {' or '.join(choices)}.")
-    # As a plain str, since a subclass such as NumPy's cannot be sent to the ranks.
+    # A subclass of str, such as NumPy's, could not be sent to the ranks.
     return choices[choices.index(value)]
 
 
@@ -121,7 +121,7 @@ def flag_of(name: str) -> str:
 
 @cache
 def _declared(record: type["Options"]) -> dict[str, Option]:
-    # Not typing.get_type_hints, which costs a health check a millisecond for each record.
+    # typing.get_type_hints would cost a health check a millisecond for each record.
     hints = [each for base in record.__mro__ for each in vars(base).get("__annotations__", {}).items()]
     found = [(name, hint.__metadata__[0]) for name, hint in hints if hasattr(hint, "__metadata__")]
     groups = list(dict.fromkeys(option.group for _, option in found))
@@ -139,11 +139,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def defaults(cls) -> dict[str, Any]:
         """Return the default of each field that has one."""
-        return {
-            name: value
-            for name, value in zip(reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__), strict=False)
-            if value is not msgspec.NODEFAULT
-        }
+        pairs = zip(reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__), strict=False)
+        return {name: value for name, value in pairs if value is not msgspec.NODEFAULT}
 
     @classmethod
     def parse(cls, /, **given: object) -> Self:
@@ -185,10 +182,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return re.sub(_SHELL_COMMAND + r"|(?<![\w-])--([a-z][a-z-]*)(?: (\w+))?", rewrite, text)
 
     def _changed(self) -> list[tuple[str, Option, Any]]:
-        values, defaults = msgspec.structs.asdict(self), self.defaults()
-        return [
-            (name, each, values[name]) for name, each in self.declared().items() if values[name] != defaults.get(name)
-        ]
+        """Return the name, option and value of each field that differs from its default."""
+        fields = ((name, option, getattr(self, name)) for name, option in self.declared().items())
+        return [(name, option, value) for name, option, value in fields if value != self.defaults().get(name)]
 
     def as_words(self) -> list[str]:
         """Return the command-line arguments that give this record."""

@@ -1,4 +1,4 @@
-"""The files that a command writes. One that cannot be written is found out before the work, and costs no other."""
+"""The files that a command writes. Each is checked before the work, and a failure to write one stops no other."""
 
 import os
 import sys
@@ -8,19 +8,12 @@ from itertools import combinations
 
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.options import flag_of
-from linproof.core.overwriting import (
-    STDOUT,
-    Kind,
-    is_same_file,
-    is_stream,
-    refuse_to_destroy,
-    replace_own,
-)
+from linproof.core.overwriting import STDOUT, Kind, is_same_file, is_stream, refuse_to_destroy, replace_own
 from linproof.core.streams import put, writing_to
 
 
 def attempt_each(*writes: Callable[[], object]) -> None:
-    """Afterwards it raises the first failure, with the findings of all."""
+    """Call every function, even if some fail. Then raise one error with the findings of all failures."""
     errors = []
     for write in writes:
         try:
@@ -32,13 +25,13 @@ def attempt_each(*writes: Callable[[], object]) -> None:
 
 
 class Destination:
-    """A file is replaced whole. Stdout, a pipe or a device is written to."""
+    """One output. A file is replaced as a whole, while stdout, a pipe or a device is appended to."""
 
     def __init__(self, flag: str, name: str, kind: Kind, *inputs: str | None, to_come: str | None = None) -> None:
-        """`to_come` is a folder that the command will make."""
+        """Refuse an output that cannot be written or must not be replaced. The command will create `to_come`."""
         self.flag, self.name, self._kind = flag, name, kind
         self.is_file = name != STDOUT and not is_stream(name)
-        self._is_replaced = self.is_file and _has_open_folder(name, to_come)
+        self._is_replaced = self.is_file and _has_writable_folder(name, to_come)
         if name != STDOUT and (os.path.isdir(name or ".") or not (self._is_replaced or os.access(name, os.W_OK))):
             raise bad_usage(flag, f"{name} cannot be written.", "Name a file in a folder that you may write to.")
         if self.is_file:
@@ -60,7 +53,8 @@ class Destination:
                     put(stream, text)
 
 
-def _has_open_folder(name: str, to_come: str | None) -> bool:
+def _has_writable_folder(name: str, to_come: str | None) -> bool:
+    """Return whether a new file can be created in this file's folder."""
     try:
         folder = os.path.dirname(os.path.realpath(name))
     except OSError:  # The working folder has been removed.
@@ -71,7 +65,7 @@ def _has_open_folder(name: str, to_come: str | None) -> bool:
 
 
 class Outputs:
-    """A command's files by the names of their options, such as `json` and `html`, each with what it is to hold."""
+    """A command's output files, by the names of their options, such as `json` and `html`."""
 
     def __init__(self, *inputs: str | None, to_come: str | None = None, **files: tuple[str | None, Kind]) -> None:
         """Refuse any file that cannot be written, or that is one of the `inputs`."""
@@ -87,7 +81,7 @@ class Outputs:
         self.shows_text = all(name != STDOUT for name, _ in files.values())
 
     def give(self, text: str | bytes, /, **documents: Callable[[], str]) -> None:
-        """The text comes last: a pager may hold it up, or end without reading it."""
+        """Write the files, and then the text to stdout. The text is last, since a pager may block it or exit early."""
 
         def save(option: str) -> None:
             self._destinations[option].save(documents[option]())

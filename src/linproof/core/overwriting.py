@@ -21,22 +21,16 @@ _DESCRIPTOR = re.compile(r"/dev/std(?:out|err)|/(?:dev|proc/self)/fd/[1-9][0-9]*
 _MOST_LINKS = 40
 # What a burn keeps in its folder. The module that stores it is too slow to load for a health check.
 _CAMPAIGN_FILE = "campaign.json"
-_OF_A_CAMPAIGN = re.compile(r"campaign\.json|lock|sitting-[0-9]+")
-
-
+_CAMPAIGN_NAMES = re.compile(r"campaign\.json|lock|sitting-[0-9]+")
 _END_BYTES = 4096
-
-
 MOST_DATA_BYTES, MOST_TEXT_BYTES = 1 << 30, 16 << 20
-
-
 _JSON_OPENING = re.compile(rb'\{\s*"format":\s*([0-9]{1,9}),\s*"version":\s*"')
 
 
 class Kind(NamedTuple):
-    """What an output option writes, and how to tell a file that holds it from any other."""
+    """What an output option writes, and how to recognize a file that holds it."""
 
-    # In words: "a page of `linproof burn` or `report`".
+    # For messages, such as "a page of `linproof burn` or `report`".
     name: str
     is_in: Callable[[BinaryIO], bool]
 
@@ -50,12 +44,12 @@ def last_bytes(file: BinaryIO) -> bytes:
 
 
 def content_up_to(file: BinaryIO, most_bytes: int) -> bytes:
-    """Nothing, if there is more than linproof writes."""
+    """Return the file's content, or nothing if it is larger than `most_bytes`."""
     return file.read() if os.fstat(file.fileno()).st_size <= most_bytes else b""
 
 
 def _is_json(document: type[Document], file: BinaryIO) -> bool:
-    """Its two ends rule out nearly every other file. The rest are read whole, since a user may have added to them."""
+    """Check both ends first, which rules out most files. Then check the keys, since a user may have added some."""
     opening = _JSON_OPENING.match(first_bytes(file))
     if not (opening and int(opening[1]) <= FORMAT and last_bytes(file).rstrip().endswith(b"}")):
         return False
@@ -69,12 +63,12 @@ def _is_json(document: type[Document], file: BinaryIO) -> bool:
 
 
 def json_kind(document: type[Document]) -> Kind:
-    """A document does not name its command, but no two commands' documents have the same keys."""
+    """Return the kind of a command's JSON. It is known by its keys, which differ from command to command."""
     return Kind(f"the JSON of {document.COMMANDS}", partial(_is_json, document))
 
 
 def is_stream(name: str) -> bool:
-    """Whether it is a pipe, a terminal or the like, or a descriptor that the shell has opened for this process."""
+    """Return whether this names a pipe, a terminal or the like, or a descriptor that the shell has opened."""
     with contextlib.suppress(OSError):
         if stat.S_IFMT(os.stat(name).st_mode) in (stat.S_IFIFO, stat.S_IFCHR):
             return True
@@ -87,7 +81,7 @@ def is_stream(name: str) -> bool:
 
 
 def is_same_file(one: str, other: str) -> bool:
-    """By any link, and also where neither exists yet."""
+    """Return whether two names lead to one file, through any link, even if it does not exist yet."""
     with contextlib.suppress(OSError):
         first, second = Path(os.path.realpath(one)), Path(os.path.realpath(other))
         if first == second or (first.name == second.name and first.parent.samefile(second.parent)):
@@ -102,7 +96,10 @@ def refuse_input(name: str, inputs: Iterable[str | None]) -> None:
 
 
 def refuse_file_in_use(flag: str, name: str, to_come: str | None = None) -> None:
-    """Such a file may be empty, or not there yet. `to_come` is the folder of a burn that is about to begin."""
+    """Refuse the file of stdout or stderr, and any name in which a burn stores its results, even if it is empty.
+
+    `to_come` is the folder of a burn that is about to begin.
+    """
     for stream in ("stdout", "stderr"):
         if is_same_file(name, f"/dev/{stream}"):
             evidence = f"This command's {stream} goes to it too, and would be lost."
@@ -110,7 +107,7 @@ def refuse_file_in_use(flag: str, name: str, to_come: str | None = None) -> None
     with contextlib.suppress(OSError):
         path, coming = Path(os.path.realpath(name)), to_come and Path(os.path.realpath(to_come))
         is_kept = (
-            _OF_A_CAMPAIGN.fullmatch(each.name)
+            _CAMPAIGN_NAMES.fullmatch(each.name)
             and (each.parent == coming or os.path.lexists(each.parent / _CAMPAIGN_FILE))
             for each in (path, *path.parents)
         )
@@ -118,10 +115,10 @@ def refuse_file_in_use(flag: str, name: str, to_come: str | None = None) -> None
             raise bad_usage(name, "A burn stores its results under this name.", f"Name another file after {flag}.")
 
 
-def _objection(name: str, kind: Kind) -> str | None:
-    """Why the file must stay, in words that follow "it"."""
+def _reason_to_keep(name: str, kind: Kind) -> str | None:
+    """Return why the file must not be replaced, in words that follow "it", or None."""
     try:
-        # This is what would be replaced, even where the system finds nothing by the name: `absent/../job.sh`.
+        # The real path is what would be replaced, even if the name itself leads nowhere, as `absent/../job.sh` does.
         path = os.path.realpath(name)
         if not stat.S_ISREG(os.stat(path).st_mode):
             return "is not a plain file"
@@ -138,32 +135,32 @@ def _objection(name: str, kind: Kind) -> str | None:
 def refuse_to_destroy(
     flag: str, name: str, kind: Kind, inputs: Iterable[str | None], to_come: str | None = None
 ) -> None:
-    """For a file, before any work."""
+    """Raise UsageError if writing this output would destroy a file. Call it before any work."""
     refuse_input(name, inputs)
-    if objection := _objection(name, kind):
+    if reason := _reason_to_keep(name, kind):
         fix = f"Name a new file after {flag}. If this one is no longer needed, remove it first."
-        raise bad_usage(name, f"{flag} would overwrite it, but it {objection}.", fix)
+        raise bad_usage(name, f"{flag} would overwrite it, but it {reason}.", fix)
     refuse_file_in_use(flag, name, to_come)
 
 
-def _keep_newcomer(name: str, kind: Kind) -> None:
-    if objection := _objection(name, kind):
-        evidence = f"It is left as it is: it has changed since this command began, and now it {objection}."
+def _refuse_if_changed(name: str, kind: Kind) -> None:
+    if reason := _reason_to_keep(name, kind):
+        evidence = f"It is left as it is: it has changed since this command began, and now it {reason}."
         raise LinproofError(Finding("write-failed", "fail", name, evidence, "Move it away, or name another file."))
 
 
 def replace_own(name: str, kind: Kind, text: str | bytes, *, in_place: bool = False) -> None:
-    """The file is looked at again, since hours may have passed. `in_place` is for a folder that takes no new file."""
+    """Check a file again, since hours may have passed, and replace it. `in_place` is for a read-only folder."""
     if in_place:
-        _keep_newcomer(name, kind)
+        _refuse_if_changed(name, kind)
         Path(name).write_bytes(text if isinstance(text, bytes) else escaped(text).encode())
     else:
-        write_atomically(Path(name), text, before_replacing=partial(_keep_newcomer, name, kind))
+        write_atomically(Path(name), text, before_replacing=partial(_refuse_if_changed, name, kind))
 
 
 def remove_own(name: str, kind: Kind) -> None:
-    """A symbolic link is the user's: it stays, and its target is emptied."""
-    if _objection(name, kind) is None:
+    """Remove a file of this kind. A symbolic link belongs to the user, so it stays and its target is emptied."""
+    if _reason_to_keep(name, kind) is None:
         with contextlib.suppress(OSError):
             if os.path.islink(name):
                 os.truncate(name, 0)

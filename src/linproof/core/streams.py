@@ -14,7 +14,7 @@ from linproof.core.text import decode
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    """Past Python's buffer, whose remains would fail again, with a traceback, as Python exits."""
+    """Write without Python's buffer. After a failure, buffered data would fail again as Python exits."""
     rest = memoryview(data)
     while rest:
         try:
@@ -26,6 +26,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 @contextlib.contextmanager
 def writing_to(name: str) -> Iterator[None]:
+    """Turn an OSError into a LinproofError about this output."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Turning bytes into text and back, and wording counts, names and commands for people.
+"""Converting bytes to text and back, and formatting counts, names and commands.
 
 There is one rule for bytes that are not UTF-8. Reading keeps them, as Python does in file names, so that a name or a
 comment can be written back unchanged. Text that is shown has a backslash escape in their place.
@@ -37,18 +37,18 @@ def name_hosts(hosts: tuple[str, ...] | list[str], separator: str = ", ") -> str
 
 
 def name_subjects(subjects: Sequence[str]) -> str:
-    """The first few GPUs or nodes. Only one alone keeps the serial and addresses that `describe_gpu` gives it."""
+    """List the first few GPUs or nodes. A GPU keeps its serial and addresses only if it is the only one."""
     return name_hosts([each.partition(" (")[0] if subjects[1:] else each for each in subjects], "; ")
 
 
 def shown_command(words: Sequence[str]) -> str:
-    """A user's command as a shell line, with its credentials masked."""
-    # Here, so that `bind` loads it only when it has something to say.
+    """Return a user's command as a shell line, with its credentials masked."""
+    # Imported late, so that `bind` loads it only for a message.
     from linproof.core.credentials.masking import masked_command
 
     return shlex.join(masked_command(words))
 
 
 def printable(text: str) -> str:
-    """Users' files and names must not drive the terminal."""
+    """Escape control characters, so that text from a file cannot control the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

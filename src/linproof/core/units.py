@@ -8,7 +8,7 @@ _MOST_CPUS = 1 << 16
 
 
 def parse_cpus(text: str) -> tuple[int, ...]:
-    """Linux's list form, `0-3,8`."""
+    """Parse Linux's form of a CPU list, such as `0-3,8`."""
     cpus: list[int] = []
     for part in filter(None, text.strip().split(",")):
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
@@ -21,6 +21,7 @@ def parse_cpus(text: str) -> tuple[int, ...]:
 
 
 def cpu_runs(cpus: Iterable[int]) -> list[list[int]]:
+    """Split CPU numbers into runs of consecutive numbers."""
     runs = groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])
     return [[cpu for _, cpu in run] for _, run in runs]
 

@@ -1,4 +1,4 @@
-"""Which GPU, cores, memory and NIC each rank of one node gets. Nothing here touches the system."""
+"""Choosing the GPU, cores, memory and NIC of each rank of a node. These are pure functions."""
 
 import math
 from collections import Counter
@@ -28,25 +28,22 @@ class Placement(msgspec.Struct, frozen=True):
     nic: str | None = None
 
 
-def node_gpus(all_resources: Sequence[RankResources]) -> list[Gpu]:
-    """Each rank may see all of the node's GPUs or only its own, and all of those under the number 0."""
-    return list({gpu.key: gpu for resources in all_resources for gpu in resources.gpus}.values())
+def node_gpus(node_ranks: Sequence[RankResources]) -> list[Gpu]:
+    """Return the GPUs that a node's ranks see, each once. Each rank may see its own GPU under the number 0."""
+    return list({gpu.key: gpu for resources in node_ranks for gpu in resources.gpus}.values())
 
 
 def assign_gpus(
-    all_resources: Sequence[RankResources], ranks_per_gpu: int, wanted: Sequence[int] | None
+    node_ranks: Sequence[RankResources], ranks_per_gpu: int, wanted: Sequence[int] | None
 ) -> list[Gpu | None]:
-    """None for a rank that finds every GPU that it may use taken."""
-    room = (
-        min(ranks_per_gpu, math.ceil(len(all_resources) / max(len(node_gpus(all_resources)), 1)))
-        if wanted is None
-        else ranks_per_gpu
-    )
+    """Return the GPU of each rank, or None for a rank whose GPUs are all taken."""
+    even_share = math.ceil(len(node_ranks) / max(len(node_gpus(node_ranks)), 1))
+    limits = (min(even_share, ranks_per_gpu), ranks_per_gpu) if wanted is None else (ranks_per_gpu,)
     load: Counter[str] = Counter()
     assigned: list[Gpu | None] = []
-    for local_rank, resources in enumerate(all_resources):
+    for local_rank, resources in enumerate(node_ranks):
         choices = [gpu for gpu in resources.gpus if wanted is None or gpu.index == wanted[local_rank]]
-        free = (gpu for limit in (room, ranks_per_gpu) for gpu in choices if load[gpu.key] < limit)
+        free = (gpu for limit in limits for gpu in choices if load[gpu.key] < limit)
         assigned.append(gpu := next(free, None))
         if gpu:
             load[gpu.key] += 1
@@ -54,30 +51,32 @@ def assign_gpus(
 
 
 def near_cores(resources: RankResources, gpu: Gpu | None) -> Cores:
-    """Those of this rank's cores that are local to the GPU: all of them, if its place is not known."""
+    """Return the rank's cores that are local to the GPU, or all of them if the GPU's place is unknown."""
     return cores_within(resources, sorted(set(resources.cpus) & set(gpu.cpus)) if gpu and gpu.cpus else resources.cpus)
 
 
-def share_of(pool: Cores, turn: int, sharers: int) -> Cores:
-    """Equal shares, since the slowest rank sets the pace. Spare cores fall between them, not at one end."""
-    first = turn * len(pool) // sharers
-    return pool[first : first + max(len(pool) // sharers, 1)]
+def core_share(candidates: Cores, index: int, users: int) -> Cores:
+    """Return one of several equal shares, since the slowest rank sets the pace. Spare cores fall between the shares."""
+    first = index * len(candidates) // users
+    return candidates[first : first + max(len(candidates) // users, 1)]
 
 
-def _pools(all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None]) -> list[Cores]:
-    """A rank with no core near its GPU joins whichever pool of the others has the most to spare."""
-    pools = [near_cores(resources, gpu) for resources, gpu in zip(all_resources, gpus, strict=True)]
-    for rank, resources in enumerate(all_resources):
-        if not pools[rank]:
-            own, users = cores_within(resources, resources.cpus), Counter(filter(None, pools))
-            shared = [pool for pool in users if set(pool) <= set(own)]
-            unclaimed = tuple(core for core in own if not any(core in pool for pool in shared))
-            pools[rank] = max([unclaimed, *shared], key=lambda pool: len(pool) / (users[pool] + 1))
-    return pools
+def _candidate_cores(node_ranks: Sequence[RankResources], gpus: Sequence[Gpu | None]) -> list[Cores]:
+    """Return the cores that each rank gets a share of. With none near its GPU, it takes the least crowded set."""
+    core_sets = [near_cores(resources, gpu) for resources, gpu in zip(node_ranks, gpus, strict=True)]
+    for rank, resources in enumerate(node_ranks):
+        if not core_sets[rank]:
+            own, users = cores_within(resources, resources.cpus), Counter(filter(None, core_sets))
+            shared = [candidates for candidates in users if set(candidates) <= set(own)]
+            unclaimed = tuple(core for core in own if not any(core in candidates for candidates in shared))
+            core_sets[rank] = max(
+                [unclaimed, *shared], key=lambda candidates: len(candidates) / (users[candidates] + 1)
+            )
+    return core_sets
 
 
 def main_fabric(machine: Machine) -> list[str]:
-    """The like adapters that carry most together. A management port may be nearer, but reaches no peer."""
+    """Return the identical NICs with the most total bandwidth. A management port may be nearer, but reaches no peer."""
     kinds: dict[tuple[float, bool], list[str]] = {}
     for nic in machine.nics:
         if nic.active is not False:
@@ -90,7 +89,7 @@ def _distance(gpu: Gpu, nic: str) -> Distance:
 
 
 def nearest_nic(resources: RankResources, gpu: Gpu | None, load: Counter[str]) -> str | None:
-    """Among equally near ones, the least used."""
+    """Return the NIC nearest to the GPU, and count it in `load`. Among equally near ones, take the least used."""
     if gpu is None or not (fabric := main_fabric(resources.machine)):
         return None
     nic = min(fabric, key=lambda nic: (_distance(gpu, nic), load[nic]))
@@ -99,9 +98,9 @@ def nearest_nic(resources: RankResources, gpu: Gpu | None, load: Counter[str]) -
 
 
 def placement(
-    rank: int, resources: RankResources, gpu: Gpu | None, cores: Cores, nic: str | None, neighbours: int
+    rank: int, resources: RankResources, gpu: Gpu | None, cores: Cores, nic: str | None, local_size: int
 ) -> Placement:
-    """`neighbours` is the number of ranks on the node, among which a cgroup's CPU quota is split."""
+    """Place a rank on these cores. A cgroup's CPU quota is split among the `local_size` ranks of the node."""
     numas = {core.numa for core in cores}
     quota = resources.machine.cpu_quota
     return Placement(
@@ -111,34 +110,37 @@ def placement(
         gpu=gpu.index if gpu else None,
         gpu_uuid=gpu.uuid if gpu else None,
         cpus=tuple(sorted(cpu for core in cores for cpu in core.cpus)),
-        threads=max(1, min(len(cores), int(quota / neighbours)) if quota else len(cores)),
+        threads=max(1, min(len(cores), int(quota / local_size)) if quota else len(cores)),
         numa=numas.pop() if len(numas) == 1 else gpu.numa if gpu and not cores else None,
         nic=nic,
     )
 
 
 def place_node(
-    ranks: Sequence[int], all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None], affinity: Affinity
+    numbers: Sequence[int], node_ranks: Sequence[RankResources], gpus: Sequence[Gpu | None], affinity: Affinity
 ) -> list[Placement]:
-    pools = _pools(all_resources, gpus)
-    sharers, turns = Counter(pools), Counter[Cores]()
+    """Place the ranks of one node, which have these rank `numbers` and GPUs."""
+    core_sets = _candidate_cores(node_ranks, gpus)
+    users, taken = Counter(core_sets), Counter[Cores]()
     nic_load = Counter[str]()
     placements = []
-    for local_rank, (rank, resources, gpu, pool) in enumerate(zip(ranks, all_resources, gpus, pools, strict=True)):
-        cores = share_of(pool, turns[pool], sharers[pool])
-        turns[pool] += 1
+    for local_rank, (rank, resources, gpu, candidates) in enumerate(
+        zip(numbers, node_ranks, gpus, core_sets, strict=True)
+    ):
+        cores = core_share(candidates, taken[candidates], users[candidates])
+        taken[candidates] += 1
         if affinity.cpus:
             cores = cores_within(resources, affinity.cpus[local_rank])
         nic = affinity.nics[local_rank] if affinity.nics else nearest_nic(resources, gpu, nic_load)
-        placed = placement(rank, resources, gpu, cores, nic, len(all_resources))
+        placed = placement(rank, resources, gpu, cores, nic, len(node_ranks))
         placements.append(replace(placed, numa=affinity.numas[local_rank]) if affinity.numas else placed)
     return placements
 
 
 def binding_warnings(
-    all_resources: Sequence[RankResources], gpus: Sequence[Gpu | None], placements: Sequence[Placement]
+    node_ranks: Sequence[RankResources], gpus: Sequence[Gpu | None], placements: Sequence[Placement]
 ) -> Iterator[Finding]:
-    host = all_resources[0].host
+    host = node_ranks[0].host
     cpus = [cpu for each in placements for cpu in each.cpus]
     if len(set(cpus)) < len(cpus):
         evidence = f"{len(placements)} ranks have {count_of(len(set(cpus)), 'CPU')} between them, so some share."
@@ -147,11 +149,11 @@ def binding_warnings(
     far = [
         f"rank {each.rank}'s {' and '.join(parts)}"
         for each, gpu in zip(placements, gpus, strict=True)
-        if gpu and (parts := list(_far_parts(all_resources[0].machine, gpu, each)))
+        if gpu and (parts := list(_far_parts(node_ranks[0].machine, gpu, each)))
     ]
     if far:
         fix = "Leave binding to linproof: no affinity flags, and mpirun --bind-to none or srun --cpu-bind=none."
-        yield Finding("far-from-gpu", "warn", host, f"On another NUMA node than the GPU are {'; '.join(far)}.", fix)
+        yield Finding("far-from-gpu", "warn", host, f"Not on the GPU's NUMA node: {'; '.join(far)}.", fix)
 
 
 def _far_parts(machine: Machine, gpu: Gpu, placed: Placement) -> Iterator[str]:

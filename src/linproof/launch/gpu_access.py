@@ -1,4 +1,4 @@
-"""A GPU that is there but cannot be used must stop the run: a CPU result would pass for a slow GPU."""
+"""Why a GPU that is present cannot be used. That must stop a run, since a CPU result would look like a slow GPU."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _OR_CPU = "To measure the CPUs, pass --device cpu."
 
 
 def sign_of_gpu(resources: RankResources) -> str | None:
-    """What shows that this node has, or was meant to have, a GPU."""
+    """Return the evidence that this node has a GPU, or was meant to have one."""
     machine = resources.machine
     if machine.gpus:
         return f"The driver shows {count_of(len(machine.gpus), 'GPU')}"
@@ -22,12 +22,12 @@ def sign_of_gpu(resources: RankResources) -> str | None:
     return f"The job was given GPUs ({resources.gpu_grant})" if resources.gpu_grant else None
 
 
-def gpu_obstacle(resources: RankResources, way_out: str = _OR_CPU) -> Finding | None:
-    """Why this rank cannot compute on a GPU, if it cannot."""
+def gpu_obstacle(resources: RankResources, alternative: str = _OR_CPU) -> Finding | None:
+    """Return why this rank cannot compute on a GPU, or None. `alternative` is added to the fix."""
     found = None if resources.gpus else _access_obstacle(resources)
     if resources.gpus and resources.software:
         found = software_obstacle(resources.machine, resources.software, resources.gpus, sign_of_gpu(resources))
-    return found and Finding(found[0], "fail", resources.host, found[1], f"{found[2]} {way_out}")
+    return found and Finding(found[0], "fail", resources.host, found[1], f"{found[2]} {alternative}")
 
 
 def _access_obstacle(resources: RankResources) -> tuple[str, str, str]:
@@ -49,7 +49,7 @@ def _access_obstacle(resources: RankResources) -> tuple[str, str, str]:
 
 
 def driver_obstacle(machine: Machine, sign: str) -> tuple[str, str, str]:
-    """The id, evidence and fix where NVML shows no GPU, although there is a `sign` of one."""
+    """Return the id, evidence and fix for a node where NVML shows no GPU, although there is a `sign` of one."""
     evidence = f"{sign}, but NVML says: {machine.driver_error or 'no device'}."
     if "mismatch" in evidence.lower():
         fix = "The driver was upgraded while its old module stayed loaded: reboot the node."
@@ -64,6 +64,7 @@ def driver_obstacle(machine: Machine, sign: str) -> tuple[str, str, str]:
 def software_obstacle(
     machine: Machine, software: GpuSoftware, gpus: Iterable[Gpu], sign: str | None
 ) -> tuple[str, str, str] | None:
+    """Return the id, evidence and fix if the driver or CuPy cannot run these GPUs."""
     usable = usable_cuda(machine)
     install = f'In linproof\'s checkout, run: pip install ".[cuda{usable or max(OLDEST_GPU)}]".'
     replace = f"Run: pip uninstall cupy-cuda{software.cuda_major}x. {install}"
@@ -73,7 +74,7 @@ def software_obstacle(
         if gpu.compute_capability and gpu.compute_capability < OLDEST_GPU[major]:
             has, needs = ("{}.{}".format(*each) for each in (gpu.compute_capability, OLDEST_GPU[major]))
             evidence = f"{gpu.name} has compute capability {has}, and CUDA {major} needs {needs}."
-            return "gpu-arch-mismatch", evidence, replace if usable else "Use a GPU from Pascal on."
+            return "gpu-arch-mismatch", evidence, replace if usable else "Use a Pascal GPU or a newer one."
     if machine.cuda_version and machine.cuda_version[0] < major:
         runs = "{}.{}".format(*machine.cuda_version)
         evidence = f"Driver {machine.driver_version} runs CUDA up to {runs}, and CUDA {major} is needed."

@@ -21,13 +21,13 @@ class TooManyHosts(ValueError):
 
 
 def _most_hosts(name: str) -> int:
-    """Bound the size of a range, before NodeSet writes out all its numbers."""
+    """Return an upper bound for the size of a range, without expanding it."""
     brackets = (re.findall(r"([0-9]+)(?:-([0-9]+))?(?:/[0-9]+)?", each) for each in re.findall(_RANGES, name))
     return math.prod(sum(abs(int(last or first) - int(first)) + 1 for first, last in each) for each in brackets)
 
 
 def expand_hosts(text: str) -> list[str]:
-    """Write out a list such as `login1,node[01-04,07]`. Raises ValueError if it is none, or is too long."""
+    """Expand a list such as `login1,node[01-04,07]`. Raises ValueError if it is malformed or too long."""
     if not _LIST.fullmatch(text):
         raise ValueError(text)
     hosts: list[str] = []
@@ -56,7 +56,7 @@ def _expand_range(name: str) -> list[str]:
 
 
 def _add_hosts(hosts: dict[str, None], text: str) -> None:
-    from linproof.core.credentials.shapes import is_token
+    from linproof.core.credentials.search import is_token
 
     if is_token(text):
         raise ValueError(text)
@@ -66,7 +66,7 @@ def _add_hosts(hosts: dict[str, None], text: str) -> None:
 
 
 def parse_hosts(flag: str, value: object) -> tuple[str, ...]:
-    """Read the value of `--hosts`, or a Python list of such values. Each host counts once."""
+    """Parse the value of `--hosts`, or a Python list of such values. Each host counts once."""
     hosts: dict[str, None] = {}
     try:
         for text in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:

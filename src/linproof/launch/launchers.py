@@ -1,23 +1,25 @@
-"""Who started this process, and under which scheduler, as their variables tell."""
+"""Detecting the launcher and the scheduler of this process from its environment."""
 
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 
+from linproof.core.text import decode
 from linproof.hardware.processes import ancestors
 
 Environment: TypeAlias = Mapping[str, str]
-# Long enough for rank 0 to say why, before the launcher sees a failed rank and kills it.
+# Other ranks delay a failing exit by this long, so that rank 0 can print the error before the launcher kills it.
 YIELD_TO_RANK_0_SECONDS = 2
 
 
 class Launcher(msgspec.Struct, frozen=True):
-    """What the program that started this process says of it."""
+    """The program that started this process, and the rank that it gave to it."""
 
     name: str
     rank: int
@@ -26,24 +28,18 @@ class Launcher(msgspec.Struct, frozen=True):
     local_size: int | None = None
 
 
-class _Variables(NamedTuple):
-    name: str
-    rank: str
-    size: str
-    local_rank: str
-    local_size: str
-
-
-# Slurm's come after all of these: under mpirun in an allocation, every rank has SLURM_LOCALID=0.
-_LAUNCHERS = (
-    _Variables("Open MPI", *(f"OMPI_COMM_WORLD_{end}" for end in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _Variables("MVAPICH2", *(f"MV2_COMM_WORLD_{end}" for end in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _Variables("Hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    _Variables("PBS", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
-    _Variables("LSF", *(f"JSM_NAMESPACE_{end}" for end in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _Variables("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""),
-)
-# The variable that marks a job, and the command that submits one.
+# Each launcher's variables for the rank, size, local rank and local size.
+# Slurm's variables are tried after all of these: under mpirun in an allocation, every rank has SLURM_LOCALID=0.
+_SUFFIXES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+_LAUNCHERS = {
+    "Open MPI": [f"OMPI_COMM_WORLD_{suffix}" for suffix in _SUFFIXES],
+    "MVAPICH2": [f"MV2_COMM_WORLD_{suffix}" for suffix in _SUFFIXES],
+    "Hydra": ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    "PBS": ["PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+    "LSF": [f"JSM_NAMESPACE_{suffix}" for suffix in _SUFFIXES],
+    "Flux": ["FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""],
+}
+# The variable that marks a job, and a command that shows that the scheduler is installed.
 _SCHEDULERS = {
     "Slurm": ("SLURM_JOB_ID", "sbatch"),
     "PBS": ("PBS_JOBID", "pbsnodes"),
@@ -51,13 +47,7 @@ _SCHEDULERS = {
     "Flux": ("FLUX_URI", "flux"),
     "Grid Engine": ("SGE_TASK_ID", "qconf"),
 }
-_GPU_GRANTS = (
-    "SLURM_GPUS_ON_NODE",
-    "SLURM_STEP_GPUS",
-    "SLURM_JOB_GPUS",
-    "SGE_HGR_gpu",
-    "CUDA_VISIBLE_DEVICES",
-)
+_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SGE_HGR_gpu", "CUDA_VISIBLE_DEVICES")
 # Slurm numbers its batch, extern and interactive steps from here up.
 _SPECIAL_STEPS = 0xFFFFFFF0
 
@@ -68,21 +58,21 @@ def number(environment: Environment, name: str) -> int | None:
 
 
 def slurm_counts(text: str) -> list[int]:
-    """Slurm's list of a count for each node: `2(x2),1` is 2, 2, 1."""
+    """Expand Slurm's list of a count for each node: `2(x2),1` is 2, 2, 1."""
     runs = re.findall(r"([0-9]+)(?:\(x([0-9]{1,6})\))?", text)
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
 
 
 def in_slurm_step(environment: Environment) -> bool:
-    """A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process."""
+    """Return whether srun started this process. A batch script has SLURM_PROCID too, so that does not show it."""
     step = number(environment, "SLURM_STEP_ID")
     return step is not None and step < _SPECIAL_STEPS
 
 
 def detect_launcher(environment: Environment) -> Launcher | None:
-    for name, *variables in _LAUNCHERS:
+    for name, variables in _LAUNCHERS.items():
         rank, size, local_rank, local_size = (number(environment, variable) for variable in variables)
-        # Several set PMI_RANK: only the local rank says which.
+        # Several launchers set PMI_RANK. Only the local rank's variable identifies Hydra.
         if rank is not None and (local_rank is not None or name != "Hydra"):
             if name == "Flux" and size is not None and (nodes := number(environment, "FLUX_JOB_NNODES")):
                 local_size = -(-size // nodes)
@@ -103,14 +93,17 @@ def detect_launcher(environment: Environment) -> Launcher | None:
 
 
 def world_to_join(environment: Environment) -> Launcher | None:
-    """A scheduler's lone task, such as a shell from `srun --pty`, is a place to start ranks from."""
+    """Return the launcher, unless this is a lone task such as `srun --pty bash`, which starts its own ranks."""
     launcher = detect_launcher(environment)
     return None if launcher and launcher.name in ("Slurm", "Flux") and launcher.size == 1 else launcher
 
 
 def outside_any_job(environment: Environment) -> dict[str, str]:
-    """For a run that a rank starts, and that must not try to join that rank's world."""
-    marks = (*(name for each in _LAUNCHERS for name in each[1:] if name), *(job for job, _ in _SCHEDULERS.values()))
+    """Return an environment without the launcher's and scheduler's variables, for a run that must not join the job."""
+    marks = (
+        *(name for each in _LAUNCHERS.values() for name in each if name),
+        *(job for job, _ in _SCHEDULERS.values()),
+    )
     families = tuple(name.partition("_")[0] for name in marks)
     return {name: value for name, value in environment.items() if not name.startswith(families)}
 
@@ -135,7 +128,7 @@ def _slurm_is_unconfigured(environment: Environment, sbatch: str) -> bool:
 
 
 def gpu_grant(environment: Environment) -> str | None:
-    """The variable that says that this job was given GPUs."""
+    """Return the variable, as NAME=value, that shows that this job was given GPUs."""
     for name in _GPU_GRANTS:
         value = environment.get(name, "")
         if value not in ("", "-1", "NoDevFiles") and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
@@ -144,7 +137,7 @@ def gpu_grant(environment: Environment) -> str | None:
 
 
 def launch_line(launcher: str | None, ranks: int, nodes: int, program: str) -> str:
-    """`program` on this many ranks, spread evenly, in the launcher's own words."""
+    """Return this launcher's command that runs `program` on so many ranks, spread evenly over the nodes."""
     per_node = -(-ranks // nodes)
     if launcher is None:
         return program
@@ -160,12 +153,12 @@ def launch_line(launcher: str | None, ranks: int, nodes: int, program: str) -> s
 
 class Daemon(NamedTuple):
     pid: int
-    # Empty where it may not be read, as with Slurm's.
+    # Empty if it cannot be read, as with Slurm's daemon.
     environment: Environment
 
     @property
     def cpus(self) -> set[int]:
-        """Those of the whole job on this node, before any rank was bound."""
+        """Return the CPUs of the whole job on this node, before any rank was bound."""
         return os.sched_getaffinity(self.pid)
 
 
@@ -178,8 +171,17 @@ def _environment(pid: int) -> dict[str, str]:
 
 
 def launcher_daemon(environment: Environment) -> Daemon:
-    """The nearest process above this one that is not itself this rank."""
+    """Return the nearest ancestor of this process that is not a wrapper of the same rank."""
     me = detect_launcher(environment)
     above = (Daemon(pid, _environment(pid)) for pid in ancestors()[1:])
-    # A container's first process has none.
+    # A container's first process has no ancestor.
     return next((each for each in above if me is None or detect_launcher(each.environment) != me), Daemon(0, {}))
+
+
+def command_output(*command: str | Path, timeout: float = 10) -> str:
+    """Return a tool's stdout, or nothing if the tool is missing or takes too long."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return decode(done.stdout)

@@ -9,11 +9,11 @@ from linproof.core.units import format_cpus, parse_cpus
 from linproof.launch.hosts import parse_hosts
 from linproof.launch.resources import DeviceChoice
 
-# As many as MPS serves.
+# The most clients that MPS serves.
 MOST_RANKS_A_GPU = 48
 WHERE, _BY_HAND = "Where it runs", "Binding by hand, as in NVIDIA's hpl.sh"
 
-DEVICE = choice("What computes. Default: the GPUs, if there are any.", DeviceChoice, WHERE)
+DEVICE = choice("The device that computes. Default: the GPUs, if there are any.", DeviceChoice, WHERE)
 RanksPerGpu = Annotated[
     int, Option("Let this many ranks share each GPU.", "COUNT", whole_number(1, MOST_RANKS_A_GPU), group=WHERE)
 ]

@@ -1,4 +1,4 @@
-"""Putting this process where its placement says. It should come before NumPy loads and starts its threads."""
+"""Applying a placement to this process. That should happen before NumPy loads and starts its threads."""
 
 import contextlib
 import ctypes
@@ -23,24 +23,24 @@ def thread_variables(placement: Placement) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(placement.threads))
 
 
-def nic_variables(own: str | None, of_node: Iterable[str | None], machine: Machine) -> dict[str, str]:
-    """NCCL needs the same adapters in all ranks of a node, and takes the nearest of them by itself."""
+def nic_variables(own: str | None, node_nics: Iterable[str | None], machine: Machine) -> dict[str, str]:
+    """Return the variables that choose NICs. NCCL needs the same list in all ranks of a node, and picks the nearest."""
     if own is None:
         return {}
     ports = {each.name: each.port for each in machine.nics}
-    named = {nic: f"{nic}:{ports.get(nic, 1)}" for nic in (own, *of_node) if nic}
+    named = {nic: f"{nic}:{ports.get(nic, 1)}" for nic in (own, *node_nics) if nic}
     return {"UCX_NET_DEVICES": named[own], "NCCL_IB_HCA": f"={','.join(sorted(named.values()))}"}
 
 
 def not_set_yet(variables: dict[str, str], environment: Environment) -> dict[str, str]:
-    """By the user, or in one of NCCL's files, which a variable would overrule."""
+    """Return the variables that neither the user nor one of NCCL's files has set."""
     files = (environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf")
     in_files = {line.partition("=")[0] for file in files for line in (read(Path(file)) or "").splitlines()}
     return {name: value for name, value in variables.items() if name not in environment and name not in in_files}
 
 
 def pin(placement: Placement, machine: Machine) -> Finding | None:
-    """A refusal costs speed and nothing else, so it is a warning."""
+    """Bind this process to its CPUs and memory. A refusal only costs speed, so it is returned as a warning."""
     try:
         # Threads that exist already, MPI's among them, do not follow the main one.
         for thread in os.listdir("/proc/self/task") if placement.cpus else ():
@@ -57,7 +57,7 @@ def pin(placement: Placement, machine: Machine) -> Finding | None:
 
 
 def _prefer_memory(numa: int) -> str | None:
-    """Why it was refused, if it was."""
+    """Prefer the memory of a NUMA node. Return the reason if that fails."""
     if (call := _SET_MEMPOLICY.get(platform.machine())) is None:
         return f"not known on {platform.machine()}"
     mask = (ctypes.c_uint64 * (numa // _WORD_BITS + 1))()

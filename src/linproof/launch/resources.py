@@ -1,4 +1,4 @@
-"""Where a rank finds itself before there is a plan."""
+"""The CPUs and GPUs that a rank may use, as found before there is a plan."""
 
 import os
 from collections.abc import Sequence
@@ -11,21 +11,15 @@ from linproof.hardware.live import read_machine
 from linproof.hardware.machine import Core, Gpu, Machine
 from linproof.hardware.nvidia.software import GpuSoftware
 from linproof.hardware.nvidia.visibility import visible_gpus
-from linproof.launch.launchers import (
-    Environment,
-    detect_launcher,
-    gpu_grant,
-    job_scheduler,
-    launcher_daemon,
-    world_to_join,
-)
+from linproof.launch import launchers
+from linproof.launch.launchers import Environment, detect_launcher
 from linproof.launch.slurm import granted_gpus
 
 
 class RankResources(msgspec.Struct, frozen=True, tag=True):
     machine: Machine
     host: str
-    # Ranks on one node have the same number here. Host names do not say that in every container.
+    # Ranks on one node have the same number here. In containers, host names may not show that.
     node: int = 0
     # The CPUs and GPUs that this rank may use.
     cpus: tuple[int, ...] = ()
@@ -35,20 +29,17 @@ class RankResources(msgspec.Struct, frozen=True, tag=True):
     gpu_grant: str | None = None
     scheduler: str | None = None
     launcher: str | None = None
-    # None for a saved machine, where the software is not this one's.
+    # None for a saved machine, whose software is unknown.
     software: GpuSoftware | None = None
 
 
 DeviceKind: TypeAlias = Literal["cpu", "gpu"]
-
-
 DeviceChoice: TypeAlias = Literal["auto", "cpu", "gpu"]
-
-
 Cores = tuple[Core, ...]
 
 
 def cores_within(resources: RankResources, cpus: Sequence[int]) -> Cores:
+    """Return the machine's cores, cut down to these CPUs and sorted by NUMA node."""
     allowed = set(cpus)
     cut = (replace(core, cpus=tuple(cpu for cpu in core.cpus if cpu in allowed)) for core in resources.machine.cores)
     return tuple(sorted((core for core in cut if core.cpus), key=lambda core: (core.numa or 0, core.cpus)))
@@ -58,30 +49,30 @@ _CHOSEN_BINDING = ("hwloc_base_binding_policy", "hwloc_base_cpu_list", "hwloc_ba
 
 
 def _allowed_cpus(machine: Machine, environment: Environment) -> tuple[int, ...]:
-    """Open MPI 4 binds each rank unasked, knowing nothing of GPUs. That binding, and no other, is undone."""
+    """Return the CPUs that this rank may use. Only Open MPI 4's default binding is undone, since it ignores GPUs."""
     own, launcher = os.sched_getaffinity(0), detect_launcher(environment)
     asked = any(f"OMPI_MCA_{setting}" in environment for setting in _CHOSEN_BINDING)
     asked |= "pe=" in environment.get("OMPI_MCA_rmaps_base_mapping_policy", "").lower()
     if launcher is None or asked or "OMPI_MCA_orte_bound_at_launch" not in environment:
         return tuple(sorted(own))
-    of_job = tuple(sorted(launcher_daemon(environment).cpus))
-    cores, me = cores_within(RankResources(machine, ""), of_job), launcher.local_rank or 0
-    # Its default: the next core for up to two ranks, and whole NUMA nodes for more.
+    job_cpus = tuple(sorted(launchers.launcher_daemon(environment).cpus))
+    cores, me = cores_within(RankResources(machine, ""), job_cpus), launcher.local_rank or 0
+    # By default it binds to the next core for up to two ranks, and to whole NUMA nodes for more.
     numas = {core.numa for core in cores if own.intersection(core.cpus)}
     default = cores[me : me + 1] if (launcher.size or 1) <= 2 else [core for core in cores if core.numa in numas]
-    return of_job if own == {cpu for core in default for cpu in core.cpus} else tuple(sorted(own))
+    return job_cpus if own == {cpu for core in default for cpu in core.cpus} else tuple(sorted(own))
 
 
 def host_name(environment: Environment) -> str:
-    """Slurm's name for the node, where that is to be trusted: mpirun copies its own node's to the others."""
+    """Return this node's name. Slurm's is not used under mpirun, which copies its own node's name to the others."""
     launcher = detect_launcher(environment)
     slurm_name = environment.get("SLURMD_NODENAME") if launcher is None or launcher.name == "Slurm" else None
     return slurm_name or os.uname().nodename
 
 
 def task_resources(environment: Environment, machine: Machine | None = None) -> RankResources:
-    """For someone else's program, to which linproof's own packages do not matter."""
-    machine, joined = machine or read_machine(), world_to_join(environment)
+    """Return the resources for a task of another program, to which linproof's GPU packages do not matter."""
+    machine, joined = machine or read_machine(), launchers.world_to_join(environment)
     visible_devices = environment.get("CUDA_VISIBLE_DEVICES")
     if visible_devices is None and machine.gpus:
         visible_devices = granted_gpus(environment, len(machine.gpus))
@@ -91,8 +82,8 @@ def task_resources(environment: Environment, machine: Machine | None = None) -> 
         cpus=_allowed_cpus(machine, environment),
         gpus=visible_gpus(machine, visible_devices),
         visible_devices=visible_devices,
-        gpu_grant=gpu_grant(environment),
-        scheduler=job_scheduler(environment),
+        gpu_grant=launchers.gpu_grant(environment),
+        scheduler=launchers.job_scheduler(environment),
         launcher=joined.name if joined else None,
     )
 
@@ -105,7 +96,7 @@ def own_resources(environment: Environment, node: int = 0, machine: Machine | No
 
 
 def copies_of(resources: RankResources, count: int) -> list[RankResources]:
-    """So many like nodes. One node does not show how many others its NVLink fabric reaches."""
+    """Return `count` identical nodes. They get no NVLink fabric, since one node does not show how far that reaches."""
     if count == 1:
         return [resources]
     gpus = tuple(replace(gpu, nvlink_fabric=None) for gpu in resources.gpus)
@@ -113,7 +104,7 @@ def copies_of(resources: RankResources, count: int) -> list[RankResources]:
 
 
 def saved_resources(machine: Machine) -> RankResources:
-    """What was running when the machine was saved will not be running then. A lost GPU will not be back."""
+    """Return the resources of a saved machine. Its processes are taken to have ended, and lost GPUs to stay lost."""
     working = (gpu for gpu in machine.gpus if not gpu.error)
     idle = (replace(gpu, processes=None, free_bytes=None) if gpu.processes else gpu for gpu in working)
     machine = replace(machine, gpus=tuple(idle))

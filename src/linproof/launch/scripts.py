@@ -1,4 +1,4 @@
-"""A linproof command as a job script or a container command. Whatever the user typed is quoted."""
+"""Writing a linproof command as a job script or a container command. All that the user typed is quoted."""
 
 import csv
 import io
@@ -20,9 +20,9 @@ class Job(NamedTuple):
     gpus_per_node: int
     cores_per_node: int
     minutes: int
-    # The folder that a container gets of the host.
+    # The host's folder that is mounted in a container.
     folder: str
-    # Gives linproof's arguments, by whether it runs in a container and whether a launcher starts it.
+    # Returns linproof's arguments, given whether it runs in a container and whether a launcher starts it.
     arguments: Callable[[bool, bool], list[str]]
 
     @property
@@ -31,11 +31,11 @@ class Job(NamedTuple):
 
     @property
     def limit(self) -> str:
-        """The time limit, as hours and minutes."""
+        """Return the time limit as HH:MM."""
         return "{:02}:{:02}".format(*divmod(self.minutes, 60))
 
     def on_host(self) -> str:
-        """Name this very installation, so that the script needs no environment to be activated."""
+        """Return the command for this installation, so that the script needs no activated environment."""
         return shlex.join([*module_command("linproof"), *self.arguments(False, True)])
 
     def in_container(self, *, launched: bool) -> str:
@@ -67,7 +67,7 @@ def _sbatch(job: Job) -> str:
 
 
 def _hydra(job: Job) -> str:
-    """Hydra takes the job's nodes from PBS, LSF or Grid Engine by itself."""
+    """Return the mpiexec command. Hydra gets the job's nodes from PBS, LSF or Grid Engine by itself."""
     return f"{shlex.quote(embedded_program('mpiexec.hydra'))} -n {job.ranks} -ppn {job.ranks_per_node} {job.on_host()}"
 
 

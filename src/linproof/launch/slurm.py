@@ -1,34 +1,27 @@
-"""What Slurm gave this job: nodes, time, steps and GPUs, where its variables do not say."""
+"""Asking Slurm for this job's nodes, time, steps and GPUs, where its variables do not show them."""
 
 import re
-import subprocess
 import time
+from functools import partial
 
-from linproof.core.text import KEEP_BYTES
 from linproof.core.units import parse_cpus
 from linproof.launch.hosts import expand_hosts
-from linproof.launch.launchers import Environment, gpu_grant, number
+from linproof.launch.launchers import Environment, command_output, gpu_grant, number
 
-# Slurm's own word for it. An empty list would read as the user's wish to do without.
+# Slurm's value for no GPUs. An empty value would mean that the user wants none.
 _NONE = "NoDevFiles"
-
-
-def _scontrol(*arguments: str) -> str:
-    try:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, errors=KEEP_BYTES, timeout=5).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
+_scontrol = partial(command_output, "scontrol", timeout=5)
 
 
 def _own_job(environment: Environment) -> str:
-    """Under its number, Slurm may show the rest of an array or of a heterogeneous job too."""
+    """Return scontrol's record of this job, without the other parts of an array or a heterogeneous job."""
     job = environment.get("SLURM_JOB_ID")
     shown = _scontrol("--details", "show", "job", job) if job else ""
     return next((each for each in re.split(r"(?m)^JobId=", shown) if each.startswith(f"{job} ")), "")
 
 
 def slurm_hostnames(node_list: str) -> list[str]:
-    """Write out one of Slurm's node lists, such as `n[1-3]`. Any other text gives no hosts."""
+    """Expand one of Slurm's node lists, such as `n[1-3]`. Any other text gives no hosts."""
     try:
         return expand_hosts(node_list)
     except ValueError:
@@ -36,7 +29,7 @@ def slurm_hostnames(node_list: str) -> list[str]:
 
 
 def slurm_seconds_left(environment: Environment) -> float | None:
-    """Until the job's time limit, if it has one. Slurm is asked first, since a limit can be changed."""
+    """Return the seconds until the job's time limit, if any. Slurm is asked first, since the limit can change."""
     times = re.findall(r"\b(?:RunTime|TimeLimit)=(?:([0-9]+)-)?([0-9]+):([0-9]+):([0-9]+)", _own_job(environment))
     if len(times) == 2:
         run, limit = (((int(d or 0) * 24 + int(h)) * 60 + int(m)) * 60 + int(s) for d, h, m, s in times)
@@ -46,13 +39,13 @@ def slurm_seconds_left(environment: Environment) -> float | None:
 
 
 def slurm_step_limit() -> int | None:
-    """How often a job may call srun."""
+    """Return how often a job may call srun."""
     found = re.search(r"(?m)^MaxStepCount *= *([0-9]+)", _scontrol("show", "config"))
     return int(found[1]) if found else None
 
 
 def _gpus_by_node(job: str) -> dict[str, tuple[int, ...]]:
-    """A node has a list of numbers for each type of GPU."""
+    """Return the job's GPU numbers on each node. Slurm lists them separately for each type of GPU."""
     gpus: dict[str, tuple[int, ...]] = {}
     for nodes, resources in re.findall(r"(?m)^ *Nodes=(\S+) .*\bGRES=(\S+)", job):
         if lists := re.findall(r"(?:^|,)gpu\b[^,(]*\(IDX:([0-9,-]+)\)", resources):
@@ -61,10 +54,10 @@ def _gpus_by_node(job: str) -> dict[str, tuple[int, ...]]:
 
 
 def gpus_for_steps(environment: Environment) -> set[int]:
-    """The counts of GPUs on the job's nodes, where a step must ask for them. Slurm grants it only the least.
+    """Return the job's different counts of GPUs a node, if a step must ask for its GPUs. It gets only the smallest.
 
-    A step inherits the job's request, which suits it only if that was by the node. One by the task or for the whole
-    job does not fit another shape, and what came unasked with --exclusive is not inherited at all.
+    A step inherits the job's request, which fits only if that was for each node. A request for each task or for the
+    whole job does not fit a step of another shape, and GPUs that came with --exclusive are not inherited.
     """
     job = _own_job(environment)
     requests = re.findall(r"\bTresPer(Node|Job|Socket|Task)=\S*gpu", job)
@@ -73,7 +66,7 @@ def gpus_for_steps(environment: Environment) -> set[int]:
 
 
 def granted_gpus(environment: Environment, on_node: int) -> str | None:
-    """As a value for CUDA_VISIBLE_DEVICES, where no cgroup hides the others. None where all `on_node` may be used."""
+    """Return CUDA_VISIBLE_DEVICES for the job's GPUs, or None if it may use all `on_node` that the driver shows."""
     node = environment.get("SLURMD_NODENAME")
     if node is None or "SLURM_JOB_ID" not in environment:
         return None

@@ -16,9 +16,9 @@ from linproof.launch.mpi_library import embedded_program
 from linproof.launch.resources import host_name
 from linproof.launch.slurm import gpus_for_steps, slurm_hostnames
 
-# What an outer launcher left behind would mislead, or abort, the embedded MPI.
+# An outer launcher's variables would mislead or abort the embedded MPI.
 _INHERITED = ("PMI_", "PMIX_", "FLUX_TASK_", "FLUX_PMI", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
-# srun takes variables that begin so as its own options. They describe the job's or the user's tasks, not ours.
+# srun reads variables with these prefixes as its options. They describe the job's or the user's tasks, not ours.
 _NOT_FOR_OUR_STEPS = tuple(
     f"{program}_{option}"
     for program in ("SLURM", "SRUN")
@@ -32,15 +32,15 @@ _NOT_FOR_OUR_STEPS = tuple(
 
 
 class LaunchTarget(NamedTuple):
-    """This node alone, unless one of these is set."""
+    """The nodes on which processes are started: this one, unless `hosts` or `slurm_nodes` is set."""
 
     hosts: tuple[str, ...] = ()
     slurm_nodes: int = 0
-    # Those nodes by name, for a step that runs beside others of the job.
+    # The names of those nodes, for a step that runs beside others of the job.
     slurm_names: tuple[str, ...] = ()
     # The GPUs that a step asks for on each of them. With 0 it inherits the job's request.
     slurm_gpus: int = 0
-    # The counts that the job has on its nodes, where a step must ask.
+    # The job's different counts of GPUs a node, if a step must ask for its GPUs.
     slurm_grants: tuple[int, ...] = ()
 
     @property
@@ -70,7 +70,7 @@ class Place(NamedTuple):
     environment: Environment = os.environ
 
     def on(self, hosts: tuple[str, ...]) -> "Place":
-        """Return the place that is only these of its nodes."""
+        """Return this place, cut down to some of its nodes."""
         target = LaunchTarget(hosts=hosts if self.target.hosts else ())
         if self.target.slurm_nodes:
             # A step on some of the job's nodes cannot inherit a total for all of them.
@@ -79,7 +79,7 @@ class Place(NamedTuple):
         return self._replace(target=target, hosts=hosts)
 
     def command(self, ranks: int, program: Sequence[str]) -> Command:
-        """Return the command that starts so many copies of a program, filling one node after another."""
+        """Return the command that starts `ranks` copies of a program, filling one node after another."""
         variables = visibility.only(self.gpus) if self.gpus else {}
         return _start_command(self.target, ranks, program, {**self.environment, **variables})
 
@@ -105,11 +105,10 @@ def find_target(options: TargetOptions, environment: Environment) -> LaunchTarge
     if nodes == 1 and "SLURMD_NODENAME" in environment:
         return LaunchTarget()
     counts = tuple(gpus_for_steps(environment))
-    # A total that Slurm has spread unevenly is inherited, so that the plan can tell of the GPUs that stay idle.
+    # A total that Slurm has spread unevenly is inherited, so that the plan can report the GPUs that stay idle.
     is_uneven_total = len(counts) > 1 and "SLURM_GPUS" in environment
-    return LaunchTarget(
-        slurm_nodes=nodes, slurm_gpus=0 if is_uneven_total else min(counts, default=0), slurm_grants=counts
-    )
+    gpus = 0 if is_uneven_total else min(counts, default=0)
+    return LaunchTarget(slurm_nodes=nodes, slurm_gpus=gpus, slurm_grants=counts)
 
 
 def all_nodes_of(target: LaunchTarget, environment: Environment) -> Place:
@@ -119,25 +118,24 @@ def all_nodes_of(target: LaunchTarget, environment: Environment) -> Place:
         hosts = tuple(slurm_hostnames(environment.get("SLURM_JOB_NODELIST", "")))
         if len(hosts) != target.slurm_nodes:
             evidence = f"The job has {target.slurm_nodes} nodes, and SLURM_JOB_NODELIST names {len(hosts)}."
-            raise LinproofError(
-                Finding("launch-failed", "fail", "the job", evidence, "Leave that variable as Slurm sets it.")
-            )
+            fix = "Leave that variable as Slurm sets it."
+            raise LinproofError(Finding("launch-failed", "fail", "the job", evidence, fix))
         target = target._replace(slurm_gpus=min(target.slurm_grants, default=0))
     return Place(target, hosts, environment=environment)
 
 
 def _uneven_grant(target: LaunchTarget) -> Finding | None:
-    """Where the job has GPUs that our steps cannot ask for."""
+    """Warn if the job has GPUs that our steps cannot ask for."""
     if not 0 < target.slurm_gpus < (most := max(target.slurm_grants, default=0)):
         return None
     evidence = f"It has up to {most} GPUs on a node, and Slurm lets linproof have {target.slurm_gpus} on each."
-    return Finding("uneven-nodes", "warn", "the job", evidence, "Ask for like nodes, with --gpus-per-node.")
+    return Finding("uneven-nodes", "warn", "the job", evidence, "Ask for identical nodes, with --gpus-per-node.")
 
 
 def target_finding(
     target: LaunchTarget, options: TargetOptions, environment: Environment, command_for_here: str = ""
 ) -> Finding | None:
-    """Say where a target is not what the user may expect: a login node, or only a part of the job."""
+    """Return a finding if the target may surprise the user: it is a login node, or only a part of the job."""
     if options.here or not target.is_here:
         return _uneven_grant(target)
     in_job, installed = launchers.job_scheduler(environment), launchers.installed_scheduler(environment)
@@ -160,12 +158,12 @@ def _start_command(target: LaunchTarget, ranks: int, program: Sequence[str], env
     clean = {name: value for name, value in environment.items() if not name.startswith(_INHERITED)}
     per_node = -(-ranks // nodes)
     if target.slurm_nodes:
-        # Not as a total, which Slurm refuses to a step that overlaps another.
+        # Slurm refuses a total of GPUs to a step that overlaps another.
         gpus = [f"--gpus-per-node={target.slurm_gpus}"] if target.slurm_gpus else []
         arguments = [
             *("srun", "--quiet", "--mpi=pmi2", "--kill-on-bad-exit=1", "--export=ALL", "--distribution=block"),
             *(f"--nodes={nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),
-            # However few CPUs the job has, and all of them, for linproof to share out.
+            # Start even if the job has few CPUs, and give all of them to the step, for linproof to divide.
             *("--overcommit", "--whole", "--cpu-bind=none"),
             *(["--overlap", f"--nodelist={','.join(target.slurm_names)}"] if target.slurm_names else []),
         ]
@@ -175,7 +173,7 @@ def _start_command(target: LaunchTarget, ranks: int, program: Sequence[str], env
         return Command([*arguments, *gpus, *program], clean)
     if target.hosts:
         hosts = ",".join(f"{host}:{per_node}" for host in target.hosts)
-        # Or Hydra would start its proxies through srun, and the ranks would take this node's name.
+        # Otherwise Hydra would start its proxies through srun, and the ranks would take this node's name.
         clean = {name: value for name, value in clean.items() if not name.startswith("SLURM")}
         return Command([embedded_program("mpiexec.hydra"), "-hosts", hosts, "-n", str(ranks), *program], clean)
     if ranks == 1:

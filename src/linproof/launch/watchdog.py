@@ -1,4 +1,4 @@
-"""Ending the whole job when one rank fails, dies or hangs. The others would wait for it for ever."""
+"""Ending the whole job when one rank fails, dies or hangs. Otherwise the other ranks would wait forever."""
 
 import os
 import re
@@ -17,39 +17,41 @@ from linproof.core.finding import Finding
 from linproof.core.units import format_seconds
 from linproof.hardware.processes import start_of
 
-# Time is counted in ticks, and not by the clock, so that a suspended job does not wake to a false alarm.
+# Time is counted in ticks, so that a job that was suspended raises no false alarm when it resumes.
 _TICK_SECONDS = 0.5
-# How long a rank that is computing may give no sign of life, if the timeout is not shorter still.
-SILENCE_SECONDS = 15
-# The last word may have to load the doctor, on a busy node.
-_LAST_WORD_SECONDS, _ABORT_SECONDS = 10, 3
+# How long a computing rank may send no heartbeat, unless the timeout is shorter.
+_HEARTBEAT_TIMEOUT_SECONDS = 15
+# Reporting a failure may have to load the doctor, on a busy node.
+_REPORT_SECONDS, _ABORT_SECONDS = 10, 3
 # On an abort srun drops what it has not yet forwarded.
 _FORWARDING_SECONDS = 0.25
-# What a supervisor adds to the timeout: time for ranks to start, and for their watchdogs, which know more, to report.
+# What a supervisor adds to the timeout: time for the ranks to start, and for their watchdogs to report first.
 LAST_RESORT_SECONDS = 20
-# A launcher that ends the job when a rank dies has done so by then.
+# How long to wait after a rank's death, so that a launcher that reports it can do so first.
 _GONE_SECONDS = 2
-_LOOK_THERE = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
+_CHECK_THE_HOST = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
 
 
 class _Process(NamedTuple):
     host: str
     pid: int
-    # Tells it from a process with its number in another container.
+    # Distinguishes it from a process with the same pid in another container.
     started: float | None
 
-    def is_here(self) -> bool:
+    def is_alive(self) -> bool:
         return start_of(self.pid) == self.started
 
 
 class Watchdog:
+    """A thread that watches this rank's progress, its launcher, and the heartbeat of another rank."""
+
     def __init__(self, world: HostComm, host: str, timeout: float, on_stop: Callable[[Finding], None]) -> None:
         self._world, self._rank, self._timeout, self._on_stop = world, world.rank, timeout, on_stop
-        self._turn = min(world.rank, 3)
+        self._delay_ticks = min(world.rank, 3)
         self._processes = world.allgather(_Process(host, os.getpid(), start_of(os.getpid())))
-        self._near = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_here()]
-        # Its death shows at once, where its silence must be waited out. A rank that is alone here has itself.
-        self._neighbour = self._near[self._near.index(world.rank) - 1]
+        self._local_ranks = [rank for rank, each in enumerate(self._processes) if each.host == host and each.is_alive()]
+        # Watching a local process finds a death sooner than a heartbeat does. A rank that is alone watches itself.
+        self._neighbour = self._local_ranks[self._local_ranks.index(world.rank) - 1]
         self._heartbeat = None
         if world.size > 1:
             from linproof.backends.comm.heartbeat import Heartbeat
@@ -57,8 +59,8 @@ class Watchdog:
             self._heartbeat = Heartbeat()
         self._stalled_seconds = 0.0
         self._waiting = False
-        # Loading libraries from a slow file system holds up every thread of a rank.
-        self._silence_allowed = timeout
+        # It is long at first, since loading libraries from a slow file system blocks every thread of a rank.
+        self._heartbeat_timeout = timeout
         self.before_ending: Callable[[], None] = lambda: None
         self._ending = threading.Lock()
         self._done = threading.Event()
@@ -69,11 +71,11 @@ class Watchdog:
         self._stalled_seconds = 0.0
 
     def all_ranks_loaded(self) -> None:
-        self._silence_allowed = min(self._timeout, SILENCE_SECONDS)
+        self._heartbeat_timeout = min(self._timeout, _HEARTBEAT_TIMEOUT_SECONDS)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a rank that sits a test out: no progress is expected of it."""
+        """Expect no progress within the block, while this rank takes no part in a test."""
         self._waiting = True
         yield
         self.progressed()
@@ -84,51 +86,54 @@ class Watchdog:
         self._thread.join()
         if self._heartbeat:
             self._heartbeat.close()
-        # No rank leaves while another still watches it.
+        # No rank may exit while another still watches it.
         self._world.barrier()
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self._processes[rank].host}"
 
-    def _death_of(self, rank: int) -> Finding:
-        return Finding("rank-lost", "fail", self.name(rank), "It has died.", _LOOK_THERE)
+    def _death(self, rank: int) -> Finding:
+        return Finding("rank-lost", "fail", self.name(rank), "It has died.", _CHECK_THE_HOST)
 
-    def death_nearby(self) -> Finding | None:
-        """Of any rank of this node. It waits a moment, since a process loses its memory before it is gone."""
+    def local_death(self) -> Finding | None:
+        """Return a finding if a rank of this node has died. It waits first, since a dying process lingers briefly."""
         time.sleep(_TICK_SECONDS)
-        return next((self._death_of(rank) for rank in self._near if not self._processes[rank].is_here()), None)
+        return next((self._death(rank) for rank in self._local_ranks if not self._processes[rank].is_alive()), None)
 
     def _watch(self) -> None:
         parent, silent_seconds, gone_seconds = os.getppid(), 0.0, 0.0
-        # A lost rank stalls all the others too. Whoever hears its silence knows more, and must speak first.
-        patience = self._timeout + (8 + self._turn) * _TICK_SECONDS
+        # A lost rank stalls all the others too. The rank that misses its heartbeat knows more, so it reports first.
+        stall_limit = self._timeout + (8 + self._delay_ticks) * _TICK_SECONDS
         while not self._done.wait(_TICK_SECONDS):
-            silent_seconds = (
-                0.0 if self._heartbeat is None or self._heartbeat.beat() else silent_seconds + _TICK_SECONDS
-            )
+            has_heartbeat = self._heartbeat is None or self._heartbeat.beat()
+            silent_seconds = 0.0 if has_heartbeat else silent_seconds + _TICK_SECONDS
             self._stalled_seconds += 0.0 if self._waiting else _TICK_SECONDS
-            gone_seconds += 0.0 if self._processes[self._neighbour].is_here() else _TICK_SECONDS
+            gone_seconds += 0.0 if self._processes[self._neighbour].is_alive() else _TICK_SECONDS
             if os.getppid() != parent:
-                self.end_job(Finding("launcher-lost", "fail", self.name(self._rank), "Its launcher has gone."))
+                self.end_job(Finding("launcher-lost", "fail", self.name(self._rank), "Its launcher has exited."))
             if gone_seconds >= _GONE_SECONDS:
-                self.end_job(self._death_of(self._neighbour))
-            if self._heartbeat and silent_seconds > max(self._silence_allowed, 3 * _TICK_SECONDS):
-                evidence = f"It has given no sign of life for {format_seconds(silent_seconds)}: it is dead or stopped."
-                self.end_job(Finding("rank-lost", "fail", self.name(self._heartbeat.watched), evidence, _LOOK_THERE))
-            if self._stalled_seconds > patience:
-                evidence = (
-                    f"It has made no progress for {format_seconds(self._timeout)}. No rank has died, "
-                    "so a GPU or a link of this rank or of one that it waits for is stuck."
+                self.end_job(self._death(self._neighbour))
+            if self._heartbeat and silent_seconds > max(self._heartbeat_timeout, 3 * _TICK_SECONDS):
+                evidence = f"It has sent no heartbeat for {format_seconds(silent_seconds)}: it is dead or stopped."
+                self.end_job(
+                    Finding("rank-lost", "fail", self.name(self._heartbeat.watched), evidence, _CHECK_THE_HOST)
                 )
-                fix = "Look for Xid errors on the job's hosts (dmesg). If a step really takes so long, raise --timeout."
+            if self._stalled_seconds > stall_limit:
+                evidence = (
+                    f"It has made no progress for {format_seconds(self._timeout)}. All ranks are alive, "
+                    "so a GPU or a link is stuck, either on this rank or on one that it waits for."
+                )
+                fix = (
+                    "Look for Xid errors on the job's hosts (dmesg). If a step really takes this long, raise --timeout."
+                )
                 self.end_job(Finding("rank-hung", "fail", self.name(self._rank), evidence, fix))
 
     def end_job(self, finding: Finding) -> NoReturn:
-        """Without any clean-up: freeing GPU memory or NCCL can hang as well."""
+        """Report a failure and end the job. There is no clean-up, since freeing GPU memory or NCCL can hang too."""
         self._ending.acquire()
-        # Where all ranks fail alike, the lowest then speaks alone.
-        time.sleep(self._turn * _TICK_SECONDS)
-        signal.alarm(_LAST_WORD_SECONDS)
+        # If all ranks fail in the same way, only the lowest gets to report it.
+        time.sleep(self._delay_ticks * _TICK_SECONDS)
+        signal.alarm(_REPORT_SECONDS)
         try:
             self.before_ending()
             self._on_stop(finding)
@@ -150,7 +155,7 @@ def ending_job_on_failure(watchdog: Watchdog, world: HostComm) -> Iterator[None]
         if os.environ.get("LINPROOF_DEBUG"):
             traceback.print_exc()
         # A message that was on its way from a rank that died fails here, at the survivor.
-        death = watchdog.death_nearby() if type(error).__module__.startswith("mpi4py") else None
+        death = watchdog.local_death() if type(error).__module__.startswith("mpi4py") else None
         watchdog.end_job(death or _failure(error, watchdog.name(world.rank)))
     except KeyboardInterrupt:
         watchdog.end_job(Finding("interrupted", "fail", watchdog.name(world.rank), "It was ended by SIGINT."))
@@ -159,7 +164,7 @@ def ending_job_on_failure(watchdog: Watchdog, world: HostComm) -> Iterator[None]
 def _failure(error: Exception, subject: str) -> Finding:
     evidence = f"{type(error).__name__}: {error}"
     if isinstance(error, MemoryError) or cuda_errors.is_out_of_memory(evidence):
-        fix = "Something took memory after the check, or `ulimit -v` is set: lower N."
+        fix = "Another process took memory after the plan was checked, or `ulimit -v` is set: lower N."
     elif known := cuda_errors.fix_for(evidence):
         fix = known
     elif isinstance(error, ImportError) or re.search(r"\.so\b", evidence):

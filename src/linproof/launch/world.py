@@ -14,20 +14,14 @@ from linproof.core.errors import LinproofError
 from linproof.core.finding import Finding
 from linproof.core.units import format_seconds
 from linproof.hardware.machine import Machine
-from linproof.launch.launchers import (
-    YIELD_TO_RANK_0_SECONDS,
-    Launcher,
-    launch_line,
-    launcher_daemon,
-    number,
-    world_to_join,
-)
+from linproof.launch import launchers
+from linproof.launch.launchers import YIELD_TO_RANK_0_SECONDS, Launcher, launch_line, number
 from linproof.launch.mpi_library import library_for
 from linproof.launch.pinning import nic_variables
 
-# However short the timeout is, ranks need this long to meet on a busy node.
+# However short the timeout is, MPI gets this long to start on a busy node.
 _START_SECONDS = 10
-NAP_WHILE_WAITING = {
+SLEEP_WHILE_WAITING = {
     "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
     "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16",
 }
@@ -38,10 +32,10 @@ def join_world(
 ) -> HostComm:
     """Start MPI, if a launcher has started several ranks, and return the communicator of them all.
 
-    If the others never come, `on_stop` is told why and this process ends. `nics` has the adapter of each rank of a
-    node, where the user has chosen them. `command` is how this program was asked for, for the fixes of errors.
+    If MPI does not start in time, `on_stop` gets the reason and this process ends. `nics` has the adapter of each
+    rank of a node, if the user has chosen them. `command` is the user's command, which the fixes of errors repeat.
     """
-    launcher = world_to_join(os.environ)
+    launcher = launchers.world_to_join(os.environ)
     if launcher is None or launcher.size == 1:
         return SingleRankComm()
     _prepare(nics, launcher)
@@ -71,15 +65,15 @@ def join_world(
 
 def _start_in_time(launcher: Launcher, timeout: float, on_stop: Callable[[Finding], None]) -> None:
     def give_up() -> None:
-        evidence = f"MPI did not start within {format_seconds(patience)}: a rank is missing or cannot be reached."
+        evidence = f"MPI did not start within {format_seconds(seconds)}: a rank is missing or cannot be reached."
         fix = "Check that every node started its ranks and can reach the others, or raise --timeout."
         try:
             on_stop(Finding("rank-hung", "fail", "the job", evidence, fix))
         finally:
             os._exit(1)
 
-    patience = max(timeout, _START_SECONDS)
-    deadline = threading.Timer(patience + (YIELD_TO_RANK_0_SECONDS if launcher.rank else 0), give_up)
+    seconds = max(timeout, _START_SECONDS)
+    deadline = threading.Timer(seconds + (YIELD_TO_RANK_0_SECONDS if launcher.rank else 0), give_up)
     deadline.start()
     pmi_fd = number(os.environ, "PMI_FD") if launcher.name == "Slurm" else None
     try:
@@ -90,16 +84,16 @@ def _start_in_time(launcher: Launcher, timeout: float, on_stop: Callable[[Findin
 
 
 def _prepare(nics: Sequence[str], launcher: Launcher) -> None:
-    """All that MPI reads as it starts."""
+    """Set the variables and limits that MPI reads as it starts."""
     os.environ["MPI4PY_LIBMPI"] = library_for(os.environ)
-    # MPICH's waiting ranks spin. Napping is slow, and pays only where they take a core from one that works.
-    if (launcher.local_size or 1) > len(launcher_daemon(os.environ).cpus):
-        for name, value in NAP_WHILE_WAITING.items():
+    # MPICH's waiting ranks spin. Sleeping is slower, and helps only if there are more ranks than cores.
+    if (launcher.local_size or 1) > len(launchers.launcher_daemon(os.environ).cpus):
+        for name, value in SLEEP_WHILE_WAITING.items():
             os.environ.setdefault(name, value)
     _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     me = launcher.local_rank or 0
-    # An adapter that is not there would abort MPI before the check that says so.
+    # A missing adapter would abort MPI before the plan can report it.
     if me < len(nics) and os.path.exists(f"/sys/class/infiniband/{nics[me]}"):
         os.environ.update(nic_variables(nics[me], nics, Machine()))
 

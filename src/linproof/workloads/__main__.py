@@ -1,4 +1,4 @@
-"""A process that `Workload.start` has started: it makes the runs, and sends their measurements."""
+"""The process that `Workload.start` starts. It makes the runs, and sends their measurements."""
 
 import os
 import signal
@@ -17,5 +17,5 @@ try:
         send(Measured(measurement))
 except Exception as error:
     sys.stderr.write(f"{type(error).__name__}: {error}\n")
-    # Ending MPI in order would wait for the other ranks.
+    # Finalizing MPI would wait for the other ranks.
     os._exit(1)

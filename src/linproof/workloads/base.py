@@ -1,4 +1,4 @@
-"""What every workload is. A workload says what runs, and a `Place` says where."""
+"""The base class of all workloads. A workload says what runs, and a `Place` says where."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ Level: TypeAlias = Literal["passive", "quick", "extended"]
 
 
 class Alive(msgspec.Struct, frozen=True, tag=True):
-    """A workload's process sends this during a long run, so that it is not taken for hung."""
+    """A workload's process sends this during a long run, so that it does not time out."""
 
 
 class Measured(msgspec.Struct, frozen=True, tag=True):
@@ -45,10 +45,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     if_wrong: ClassVar[str] = "data-corrupted"
     # Whether it runs on all the GPUs of a node together. Its floor and its failures are then the node's.
     is_collective: ClassVar[bool] = False
-    # If set, `check` starts it on all GPUs at once, and allows it so many seconds. Otherwise it calls `measure`.
+    # If set, `check` starts it on all GPUs at once, and allows it this many seconds. Otherwise it calls `measure`.
     longest_seconds: ClassVar[float | None] = None
 
-    # It is repeated until it has run this often, and for about this many seconds.
+    # The run is repeated until it has run this often, and for about this many seconds.
     least_runs: int = 1
     seconds: float = 0.0
     # A process that reports nothing for this many seconds has hung.
@@ -68,7 +68,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     @classmethod
     def default_floor(cls, gpus: Sequence[Gpu], machine: Machine, policy: Policy) -> Floor | None:
-        """Return the floor for a run on these GPUs where the policy has none."""
+        """Return the floor for a run on these GPUs, for use if the policy has none."""
         return None
 
     def detail(self, gpus: Sequence[Gpu]) -> str:
@@ -88,7 +88,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         raise NotImplementedError
 
     def measure_all(self, gpus: Sequence[Gpu]) -> Iterator[Measurement]:
-        """Make all the runs that are asked for, in this process. A run that is not good is the last."""
+        """Make all the runs that are asked for, in this process. Stop after one that is wrong or skipped."""
         began = time.monotonic()
         for runs in count(1):
             started, start = time.time(), time.monotonic()
@@ -103,7 +103,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def _start_processes(
         self, ranks: int, due: list[Measurement], place: Place, children: Children, on_measurement: OnMeasurement
     ) -> Child:
-        """Start ranks that call `measure_all`. A failure is that of the first measurement that is still `due`."""
+        """Start ranks that call `measure_all`. A failure is reported as the first measurement that is still `due`."""
         last = due[-1]
 
         def on_message(message: Alive | Measured) -> None:

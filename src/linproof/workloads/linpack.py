@@ -41,7 +41,7 @@ def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) ->
 
 
 class Linpack(Workload, frozen=True, kw_only=True):
-    """By default, a solve of about a minute on one GPU."""
+    """A Linpack solve. By default it takes about a minute on one GPU."""
 
     name = "linpack"
     unit = "GFLOP/s"
@@ -83,9 +83,8 @@ class Linpack(Workload, frozen=True, kw_only=True):
                     hardware = plan.hardware
                     causes.extend(failures(plan.findings))
                 case Solved(result):
-                    on_measurement(
-                        replace(measurement_of(result, hardware, place.gpus), test=self.name, hosts=place.hosts)
-                    )
+                    made = measurement_of(result, hardware, place.gpus)
+                    on_measurement(replace(made, test=self.name, hosts=place.hosts))
                 case Stopped(finding):
                     causes.append(finding)
                 case Ended():
@@ -103,7 +102,7 @@ class Linpack(Workload, frozen=True, kw_only=True):
 
 
 class ShortSolve(Linpack, frozen=True, kw_only=True):
-    """A solve that shows within seconds whether a GPU computes rightly. It is too small for its rate to be judged."""
+    """A solve that shows within seconds whether a GPU computes correctly. It is too small for a rate to be judged."""
 
     name = "solve"
     level = "quick"

@@ -22,7 +22,7 @@ from linproof.launch.targets import LaunchTarget, Place, find_target, target_fin
 from linproof.workloads.linpack import Linpack, measurement_of
 from linproof.workloads.measurement import Progress
 
-# Limits of which a rank dies without saying so. No limit is -1.
+# Limits that kill a rank without a message. The value -1 means no limit.
 _FATAL_LIMITS = {
     resource.RLIMIT_FSIZE: "`ulimit -f` is set, and MPI's shared memory counts as files: lift it.",
     resource.RLIMIT_AS: "`ulimit -v` is set, and BLAS, MPI and CUDA reserve more than they use: lift it.",
@@ -45,18 +45,19 @@ def run_linpack(options: RunOptions, listener: Listener, on_output: Callable[[by
 
     options = options.with_dat()
     target = find_target(options, os.environ)
-    caution = target_finding(target, options, os.environ, replace(options, here=True).command())
-    if caution and caution.severity == "fail":
-        listener(Planned(Plan("cpu", "", (caution,))))
+    note = target_finding(target, options, os.environ, replace(options, here=True).command())
+    if note and note.severity == "fail":
+        listener(Planned(Plan("cpu", "", (note,))))
         return
-    # The ranks need not be told all the hosts, which may not fit on their command line.
-    plan = plan_for_nodes(options, survey(target, replace(options, hosts=None), on_output))
-    if caution:
-        plan = replace(plan, findings=(*plan.findings, caution))
+    # The ranks do not need the list of hosts, which may not fit on their command line.
+    options = replace(options, hosts=None)
+    plan = plan_for_nodes(options, survey(target, options, on_output))
+    if note:
+        plan = replace(plan, findings=(*plan.findings, note))
     if plan.refused or target.is_here:
         listener(Planned(plan))
     if not plan.refused:
-        _supervise(target, replace(options, hosts=None), plan, listener, on_output)
+        _supervise(target, options, plan, listener, on_output)
 
 
 def _supervise(
@@ -78,11 +79,11 @@ def _supervise(
     # A command line has no room for thousands of forecasts, and the ranks need only these.
     unusual = tuple(each for each in plan.forecasts if each.fits is False or each.host_blocks)
     # On other nodes the scheduler decides which rank lands where, so the ranks plan again from where they are.
-    given = replace(plan, findings=(), forecasts=unusual) if target.is_here else None
+    fixed_plan = replace(plan, findings=(), forecasts=unusual) if target.is_here else None
     workload = Linpack(options=replace(options, ranks=None), ranks=len(plan.placements), timeout=options.timeout)
     place = Place(target.first(plan.nodes, plan.gpus_per_node))
     with Children() as children:
-        workload.start_ranks(place, children, on_event, endings.append, given, on_output)
+        workload.start_ranks(place, children, on_event, endings.append, fixed_plan, on_output)
         try:
             while not endings:
                 children.serve()
@@ -97,7 +98,7 @@ def _supervise(
 
 
 def _rank_lost(subject: str, status: int) -> Finding:
-    # gforker's status is 0 where a rank was killed.
+    # gforker's status is 0 if a rank was killed.
     name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
     how = f" by {name}" if status < 0 else f" with status {status}" if status else ""
     evidence = f"A rank died, and the run ended{how} before its tests were done."
@@ -108,19 +109,13 @@ def _rank_lost(subject: str, status: int) -> Finding:
 
 def progress_of(event: Event, hardware: str, findings: Sequence[Finding]) -> Progress:
     """Return an event of a run, and the findings that came with it, as `Progress`."""
-    progress = Progress(
-        f"Linpack on {hardware}" if hardware else "Linpack", type(event).__name__.lower(), findings=tuple(findings)
-    )
+    title = f"Linpack on {hardware}" if hardware else "Linpack"
+    progress = Progress(title, type(event).__name__.lower(), findings=tuple(findings))
     match event:
         case Advanced(problem, stage, done, seconds):
             shape = f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}"
-            return replace(
-                progress,
-                stage=stage,
-                detail=shape,
-                done=done,
-                total_seconds=seconds / done if stage == "solving" and done else None,
-            )
+            total = seconds / done if stage == "solving" and done else None
+            return replace(progress, stage=stage, detail=shape, done=done, total_seconds=total)
         case Solved(result):
             return replace(progress, done=1.0, measurements=(measurement_of(result, hardware),))
     return progress

@@ -11,9 +11,9 @@ from linproof.core.finding import Finding
 class Conditions(msgspec.Struct, frozen=True):
     """The state of a GPU during a run."""
 
-    # The highest, in degrees Celsius.
+    # The highest temperature, in degrees Celsius.
     temperature: float | None = None
-    # The means.
+    # The mean power and clock.
     watts: float | None = None
     clock_mhz: float | None = None
     # Every `ClockEvent` that was seen.
@@ -27,9 +27,9 @@ class Measurement(msgspec.Struct, frozen=True):
 
     # The workload's name.
     test: str
-    # The UUIDs of one GPU, of the source and target of a copy, or of all in a collective. Whole nodes have none.
+    # The UUIDs of one GPU, of the source and target of a copy, or of all GPUs in a collective. Whole nodes have none.
     gpus: tuple[str, ...] = ()
-    # Tells runs on the same hardware apart, such as "to the GPU", or a link's port.
+    # Distinguishes runs on the same hardware, such as "to the GPU", or a link's port.
     detail: str = ""
     value: float | None = None
     unit: str = ""
@@ -48,7 +48,7 @@ class Measurement(msgspec.Struct, frozen=True):
     hardware: str = ""
     # The value that the hardware is built for, such as the speed of a port.
     nominal: float | None = None
-    # Unix time, and how long the run took.
+    # The Unix time of its start, and its duration.
     started: float | None = None
     seconds: float | None = None
     # How much host memory was tested.
@@ -61,7 +61,7 @@ class Measurement(msgspec.Struct, frozen=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """What the `progress` callback of linproof's functions is given."""
+    """The argument of the `progress` callback."""
 
     # The whole task, such as "A burn of 8 h on 64 nodes", and the part of it that is running.
     title: str
@@ -71,7 +71,7 @@ class Progress(msgspec.Struct, frozen=True):
     # The fraction that is done, and the seconds that all of it should take, where they are known.
     done: float | None = None
     total_seconds: float | None = None
-    # Those that are new since the last call.
+    # The findings and measurements that are new since the last call.
     findings: tuple[Finding, ...] = ()
     measurements: tuple[Measurement, ...] = ()
 

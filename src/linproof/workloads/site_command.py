@@ -2,8 +2,6 @@
 
 import time
 
-from msgspec.structs import replace
-
 from linproof.core.children import Child, Children, Exit
 from linproof.launch.targets import Place
 from linproof.workloads.base import Workload
@@ -17,7 +15,7 @@ class SiteCommand(Workload, frozen=True, kw_only=True):
     words: tuple[str, ...] = ()
 
     def start(self, place: Place, children: Children, on_measurement: OnMeasurement) -> Child:
-        """Run it once, with no timeout: it may be silent for as long as it likes."""
+        """Run the command once. There is no timeout, since it sends no messages."""
         from linproof.core.credentials.masking import credentials_in
 
         started, start = time.time(), time.monotonic()
@@ -25,8 +23,8 @@ class SiteCommand(Workload, frozen=True, kw_only=True):
         def on_exit(ending: Exit) -> None:
             seconds = time.monotonic() - start
             rate = None if ending.error else 3600 / seconds
-            made = self.measurement(place.gpus, value=rate, error=ending.error, started=started, seconds=seconds)
-            on_measurement(replace(made, hosts=place.hosts))
+            outcome = {"value": rate, "error": ending.error, "started": started, "seconds": seconds}
+            on_measurement(self.measurement(place.gpus, hosts=place.hosts, **outcome))
 
         credentials = credentials_in([*self.words, *(f"{name}={value}" for name, value in place.environment.items())])
         return children.start(place.command(1, self.words), Child(on_exit=on_exit, credentials=credentials))

@@ -8,34 +8,33 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from linproof.core.credentials.search import credential_spans, merged, spans_in_words
-from linproof.core.credentials.shapes import Span
+from linproof.core.credentials.search import Span, credential_spans, merge_spans, spans_in_words
 
 MASK = "***"
-# A shorter value may well stand in a text by chance, and more so if it is a plain word or a number.
+# A shorter value may occur in a text by chance, above all if it is a plain word or a number.
 _SHORTEST_KNOWN, _SHORTEST_KNOWN_WORD = 6, 8
 # A mask can change how the text beside it reads, so masking is repeated until nothing changes.
 _MOST_PASSES = 6
 
 
 def masked(text: str, known: Iterable[str] = ()) -> str:
-    """Free text or a shell line. The `known` values are masked as well, wherever they stand, unless they are short."""
+    """Mask free text or a shell line. The `known` values are also masked wherever they occur, unless they are short."""
     parts = {part for value in known for part in (value, *map(str.strip, value.splitlines()))}
     values = list(filter(_is_distinctive, parts))
     for _ in range(_MOST_PASSES):
-        before, text = text, _replaced(text, merged((*credential_spans(text), *_occurrences(values, text))))
+        before, text = text, _replaced(text, merge_spans((*credential_spans(text), *_occurrences(values, text))))
         if text == before:
             return text
     return MASK
 
 
 def masked_command(words: Sequence[str]) -> tuple[str, ...]:
-    """The same number of words, and the same words if they hold no credential."""
+    """Mask a command. The number of words stays the same."""
     return _masked_words(words)[0]
 
 
 def credentials_in(words: Sequence[str]) -> tuple[str, ...]:
-    """The values that `masked_command` hides, each once."""
+    """Return the values that `masked_command` hides, each once."""
     return _masked_words(words)[1]
 
 
@@ -78,7 +77,7 @@ _NEIGHBOURS, _LONGEST_LINE = 200, 1 << 14
 
 
 def spans_by_line(lines: Sequence[str]) -> dict[int, list[Span]]:
-    """Where the credentials stand in each line, by its index. One that runs over several lines has a part in each."""
+    """Return the spans of credentials by the line's index. A credential of several lines has a span in each."""
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
     spans: defaultdict[int, list[Span]] = defaultdict(list)
     for start, end in credential_spans("\n".join(lines)):
@@ -90,7 +89,7 @@ def spans_by_line(lines: Sequence[str]) -> dict[int, list[Span]]:
 
 
 def masked_lines(lines: Sequence[str], wanted: range | None = None) -> list[str]:
-    """The lines at the `wanted` indexes, or all of them. A value that one line gives away is masked in the others."""
+    """Mask and return the `wanted` lines, or all. A value that is found in one line is masked in the others too."""
     wanted = range(len(lines)) if wanted is None else wanted
     first = max(wanted.start - _NEIGHBOURS, 0)
     near = [line[:_LONGEST_LINE] for line in lines[first : wanted.stop + _NEIGHBOURS]]
@@ -98,9 +97,7 @@ def masked_lines(lines: Sequence[str], wanted: range | None = None) -> list[str]
     known = {near[at][start:end] for at, found in spans.items() for start, end in found}
     shown = []
     for at in range(wanted.start - first, min(wanted.stop - first, len(near))):
-        line = near[at]
-        for start, end in reversed(spans.get(at, ())):
-            line = line[:start] + MASK + line[end:]
+        line = _replaced(near[at], spans.get(at, ()))
         shown.append(masked(line, [value for value in known if value in line]))
     return shown
 
