@@ -48,7 +48,7 @@ def test_a_rank_that_hangs_is_named(launched):
         os.kill(job.rank(1), signal.SIGSTOP)
         status, messages = job.ending()
     assert status != 0
-    assert messages.count(f"rank 1 on {os.uname().nodename}: It has given no sign of life") == 1
+    assert messages.count(f"rank 1 on {os.uname().nodename}: It has sent no heartbeat") == 1
 
 
 def test_a_job_that_is_suspended_as_a_whole_carries_on():

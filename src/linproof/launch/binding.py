@@ -55,10 +55,10 @@ def near_cores(resources: RankResources, gpu: Gpu | None) -> Cores:
     return cores_within(resources, sorted(set(resources.cpus) & set(gpu.cpus)) if gpu and gpu.cpus else resources.cpus)
 
 
-def core_share(candidates: Cores, index: int, users: int) -> Cores:
+def core_share(cores: Cores, index: int, users: int) -> Cores:
     """Return one of several equal shares, since the slowest rank sets the pace. Spare cores fall between the shares."""
-    first = index * len(candidates) // users
-    return candidates[first : first + max(len(candidates) // users, 1)]
+    first = index * len(cores) // users
+    return cores[first : first + max(len(cores) // users, 1)]
 
 
 def _candidate_cores(node_ranks: Sequence[RankResources], gpus: Sequence[Gpu | None]) -> list[Cores]:
@@ -67,11 +67,9 @@ def _candidate_cores(node_ranks: Sequence[RankResources], gpus: Sequence[Gpu | N
     for rank, resources in enumerate(node_ranks):
         if not core_sets[rank]:
             own, users = cores_within(resources, resources.cpus), Counter(filter(None, core_sets))
-            shared = [candidates for candidates in users if set(candidates) <= set(own)]
-            unclaimed = tuple(core for core in own if not any(core in candidates for candidates in shared))
-            core_sets[rank] = max(
-                [unclaimed, *shared], key=lambda candidates: len(candidates) / (users[candidates] + 1)
-            )
+            shared = [cores for cores in users if set(cores) <= set(own)]
+            unclaimed = tuple(core for core in own if not any(core in cores for cores in shared))
+            core_sets[rank] = max([unclaimed, *shared], key=lambda cores: len(cores) / (users[cores] + 1))
     return core_sets
 
 
@@ -124,11 +122,9 @@ def place_node(
     users, taken = Counter(core_sets), Counter[Cores]()
     nic_load = Counter[str]()
     placements = []
-    for local_rank, (rank, resources, gpu, candidates) in enumerate(
-        zip(numbers, node_ranks, gpus, core_sets, strict=True)
-    ):
-        cores = core_share(candidates, taken[candidates], users[candidates])
-        taken[candidates] += 1
+    for local_rank, (rank, resources, gpu, near) in enumerate(zip(numbers, node_ranks, gpus, core_sets, strict=True)):
+        cores = core_share(near, taken[near], users[near])
+        taken[near] += 1
         if affinity.cpus:
             cores = cores_within(resources, affinity.cpus[local_rank])
         nic = affinity.nics[local_rank] if affinity.nics else nearest_nic(resources, gpu, nic_load)

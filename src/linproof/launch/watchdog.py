@@ -29,7 +29,7 @@ _FORWARDING_SECONDS = 0.25
 LAST_RESORT_SECONDS = 20
 # How long to wait after a rank's death, so that a launcher that reports it can do so first.
 _GONE_SECONDS = 2
-_CHECK_THE_HOST = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
+_LOST_FIX = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."
 
 
 class _Process(NamedTuple):
@@ -93,7 +93,7 @@ class Watchdog:
         return f"rank {rank} on {self._processes[rank].host}"
 
     def _death(self, rank: int) -> Finding:
-        return Finding("rank-lost", "fail", self.name(rank), "It has died.", _CHECK_THE_HOST)
+        return Finding("rank-lost", "fail", self.name(rank), "It has died.", _LOST_FIX)
 
     def local_death(self) -> Finding | None:
         """Return a finding if a rank of this node has died. It waits first, since a dying process lingers briefly."""
@@ -115,17 +115,13 @@ class Watchdog:
                 self.end_job(self._death(self._neighbour))
             if self._heartbeat and silent_seconds > max(self._heartbeat_timeout, 3 * _TICK_SECONDS):
                 evidence = f"It has sent no heartbeat for {format_seconds(silent_seconds)}: it is dead or stopped."
-                self.end_job(
-                    Finding("rank-lost", "fail", self.name(self._heartbeat.watched), evidence, _CHECK_THE_HOST)
-                )
+                self.end_job(Finding("rank-lost", "fail", self.name(self._heartbeat.watched), evidence, _LOST_FIX))
             if self._stalled_seconds > stall_limit:
                 evidence = (
                     f"It has made no progress for {format_seconds(self._timeout)}. All ranks are alive, "
                     "so a GPU or a link is stuck, either on this rank or on one that it waits for."
                 )
-                fix = (
-                    "Look for Xid errors on the job's hosts (dmesg). If a step really takes this long, raise --timeout."
-                )
+                fix = "Look for Xid errors on the job's hosts (dmesg). If a step needs this long, raise --timeout."
                 self.end_job(Finding("rank-hung", "fail", self.name(self._rank), evidence, fix))
 
     def end_job(self, finding: Finding) -> NoReturn:

@@ -16,7 +16,7 @@ class Heartbeat:
         self._allowed = MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
     def beat(self) -> bool:
-        """Send a sign of life, and say whether the watched rank has sent any since the last call."""
+        """Send a heartbeat, and say whether the watched rank has sent any since the last call."""
         if not self._allowed:
             return True
         heard = False
