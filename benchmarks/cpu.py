@@ -23,7 +23,7 @@ from linproof.backends.cpu.device import CpuKernels
 from linproof.hpl.dat.layout import format_dat
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.plan.grids import grids_for
-from linproof.hpl.solver.workspace import leading_dimension
+from linproof.hpl.solver.matrix import padded_stride
 from linproof.launch.resources import cores_within, own_resources
 
 BLOCK_SIZES = (128, 192, 256, 384)
@@ -44,7 +44,7 @@ C_TYPES = {"o": "int", "n": "int", "d": "double", "p": "void*"}
 
 
 def build_shim(shim: Path) -> None:
-    """CBLAS with 32-bit counts, as hpcc calls it, on our OpenBLAS, whose counts have 64 bits and whose names differ."""
+    """Build a CBLAS with the 32-bit counts that hpcc uses, on our OpenBLAS, which has 64-bit counts and other names."""
     code = ""
     for name, kinds in ROUTINES.items():
         theirs = ", ".join(f"{C_TYPES[kind]} a{index}" for index, kind in enumerate(kinds))
@@ -92,7 +92,7 @@ def netlib_gflops(n: int, nb: int, cores: int) -> float:
 
 
 def resident_peaks(pid: int) -> dict[int, int]:
-    """The most memory, in bytes, that this process and each below it has held so far."""
+    """Return the peak memory so far, in bytes, of this process and of each of its descendants."""
     try:
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
@@ -103,7 +103,7 @@ def resident_peaks(pid: int) -> dict[int, int]:
 
 
 def linproof_run(n: int) -> tuple[dict, int]:
-    """The result, and the sum of its processes' peaks of memory."""
+    """Return the result, and the sum of the peak memory of the run's processes."""
     command = [sys.executable, "-m", "linproof", "run", f"--size={n}", "--device=cpu", "--here", "--json=-"]
     peaks: dict[int, int] = {}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
@@ -116,12 +116,12 @@ def linproof_run(n: int) -> tuple[dict, int]:
 
 
 def dgemm_gflops(n: int, cores: int, seconds: float) -> float:
-    """Of linproof's BLAS, on a square product, its best shape. Held as long as a solve, since a host's speed moves."""
+    """Time linproof's BLAS on its best shape, a square. It runs as long as a solve, since a host's speed varies."""
     kernels, order = CpuKernels(cores), min(n, DGEMM_ORDER)
-    a, b, c = (each[:, :order] for each in np.random.default_rng(0).random((3, order, leading_dimension(order))))
+    a, b, c = (each[:, :order] for each in np.random.default_rng(0).random((3, order, padded_stride(order))))
     start, products = time.perf_counter(), 0
     while (spent := time.perf_counter() - start) < seconds:
-        kernels.subtract_product(c, a, b)
+        kernels.gemm(c, a, b)
         products += 1
     return 2 * order**3 * products / spent / 1e9
 

@@ -46,7 +46,7 @@ def cusolver_gflops(n: int) -> float:
 
 
 def dgemm_gflops(n: int, nb: int) -> float:
-    """The first step's update of at most HELD_ORDER rows and columns, held until the card is at its power limit."""
+    """Time the first step's update, up to HELD_ORDER rows and columns, once the card is at its power limit."""
     from linproof.backends.cuda.device import CudaDevice
     from linproof.hpl.solver.panel import Panel
     from linproof.hpl.solver.system import System
@@ -62,7 +62,7 @@ def dgemm_gflops(n: int, nb: int) -> float:
         start, products = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < HELD_SECONDS:
             for _ in range(batch):
-                kernels.subtract_product(a22, l21, u12)
+                kernels.gemm(a22, l21, u12)
             system.device.synchronize()
             products += batch
     return 2 * a22.size * nb * products / seconds / 1e9
@@ -74,7 +74,7 @@ def in_own_process(measure, *arguments) -> float:
 
 
 def compare_modes() -> None:
-    """One run each, beside FP64 in the GPU's own memory."""
+    """Run each mode once, and plain FP64 for comparison."""
     cases = [{"size": "max"}, {"size": HYBRID_ORDER, "hybrid": True}]
     cases += ({"size": "max", "math": "emulated", "moduli": moduli} for moduli in range(12, 16))
     print("| Options | N | NB | TFLOP/s | Residual | GFLOP/s per watt |\n|---|---|---|---|---|---|")

@@ -1,5 +1,6 @@
 """Where a solve's time goes on one GPU: python benchmarks/gpu_profile.py N NB [MODULI]
 
+Giving MODULI profiles an emulated run.
 Each step waits for the GPU and is timed alone, so nothing overlaps, and the sum exceeds the time of a real run.
 """
 
@@ -14,33 +15,30 @@ from linproof.hpl.solver.linpack import solve, warm_up
 from linproof.hpl.solver.system import System
 
 PARTS = {
-    "update": ("subtract_product", "multiply"),
+    "update": ("gemm", "multiply"),
     "rebuilding": ("subtract_rebuilt",),
     "residues": ("exponents", "residues"),
-    "panel": ("factor",),
-    "triangular solve": ("solve_lower",),
+    "panel": ("getrf",),
+    "triangular solve": ("trsm",),
     "row moves and copies": ("trace_swaps", "gather_rows", "scatter_rows", "copy"),
-    "back substitution": ("multiply_vector", "solve_upper"),
+    "back substitution": ("gemv", "trsv"),
 }
 
-n, nb, moduli = (*map(int, sys.argv[1:]), 0)[:3]
+n, nb = map(int, sys.argv[1:3])
+options = SolverOptions.parse(math="emulated", moduli=sys.argv[3]) if sys.argv[3:] else SolverOptions(math="fp64")
 device, seconds, running = CudaDevice(), Counter(), []
-system = System(
-    Problem(n, nb, options=SolverOptions(math="emulated", moduli=moduli) if moduli else SolverOptions()),
-    device,
-    ONE_BY_ONE,
-)
+system = System(Problem(n, nb, options=options), device, ONE_BY_ONE)
 warm_up(system)
 system.generate()
 
 
 def timed(part, step):
-    def run(*arguments, **options):
-        """A step within another counts for the outer one."""
+    def run(*arguments, **keywords):
+        """Time the step, unless it runs inside another: then it counts for the outer one."""
         if running:
-            return step(*arguments, **options)
+            return step(*arguments, **keywords)
         running.append(time.perf_counter())
-        step(*arguments, **options)
+        step(*arguments, **keywords)
         device.synchronize()
         seconds[part] += time.perf_counter() - running.pop()
         return None
@@ -48,10 +46,10 @@ def timed(part, step):
     return run
 
 
-for kind in (type(device.kernels), type(device.kernels.integers)):
-    for part, names in PARTS.items():
-        for name in (name for name in names if hasattr(kind, name)):
-            setattr(kind, name, timed(part, getattr(kind, name)))
+for part, names in PARTS.items():
+    for name in names:
+        kind = type(device.kernels if hasattr(device.kernels, name) else device.kernels.integers)
+        setattr(kind, name, timed(part, getattr(kind, name)))
 whole = solve(system).seconds
-print(f"N = {n:,}, NB = {nb}, {moduli} moduli: {whole:.3f} s")
+print(f"N = {n:,}, NB = {nb}, {f'{options.moduli} moduli' if options.is_emulated else 'FP64'}: {whole:.3f} s")
 print(*(f"{part}: {spent / whole:.1%}" for part, spent in seconds.most_common()), sep="\n")

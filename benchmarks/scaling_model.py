@@ -30,8 +30,8 @@ NODE = Machine(
 print("| GPUs | Grid | N | NB | Matrix, of GPU memory | Workspace a GPU | Time | TFLOP/s a GPU | Of dgemm |")
 print("|---|---|---|---|---|---|---|---|---|")
 for nodes in (1, 8, 128):
-    all_resources = [replace(saved_resources(NODE), node=node) for node in range(nodes)]
-    [test] = plan_for_nodes(RunOptions.parse(size="max"), all_resources).forecasts
+    cluster = [replace(saved_resources(NODE), node=node) for node in range(nodes)]
+    [test] = plan_for_nodes(RunOptions.parse(size="max"), cluster).forecasts
     gpus = test.p * test.q
     matrix = 8 * test.n**2 / gpus
     print(

@@ -16,24 +16,24 @@ from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.backends.cpu.device import CpuDevice
 from linproof.backends.cuda.integers import CudaIntegerKernels
 from linproof.hpl.problem import Problem
-from linproof.hpl.solver.cpu_share import measure_cpu_share
 from linproof.hpl.solver.system import System
+from linproof.hpl.solver.updates import measure_cpu_share
 from linproof.hpl.solver.workspace import tiling
 
 pytestmark = pytest.mark.gpu
 
 
 def panels(device):
-    """Of every shape that the kernel has on an H100, and one so tall that cuSOLVER gets it."""
-    device.prepare_factor(300_000, 700)
+    """Cover every shape of the kernel on an H100, and one panel so tall that cuSOLVER gets it."""
+    device.kernels.prepare_getrf(300_000, 700)
     for shape in ((1, 1), (33, 33), (5000, 700), (40_000, 150), (90_000, 140), (190_000, 70), (300_000, 40)):
-        assert_factors_as_lapack_does(device, device.kernels.factor, *shape)
-    assert_pivots_stay_in_range_among_nans(device, device.kernels.factor)
+        assert_factors_as_lapack_does(device, device.kernels.getrf, *shape)
+    assert_pivots_stay_in_range_among_nans(device, device.kernels.getrf)
 
 
 def triangles(device):
     for shape in ((1, 1), (70, 45), (256, 3), (1000, 333)):
-        assert_solves_as_lapack_does(device, device.kernels.solve_lower, *shape)
+        assert_solves_as_lapack_does(device, device.kernels.trsm, *shape)
 
 
 def emulation(device):
@@ -50,7 +50,7 @@ def emulation(device):
 
 
 def cpu_share(device):
-    """One core is no match for a GPU."""
+    """One core is far slower than a GPU, so it gets a small share."""
     assert measure_cpu_share(System(Problem(4096, 512, host_blocks=4, cpu_share=0.5), device, ONE_BY_ONE)) < 0.25
 
 

@@ -9,7 +9,7 @@ from support import missing
 
 KERNELS = files("linproof.backends.cuda") / "kernels"
 SOURCES = sorted(each.name.removesuffix(".cu") for each in KERNELS.iterdir() if each.name.endswith(".cu"))
-# The oldest GPUs that get each source, and the newest. The others are for all.
+# The oldest and the newest GPUs that use each source. Sources that are not listed are for all GPUs.
 TARGETS = {"hopper_product": ["sm_90a"], "triangle": ["sm_80", "sm_100"], "panel": ["sm_80", "sm_100"]}
 
 

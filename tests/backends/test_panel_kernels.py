@@ -12,7 +12,7 @@ from panel_checks import (
 )
 
 from linproof.backends.cpu.device import CpuDevice
-from linproof.backends.cuda.panel import SCRATCH_WORDS, PanelFactor, solve_leaf
+from linproof.backends.cuda.panel import SCRATCH_WORDS, PanelFactor, trsm_leaf
 
 DEVICE = CpuDevice(1)
 
@@ -23,20 +23,20 @@ def load(program, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def factor(load):
-    """On two multiprocessors, so that small panels take the kernel's first shape and its last."""
-    return PanelFactor(load, DEVICE.kernels, 2, np.zeros(SCRATCH_WORDS)).factor
+def getrf(load):
+    """Use two multiprocessors, so that small panels reach both the kernel's first shape and its last."""
+    return PanelFactor(load, DEVICE.kernels, 2, np.zeros(SCRATCH_WORDS)).getrf
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (33, 33), (260, 131), (1600, 37)])
-def test_the_panel_is_lapacks(factor, shape):
-    assert_factors_as_lapack_does(DEVICE, factor, *shape)
+def test_the_panel_agrees_with_lapack(getrf, shape):
+    assert_factors_as_lapack_does(DEVICE, getrf, *shape)
 
 
-def test_pivots_stay_in_range_among_nans(factor):
-    assert_pivots_stay_in_range_among_nans(DEVICE, factor)
+def test_pivots_stay_in_range_among_nans(getrf):
+    assert_pivots_stay_in_range_among_nans(DEVICE, getrf)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (70, 45), (256, 3)])
-def test_the_triangular_solve_is_lapacks(load, shape):
-    assert_solves_as_lapack_does(DEVICE, partial(solve_leaf, load), *shape)
+def test_the_triangular_solve_agrees_with_lapack(load, shape):
+    assert_solves_as_lapack_does(DEVICE, partial(trsm_leaf, load), *shape)

@@ -6,9 +6,8 @@ import numpy as np
 
 from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.hpl.problem import Problem
-from linproof.hpl.solver.linpack import solve
+from linproof.hpl.solver.linpack import solve, verify
 from linproof.hpl.solver.system import System
-from linproof.hpl.solver.verification import verify
 
 if sys.argv[1] == "gpu":
     from linproof.backends.cuda.device import CudaDevice

@@ -35,7 +35,7 @@ def loader(compiler, folder):
         kernels, library = built(source, options)
 
         def launch(grid, block, *arguments):
-            """CuPy passes an int as 64 bits and a float as a double, whatever the kernel expects."""
+            """Check the types of the arguments. CuPy passes an int as 64 bits and a float as a double in any case."""
             values = []
             for parameter, value in zip(kernels[name], arguments, strict=True):
                 is_array = hasattr(value, "ctypes")

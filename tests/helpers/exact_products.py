@@ -11,7 +11,7 @@ from linproof.hpl.solver.workspace import tiling
 
 
 def emulated(device, c, a, b, moduli=14, kernels=None, tiles=None):
-    """C - A B. By default its tiles are so small that every border is crossed."""
+    """Return C - A B. By default the tiles are so small that every kind of border is crossed."""
     tiles = tiles or tiling(moduli, *c.shape, a.shape[1])._replace(tile_rows=16, tile_columns=16, strip_columns=32)
     scratch, views = device.allocate(sum(tiles.sizes)), []
     device.kernels.fill(scratch, math.nan)
@@ -19,12 +19,12 @@ def emulated(device, c, a, b, moduli=14, kernels=None, tiles=None):
         views.append(device.allocate(host.size))
         device.upload(views[-1], host.flatten())
     on_device = views[0].reshape(c.shape), views[1].reshape(a.T.shape).T, views[2].reshape(b.shape)
-    Emulation(device, tiles, scratch).subtract_product(kernels or device.kernels.integers, *on_device)
+    Emulation(device, tiles, scratch).gemm(kernels or device.kernels.integers, *on_device)
     return device.download(views[0]).reshape(c.shape)
 
 
 def operands(seed, rows=19, columns=37, depth=21):
-    """With lines of zeros, of one entry, and of very different sizes."""
+    """Return A and B, with lines of zeros, lines with one entry, and lines of very different sizes."""
     chance = np.random.default_rng(seed)
     a, b = chance.uniform(-1, 1, (rows, depth)), chance.uniform(-1, 1, (columns, depth))
     for lines in (a, b):
@@ -49,7 +49,7 @@ def assert_products_are_right(device, kernels=None):
         a, b = operands(moduli)
         assert_near_exact(emulated(device, np.zeros((19, 37)), a, b, moduli, kernels), a, b, moduli)
 
-    # The ends of the range, whose squares overflow and underflow; and a product at the very bound.
+    # These are the ends of the range, whose squares overflow and underflow, and a product right at the bound.
     a, b = np.full((2, 9000), 1e-310), np.full((9000, 2), -1e300)
     a[1], b[:, 1] = 3e-305, 1e305
     assert_near_exact(emulated(device, np.zeros((2, 2)), a, b, 16, kernels), a, b, 16)

@@ -1,6 +1,6 @@
 """One rank of the property tests over real MPI: `python -m mpi4py grid_worker.py DEVICE TRANSPORT GRID...`.
 
-A grid is such as `2x2`, or `2x2 hybrid`.
+A grid is written like `2x2`, or `2x2 hybrid`.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import sys
 from lapack_oracle import assert_agrees_with_lapack, problems
 
 from linproof.backends.backend import open_grid
-from linproof.backends.comm import staged
+from linproof.backends.comm import mpi
 from linproof.backends.comm.mpi import MpiHostComm
 from linproof.backends.cpu.backend import CpuBackend
 from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
@@ -18,12 +18,12 @@ from linproof.hpl.solver.system import System
 
 
 class StagingCpuBackend(CpuBackend):
-    """The GPUs' way through host memory, in slots so small that most messages take several rounds."""
+    """Uses the GPUs' staged communicator, with slots so small that most messages take several rounds."""
 
-    def device_comm(self, team, is_row, closing):
-        staged.SLOT_WORDS = 1000
-        slots = [self.device.allocate(staged.SLOT_WORDS) for _ in range(staged.slots_needed(team.size))]
-        return staged.StagedDeviceComm(team, self.device, slots)
+    def device_comm(self, comm, is_row, closing):
+        mpi.SLOT_WORDS = 1000
+        slots = [self.device.allocate(mpi.SLOT_WORDS) for _ in range(mpi.slots_needed(comm.size))]
+        return mpi.StagedDeviceComm(comm, self.device, slots)
 
 
 def main(device, transport, *grids):

@@ -1,4 +1,4 @@
-"""Seeded problems, and what LAPACK makes of them."""
+"""Seeded problems, and a comparison of our solution with LAPACK's."""
 
 import random
 from functools import cache
@@ -8,14 +8,13 @@ import scipy.linalg
 from msgspec.structs import replace
 
 from linproof.hpl.problem import Problem, SolverOptions
+from linproof.hpl.solver.linpack import collect_solution, substitute, verify
 from linproof.hpl.solver.lu import eliminate
-from linproof.hpl.solver.substitution import collect_solution, substitute
-from linproof.hpl.solver.verification import verify
 
 
 @cache
 def netlib_system(n):
-    """[A | b] from the generator's definition, one step at a time."""
+    """Return [A | b] from the generator's definition, one step at a time."""
     state, stream = 100, []
     for _ in range(n * (n + 1)):
         state = (6364136223846793005 * state + 1) % 2**64
@@ -27,7 +26,7 @@ MODES = ("emulated", "hybrid", "hybrid with cpu", "emulated hybrid with cpu")
 
 
 def problems(p, q, count, most_blocks=24, mode=""):
-    """The edges, one panel of several strips, and then `count` at random."""
+    """Return the edge cases, one panel of several strips, and then `count` random problems."""
     chance = random.Random(f"{p}x{q}")
     shapes = [(0, 4), (1, 1), (1, 8), (5, 64), (12, 4), (13, 4), (640, 300)]
     for _ in range(count):
@@ -57,7 +56,7 @@ def global_pivots(system, panel):
 
 
 def assert_agrees_with_lapack(system):
-    """Call it on every rank of the grid. It returns x."""
+    """Solve, compare the pivots and x with LAPACK, and return x. All ranks of the grid call it."""
     n = system.problem.n
     system.generate()
     pivots = [
@@ -69,7 +68,7 @@ def assert_agrees_with_lapack(system):
 
     assert residual < 16, system.problem
     assert len(x) == len(pivots) == n
-    if n and system.grid.team.rank == system.problem.ranks - 1:
+    if n and system.grid.comm.rank == system.problem.ranks - 1:
         whole = netlib_system(n)
         factors = scipy.linalg.lu_factor(whole[:, :n])
         assert pivots == factors[1].tolist(), system.problem

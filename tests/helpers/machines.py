@@ -20,7 +20,7 @@ def stand_in_gpus(*gpus, **variables):
 
 
 def server(gpus=8, **changes):
-    """Two sockets of 16 cores with two threads each, half of the GPUs on each, and a NIC beside every GPU."""
+    """Return a node with two sockets of 16 two-thread cores, half of the GPUs on each, and a NIC beside every GPU."""
     cores = tuple(Core((core, core + 32), core // 16, core // 16) for core in range(32))
 
     def socket(index):
@@ -72,15 +72,13 @@ def resources(machine, node=0, **changes):
 
 
 def planned(machine, nodes=1, **options):
-    """As when linproof starts the ranks."""
+    """Return the plan for ranks that linproof starts."""
     return plan_for_nodes(RunOptions.parse(**options).with_dat(), [resources(machine, node) for node in range(nodes)])
 
 
-def launched(all_resources, launcher="Open MPI", **options):
-    """As when a launcher has started a rank in each seat."""
-    return make_plan(
-        RunOptions.parse(**options).with_dat(), [replace(each, launcher=launcher) for each in all_resources]
-    )
+def launched(ranks, launcher="Open MPI", **options):
+    """Return the plan for ranks that a launcher has started, one on each item of `ranks`."""
+    return make_plan(RunOptions.parse(**options).with_dat(), [replace(each, launcher=launcher) for each in ranks])
 
 
 def found(plan, wanted):

@@ -1,11 +1,11 @@
-"""Ranks as threads, on devices that do all that a GPU is allowed to."""
+"""Ranks as threads, on devices that run their jobs in any order that a GPU may."""
 
-import queue
 import random
 import threading
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import Queue
 
 import numpy as np
 from lapack_oracle import assert_agrees_with_lapack
@@ -16,17 +16,17 @@ from linproof.backends.memory import WORD
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes, workspace_bytes
 
-PATIENCE = 20
+TIMEOUT_SECONDS = 20
 
 
-class Meeting:
-    """A line or team of threads. No call returns until its peers have made theirs, as NCCL may insist."""
+class ThreadComm:
+    """A communicator of threads. No call returns until its peers have made theirs, as NCCL may require."""
 
-    def __init__(self, members, me, post):
-        self.members, self.rank, self.size, self.post = members, members.index(me), len(members), post
+    def __init__(self, members, me, mailboxes):
+        self.members, self.rank, self.size, self.mailboxes = members, members.index(me), len(members), mailboxes
 
-    def box(self, sender, receiver):
-        return self.post.setdefault((self.members, sender, receiver), queue.Queue())
+    def mailbox(self, sender, receiver):
+        return self.mailboxes.setdefault((self.members, sender, receiver), Queue())
 
     def exchange(self, sends, receives):
         receipts = []
@@ -34,40 +34,42 @@ class Meeting:
             if len(vector):
                 assert vector.flags.c_contiguous
                 receipts.append(threading.Event())
-                self.box(self.rank, peer).put((vector, receipts[-1]))
+                self.mailbox(self.rank, peer).put((vector, receipts[-1]))
         for peer, vector in receives:
             if len(vector):
-                sent, receipt = self.box(peer, self.rank).get(timeout=PATIENCE)
+                sent, receipt = self.mailbox(peer, self.rank).get(timeout=TIMEOUT_SECONDS)
                 assert len(sent) == len(vector)
                 vector[:] = sent
                 receipt.set()
-        assert all(receipt.wait(PATIENCE) for receipt in receipts), "deadlock"
+        assert all(receipt.wait(TIMEOUT_SECONDS) for receipt in receipts), "deadlock"
 
-    def broadcast(self, vector, root):
+    def bcast(self, vector, root):
         others = [(peer, vector) for peer in range(self.size) if peer != root]
         self.exchange(*((others, []) if self.rank == root else ([], [(root, vector)])))
 
     def allreduce(self, vector):
         parts = [vector.copy() for _ in range(self.size)]
         for root, part in enumerate(parts):
-            self.broadcast(part, root)
+            self.bcast(part, root)
         vector[:] = sum(parts)
 
 
-class HostileDevice(CpuDevice):
-    """Runs each lane's jobs at any moment that a stream could, in memory that is full of NaNs."""
+class RandomOrderDevice(CpuDevice):
+    """Runs each queue's jobs at any moment that a stream could, in memory that is full of NaNs."""
 
     concurrent = True
 
     def __init__(self, eagerness, seed):
         super().__init__(1)
-        self.eagerness, self.chance, self.lanes = eagerness, random.Random(seed), defaultdict(deque)
+        self.eagerness, self.chance, self.queues = eagerness, random.Random(seed), defaultdict(deque)
         self.allocated, self.on_host, self.jobs_on_cpu = [], np.empty(0), 0
         self.cpu_kernels, blas = CpuKernels(1), self.kernels.blas
 
         def blas_on_own_memory(routine, *arguments):
             arrays = (each for each in arguments if isinstance(each, np.ndarray) and routine in ("gemm", "trsm"))
-            assert not any(np.may_share_memory(each, self.on_host) for each in arrays), "it would crawl over PCIe"
+            assert not any(np.may_share_memory(each, self.on_host) for each in arrays), (
+                "BLAS on host memory would be limited by PCIe"
+            )
             blas(routine, *arguments)
 
         self.kernels.blas = blas_on_own_memory
@@ -82,42 +84,42 @@ class HostileDevice(CpuDevice):
         self.on_host = self.allocate(words)
         return self.on_host, self.on_host
 
-    def fork(self, work, lane):
-        job = partial(work, self.cpu_kernels if lane == "cpu" else self.kernels)
-        self.lanes[lane].append(job)
-        while self.chance.random() < self.eagerness and self.help():
+    def fork(self, work, queue):
+        job = partial(work, self.cpu_kernels if queue == "cpu" else self.kernels)
+        self.queues[queue].append(job)
+        while self.chance.random() < self.eagerness and self.run_one_job():
             pass
-        return lane, job
+        return queue, job
 
     def fork_on_cpu(self, work):
         self.jobs_on_cpu += 1
         return self.fork(work, "cpu")
 
     def join(self, job):
-        while job[1] in self.lanes[job[0]]:
-            self.lanes[job[0]].popleft()()
+        while job[1] in self.queues[job[0]]:
+            self.queues[job[0]].popleft()()
 
-    def help(self):
-        if busy := [jobs for jobs in self.lanes.values() if jobs]:
+    def run_one_job(self):
+        if busy := [jobs for jobs in self.queues.values() if jobs]:
             self.chance.choice(busy).popleft()()
         return bool(busy)
 
     def synchronize(self):
-        while self.help():
+        while self.run_one_job():
             pass
 
 
 def on_threads(problem, eagerness):
-    post, everyone = {}, tuple(range(problem.ranks))
+    mailboxes, everyone = {}, tuple(range(problem.ranks))
 
     def rank(me):
         row, column = problem.position(me)
         grid = Grid(
-            Meeting(everyone, me, post),
-            Meeting(tuple(other for other in everyone if problem.position(other)[0] == row), me, post),
-            Meeting(tuple(other for other in everyone if problem.position(other)[1] == column), me, post),
+            ThreadComm(everyone, me, mailboxes),
+            ThreadComm(tuple(other for other in everyone if problem.position(other)[0] == row), me, mailboxes),
+            ThreadComm(tuple(other for other in everyone if problem.position(other)[1] == column), me, mailboxes),
         )
-        device = HostileDevice(eagerness, me)
+        device = RandomOrderDevice(eagerness, me)
         system = System(problem, device, grid)
         assert device.allocated[0] == workspace_bytes(problem, row, column) <= fullest_rank_bytes(problem)
         assert sum(device.allocated[1:]) <= fullest_host_bytes(problem)

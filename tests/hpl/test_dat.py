@@ -92,10 +92,10 @@ def test_every_faulty_line_is_named():
     assert list(faults(dat_text(lines={6: "10k", 8: "0", 10: "2", 19: "1"}))[0]) == [6, 8, 11, 12, 19]
 
 
-@pytest.mark.parametrize("intruder", ["", "# sizes"])
-def test_an_inserted_line_is_named_and_not_all_that_it_shifts(intruder):
+@pytest.mark.parametrize("inserted", ["", "# sizes"])
+def test_an_inserted_line_is_named_and_not_all_that_it_shifts(inserted):
     lines = dat_text([5000]).splitlines()
-    lines.insert(4, intruder)
+    lines.insert(4, inserted)
     found, verdict = faults("\n".join(lines))
     assert list(found) == [5]
     assert "netlib would stop at" in verdict

@@ -26,8 +26,8 @@ def test_the_product_agrees_with_exact_arithmetic():
     assert_products_are_right(CpuDevice(1))
 
 
-def test_so_do_the_gpus_kernels_when_they_run_on_the_host(program, tmp_path):
-    """All but cuBLAS's integer product."""
+def test_the_gpu_kernels_agree_with_exact_arithmetic_when_run_on_the_host(program, tmp_path):
+    """NumPy stands in for cuBLAS's integer product."""
     device = CpuDevice(1)
     kernels = CudaIntegerKernels(loader(program("g++"), tmp_path), lambda to, a, b: np.matmul(a, b.T, to, dtype="i4"))
     assert_products_are_right(device, kernels)
@@ -36,7 +36,7 @@ def test_so_do_the_gpus_kernels_when_they_run_on_the_host(program, tmp_path):
 
 
 @pytest.mark.parametrize("grid", ["1x1", "2x2"])
-def test_it_gives_netlibs_norms_the_same_bits_twice_and_a_residual_near_fp64s(grid):
+def test_emulation_gives_netlibs_norms_the_same_bits_twice_and_a_residual_near_fp64s(grid):
     dat = write_dat([257, 257], [32], [tuple(map(int, grid.split("x")))])
     first, second = document("run", dat, *EMULATED)["results"]
     plain = document("run", dat, "--size=257", *ON_CPU)["results"][0]
@@ -49,7 +49,7 @@ def test_it_gives_netlibs_norms_the_same_bits_twice_and_a_residual_near_fp64s(gr
     assert first["residual"] < 4 * plain["residual"]
 
 
-def test_every_output_says_that_it_is_no_top500_figure():
+def test_every_output_says_that_emulation_gives_no_top500_figure():
     write_dat([100], [16])
     done = command(XHPL, *EMULATED)
     assert (done.stdout.count("not a TOP500 figure"), done.stderr.count("not a TOP500 figure")) == (2, 2)
@@ -63,7 +63,7 @@ def test_every_output_says_that_it_is_no_top500_figure():
     assert "--math emulated --moduli 13" in script
 
 
-def test_too_few_moduli_fail_the_same_check_and_the_hardware_is_not_blamed():
+def test_too_few_moduli_fail_the_check_and_the_fix_names_the_moduli():
     run = document("run", "--size=300", "--moduli=8", *EMULATED, status=1)
     assert "too few" in finding(run, "residual-failed")["fix"]
 

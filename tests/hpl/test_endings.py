@@ -35,6 +35,7 @@ def test_ranks_do_not_outlive_a_killed_linproof(ranks):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.timing
 def test_a_rank_that_is_killed(rank):
     with running() as job:
         os.kill(job.rank(rank), signal.SIGKILL)
@@ -43,6 +44,7 @@ def test_a_rank_that_is_killed(rank):
 
 
 @pytest.mark.parametrize("launched", [False, True])
+@pytest.mark.timing
 def test_a_rank_that_hangs_is_named(launched):
     with running(hydra(3) if launched else (), ["--timeout", "4"], ranks=3) as job:
         os.kill(job.rank(1), signal.SIGSTOP)
@@ -51,6 +53,7 @@ def test_a_rank_that_hangs_is_named(launched):
     assert messages.count(f"rank 1 on {os.uname().nodename}: It has sent no heartbeat") == 1
 
 
+@pytest.mark.timing
 def test_a_job_that_is_suspended_as_a_whole_carries_on():
     with running(options=["--timeout", "3"]) as job:
         ranks = [job.rank(0), job.rank(1)]
@@ -64,6 +67,7 @@ def test_a_job_that_is_suspended_as_a_whole_carries_on():
         wait_for(lambda: Path("out").read_text().count("PASSED") > finished + 1)
 
 
+@pytest.mark.timing
 def test_a_lone_rank_that_hangs():
     with running(options=["--timeout", "3"], ranks=1) as job:
         [rank] = set(processes_marked(job.mark)) - {job.process.pid}
@@ -72,6 +76,7 @@ def test_a_lone_rank_that_hangs():
     assert (status, "No rank has reported" in messages) == (1, True)
 
 
+@pytest.mark.timing
 def test_a_step_that_never_ends():
     # Rank 0 is alive, but stuck opening a file that nobody writes.
     os.mkfifo("HPL.dat")
@@ -79,6 +84,7 @@ def test_a_step_that_never_ends():
     assert (done.returncode != 0, done.stderr.count("has made no progress")) == (True, 1)
 
 
+@pytest.mark.timing
 def test_a_rank_that_never_joins():
     write_dat()
     start = '[ "$PMI_RANK" = 1 ] && exec sleep 100; exec "$0" --device=cpu --timeout=1'
@@ -106,6 +112,7 @@ child = os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "60")
 watchdog = Watchdog(Comm(), "n1", 60, lambda finding: print(finding.id, finding.subject, flush=True))
 with ending_job_on_failure(watchdog, Comm()):
     os.kill(child, signal.SIGKILL)
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
     raise MPI.Exception(MPI.ERR_OTHER)
 """
 

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. One is enough: ranks share it."""
+"""Tests that need a real GPU. One is enough, since ranks share it."""
 
 import os
 import shutil

@@ -6,7 +6,7 @@ import pytest
 from machines import H100_FREE, found, planned, server, with_gpu
 from nodes import SMALL, Node
 from support import ON_CPU, assert_netlib_norms, document, finding, linproof, write_dat
-from threads import HostileDevice
+from threads import RandomOrderDevice
 
 from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.hpl.problem import Problem, SolverOptions
@@ -17,7 +17,7 @@ from linproof.hpl.solver.workspace import fullest_rank_bytes, workspace_bytes
 WEAK = {"name": "NVIDIA L40S", "compute_capability": (8, 9), "memory_bytes": 48 * 10**9, "free_bytes": 47 * 10**9}
 
 
-def test_the_refusal_offers_it_and_then_only_the_excess_goes_to_the_host():
+def test_the_refusal_suggests_hybrid_and_only_the_excess_goes_to_the_host():
     assert "--hybrid" in found(planned(server(1), size=114_688), "gpu-out-of-memory").fix
     assert "--hybrid" not in found(planned(server(1), size=400_000), "gpu-out-of-memory").fix
     plan = planned(server(1), size=114_688, hybrid=True)
@@ -53,7 +53,7 @@ def test_the_cpus_take_a_share_beside_a_weak_gpu_or_when_told_to(monkeypatch):
 
 
 def test_the_cpu_is_given_its_share_of_the_blocks():
-    device = HostileDevice(0, 0)
+    device = RandomOrderDevice(0, 0)
     system = System(Problem(160, 8, host_blocks=12, cpu_share=0.25), device, ONE_BY_ONE)
     system.generate()
     solve(system)
@@ -92,7 +92,8 @@ def test_a_matrix_larger_than_the_gpus_gives_netlibs_norms_and_the_same_bits_twi
     assert f"{first['host_columns'] // 32} blocks on the host" in first["numerics"]
 
 
-def test_an_open_share_is_measured():
+@pytest.mark.timing
+def test_a_cpu_share_that_was_not_given_is_measured():
     """The stand-in is as fast as a core, and the model takes it for a far slower GPU."""
     node = Node(SMALL | {"Name": "NVIDIA T400", "capability": [8, 6], "NumGpuCores": 1, "seconds": 0}).with_solver()
     node.write({"proc/cpuinfo": "cpu MHz : 3000\nflags : avx512f"})
@@ -103,7 +104,7 @@ def test_an_open_share_is_measured():
     assert 0 < result["cpu_share"] < planned_test["cpu_share"]
 
 
-def test_without_a_gpu_it_has_no_effect_and_a_bad_split_is_refused():
+def test_hybrid_has_no_effect_without_a_gpu_and_a_bad_split_is_refused():
     assert finding(document("run", "--size=100", "--hybrid", *ON_CPU), "hybrid-unused")["severity"] == "info"
     done = linproof("plan", "--hybrid", env={"CUDA_DGEMM_SPLIT": "85"})
     assert (done.returncode, "CUDA_DGEMM_SPLIT: '85' is not a fraction" in done.stderr) == (2, True)

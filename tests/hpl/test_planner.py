@@ -9,7 +9,7 @@ from machines import H100_BYTES, H100_FREE, found, launched, planned, resources,
 from msgspec.structs import replace
 from support import write_dat
 
-from linproof.backends.cuda.nccl_log import routes_in
+from linproof.backends.cuda.backend import routes_in
 from linproof.core.units import format_cpus
 from linproof.hardware.machine import Gpu, MigDevice, Nic
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops, usable_cuda
@@ -20,7 +20,7 @@ from linproof.hpl.rank import tcp_fallback
 
 
 def offered(finding):
-    """The options of the command that a finding offers."""
+    """Return the options of the command that a finding suggests."""
     words = shlex.split(re.search(r"Run: .*?linproof run(.*?)(\. To share|$)", finding.fix)[1])
     dat = {"dat": words.pop(0)} if words and not words[0].startswith("-") else {}
     return dat | {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
@@ -111,13 +111,13 @@ def test_each_rank_gets_its_gpu_whole_cores_near_it_and_the_nearest_nic():
     ]
 
 
-def test_a_nic_that_is_down_gives_way_to_the_next_nearest():
+def test_a_nic_that_is_down_is_replaced_by_the_next_nearest():
     machine = server(4)
     machine = replace(machine, nics=(replace(machine.nics[0], active=False), *machine.nics[1:]))
     assert [each.nic for each in planned(machine).placements] == ["mlx5_1", "mlx5_1", "mlx5_2", "mlx5_3"]
 
 
-def test_a_management_port_is_passed_over_however_near():
+def test_a_management_port_is_not_chosen_even_if_it_is_nearest():
     nics = (
         Nic("mlx5_0", 1, True, 25, "Ethernet"),
         Nic("mlx5_1", 1, True, 200, "Ethernet"),
@@ -242,7 +242,7 @@ def test_mig_devices_and_a_missing_nccl_go_through_the_host():
             "warn",
             "CUDA_VISIBLE_DEVICES",
         ),
-        (with_gpu(server(2), 1, name="NVIDIA A100-SXM4-80GB"), {}, "uneven-gpu-models", "warn", "like GPUs"),
+        (with_gpu(server(2), 1, name="NVIDIA A100-SXM4-80GB"), {}, "uneven-gpu-models", "warn", "GPUs of one kind"),
         (server(shm_available_bytes=64 << 20, in_container=True), {}, "shm-too-small", "fail", "--ipc=host"),
         (server(memlock_bytes=8 << 20), {"nodes": 2}, "memlock-limit", "fail", "ulimit -l"),
         (server(1, pci_gpus=("0000:01:00.0", "0000:02:00.0")), {}, "gpus-missing", "warn", "dmesg"),
@@ -250,7 +250,7 @@ def test_mig_devices_and_a_missing_nccl_go_through_the_host():
         (server(2), {"ucx_affinity": "mlx5_1:mlx5_0"}, "far-from-gpu", "warn", "no affinity flags"),
         (server(1), {"gpu_memory": "1GB"}, "gpu-out-of-memory", "fail", "a rank takes 1.5 GB"),
         (server(cgroup_available_bytes=10**9), {}, "host-out-of-memory", "warn", "--mem=0"),
-        (server(), {"grid": "1x2"}, "gpus-idle", "warn", "one rank a GPU"),
+        (server(), {"grid": "1x2"}, "gpus-idle", "warn", "one rank per GPU"),
         (server(4), {"gpu_affinity": "0:1:2:7"}, "gpu-binding-invalid", "fail", "Drop --gpu-affinity"),
         (server(4), {"gpu_affinity": "0:0:1:1"}, "ranks-share-one-gpu", "fail", "linproof run"),
         (server(2), {"cpu_affinity": "0-15:112-127"}, "cpu-binding-invalid", "fail", "Drop --cpu-affinity"),
@@ -301,7 +301,7 @@ def test_uneven_nodes():
     assert plan_for_nodes(RunOptions.parse(), [resources(server(4)), resources(server(0), 1)]).refused
 
 
-def test_a_fault_of_many_hosts_is_said_once():
+def test_a_fault_of_many_hosts_is_reported_once():
     assert found(planned(server(memlock_bytes=65536), nodes=9), "memlock-limit").subject == "n1, n2, n3, n4 and 5 more"
 
 
@@ -329,7 +329,7 @@ def test_a_request_survives_being_written_as_a_command():
     )
 
 
-def test_tcp_beside_rdma_is_a_finding():
+def test_tcp_on_a_node_with_rdma_is_a_finding():
     log = """n1:7:7 [0] NCCL INFO Channel 00/1 : 1[0] -> 0[0] [receive] via NET/Socket/0/Shared
 n1:7:7 [0] NCCL INFO Channel 01/0 : 0[0] -> 1[1] via P2P/CUMEM/read
 n1:7:7 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct
@@ -353,7 +353,7 @@ n1:7:7 [0] NCCL INFO Channel 02/0 : 0[0] -> 8[0] [send] via NET/AWS Libfabric/0"
         ("NVIDIA RTX A1000", None),
     ],
 )
-def test_a_data_sheet_is_never_lent_to_another_model(name, peak):
+def test_a_data_sheet_is_never_used_for_another_model(name, peak):
     assert data_sheet_gflops(Gpu(0, name=name)) == peak
 
 

@@ -1,4 +1,4 @@
-"""The drop-in: netlib's files in, netlib's layout out."""
+"""xhpl as a drop-in replacement: it reads netlib's files and writes netlib's layout."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from linproof.hpl.result import Norms, Result
 
 
 def layout(text):
-    """All but the banner, with the digits of times, rates and residuals blanked out in place."""
+    """Return the lines after the banner, with the digits of times, rates and residuals masked."""
     text = re.sub(r"(time +)\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}", r"\1DATE", text)
     text = re.sub(r"\d\.\d{4}e[+-]\d\d\n|\d\.\d{8}e[+-]\d\d ", lambda found: "#" * len(found[0]), text)
     lines = re.sub(r"\d\.\d\d(?= {4,}#)", "#.##", text).splitlines()
@@ -42,7 +42,7 @@ def test_netlibs_default_file_passes_all_864_tests_on_4_ranks():
     assert done.stderr.count("have no effect") == 1
 
 
-def test_a_result_block_to_the_column():
+def test_a_result_block_has_netlibs_exact_columns():
     norms = Norms(a_inf=2.5, a_1=3.5, x_inf=4.5, x_1=19.5, b_inf=0.25, r_inf=1e-9)
     result = Result(1000, 128, 2, 3, 12.345, 4567.8, 17.0, False, "WR11C2R4", 0.0, norms=norms)
     lines = report.result_block(result, first=False).splitlines()
@@ -75,7 +75,7 @@ def test_the_report_goes_to_the_chosen_device(device):
 @pytest.mark.parametrize(
     ("name", "words"), [("no/such/file", "cannot open file no/such/file."), ("HPL.dat", "overwritten")]
 )
-def test_an_output_file_that_cannot_be_had_is_refused_by_all_ranks(name, words):
+def test_an_unusable_output_file_is_refused_by_all_ranks(name, words):
     write_dat(lines={3: name, 4: "8"})
     done = command(*hydra(2), XHPL, *ON_CPU)
     assert (done.returncode, done.stderr.count(words)) == (2, 1)

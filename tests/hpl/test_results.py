@@ -108,12 +108,12 @@ def test_each_check_goes_to_the_result_of_its_own_rank():
     assert read(text, ("gflops", "passed")) == [(300, True), (310, False)]
 
 
-def test_of_unmarked_copies_none_passes_by_a_check_that_may_be_the_others():
+def test_in_mixed_reports_no_result_passes_by_a_check_that_may_belong_to_another():
     text = row(300) + row(310) + CHECK + check(99.5, "FAILED")
     assert read(text, ("passed",)) == [(None,), (False,)]
 
 
-def test_a_residual_that_is_no_number_has_not_passed():
+def test_a_nan_residual_has_not_passed():
     [(residual, passed)] = read(ROW + check("-nan"), ("residual", "passed"))
     assert (math.isnan(residual), passed) == (True, False)
 
@@ -134,7 +134,7 @@ def test_only_a_checked_fp64_run_is_ever_the_best():
     assert "in b, line 3" in table
 
 
-def test_no_valid_run_is_said():
+def test_the_table_says_when_no_run_is_valid():
     done = linproof("results", input=ROW)
     assert (done.returncode, "stdin:1" in done.stdout, "No valid run" in done.stdout) == (0, True, True)
 

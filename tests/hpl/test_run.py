@@ -84,7 +84,9 @@ def test_a_rank_that_cannot_open_its_gpu_ends_the_job_and_is_named():
     assert (run["findings"][-1]["id"], run["complete"]) == ("rank-failed", False)
 
 
+@pytest.mark.timing
 def test_a_size_that_does_not_fit_is_refused_and_the_one_that_is_offered_is_not():
+    """Other tests could take more memory between the two commands than the suggestion leaves spare."""
     done = linproof("run", "--size", 5_000_000, *ON_CPU)
     assert (done.returncode, done.stdout) == (1, "")
     offered = re.search(r"The largest N that fits is (\d+)", done.stderr)[1]
@@ -152,7 +154,7 @@ def test_a_run_with_a_bad_option_says_why_and_prints_no_report(option):
     assert (done.returncode, done.stdout, "fix:" in done.stderr) == (2, "", True)
 
 
-def test_a_flag_of_hpl_sh_that_changes_nothing_is_taken():
+def test_a_flag_of_hpl_sh_that_changes_nothing_is_accepted():
     assert in_process("plan", *ON_CPU, "--no-multinode") == (0, "")
 
 

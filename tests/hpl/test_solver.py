@@ -13,8 +13,8 @@ from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.backends.cpu.device import CpuDevice
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
-from linproof.hpl.solver.cyclic import Axis
 from linproof.hpl.solver.linpack import solve, warm_up
+from linproof.hpl.solver.matrix import Axis
 from linproof.hpl.solver.system import System
 
 
@@ -27,7 +27,7 @@ def test_every_grid_agrees_with_lapack_without_deadlock_whenever_the_background_
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("p", "q"), [(1, 1), (2, 2), (1, 3), (3, 2)])
-def test_so_do_emulated_and_hybrid_runs(p, q, mode):
+def test_emulated_and_hybrid_runs_agree_with_lapack(p, q, mode):
     for problem in problems(p, q, count=3, most_blocks=14 if "emulated" in mode else 30, mode=mode):
         assert len({on_threads(problem, eagerness) for eagerness in (0, 0.7)}) == 1, problem
 
@@ -86,7 +86,7 @@ def test_jumps_far_past_32_bits_match_the_closed_form():
     assert (int(multiplier), int(increment)) == (power % 2**64, (power - 1) // (a - 1))
 
 
-def test_local_indices_count_the_block_cyclic_deal():
+def test_local_indices_follow_the_block_cyclic_distribution():
     chance = random.Random(1)
     for _ in range(300):
         nb, procs, stop = chance.randint(1, 9), chance.randint(1, 5), chance.randint(0, 80)

@@ -1,10 +1,10 @@
-"""A rank's backend, which is its device and its communicators, and the process grid over such ranks."""
+"""A backend, which gives a rank its device and its communicators, and the process grid."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
-from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, SingleRankComm
+from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, NoPeers
 
 if TYPE_CHECKING:
     from linproof.backends.comm.mpi import MpiHostComm
@@ -22,10 +22,10 @@ class Backend(Protocol):
         """Connect the devices of these ranks, which are a row or a column of the grid."""
 
     def routes(self) -> set[str]:
-        """Return the routes that the communication library says it has taken, such as "P2P"."""
+        """Return the routes that the communication library has used, such as "P2P"."""
 
     def flush_log(self) -> None:
-        """Pass on what the communication library has logged so far."""
+        """Write the new lines of the communication library's log to stderr."""
 
 
 @contextmanager
@@ -53,9 +53,7 @@ def open_grid(
     if backend is None or world.rank >= p * q:
         yield None
     else:
-        yield Grid(
-            comm,
-            row=backend.device_comm(split(comm, row, column), True, closing) if q > 1 else SingleRankComm(),
-            column=backend.device_comm(split(comm, column, row), False, closing) if p > 1 else SingleRankComm(),
-        )
+        row_comm = backend.device_comm(split(comm, row, column), True, closing) if q > 1 else NoPeers()
+        column_comm = backend.device_comm(split(comm, column, row), False, closing) if p > 1 else NoPeers()
+        yield Grid(comm, row_comm, column_comm)
     closing.close()

@@ -1,4 +1,4 @@
-"""Array views turned into BLAS calls. CBLAS and cuBLAS take the same arguments in the same order."""
+"""BLAS calls on array views. CBLAS and cuBLAS take the same arguments in the same order."""
 
 from abc import ABC, abstractmethod
 from enum import Enum
@@ -9,6 +9,8 @@ from linproof.backends.memory import WORD
 
 
 class Option(Enum):
+    """A BLAS flag, with its value in CBLAS and in cuBLAS."""
+
     PLAIN = (111, 0)
     TRANSPOSED = (112, 1)
     UPPER = (121, 1)
@@ -29,14 +31,14 @@ def is_column_major(a: Array) -> bool:
     return bool(a.strides[0] == WORD and a.strides[1] >= a.shape[0] * WORD)
 
 
-def leading_dimension_of(a: Array) -> int:
+def leading_dimension(a: Array) -> int:
     if is_column_major(a):
         return int(a.strides[1] // WORD)
     return int(max(a.strides[0] // WORD, a.shape[1]))
 
 
 def _operation(a: Array) -> Option:
-    """BLAS is column-major, so it sees a row-major matrix as its transpose."""
+    """Return the transpose flag. BLAS is column-major, so it sees a row-major matrix as its transpose."""
     return Option.PLAIN if is_column_major(a) else Option.TRANSPOSED
 
 
@@ -45,7 +47,7 @@ def _triangle(a: Array, *, lower: bool) -> Option:
 
 
 class BlasKernels(ABC):
-    # Wider triangles are halved: dtrsm runs far below dgemm's rate, so dgemm gets most of the work.
+    # Larger triangles are split in two: dtrsm is far slower than dgemm, so dgemm gets most of the work.
     triangle_leaf: int
 
     @abstractmethod
@@ -54,42 +56,42 @@ class BlasKernels(ABC):
     @abstractmethod
     def fill(self, vector: Array, value: float) -> None: ...
 
-    def subtract_product(self, c: Array, a: Array, b: Array) -> None:
+    def gemm(self, c: Array, a: Array, b: Array) -> None:
         if c.size == 0 or a.size == 0:
             return
         if not is_column_major(c):
             c, a, b = c.T, b.T, a.T
-        lda, ldb, ldc = map(leading_dimension_of, (a, b, c))
+        lda, ldb, ldc = map(leading_dimension, (a, b, c))
         m, n, k = *c.shape, a.shape[1]
         self.blas("gemm", _operation(a), _operation(b), m, n, k, -1.0, a, lda, b, ldb, 1.0, c, ldc)
 
-    def multiply_vector(self, y: Array, a: Array, x: Array, *, add: bool = False) -> None:
+    def gemv(self, y: Array, a: Array, x: Array, *, add: bool = False) -> None:
         if a.size == 0:  # BLAS would leave y as it was.
             self.fill(y[: 0 if add else None], 0.0)
             return
         m, n = a.shape if is_column_major(a) else a.T.shape
-        self.blas("gemv", _operation(a), m, n, 1.0, a, leading_dimension_of(a), x, 1, float(add), y, 1)
+        self.blas("gemv", _operation(a), m, n, 1.0, a, leading_dimension(a), x, 1, float(add), y, 1)
 
-    def solve_lower(self, lower: Array, b: Array) -> None:
+    def trsm(self, lower: Array, b: Array) -> None:
         if b.size == 0:
             return
         if len(b) > self.triangle_leaf:
             half = -(-len(b) // (2 * self.triangle_leaf)) * self.triangle_leaf
-            self.solve_lower(lower[:half, :half], b[:half])
-            self.subtract_product(b[half:], lower[half:, :half], b[:half])
-            self.solve_lower(lower[half:, half:], b[half:])
+            self.trsm(lower[:half, :half], b[:half])
+            self.gemm(b[half:], lower[half:, :half], b[:half])
+            self.trsm(lower[half:, half:], b[half:])
         else:
-            self._solve_leaf(lower, b)
+            self._trsm_leaf(lower, b)
 
-    def _solve_leaf(self, lower: Array, b: Array) -> None:
+    def _trsm_leaf(self, lower: Array, b: Array) -> None:
         if is_column_major(b):
             side, triangle = Option.LEFT, _triangle(lower, lower=True)
         else:
             lower, b = lower.T, b.T
             side, triangle = Option.RIGHT, _triangle(lower, lower=False)
-        lda, ldb = leading_dimension_of(lower), leading_dimension_of(b)
+        lda, ldb = leading_dimension(lower), leading_dimension(b)
         self.blas("trsm", side, triangle, _operation(lower), Option.UNIT, *b.shape, 1.0, lower, lda, b, ldb)
 
-    def solve_upper(self, upper: Array, x: Array) -> None:
-        triangle, lda = _triangle(upper, lower=False), leading_dimension_of(upper)
+    def trsv(self, upper: Array, x: Array) -> None:
+        triangle, lda = _triangle(upper, lower=False), leading_dimension(upper)
         self.blas("trsv", triangle, _operation(upper), Option.NON_UNIT, len(x), upper, lda, x, 1)

@@ -1,4 +1,4 @@
-"""What the solver asks of a CPU or a GPU."""
+"""The interface that the solver needs from a CPU or a GPU."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
@@ -17,20 +17,20 @@ class IntegerKernels(Protocol):
     """The steps of an emulated product. `lines` are the rows of A, or the columns of B."""
 
     def exponents(self, to: Array, lines: Array, most: float) -> None:
-        """The largest e with 2^e ||line|| <= most. It is 0 for a line of zeros, and NaN for one that is not finite."""
+        """Write each line's largest e with 2^e ||line|| <= most: 0 for a line of zeros, NaN if it is not finite."""
 
     def residues(self, to: Array, lines: Array, exponents: Array) -> None:
-        """to[m, i] = round(2^exponents[i] lines[i]) mod MODULI[m], in a byte that `multiply` takes. The rest is 0."""
+        """Set to[m, i] = round(2^exponents[i] lines[i]) mod MODULI[m], as bytes for `multiply`. Padding becomes 0."""
 
     def multiply(self, to: Array, a: Array, b: Array, sums: Array) -> None:
-        """to[m] = a[m] b[m]^T mod MODULI[m], from 0 up. `sums` is scratch for one product in 32 bits."""
+        """Set to[m] = a[m] b[m]^T mod MODULI[m], never negative. `sums` is scratch for one 32-bit product."""
 
     def subtract_rebuilt(
-        self, c: Array, products: Array, weights: Array, unit: float, of_rows: Array, of_columns: Array
+        self, c: Array, products: Array, weights: Array, unit: float, row_exponents: Array, column_exponents: Array
     ) -> None:
-        """C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^20)) / 2^(of_rows + of_columns).
+        """Rebuild the product from its residues, and subtract it. The sum is a signed one, modulo 2^64.
 
-        The sum is taken modulo 2^64, about zero.
+        C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^20)) / 2^(row_exponent + column_exponent)
         """
 
 
@@ -41,47 +41,49 @@ class Kernels(Protocol):
     def integers(self) -> IntegerKernels: ...
 
     def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
-        """a[i, j] = 0.5 - (multipliers[j] * states[i] + increments[j] mod 2^64) / 2^64."""
+        """Set a[i, j] = 0.5 - (multipliers[j] * states[i] + increments[j] mod 2^64) / 2^64."""
 
     def fill(self, vector: Array, value: float) -> None: ...
 
     def absolute(self, a: Array) -> None:
-        """a = |a|."""
+        """Replace each entry with its absolute value."""
 
     def copy(self, to: Array, a: Array) -> None: ...
 
     def transfer(self, to: Array, a: Array) -> None:
-        """A copy of row-major rows between mapped memory and the device's own, which leaves its cores free."""
+        """Copy a row-major matrix between mapped host memory and the device, without using the device's cores."""
 
     def gather_rows(self, to: Array, a: Array, rows: Array) -> None:
-        """to[i] = a[rows[i]]."""
+        """Set to[i] = a[rows[i]]."""
 
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
-        """to[rows[i]] = a[i], except where rows[i] is negative."""
+        """Set to[rows[i]] = a[i], except where rows[i] is negative."""
 
-    def subtract_product(self, c: Array, a: Array, b: Array) -> None:
-        """C -= A B."""
+    def gemm(self, c: Array, a: Array, b: Array) -> None:
+        """Compute C -= A B: dgemm with alpha = -1 and beta = 1."""
 
-    def multiply_vector(self, y: Array, a: Array, x: Array, *, add: bool = False) -> None:
-        """y = A x, or y += A x."""
+    def gemv(self, y: Array, a: Array, x: Array, *, add: bool = False) -> None:
+        """Compute y = A x, or y += A x: dgemv with alpha = 1, and beta = 0 or 1."""
 
-    def solve_lower(self, lower: Array, b: Array) -> None:
-        """B = L^-1 B, for the unit lower triangle L."""
+    def trsm(self, lower: Array, b: Array) -> None:
+        """Compute B = L^-1 B: dtrsm from the left, with alpha = 1 and a unit lower triangle."""
 
-    def solve_upper(self, upper: Array, x: Array) -> None:
-        """x = U^-1 x, for the upper triangle U."""
+    def trsv(self, upper: Array, x: Array) -> None:
+        """Compute x = U^-1 x: dtrsv with a non-unit upper triangle."""
 
-    def factor(self, a: Array, pivots: Array, first: int) -> None:
-        """P A = L U in place, for a tall column-major A whose rows are numbered from `first`.
+    def prepare_getrf(self, rows: int, columns: int) -> None:
+        """Allocate and compile what `getrf` needs for panels up to this size."""
+
+    def getrf(self, a: Array, pivots: Array, first: int) -> None:
+        """Factor P A = L U in place: dgetrf for a tall column-major A whose rows are numbered from `first`.
 
         Row `first + j` was swapped with row `pivots[j]`.
         """
 
     def trace_swaps(self, pivots: Array, first: int, sources: Array, targets: Array) -> None:
-        """The net effect of those swaps, in which each row moves once.
+        """Turn getrf's sequence of swaps into moves, so that each row moves only once.
 
-        Row `sources[j]` ends at `first + j`. Row `first + j` ends at `targets[j]`, or that is -1 if it
-        stays among the pivot rows.
+        Row `sources[j]` ends at `first + j`. Row `first + j` ends at `targets[j]`, which is -1 for a pivot row.
         """
 
 
@@ -89,47 +91,44 @@ Job: TypeAlias = Any
 
 
 class Device(Protocol):
-    """Memory and lanes of work: `kernels` runs in the foreground, and forked jobs beside it."""
+    """Memory and work queues. `kernels` runs in the foreground queue, and forked jobs run in the others."""
 
-    # Whether lanes really run at the same time.
+    # Whether the queues really run at the same time.
     concurrent: bool
 
     @property
     def kernels(self) -> Kernels: ...
 
     def allocate(self, words: int) -> Array:
-        """A vector of doubles, freed with its last view."""
+        """Allocate a vector of doubles. It is freed with its last view."""
 
     def allocate_mapped(self, words: int) -> tuple[Array, HostArray]:
-        """One vector of doubles in host memory: as the device's kernels address it, and as the CPU does."""
+        """Allocate a vector of doubles in host memory. Return the device's view of it, and the CPU's."""
 
-    def prepare_lanes(self, count: int) -> None:
-        """So many, with the foreground."""
-
-    def prepare_factor(self, rows: int, columns: int) -> None:
-        """Set aside what `Kernels.factor` needs for panels up to this size."""
+    def prepare_queues(self, count: int) -> None:
+        """Make sure that there are `count` work queues, including the foreground."""
 
     def upload(self, to: Array, host: HostArray) -> None: ...
 
     def download(self, vector: Array, to: HostArray | None = None) -> HostArray:
-        """Waits for the foreground alone."""
+        """Copy a vector to the host. This waits for the foreground queue only."""
 
-    def fork(self, work: Callable[[Kernels], None], lane: int) -> Job:
-        """Queue work after the lane's earlier jobs, and after all foreground work so far."""
+    def fork(self, work: Callable[[Kernels], None], queue: int) -> Job:
+        """Queue a job. It runs after the earlier jobs of its queue, and after all foreground work so far."""
 
     def fork_on_cpu(self, work: Callable[[Kernels], None]) -> Job:
-        """The same in a lane of the host's cores, whose kernels take host arrays."""
+        """Like `fork`, but run the job on the host's cores, with kernels that take host arrays."""
 
     def join(self, job: Job) -> None:
-        """Foreground work from here on comes after this job."""
+        """Make all later foreground work wait for this job."""
 
-    def help(self) -> bool:
-        """Lend the waiting host to one background job. False if there is none for it to do."""
+    def run_one_job(self) -> bool:
+        """Run one background job on the calling thread. Return False if there is none that it can run."""
 
-    def pace(self) -> None:
-        """Keep the host from running more than one call of this ahead of the device."""
+    def limit_run_ahead(self) -> None:
+        """Wait for the foreground work from before the previous call, so that the host stays one step ahead at most."""
 
     def synchronize(self) -> None: ...
 
     def numerics(self, *, with_cpu: bool = False) -> str:
-        """Everything about this device, and the cores that help it, that may change the bits of a result."""
+        """Describe all that may change the bits of a result: this device and, if `with_cpu`, the cores beside it."""

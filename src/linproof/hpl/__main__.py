@@ -1,4 +1,4 @@
-"""A rank that linproof itself has started."""
+"""The program of a rank that linproof itself has started."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ def main() -> int:
     try:
         world = join(order.options, report)
         if order.survey:
-            # Through rank 0, since launchers may interleave long lines of different ranks.
+            # Rank 0 sends them all, since a launcher may mix the long lines of different ranks.
             for resources in world.gather(own_resources(os.environ, rank)):
                 send(resources)
             return 0

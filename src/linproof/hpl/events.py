@@ -1,4 +1,4 @@
-"""What a run tells whoever shows it, in this process or through a pipe."""
+"""The events of a run. A listener gets them in this process or through a pipe."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -14,7 +14,7 @@ from linproof.hpl.result import Result
 from linproof.launch.binding import Placement
 
 Stage: TypeAlias = Literal["starting", "warming up", "generating", "solving", "checking"]
-# Smaller tests are over before their stages could be read.
+# Tests with a smaller N finish too quickly for a user to read their stages.
 ANNOUNCED_ORDER = 4000
 
 
@@ -23,13 +23,13 @@ class Planned(msgspec.Struct, frozen=True, tag=True):
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
-    """Every rank is in its place, and the first test comes next. Until now the run could still be refused."""
+    """All ranks are bound, and the first test comes next. Before this event the run may still be refused."""
 
 
 class Advanced(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
     stage: Stage
-    # The share of the solve that is done, and the seconds that it took.
+    # The fraction of the solve that is done, and the seconds that it took.
     done: float = 0.0
     seconds: float = 0.0
 
@@ -47,10 +47,10 @@ class Noted(msgspec.Struct, frozen=True, tag=True):
 
 
 class Stopped(msgspec.Struct, frozen=True, tag=True):
-    """The last word of a process that is about to end the job. Any rank may send it, from any thread."""
+    """The last event of a process that is about to end the job. Any rank may send it, from any thread."""
 
     finding: Finding
-    # What led to it, where that is known.
+    # These findings led to it, where that is known.
     causes: tuple[Finding, ...] = ()
 
     @property
@@ -59,7 +59,7 @@ class Stopped(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ended(msgspec.Struct, frozen=True, tag=True):
-    """Every test has had its turn."""
+    """Every test has been run or skipped."""
 
     # Whether the best rate is good. The ranks leave this to the process that has the site's policy.
     rate_verdict: Finding | None = None
@@ -70,10 +70,10 @@ Listener: TypeAlias = Callable[[Event], None]
 
 
 class Order(msgspec.Struct, frozen=True):
-    """What linproof tells the ranks that it starts."""
+    """The instructions for the ranks that linproof starts."""
 
     options: RunOptions
-    # With none, the ranks agree on one.
+    # If this is None, the ranks agree on a plan.
     plan: Plan | None = None
     # Each test is repeated until it has run this often, and the ranks have lived for about this many seconds.
     least_runs: int = 1
@@ -93,7 +93,7 @@ class RunDocument(Document, frozen=True, kw_only=True):
 
 
 class RunLog:
-    """A listener that keeps all that a run has told so far."""
+    """A listener that collects the events of a run."""
 
     def __init__(self) -> None:
         self.plan: Plan | None = None

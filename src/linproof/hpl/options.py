@@ -62,8 +62,12 @@ def _grid(flag: str, value: object) -> tuple[int, int]:
     raise bad_value(flag, value, "a grid", "Write PxQ, such as 2x4.")
 
 
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:.12g}GB"
+
+
 def _cpu_share(variable: str) -> float | None:
-    """Return what is left to the CPUs by a variable that gives the GPU's share."""
+    """Return the CPUs' share, from a variable that gives the GPU's share."""
     if not (text := os.environ.get(variable, "").strip()):
         return None
     if not re.fullmatch(r"0*(\.[0-9]+|0\.?|1(\.0*)?)", text):
@@ -78,7 +82,7 @@ def _split_from_environment() -> Hybrid:
 
 
 class RunOptions(SolverOptions, frozen=True, kw_only=True):
-    """What the user asked for. It is checked in itself, but not yet against any machine."""
+    """The options of a run. They are checked in themselves, but not yet against any machine."""
 
     dat: Annotated[
         str | None,
@@ -109,14 +113,7 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     ] = None
     device: Annotated[DeviceChoice, DEVICE] = "auto"
     gpu_memory: Annotated[
-        int | None,
-        Option(
-            "Use at most this much of each GPU's memory: 40GB.",
-            "SIZE",
-            byte_count,
-            lambda n: f"{n / 1e9:.12g}GB",
-            WHERE,
-        ),
+        int | None, Option("Use at most this much of each GPU's memory: 40GB.", "SIZE", byte_count, _gigabytes, WHERE)
     ] = None
     ranks_per_gpu: RanksPerGpu = 1
     transport: Annotated[
@@ -190,5 +187,5 @@ class PlanOptions(RunOptions, frozen=True, kw_only=True):
     ] = None
 
     @property
-    def of_the_run(self) -> RunOptions:
+    def run_options(self) -> RunOptions:
         return replace(self.part(RunOptions), json=None)

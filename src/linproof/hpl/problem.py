@@ -1,4 +1,4 @@
-"""One linear system, and how it is cut up and dealt to the ranks."""
+"""One linear system, and how it is distributed over the ranks."""
 
 import math
 from typing import Annotated, Literal, TypeAlias
@@ -12,12 +12,13 @@ Math: TypeAlias = Literal["fp64", "emulated"]
 DEFAULT_MODULI = 14
 # The heading in the help.
 PROBLEM = "Problem"
-# Of a balanced share, since the GPU must never wait for the CPU. Coarse steps let a measurement repeat itself.
-_CAUTION, _STEPS = 0.85, 32
+# The CPU gets less than a balanced share, since the GPU must never wait for it. Coarse steps make that repeatable.
+_SAFETY_FACTOR, _STEPS = 0.85, 32
 
 
 def worthwhile_cpu_share(cpu_rate: float, gpu_rate: float) -> float:
-    return math.floor(_STEPS * _CAUTION * cpu_rate / (cpu_rate + gpu_rate)) / _STEPS
+    """Return the fraction of the update to give to the CPU."""
+    return math.floor(_STEPS * _SAFETY_FACTOR * cpu_rate / (cpu_rate + gpu_rate)) / _STEPS
 
 
 class SolverOptions(Options, frozen=True, kw_only=True):
@@ -51,9 +52,9 @@ class Problem(msgspec.Struct, frozen=True):
     # HPL's T/V code.
     variant: str = ""
     options: SolverOptions = SolverOptions()
-    # The first so many block columns lie in host memory. That of b never does.
+    # This many leading block columns are in host memory. The block of b never is.
     host_blocks: int = 0
-    # Of the update and of the triangular solve, as far as the host's columns reach. The second is within the first.
+    # The CPU's fractions of the update and of trsm, within the host's columns. The second is at most the first.
     cpu_share: float = 0.0
     cpu_solve_share: float = 0.0
 
@@ -71,37 +72,37 @@ class Problem(msgspec.Struct, frozen=True):
 
     @property
     def width(self) -> int:
-        """Columns of the widest panel: NB may exceed N."""
+        """The number of columns in the widest panel. NB may exceed N."""
         return min(self.nb, self.n)
 
     @property
     def flops(self) -> float:
-        """HPL's operation count, whatever the solver really does."""
+        """HPL's operation count, which does not depend on what the solver really does."""
         return 2 / 3 * self.n**3 + 3 / 2 * self.n**2
 
     def span(self, block: int) -> tuple[int, int]:
-        """The global indices [first, stop) of a block; empty past the last one."""
+        """Return the global indices [first, stop) of a block. The range is empty past the last block."""
         return min(block * self.nb, self.n), min((block + 1) * self.nb, self.n)
 
     def position(self, rank: int) -> tuple[int, int]:
-        """A rank's process row and column."""
+        """Return a rank's process row and column."""
         if self.column_major:
             return rank % self.p, rank // self.p
         return rank // self.q, rank % self.q
 
 
 class Hybrid(msgspec.Struct, frozen=True):
-    """What the classic CUDA HPL's variables say. None leaves it to linproof."""
+    """The settings from the classic CUDA HPL's environment variables. linproof chooses those that are None."""
 
     cpu_share: float | None = None
     cpu_solve_share: float | None = None
     cores: int | None = None
 
-    def threads_of(self, cores: int) -> int:
-        """Of a rank's cores. One drives the GPU, unless the user counts it in."""
+    def thread_count(self, cores: int) -> int:
+        """Return how many of a rank's cores compute. By default one is kept to drive the GPU."""
         return min(self.cores, cores) if self.cores else max(cores - 1, 1)
 
     def sharing(self, problem: Problem, share: float) -> Problem:
-        """The CPU solves only for columns that it updates too."""
-        of_solve = share if self.cpu_solve_share is None else min(self.cpu_solve_share, share)
-        return msgspec.structs.replace(problem, cpu_share=share, cpu_solve_share=of_solve)
+        """Return the problem with this CPU share. The CPU does trsm only for columns that it also updates."""
+        solve_share = share if self.cpu_solve_share is None else min(self.cpu_solve_share, share)
+        return msgspec.structs.replace(problem, cpu_share=share, cpu_solve_share=solve_share)

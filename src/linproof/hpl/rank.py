@@ -1,8 +1,8 @@
-"""The life of one rank. Every rank's listener hears the same plan, findings and results."""
+"""The work of one rank. Every rank's listener gets the same plan, findings and results."""
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import count, groupby
 from typing import TYPE_CHECKING
@@ -11,20 +11,8 @@ from linproof.backends.backend import Backend, open_grid
 from linproof.backends.comm.base import HostComm
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
-from linproof.hpl.events import (
-    ANNOUNCED_ORDER,
-    Advanced,
-    Ended,
-    Listener,
-    Noted,
-    Order,
-    Planned,
-    Skipped,
-    Solved,
-    Stage,
-    Started,
-    Stopped,
-)
+from linproof.hpl import events
+from linproof.hpl.events import ANNOUNCED_ORDER, Listener, Order, Stage
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
@@ -37,7 +25,7 @@ from linproof.launch.watchdog import Watchdog, ending_job_on_failure
 from linproof.launch.world import join_world
 
 if TYPE_CHECKING:
-    from linproof.hpl.trial import Trials
+    from linproof.hpl.runner import ProblemRunner
 
 _PROGRESS_SECONDS = 0.25
 
@@ -45,26 +33,25 @@ _PROGRESS_SECONDS = 0.25
 def join(options: RunOptions, listener: Listener) -> HostComm:
     """Join the other ranks of this run."""
     nics, command = options.ucx_affinity or (), options.shell_command()
-    return join_world(options.timeout, lambda finding: listener(Stopped(finding)), nics, command)
+    return join_world(options.timeout, lambda finding: listener(events.Stopped(finding)), nics, command)
 
 
 def serve(world: HostComm, order: Order, listener: Listener) -> None:
     """Run the order's plan, or the one that the ranks agree on. If a rank fails, the job ends inside this call."""
     options, began = order.options, time.monotonic()
-    watchdog = Watchdog(world, host_name(os.environ), options.timeout, lambda finding: listener(Stopped(finding)))
+    watchdog = Watchdog(world, host_name(os.environ), options.timeout, lambda cause: listener(events.Stopped(cause)))
     with ending_job_on_failure(watchdog, world):
         resources = own_resources(os.environ, world.node())
         agreed = order.plan or _agree_on_plan(world, options, resources, listener)
         if isinstance(agreed, Plan) and not agreed.refused:
-            repeated = partial(_repeated, world, order.least_runs, began + order.seconds)
-            _Rank(world, agreed, resources, watchdog, listener).run_tests(repeated)
+            _Rank(world, agreed, resources, watchdog, listener).run_tests(order.least_runs, began + order.seconds)
     watchdog.close()
     if isinstance(agreed, LinproofError):
         raise agreed
 
 
 def _repeated(world: HostComm, least_runs: int, end: float, tests: Iterable[Problem]) -> Iterator[Problem]:
-    """By rank 0's clock. Another run starts if at least half of it fits."""
+    """Yield each test until it has run often and long enough. Rank 0 starts another run if half of it fits."""
     for test in tests:
         for runs in count(1):
             started = time.monotonic()
@@ -77,26 +64,26 @@ def _repeated(world: HostComm, least_runs: int, end: float, tests: Iterable[Prob
 def _agree_on_plan(
     world: HostComm, options: RunOptions, resources: RankResources, listener: Listener
 ) -> Plan | LinproofError:
-    """Rank 0 decides. An error is returned to every rank, so that all leave together."""
-    all_resources = world.gather(resources)
+    """Make the plan on rank 0, and broadcast it. An error is broadcast too, so that all ranks exit together."""
+    rank_resources = world.gather(resources)
     decision: Plan | LinproofError | None = None
     if world.rank == 0:
         try:
             if options.ranks not in (None, world.size):
                 evidence = f"It asks for {options.ranks}, and the launcher has started {world.size}."
                 raise bad_usage("--ranks", evidence, "Drop --ranks, or drop the launcher.")
-            decision = make_plan(options.with_dat(), all_resources)
-            listener(Planned(decision))
+            decision = make_plan(options.with_dat(), rank_resources)
+            listener(events.Planned(decision))
         except LinproofError as error:
             decision = error
     shared: Plan | LinproofError = world.bcast(decision)
     if world.rank and isinstance(shared, Plan):
-        listener(Planned(shared))
+        listener(events.Planned(shared))
     return shared
 
 
 def _backend_for(placement: Placement, plan: Plan) -> Backend:
-    """NumPy and CuPy are loaded here, so the rank must be bound already."""
+    """Make the backend. This loads NumPy and CuPy, so the rank must be bound already."""
     if plan.device == "cpu":
         from linproof.backends.cpu.backend import CpuBackend
 
@@ -106,7 +93,7 @@ def _backend_for(placement: Placement, plan: Plan) -> Backend:
 
     if plan.transport == "nccl" and plan.shares_gpus:
         allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
-    threads = plan.hybrid.threads_of(placement.threads) if plan.hybrid else 1
+    threads = plan.hybrid.thread_count(placement.threads) if plan.hybrid else 1
     return CudaBackend(placement.gpu_uuid, plan.transport, threads)
 
 
@@ -116,80 +103,80 @@ class _Rank:
     ) -> None:
         self._world, self._plan, self._resources = world, plan, resources
         self._watchdog, self._listener = watchdog, listener
-        self._said: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._stage: Stage | None = None
-        self._stage_began = self._last_told = time.monotonic()
+        self._stage_began = self._last_reported = time.monotonic()
         self._backend: Backend | None = None
-        self._trials: Trials | None = None
+        self._runner: ProblemRunner | None = None
 
-    def _note(self, mine: Finding | None) -> None:
-        """Each rank may have one finding. Each kind is said once for a host."""
-        for finding in self._world.allgather(mine):
-            if finding and (key := (finding.id, finding.subject)) not in self._said:
-                self._said.add(key)
-                self._listener(Noted(finding))
+    def _share_findings(self, own: Finding | None) -> None:
+        """Gather at most one finding from each rank, and report each kind once for each host."""
+        for finding in self._world.allgather(own):
+            if finding and (key := (finding.id, finding.subject)) not in self._reported:
+                self._reported.add(key)
+                self._listener(events.Noted(finding))
 
-    def _take_place(self) -> Finding | None:
-        """Bind first, and only then load the libraries that start threads and take memory."""
+    def _bind_and_load(self) -> Finding | None:
+        """Bind the rank, and only then load the libraries that start threads and take memory."""
         plan, resources = self._plan, self._resources
         if self._world.rank >= len(plan.placements):
             return None
         placement = plan.placements[self._world.rank]
         os.environ.update(thread_variables(placement))
-        of_node = (each.nic for each in plan.placements if each.node == placement.node)
-        os.environ.update(not_set_yet(nic_variables(placement.nic, of_node, resources.machine), os.environ))
+        node_nics = (each.nic for each in plan.placements if each.node == placement.node)
+        os.environ.update(not_set_yet(nic_variables(placement.nic, node_nics, resources.machine), os.environ))
         refusal = pin(placement, resources.machine)
         self._backend = _backend_for(placement, plan)
         self._watchdog.before_ending = self._backend.flush_log
 
-        from linproof.hpl.trial import Trials
+        from linproof.hpl.runner import ProblemRunner
 
         gpu = next((gpu for gpu in resources.gpus if gpu.uuid == placement.gpu_uuid), None)
-        self._trials = Trials(plan, self._backend, resources.host, gpu if plan.device == "gpu" else None)
+        self._runner = ProblemRunner(plan, self._backend, resources.host, gpu if plan.device == "gpu" else None)
         return refusal
 
-    def run_tests(self, repeated: Callable[[Iterable[Problem]], Iterator[Problem]]) -> None:
+    def run_tests(self, least_runs: int, end: float) -> None:
         world, plan, dat = self._world, self._plan, self._plan.dat
         assert dat
-        self._note(self._take_place())
-        self._listener(Started())
-        too_large = {(each.n, each.nb, each.p, each.q) for each in plan.forecasts if each.fits is False}
+        self._share_findings(self._bind_and_load())
+        self._listener(events.Started())
+        too_large = {each.shape for each in plan.forecasts if each.fits is False}
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
             position = Problem(0, 1, p, q, column_major=dat.pmap == "column").position(world.rank)
             with open_grid(world, (p, q), position, self._backend) as grid:
-                for test in repeated(tests):
+                for test in _repeated(world, least_runs, end, tests):
                     if test.shape in too_large:
-                        self._listener(Skipped(test))
+                        self._listener(events.Skipped(test))
                         continue
                     result = None
-                    if grid and self._trials:
-                        result = self._trials.run(test, grid, dat.threshold, partial(self._tell, test))
+                    if grid and self._runner:
+                        result = self._runner.run(test, grid, dat.threshold, partial(self._on_progress, test))
                     if p * q < world.size:
                         with self._watchdog.waiting():
                             world.idle_barrier()
                     result = world.bcast(result)
-                    self._listener(Solved(result))
+                    self._listener(events.Solved(result))
                     if failure := residual_failure(result, dat.threshold):
-                        self._listener(Noted(failure))
+                        self._listener(events.Noted(failure))
             if self._backend:
                 self._backend.flush_log()
             # Ranks that share a GPU reach each other by sockets on purpose.
             routes = self._backend.routes() if self._backend and not plan.shares_gpus else ()
-            self._note(tcp_fallback(self._resources, routes))
-        self._listener(Ended())
+            self._share_findings(tcp_fallback(self._resources, routes))
+        self._listener(events.Ended())
 
-    def _tell(self, test: Problem, stage: Stage, done: float) -> None:
+    def _on_progress(self, test: Problem, stage: Stage, done: float) -> None:
         self._watchdog.progressed()
         now, changed = time.monotonic(), stage != self._stage
         if changed:
             self._stage, self._stage_began = stage, now
             if stage == "solving":
                 self._watchdog.all_ranks_loaded()
-        overdue = now - self._last_told > _PROGRESS_SECONDS
+        overdue = now - self._last_reported > _PROGRESS_SECONDS
         if overdue or (changed and test.n >= ANNOUNCED_ORDER):
-            self._last_told = now
-            self._listener(Advanced(test, stage, done, now - self._stage_began))
+            self._last_reported = now
+            self._listener(events.Advanced(test, stage, done, now - self._stage_began))
 
 
 def tcp_fallback(resources: RankResources, routes: Collection[str]) -> Finding | None:

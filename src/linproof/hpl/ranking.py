@@ -1,4 +1,4 @@
-"""Which results of any HPL count, and which is the best: the answer of `linproof results`."""
+"""The answer of `linproof results`: which results of any HPL are valid, and which is the best."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ Validity: TypeAlias = Literal["passed", "failed", "unchecked", "invalid", "mixed
 
 
 def verdict(result: Result) -> Validity:
-    """Only `passed` is a valid Linpack result."""
+    """Classify a result. Only "passed" is a valid Linpack result."""
     if result.passed is False:
         return "failed"
     if result.passed is None or result.residual is None:
@@ -34,7 +34,7 @@ def best_of(reports: Iterable[Reported]) -> Reported | None:
 
 
 class RankedResult(Result, frozen=True, kw_only=True):
-    """A result from the report of any HPL, with where it stands and whether it counts."""
+    """A result from the report of any HPL, with its position there and its verdict."""
 
     file: str
     line: int

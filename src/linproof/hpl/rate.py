@@ -1,4 +1,4 @@
-"""Is this number good? Against the site's limit, or else a figure with a source."""
+"""Judging a result's rate against the site's limit, or else against a published figure."""
 
 from linproof.core.finding import Finding
 from linproof.core.units import format_rate
@@ -7,28 +7,24 @@ from linproof.hpl.result import Result
 from linproof.policy.floors import Expectation, site_expectation, sourced_expectation
 from linproof.policy.site import Policy
 
-# The policy's own floor is for a run of the default size, which takes at least this long on any GPU.
+# The site's own floor is for a run of the default size, which takes at least this long on any GPU.
 _FULL_SECONDS = 8
 _FIX = "Look for a power cap, locked clocks, heat or another process: linproof check"
 
 
-def expectation_for(site: Policy, plan: Plan, result: Result) -> Expectation | None:
-    """Nothing is expected of a run that leaves ranks idle, shares GPUs, emulates or uses the host."""
+def _expectation(policy: Policy, plan: Plan, result: Result) -> Expectation | None:
+    """Return the expected rate. There is none for a run that leaves ranks idle, shares GPUs, emulates or is hybrid."""
     ranks, names = result.p * result.q, [gpu.name for gpu in result.gpus]
-    if (
-        ranks != len(plan.placements)
-        or len(names) not in (0, ranks)
-        or result.math == "emulated"
-        or result.host_columns
-    ):
+    uses_all = ranks == len(plan.placements) and len(names) in (0, ranks)
+    if not uses_all or result.math == "emulated" or result.host_columns:
         return None
-    own = site_expectation(site, plan.hardware, names, result.n, is_full_size=result.seconds >= _FULL_SECONDS)
+    own = site_expectation(policy, plan.hardware, names, result.n, is_full_size=result.seconds >= _FULL_SECONDS)
     return own or sourced_expectation(names, result.n)
 
 
-def judge_rate(site: Policy, plan: Plan, result: Result) -> Finding:
-    """It warns at most: a slow run is still a right one, and a script that times xhpl must go on."""
-    subject, expected = f"N = {result.n:,} on {plan.hardware}", expectation_for(site, plan, result)
+def judge_rate(policy: Policy, plan: Plan, result: Result) -> Finding:
+    """Say whether the rate is good. This only warns: a slow run is still correct, and a script must go on."""
+    subject, expected = f"N = {result.n:,} on {plan.hardware}", _expectation(policy, plan, result)
     if expected is None:
         evidence = "Not known: there is no learned limit or sourced figure for such a run, at this size."
         return Finding("rate-unknown", "info", subject, evidence)

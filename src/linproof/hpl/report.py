@@ -1,4 +1,4 @@
-"""netlib HPL's report, to the column, so that the parsers written for it keep working."""
+"""netlib HPL's report, with exactly its layout, so that existing parsers keep working."""
 
 import math
 import time
@@ -10,11 +10,7 @@ from linproof.hpl.result import EPSILON, Result, emulation_notice, emulation_not
 
 _RULE = "=" * 80
 _DASHES = "-" * 80
-_HEADING = [
-    _RULE,
-    "T/V                N    NB     P     Q               Time                 Gflops",
-    _DASHES,
-]
+_HEADING = "T/V                N    NB     P     Q               Time                 Gflops"
 _LEGEND = """
 An explanation of the input/output parameters follows:
 T/V    : Wall time / encoded variant.
@@ -30,7 +26,7 @@ The following parameter values will be used:
 _ORDERS = ("Left", "Crout", "Right")
 _BROADCASTS = ("1ring", "1ringM", "2ring", "2ringM", "Blong", "BlongM")
 _FORMS = ("transposed form", "no-transposed form")
-_VALUES_A_LINE = 8
+_VALUES_PER_LINE = 8
 
 SKIPPED_TEST = (
     "HPL ERROR from process # 0, on line 0 of function HPL_pdtest:\n"
@@ -43,8 +39,8 @@ def _text(lines: Iterable[str]) -> str:
 
 
 def _listed(label: str, values: Sequence[object]) -> str:
-    starts = range(0, len(values), _VALUES_A_LINE)
-    rows = ("".join(f"{value:>8} " for value in values[at : at + _VALUES_A_LINE]) for at in starts)
+    starts = range(0, len(values), _VALUES_PER_LINE)
+    rows = ("".join(f"{value:>8} " for value in values[at : at + _VALUES_PER_LINE]) for at in starts)
     return f"{label:<7}:" + ("\n" + " " * 8).join(rows)
 
 
@@ -54,11 +50,7 @@ def preamble(dat: Dat, version: str, hardware: str, solver: SolverOptions) -> st
         _RULE,
         f"linproof {version}  --  High-Performance Linpack benchmark",
         "An independent implementation, with the input and report of netlib's HPLinpack",
-        *(
-            ("LU with partial pivoting", emulation_notice(solver.moduli))
-            if solver.is_emulated
-            else ("LU with partial pivoting in FP64",)
-        ),
+        "LU with partial pivoting" + (f"\n{emulation_notice(solver.moduli)}" if solver.is_emulated else " in FP64"),
         f"On {hardware}",
         _RULE,
         _LEGEND,
@@ -95,13 +87,13 @@ def preamble(dat: Dat, version: str, hardware: str, solver: SolverOptions) -> st
 
 
 def result_block(result: Result, *, first: bool) -> str:
-    """An unchecked run has its heading over the first result alone."""
+    """Format one result. Without the residual check, only the first result has a heading."""
     started = result.started or 0.0
-    lines = [*_HEADING] if first or result.residual is not None else []
+    lines = [_RULE, _HEADING, _DASHES] if first or result.residual is not None else []
     lines += [
         f"{result.variant}{result.n:12d} {result.nb:5d} {result.p:5d} {result.q:5d} "
         f"{result.seconds:18.2f}    {result.gflops:19.4e}",
-        *(emulation_notices(result)),
+        *emulation_notices(result),
         f"HPL_pdgesv() start time {time.ctime(started)}",
         "",
         f"HPL_pdgesv() end time   {time.ctime(started + result.seconds)}",
@@ -110,10 +102,7 @@ def result_block(result: Result, *, first: bool) -> str:
     if result.residual is None:
         return _text(lines)
     verdict = "PASSED" if result.passed else "FAILED"
-    lines += [
-        _DASHES,
-        f"||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)= {result.residual:16.8e} ...... {verdict}",
-    ]
+    lines += [_DASHES, f"||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)= {result.residual:16.8e} ...... {verdict}"]
     if (norms := result.norms) and not result.passed and not math.isnan(result.residual):
         lines += [
             f"||Ax-b||_oo  . . . . . . . . . . . . . . . . . = {norms.r_inf:18.6f}",
@@ -135,15 +124,6 @@ def closing(dat: Dat, results: Sequence[Result], skipped: int) -> str:
             (len(results) - passed, "completed and failed residual checks,"),
         ]
     counts.append((skipped, "skipped because of illegal input values."))
-    return _text(
-        [
-            _RULE,
-            "",
-            f"Finished {len(results) + skipped:6d} tests with the following results:",
-            *(f"{count:15d} tests {outcome}" for count, outcome in counts),
-            _DASHES,
-            "",
-            "End of Tests.",
-            _RULE,
-        ]
-    )
+    lines = [_RULE, "", f"Finished {len(results) + skipped:6d} tests with the following results:"]
+    lines += (f"{count:15d} tests {outcome}" for count, outcome in counts)
+    return _text([*lines, _DASHES, "", "End of Tests.", _RULE])

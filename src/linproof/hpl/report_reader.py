@@ -1,10 +1,10 @@
-"""The results in the report of any HPL, wherever they stand in a line and whatever stands between them."""
+"""Reading the results from the report of any HPL, even with prefixes on its lines or other text between them."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ _GAP = r"[ \t|\ufffd]++"
 _WHOLE = r"[0-9]{1,10}"
 _REAL = r"[0-9]{1,400}+(?:\.[0-9]{0,40}+)?+(?:[eE][+-]?[0-9]{1,3})?+"
 _FIGURE = rf"[+-]?(?:{_REAL}|(?i:nan|inf))"
-# Each starts with a fixed letter, which makes it many times quicker to look for.
+# Each pattern starts with a fixed letter, which makes the search many times faster.
 _ROW = re.compile(
     rf"(W(?<![A-Za-z]W)[RC0-9][0-9A-Za-z]{{0,14}}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE})"
     rf"((?:{_GAP}{_FIGURE}){{2,4}})"
@@ -50,12 +50,12 @@ class _Stream:
 
     def __init__(self) -> None:
         self.unchecked: list[int] = []
-        # Each check, with the latest result before it that had none.
+        # Each check is stored with the latest unchecked result before it.
         self.checks: list[tuple[int, _Check]] = []
 
 
 class ReportReader:
-    """Feed it a file's blocks. It takes no more than MOST_TESTS results, and is `full` if there are more."""
+    """Collects results from the blocks of a file. It keeps at most MOST_TESTS, and sets `full` if there are more."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -82,7 +82,7 @@ class ReportReader:
             _END: lambda *_: self._end_of_tests(),
         }
         if "NPROW" in text or self._mxp_shape:
-            readers |= {_MXP_SHAPE: self._shape_of_mxp, _MXP_RATE: self._rate_of_mxp}
+            readers |= {_MXP_SHAPE: self._mxp_shape_line, _MXP_RATE: self._mxp_rate_line}
         for match in sorted((match for pattern in readers for match in pattern.finditer(text)), key=re.Match.start):
             self._line += text.count("\n", counted, match.start())
             counted = match.start()
@@ -98,20 +98,24 @@ class ReportReader:
             self._rows.append(Reported(result, self._name, self._line))
         return not self.full
 
+    def _amend(self, at: int, **changes: Any) -> None:
+        self._rows[at] = self._rows[at]._replace(result=replace(self._rows[at].result, **changes))
+
     def _row(self, match: re.Match[str], before: str) -> None:
         n, nb, p, q = map(int, match.group(2, 3, 4, 5))
         seconds, *words = re.findall(_FIGURE, match[6])
         # HPL-GPU has a CPU time before the rate, which alone has an exponent.
         place = next((at for at, word in enumerate(words) if re.search(r"e[+-][0-9]{2}|nan|inf", word, re.I)), None)
         rate = float(words[place or 0])
-        # Without its exponent a rate was retyped, or cut short.
+        # A rate without an exponent was retyped or cut short, so it must agree with the time.
         if place is None and not math.isclose(rate * float(seconds), Problem(n, nb).flops / 1e9, rel_tol=0.05):
             return
         tagged = bool(_MIXED_ROW.search(before))
         refined = float(words[2]) if (tagged or self._mixed) and len(words) == 3 else None
         result = Result(n, nb, p, q, float(seconds), rate, None, None, variant=match[1])
-        result = _emulated(result, self._moduli) if self._moduli else result
-        if nb and p and q and self._add(_with_precision(result, tagged or self._mixed, refined)):
+        result = replace(result, mixed_precision=tagged or self._mixed, gflops_with_refinement=refined)
+        result = replace(result, math="emulated", moduli=self._moduli) if self._moduli else result
+        if nb and p and q and self._add(result):
             self._latest = self._streams[rank_tag(before)]
             self._latest.unchecked.append(len(self._rows) - 1)
 
@@ -135,19 +139,18 @@ class ReportReader:
             self._mixed = bool(match[2])
         elif self._latest.unchecked:
             # rocHPL-MxP names its routine under the result.
-            row = self._rows[at := self._latest.unchecked[-1]]
-            self._rows[at] = row._replace(result=_with_precision(row.result, True, None))
+            self._amend(self._latest.unchecked[-1], mixed_precision=True, gflops_with_refinement=None)
 
     def _emulation(self, match: re.Match[str], before: str) -> None:
-        """linproof says so in its heading, and under each result, since a paste may begin there."""
+        """Mark results as emulated. linproof prints this in its heading, and again under each result for excerpts."""
         self._moduli = int(match[1])
-        if self._rows and self._line - (row := self._rows[-1]).line <= 2:
-            self._rows[-1] = row._replace(result=_emulated(row.result, self._moduli))
+        if self._rows and self._line - self._rows[-1].line <= 2:
+            self._amend(-1, math="emulated", moduli=self._moduli)
 
-    def _shape_of_mxp(self, match: re.Match[str], before: str) -> None:
+    def _mxp_shape_line(self, match: re.Match[str], before: str) -> None:
         self._mxp_shape = tuple(map(int, match.groups()))
 
-    def _rate_of_mxp(self, match: re.Match[str], before: str) -> None:
+    def _mxp_rate_line(self, match: re.Match[str], before: str) -> None:
         if self._mxp_shape:
             n, nb, p, q = self._mxp_shape
             residual, passed = self._early_check or (None, None)
@@ -157,24 +160,15 @@ class ReportReader:
     def _end_of_tests(self) -> None:
         for stream in self._streams.values():
             for at, residual, passed in _paired(stream.checks):
-                row = self._rows[at]
-                self._rows[at] = row._replace(result=replace(row.result, residual=residual, passed=passed))
+                self._amend(at, residual=residual, passed=passed)
             stream.checks.clear()
         self._mixed, self._moduli = False, None
 
 
-def _emulated(result: Result, moduli: int) -> Result:
-    return replace(result, math="emulated", moduli=moduli)
-
-
-def _with_precision(result: Result, mixed: bool, refined: float | None) -> Result:
-    return replace(result, mixed_precision=True, gflops_with_refinement=refined) if mixed else result
-
-
 def _paired(checks: list[tuple[int, _Check]]) -> Iterator[tuple[int, float | None, bool | None]]:
-    """Where unmarked copies overlap, checks are taken to come in the order of their results.
+    """Pair checks with results in their order, for overlapping reports whose lines do not name their rank.
 
-    A result that would have failed in the other order is not called passed.
+    A result is not called passed if it would have failed in the other order.
     """
     otherwise = dict(checks)
     for row, (_, check) in zip(sorted(otherwise), checks, strict=True):

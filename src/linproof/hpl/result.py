@@ -8,7 +8,7 @@ import msgspec
 from linproof.core.finding import Finding
 from linproof.hpl.problem import DEFAULT_MODULI
 
-# netlib's machine precision: half of NumPy's.
+# netlib's machine precision is half of NumPy's.
 EPSILON = 2.0**-53
 
 
@@ -55,13 +55,13 @@ class Result(msgspec.Struct, frozen=True):
     digest: str | None = None
     numerics: str | None = None
     gpus: tuple[GpuUsage, ...] = ()
-    # Totals over those GPUs, where every one of them is known.
+    # These are totals over the GPUs, or None if any value is unknown.
     peak_gflops: float | None = None
     energy_joules: float | None = None
     gflops_per_watt: float | None = None
-    # Of an emulated run.
+    # This is set only for an emulated run.
     moduli: int | None = None
-    # Of a hybrid run: the columns that began in host memory, and the CPUs' share of the update while any were left.
+    # In a hybrid run: the columns that began in host memory, and the CPUs' share of the update while any were left.
     host_columns: int | None = None
     cpu_share: float | None = None
     # HPL-MxP or HPL-AI, where the report says so. HPL-AI's rate to report is the one with refinement.
@@ -70,7 +70,7 @@ class Result(msgspec.Struct, frozen=True):
 
 
 class Results(list[Result]):
-    """The results of a run, with what else it has found: its warnings, and whether its best rate is good."""
+    """The results of a run, with its findings and the verdict on its best rate."""
 
     def __init__(
         self, results: Iterable[Result] = (), findings: tuple[Finding, ...] = (), rate_verdict: Finding | None = None
@@ -87,7 +87,7 @@ def emulation_notice(moduli: int) -> str:
     return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
 
 
-# Healthy FP64 stays well below this, so failing a lower threshold says nothing against the hardware.
+# Healthy FP64 stays well below this, so failing a lower threshold does not mean that the hardware is faulty.
 _USUAL_THRESHOLD = 16.0
 
 
@@ -100,7 +100,7 @@ def residual_failure(result: Result, threshold: float) -> Finding | None:
     if result.math == "emulated" and (result.moduli or 0) < DEFAULT_MODULI:
         fix = f"{result.moduli} moduli may be too few for this check: run it with {DEFAULT_MODULI}."
     if result.residual < _USUAL_THRESHOLD:
-        fix = f"The answer is sound by the usual threshold: write {_USUAL_THRESHOLD} in HPL.dat."
+        fix = f"The answer passes the usual threshold: write {_USUAL_THRESHOLD} in HPL.dat."
     return Finding("residual-failed", "fail", subject, evidence, fix)
 
 

@@ -31,7 +31,7 @@ def raise_if_not_running(ending: Exit, timeout: float) -> None:
         fix = "Check that every node is up and can reach the others, or raise --timeout."
         raise LinproofError(Finding("rank-hung", "fail", "the job", evidence, fix))
     if ending.status is None:
-        fix = "Put it on PATH, or keep to this node with --here."
+        fix = "Put it on PATH, or use only this node: --here."
         raise LinproofError(Finding("launch-failed", "fail", "the launcher", ending.error or "", fix))
 
 
@@ -51,6 +51,6 @@ def survey(target: LaunchTarget, options: RunOptions, on_output: Callable[[bytes
     launcher = "mpiexec.hydra" if target.hosts else "srun"
     evidence = f"linproof did not start on all of them: {launcher} ended with status {endings[0].status}."
     fix = f"See the launcher's message above. Each node must have {sys.executable} and this folder"
-    fix += ", and take ssh with no password." if target.hosts else "."
+    fix += ", and accept ssh without a password." if target.hosts else "."
     causes = [message.finding for message in messages if isinstance(message, Stopped)]
     raise LinproofError(*causes, Finding("remote-launch-failed", "fail", "the job's nodes", evidence, fix))

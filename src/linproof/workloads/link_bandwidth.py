@@ -20,7 +20,6 @@ from linproof.workloads.base import Workload
 from linproof.workloads.measurement import Measurement, OnMeasurement
 
 if TYPE_CHECKING:
-    from linproof.backends.backend import Backend
     from linproof.backends.device import Device
 
 _WORDS = 1 << 23
@@ -41,7 +40,7 @@ class LinkEnd(msgspec.Struct, frozen=True):
 
 
 def fabric_of(nodes: Sequence[RankResources]) -> list[LinkPort]:
-    """Return the ports of like nodes, each with the best speed that any of the nodes has there."""
+    """Return the ports of similar nodes, each with the best speed that any of the nodes has on it."""
     from linproof.launch.binding import main_fabric
 
     speeds: dict[str, float | None] = {}
@@ -59,13 +58,13 @@ def _end(node: RankResources, nic: str, over_nccl: bool) -> LinkEnd:
     variables = nic_variables(nic or None, (), node.machine)
     if not over_nccl:
         return LinkEnd(None, variables)
-    # MPI only brings the ranks together, by whatever route it likes.
+    # MPI only sets the ranks up, so it may use any route.
     variables.pop("UCX_NET_DEVICES", None)
     return LinkEnd(min(node.gpus, key=lambda gpu: gpu.nic_distances.get(nic, Distance.SYS)).uuid, variables)
 
 
 def _exchange(pair: HostComm, comm: DeviceComm, device: "Device") -> tuple[float, int]:
-    """Send both ways at once. Return the GB/s of one way in the best round, and the words that arrived changed."""
+    """Send both ways at once. Return the one-way GB/s of the best round, and the number of corrupted words."""
     import numpy as np
 
     other = 1 - pair.rank
@@ -84,18 +83,11 @@ def _exchange(pair: HostComm, comm: DeviceComm, device: "Device") -> tuple[float
     return outgoing.nbytes / min(map(max, zip(*pair.allgather(times), strict=True))) / 1e9, sum(pair.allgather(changed))
 
 
-def _backend_for(end: LinkEnd) -> "Backend":
-    from linproof.backends.cpu.backend import CpuBackend
-    from linproof.backends.cuda.backend import CudaBackend
-
-    return CudaBackend(end.gpu, "nccl") if end.gpu else CpuBackend()
-
-
 class LinkBandwidth(Workload, frozen=True, kw_only=True):
     name = "link-bandwidth"
 
     ports: tuple[LinkPort, ...] = ()
-    # By rank: one for each port of the first node, and then the second node's.
+    # There is one end for each rank: first the ports of the first node, and then those of the second.
     ends: tuple[LinkEnd, ...] = ()
 
     @classmethod
@@ -105,7 +97,7 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
         over_nccl &= not any(gpu.is_mig_device for node in pair for gpu in node.gpus)
         active = [{nic.name for nic in node.machine.nics if nic.active is not False} for node in pair]
         ports = tuple(port for port in fabric if all(port.name in names for names in active)) or (LinkPort(""),)
-        # MPI binds to its adapter as it starts, so there one bad NIC would end the measurement of all.
+        # MPI opens its adapter as it starts, so one bad NIC would stop all ports. Over MPI, each gets its own run.
         return [
             cls(
                 ports=group,
@@ -115,18 +107,18 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
             for group in ([ports] if over_nccl else [(port,) for port in ports])
         ]
 
-    def _of_port(self, port: LinkPort) -> Measurement:
+    def _blank_measurement(self, port: LinkPort) -> Measurement:
         speed = f"{port.gigabits:g} Gb/s" if port.gigabits else "the default route"
         hardware = f"{speed}, over {'NCCL' if self.ends[0].gpu else 'MPI'}"
         return Measurement(self.name, (), port.name, hardware=hardware, nominal=port.gigabits and port.gigabits / 8)
 
     def start(self, place: Place, children: Children, on_measurement: OnMeasurement) -> Child:
-        due = list(map(self._of_port, self.ports))
+        due = list(map(self._blank_measurement, self.ports))
         return self._start_processes(len(self.ends), due, place, children, on_measurement)
 
     def measure_all(self, gpus: Sequence[Gpu]) -> Iterator[Measurement]:
-        """Every rank calls this, and rank 0 yields all, since launchers may mix the lines of different ranks."""
-        from linproof.backends.cuda.backend import THROUGH_THE_NIC
+        """Measure each port. Rank 0 yields all results, since a launcher may mix the lines of different ranks."""
+        from linproof.backends.cuda.backend import THROUGH_THE_NIC, CudaBackend
         from linproof.launch.world import join_world
 
         launcher = detect_launcher(os.environ)
@@ -136,10 +128,12 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
         world = join_world(self.timeout, lambda finding: pass_to_stderr(encode(f"{finding}\n")))
 
         from linproof.backends.comm.mpi import MpiHostComm
+        from linproof.backends.cpu.backend import CpuBackend
 
         assert isinstance(world, MpiHostComm)
-        backend, pair = _backend_for(end), world.split(own_port, world.rank)
-        # One port at a time, since two NICs may share a PCIe switch.
+        backend = CudaBackend(end.gpu, "nccl") if end.gpu else CpuBackend()
+        pair = world.split(own_port, world.rank)
+        # Measure one port at a time, since two NICs may share a PCIe switch.
         for number, port in enumerate(self.ports):
             made, closing, started, start = None, ExitStack(), time.time(), time.monotonic()
             if number == own_port:
@@ -148,8 +142,8 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
                     rate, words = _exchange(pair, comm, backend.device)
                 finally:
                     backend.flush_log()
-                wrong = f"{words:,} words that arrived changed" if words else None
-                made = replace(self._of_port(port), value=rate, unit=self.unit, wrong=wrong)
+                wrong = f"{words:,} corrupted words" if words else None
+                made = replace(self._blank_measurement(port), value=rate, unit=self.unit, wrong=wrong)
                 made = replace(made, started=started, seconds=time.monotonic() - start)
                 closing.close()
             world.idle_barrier()

@@ -1,4 +1,4 @@
-// What the kernels' own primitives.cuh asks of the GPU, for the host.
+// A host version of the kernels' own primitives.cuh.
 
 #include <mutex>
 

@@ -66,7 +66,7 @@ inline void run_block(Dim which) {
         fibers[i].context.uc_stack = {fibers[i].stack.get(), 0, Fiber::STACK}, fibers[i].context.uc_link = &scheduler;
         makecontext(&fibers[i].context, run_thread, 0);
     }
-    // Forwards and backwards in turn, so that a missing barrier shows.
+    // Run the threads forwards and backwards in turn, so that a missing barrier shows.
     for (unsigned pass = 0; of_block.expected; pass++, std::this_thread::yield())
         for (unsigned i = 0; i < blockDim.x; i++) {
             Fiber& fiber = fibers[threadIdx.x = pass % 2 ? i : blockDim.x - 1 - i];
@@ -89,7 +89,7 @@ inline void __syncthreads() { wait_at(of_block); }
 inline void __syncwarp() { wait_at(of_warps[threadIdx.x / 32]); }
 inline void __threadfence() {}
 
-// Every lane's value.
+// Returns the value of every lane of the warp.
 template <typename T> std::vector<T> of_lanes(T mine) {
     static thread_local T values[1024];
     values[threadIdx.x] = mine, __syncwarp();

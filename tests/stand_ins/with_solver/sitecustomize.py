@@ -1,7 +1,7 @@
-"""Stands in for CUDA under the real solver: each GPU is one CPU thread, held to a steady pace.
+"""Stands in for CUDA under the real solver: each GPU is one CPU thread, slowed to a steady speed.
 
-A GPU's object in STAND_IN_GPUS may hold "seconds" for a solve, and "flips": the solve of each process in which
-one low bit of the matrix changes.
+A GPU's object in STAND_IN_GPUS may hold "seconds", the time of a solve, and "flips": the number of the solve, in each
+process, in which one low bit of the matrix changes.
 """
 
 import json
@@ -20,21 +20,21 @@ def _cuda_device(ordinal, cpu_threads):
     from linproof.backends.cpu.device import CpuDevice
 
     device, solves = CpuDevice(1), []
-    generate, solve_upper = device.kernels.generate, device.kernels.solve_upper
+    generate, trsv = device.kernels.generate, device.kernels.trsv
 
     def generating(a, *stream):
         generate(a, *stream)
-        # The check generates the matrix again, and that is not a solve.
+        # Count only the matrix that ProblemRunner.run generates: the warm-up and the check generate it too.
         if sys._getframe(2).f_code.co_name == "run":
             solves.append(time.monotonic())
             if len(solves) == _gpus()[ordinal].get("flips"):
                 a[3, 5:6].view("u8")[0] ^= 1 << 3
 
     def solving(upper, x):
-        solve_upper(upper, x)
+        trsv(upper, x)
         time.sleep(max(solves[-1] + _gpus()[ordinal].get("seconds", 0.55) - time.monotonic(), 0) if solves else 0)
 
-    device.kernels.generate, device.kernels.solve_upper = generating, solving
+    device.kernels.generate, device.kernels.trsv = generating, solving
     device.allocate_pinned = device.allocate
     return device
 

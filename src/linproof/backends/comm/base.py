@@ -1,27 +1,28 @@
-"""What the solver and the benchmark ask of the other ranks."""
+"""The interfaces of communicators, and their forms for a single rank."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-if TYPE_CHECKING:  # Ranks meet before they are bound, and NumPy must load after.
+if TYPE_CHECKING:  # MPI starts before a rank is bound, and NumPy must load after that.
     from linproof.backends.device import Array, HostArray
 
 T = TypeVar("T")
+Transport: TypeAlias = Literal["nccl", "mpi"]
 # A peer, and a contiguous vector of 8-byte words on the device. Both ends skip an empty one.
 Message: TypeAlias = tuple[int, "Array"]
 
 
 class DeviceComm(Protocol):
-    """One row or column of the process grid. Its calls are ordered with the device's foreground."""
+    """The devices of one row or column of the process grid. Its calls are ordered with the foreground queue."""
 
-    def broadcast(self, vector: "Array", root: int) -> None: ...
+    def bcast(self, vector: "Array", root: int) -> None: ...
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        """All at once, so in no order that could deadlock; between two ranks, in the order listed."""
+        """Post all sends and receives together, so none can deadlock. Messages between two ranks keep their order."""
 
 
 class HostComm(Protocol):
-    """A set of ranks that talk between their hosts, about small things."""
+    """A communicator for small values in host memory."""
 
     @property
     def rank(self) -> int: ...
@@ -32,36 +33,36 @@ class HostComm(Protocol):
     def barrier(self) -> None: ...
 
     def idle_barrier(self) -> None:
-        """A barrier that sleeps, for ranks that would otherwise spin through someone else's test."""
+        """Wait for all ranks by sleeping, so that a long wait takes no core from a rank that works."""
 
-    def gather(self, mine: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing on the others."""
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
 
-    def allgather(self, mine: T) -> list[T]: ...
+    def allgather(self, value: T) -> list[T]: ...
 
     def bcast(self, value: T | None) -> T:
-        """Rank 0's value."""
+        """Broadcast rank 0's value to all ranks."""
 
     def allreduce(self, vector: "HostArray") -> None:
         """Replace each rank's vector with the sum of them all."""
 
     def node(self) -> int:
-        """The lowest rank that shares memory with this one."""
+        """Return the lowest rank that shares memory with this one."""
 
     def library(self) -> str | None:
-        """The MPI in use."""
+        """Return the name and version of the MPI library, or None if there is none."""
 
 
 class Grid(NamedTuple):
     """One rank's view of a P x Q grid."""
 
-    team: HostComm
-    row: DeviceComm
-    column: DeviceComm
+    comm: HostComm
+    row_comm: DeviceComm
+    column_comm: DeviceComm
 
 
 class SingleRankComm:
-    """A team, or a line, of one: it needs no MPI."""
+    """A `HostComm` of one rank. It needs no MPI."""
 
     rank = 0
     size = 1
@@ -78,11 +79,11 @@ class SingleRankComm:
     def library(self) -> None:
         return None
 
-    def gather(self, mine: T) -> list[T]:
-        return [mine]
+    def gather(self, value: T) -> list[T]:
+        return [value]
 
-    def allgather(self, mine: T) -> list[T]:
-        return [mine]
+    def allgather(self, value: T) -> list[T]:
+        return [value]
 
     def bcast(self, value: T | None) -> T:
         assert value is not None
@@ -91,14 +92,15 @@ class SingleRankComm:
     def allreduce(self, vector: "HostArray") -> None:
         pass
 
-    def broadcast(self, vector: "Array", root: int) -> None:
+
+class NoPeers:
+    """A `DeviceComm` of one rank."""
+
+    def bcast(self, vector: "Array", root: int) -> None:
         pass
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         pass
 
 
-ONE_BY_ONE = Grid(SingleRankComm(), SingleRankComm(), SingleRankComm())
-
-
-Transport: TypeAlias = Literal["nccl", "mpi"]
+ONE_BY_ONE = Grid(SingleRankComm(), NoPeers(), NoPeers())

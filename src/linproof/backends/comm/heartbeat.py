@@ -1,4 +1,4 @@
-"""Signs of life, passed round a ring of all ranks by their watchdog threads."""
+"""Heartbeats, which the watchdog threads of all ranks send round a ring."""
 
 import contextlib
 
@@ -16,21 +16,21 @@ class Heartbeat:
         self._allowed = MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
     def beat(self) -> bool:
-        """Send a heartbeat, and say whether the watched rank has sent any since the last call."""
+        """Send a heartbeat. Return whether the watched rank has sent one since the last call."""
         if not self._allowed:
             return True
-        heard = False
-        # A dead peer may make either call fail. Its silence is what reports it.
+        received = False
+        # Either call may fail if a peer is dead. The missing heartbeats will report that.
         with contextlib.suppress(MPI.Exception):
             self._comm.Isend(b"", self._watcher, _ALIVE).Free()
         with contextlib.suppress(MPI.Exception):
             while self._comm.Iprobe(self.watched, _ALIVE) or self._comm.Iprobe(self.watched, _ALIVE):
                 self._comm.Recv(bytearray(), self.watched, _ALIVE)
-                heard = True
-        return heard
+                received = True
+        return received
 
     def close(self) -> None:
-        """Take in what is still on its way, so that MPI ends with no message unread."""
+        """Receive the remaining heartbeats, so that MPI ends with no unread message."""
         leaving, status = self._comm.Isend(b"", self._watcher, _LEAVING), MPI.Status()
         while status.Get_tag() != _LEAVING:
             self._comm.Recv(bytearray(), self.watched, MPI.ANY_TAG, status)

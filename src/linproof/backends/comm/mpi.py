@@ -1,19 +1,22 @@
-"""Messages between hosts' memories. Import it once MPI has been started."""
+"""Communicators over MPI. Import this module only after MPI has been started."""
 
 import re
 import time
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, cast
 
 from mpi4py import MPI
 
 from linproof.backends.comm.base import Message, T
 
-if TYPE_CHECKING:
-    from linproof.backends.device import Array, HostArray
+if TYPE_CHECKING:  # A rank imports this module before it is bound, and NumPy must load after that.
+    from linproof.backends.device import Array, Device, HostArray
 
 # Open MPI refuses a message of 2^31 elements.
 _PIECE_WORDS = 1 << 27
+# The size of one buffer of a staged communicator.
+SLOT_WORDS = 1 << 20
 _EXCHANGE, _PANEL, _READY = range(3)
 # A message that has arrived shows only after MPI has been called a few times.
 _POLLS_BETWEEN_JOBS = 8
@@ -29,8 +32,8 @@ class MpiHostComm:
         self.rank = comm.Get_rank()
         self.size = comm.Get_size()
 
-    def split(self, group: int, order: int) -> "MpiHostComm":
-        return MpiHostComm(cast(MPI.Intracomm, self.comm.Split(group, order)))
+    def split(self, color: int, key: int) -> "MpiHostComm":
+        return MpiHostComm(cast(MPI.Intracomm, self.comm.Split(color, key)))
 
     def free(self) -> None:
         self.comm.Free()
@@ -39,8 +42,8 @@ class MpiHostComm:
         self.comm.Barrier()
 
     def idle_barrier(self) -> None:
-        everyone = self.comm.Ibarrier()
-        while not everyone.Test():
+        request = self.comm.Ibarrier()
+        while not request.Test():
             time.sleep(0.002)
 
     def node(self) -> int:
@@ -52,11 +55,11 @@ class MpiHostComm:
     def library(self) -> str:
         return " ".join(re.split(r"[\n,\0]", MPI.Get_library_version())[0].replace("Version:", "").split())
 
-    def gather(self, mine: T) -> list[T]:
-        return self.comm.gather(mine) or []
+    def gather(self, value: T) -> list[T]:
+        return self.comm.gather(value) or []
 
-    def allgather(self, mine: T) -> list[T]:
-        return self.comm.allgather(mine)
+    def allgather(self, value: T) -> list[T]:
+        return self.comm.allgather(value)
 
     def bcast(self, value: T | None) -> T:
         return cast(T, self.comm.bcast(value))
@@ -66,11 +69,12 @@ class MpiHostComm:
 
 
 class MpiDeviceComm:
-    def __init__(self, team: MpiHostComm) -> None:
-        self._team = team
-        self._comm = team.comm
+    """A `DeviceComm` for vectors in host memory."""
 
-    def broadcast(self, vector: "Array", root: int) -> None:
+    def __init__(self, comm: MpiHostComm) -> None:
+        self._comm = comm.comm
+
+    def bcast(self, vector: "Array", root: int) -> None:
         for piece in pieces(vector):
             self._comm.Bcast(piece, root)
 
@@ -82,23 +86,23 @@ class MpiDeviceComm:
 
 
 class RingDeviceComm(MpiDeviceComm):
-    """A row of CPU ranks: the panel goes round a ring, and whoever has to wait gets on with its update."""
+    """A row of CPU ranks. A panel goes round a ring, and a rank that must wait runs its own update meanwhile."""
 
-    def __init__(self, team: MpiHostComm, work_a_little: Callable[[], bool]) -> None:
-        super().__init__(team)
-        self._work_a_little = work_a_little
+    def __init__(self, comm: MpiHostComm, run_one_job: Callable[[], bool]) -> None:
+        super().__init__(comm)
+        self._run_one_job = run_one_job
 
     def _work_until(self, happened: Callable[[], bool]) -> None:
-        """Or until there is no work left."""
-        while not any(happened() for _ in range(_POLLS_BETWEEN_JOBS)) and self._work_a_little():
+        """Run background jobs until the event has happened, or until no job is left."""
+        while not any(happened() for _ in range(_POLLS_BETWEEN_JOBS)) and self._run_one_job():
             pass
 
-    def broadcast(self, vector: "Array", root: int) -> None:
-        comm, me, size = self._comm, self._team.rank, self._team.size
+    def bcast(self, vector: "Array", root: int) -> None:
+        comm, me, size = self._comm, self._comm.Get_rank(), self._comm.Get_size()
         before, after = (me - 1) % size, (me + 1) % size
         if me != root:
             self._work_until(lambda: comm.Iprobe(before, _PANEL))
-            # Some transports move nothing unless the sender is inside MPI too: call it back from its work.
+            # Some transports move data only while the sender is inside MPI too, so tell it to stop working.
             comm.Send(b"", before, _READY)
             for piece in pieces(vector):
                 comm.Recv(piece, before, _PANEL)
@@ -107,3 +111,44 @@ class RingDeviceComm(MpiDeviceComm):
             ready = comm.Irecv(bytearray(), after, _READY)
             self._work_until(ready.Test)
             MPI.Request.Waitall([ready, *sent])
+
+
+def slots_needed(comm_size: int) -> int:
+    """Return the most messages in one exchange: two to each peer, and one from it."""
+    return 3 * (comm_size - 1)
+
+
+class StagedDeviceComm:
+    """GPUs that cannot use NCCL. Data goes through small slots of pinned host memory, in as many rounds as it takes."""
+
+    def __init__(self, comm: MpiHostComm, device: "Device", slots: Sequence["HostArray"]) -> None:
+        self._rank = comm.rank
+        self._hosts = MpiDeviceComm(comm)
+        self._device = device
+        self._slots = slots
+
+    def bcast(self, vector: "Array", root: int) -> None:
+        for piece in pieces(vector, SLOT_WORDS):
+            slot = self._slots[0][: len(piece)].view(piece.dtype)
+            if self._rank == root:
+                self._device.download(piece, slot)
+            self._hosts.bcast(slot, root)
+            if self._rank != root:
+                self._device.upload(piece, slot)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        messages = [*sends, *receives]
+        for this_round in zip_longest(*(pieces(vector, SLOT_WORDS) for _, vector in messages)):
+            outgoing, incoming, arrivals = [], [], []
+            for number, piece in enumerate(this_round):
+                if piece is None:
+                    continue
+                peer, slot = messages[number][0], self._slots[number][: len(piece)].view(piece.dtype)
+                if number < len(sends):
+                    outgoing.append((peer, self._device.download(piece, slot)))
+                else:
+                    incoming.append((peer, slot))
+                    arrivals.append((piece, slot))
+            self._hosts.exchange(outgoing, incoming)
+            for piece, slot in arrivals:
+                self._device.upload(piece, slot)

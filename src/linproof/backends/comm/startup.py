@@ -14,11 +14,11 @@ import mpi4py
 
 from linproof.core.text import KEEP_BYTES
 
-_PROMISED, _KEPT = b"vallen_max=1024", b"vallen_max=768"
+_OFFERED, _REDUCED = b"vallen_max=1024", b"vallen_max=768"
 
 
 def start_mpi() -> None:
-    """mpi4py's own call holds the GIL, so that nothing could end a start that waits for a missing rank."""
+    """Start MPI through ctypes. mpi4py's own call holds the GIL, so no timeout could end a wait for a missing rank."""
     mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
     from mpi4py import MPI
 
@@ -31,9 +31,9 @@ def start_mpi() -> None:
 
 
 def _unlink_shared_memory() -> None:
-    """Once all ranks have it mapped. MPICH names it after the job, and leaves it behind if that is killed.
+    """Remove the names of MPICH's shared memory, once all ranks have mapped it.
 
-    A later job with the same number would attach to the remains, and hang.
+    A killed job would leave them behind, and a later job with the same number would attach to them and hang.
     """
     maps = Path("/proc/self/maps").read_text(errors=KEEP_BYTES)
     for name in set(re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+", maps)):
@@ -42,10 +42,9 @@ def _unlink_shared_memory() -> None:
 
 @contextmanager
 def short_pmi_values(pmi_fd: int) -> Iterator[None]:
-    """Slurm offers PMI-1 values of 1,024 bytes, but reads no line longer than that, and the job hangs.
+    """Relay the PMI-1 messages between Slurm and MPICH while MPI starts, and lower the limit that Slurm offers.
 
-    MPICH cuts its network address into values as long as offered. So stand between them while it starts,
-    and offer less.
+    Slurm offers values of 1,024 bytes, but reads no longer line. MPICH would use that length, and the job would hang.
     """
     slurm = socket.socket(fileno=os.dup(pmi_fd))
     ours, theirs = socket.socketpair()
@@ -56,7 +55,7 @@ def short_pmi_values(pmi_fd: int) -> Iterator[None]:
             if not (data := source.recv(1 << 16)):
                 ours.shutdown(socket.SHUT_RDWR)
                 return
-            (slurm if source is ours else ours).sendall(data.replace(_PROMISED, _KEPT))
+            (slurm if source is ours else ours).sendall(data.replace(_OFFERED, _REDUCED))
 
     with slurm, ours, theirs:
         os.dup2(theirs.fileno(), pmi_fd)

@@ -20,7 +20,7 @@ class CpuBackend:
     def device_comm(self, comm: "MpiHostComm", is_row: bool, closing: ExitStack) -> DeviceComm:
         from linproof.backends.comm.mpi import MpiDeviceComm, RingDeviceComm
 
-        return RingDeviceComm(comm, self.device.help) if is_row else MpiDeviceComm(comm)
+        return RingDeviceComm(comm, self.device.run_one_job) if is_row else MpiDeviceComm(comm)
 
     def routes(self) -> set[str]:
         return set()

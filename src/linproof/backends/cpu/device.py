@@ -14,7 +14,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 import numpy as np
 import scipy_openblas64
 
-from linproof.backends.blas import Argument, BlasKernels, Option, leading_dimension_of
+from linproof.backends.blas import Argument, BlasKernels, Option, leading_dimension
 from linproof.backends.cpu.integers import CpuIntegerKernels
 from linproof.backends.device import Array, HostArray, Job, Kernels
 from linproof.backends.memory import ALIGNMENT, WORD
@@ -23,8 +23,8 @@ _OPENBLAS = ctypes.CDLL(str(Path(scipy_openblas64.get_lib_dir(), scipy_openblas6
 _COLUMN_MAJOR = 102
 _CACHED_WORDS = 1 << 15
 _BAND_ROWS = 256
-# Smaller work is over before a sleeping thread has woken.
-_WORDS_A_THREAD = 1 << 18
+# A smaller task would be finished before a sleeping thread wakes.
+_WORDS_PER_THREAD = 1 << 18
 
 
 def _to_c(argument: Argument) -> object:
@@ -45,9 +45,9 @@ class CpuKernels(BlasKernels):
         self.threads, self.integers = threads, CpuIntegerKernels()
         self._pool = ThreadPoolExecutor(threads)
 
-    def _share_rows(self, a: Array, work: Callable[[range], None]) -> None:
-        """Split the rows of `a` among the threads: NumPy lets go of the GIL inside long rows."""
-        parts = min(self.threads, a.size // _WORDS_A_THREAD)
+    def _in_parallel(self, a: Array, work: Callable[[range], None]) -> None:
+        """Split the rows of `a` among the threads. NumPy releases the GIL while it works on a long row."""
+        parts = min(self.threads, a.size // _WORDS_PER_THREAD)
         if parts <= 1:
             work(range(len(a)))
             return
@@ -60,14 +60,14 @@ class CpuKernels(BlasKernels):
     def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
         height = max(1, _CACHED_WORDS // max(1, a.shape[1]))
 
-        def generate_rows(share: range) -> None:
-            for first in share[::height]:
-                rows = slice(first, min(first + height, share.stop))
+        def generate_rows(part: range) -> None:
+            for first in part[::height]:
+                rows = slice(first, min(first + height, part.stop))
                 stream = np.multiply.outer(states[rows], multipliers)
                 stream += increments
                 np.subtract(0.5, stream * 2.0**-64, out=a[rows])
 
-        self._share_rows(a, generate_rows)
+        self._in_parallel(a, generate_rows)
 
     def fill(self, vector: Array, value: float) -> None:
         vector[:] = value
@@ -76,41 +76,44 @@ class CpuKernels(BlasKernels):
         np.abs(a, out=a)
 
     def copy(self, to: Array, a: Array) -> None:
-        def copy_rows(share: range) -> None:
-            # In bands that stay in the cache, since one side may be column-major.
-            for first in share[::_BAND_ROWS]:
-                rows = slice(first, min(first + _BAND_ROWS, share.stop))
+        def copy_rows(part: range) -> None:
+            # Copy in bands that stay in the cache, since one side may be column-major.
+            for first in part[::_BAND_ROWS]:
+                rows = slice(first, min(first + _BAND_ROWS, part.stop))
                 to[rows] = a[rows]
 
-        self._share_rows(a, copy_rows)
+        self._in_parallel(a, copy_rows)
 
     def transfer(self, to: Array, a: Array) -> None:
         self.copy(to, a)
 
-    # Row by row, since fancy indexing would pass everything through a temporary copy.
+    # These two copy row by row, since fancy indexing would make a temporary copy of everything.
     def gather_rows(self, to: Array, a: Array, rows: Array) -> None:
         sources = rows.tolist()
 
-        def gather(share: range) -> None:
-            for i in share:
+        def gather(part: range) -> None:
+            for i in part:
                 to[i] = a[sources[i]]
 
-        self._share_rows(to, gather)
+        self._in_parallel(to, gather)
 
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
         targets = rows.tolist()
 
-        def scatter(share: range) -> None:
-            for i in share:
+        def scatter(part: range) -> None:
+            for i in part:
                 if targets[i] >= 0:
                     to[targets[i]] = a[i]
 
-        self._share_rows(a, scatter)
+        self._in_parallel(a, scatter)
 
-    def factor(self, a: Array, pivots: Array, first: int) -> None:
+    def prepare_getrf(self, rows: int, columns: int) -> None:
+        """Do nothing: OpenBLAS factors in place."""
+
+    def getrf(self, a: Array, pivots: Array, first: int) -> None:
         # A zero pivot needs no report of its own: it makes x non-finite, which fails the check.
-        arguments: tuple[Argument, ...] = (*a.shape, a, leading_dimension_of(a), pivots)
-        # LAPACK's recursive form: on a tall panel OpenBLAS's own dgetrf gains nothing from threads.
+        arguments: tuple[Argument, ...] = (*a.shape, a, leading_dimension(a), pivots)
+        # This is LAPACK's recursive form. On a tall panel, OpenBLAS's own dgetrf gains nothing from threads.
         _OPENBLAS.scipy_LAPACKE_dgetrf2_work64_(_COLUMN_MAJOR, *map(_to_c, arguments))
         pivots += first - 1
 
@@ -125,9 +128,9 @@ class CpuKernels(BlasKernels):
 
 
 class CpuDevice:
-    """Background jobs run only when they are needed, or when the host would otherwise wait for a message.
+    """A device whose background jobs run only when they are needed, or while the rank waits for a message.
 
-    That gives the foreground the priority that it has on a GPU, with no second thread to fight for cores.
+    The foreground so has priority, as on a GPU, and no second thread competes for the cores.
     """
 
     concurrent = False
@@ -140,7 +143,7 @@ class CpuDevice:
     def allocate(self, words: int) -> Array:
         memory = np.empty(words + ALIGNMENT)
         start = -memory.ctypes.data // WORD % ALIGNMENT
-        # Fault the pages in now, not under the clock.
+        # Touch the pages now, so that no page fault falls in the timed region.
         memory[::512] = 0.0
         return memory[start : start + words]
 
@@ -148,11 +151,8 @@ class CpuDevice:
         memory = self.allocate(words)
         return memory, memory
 
-    def prepare_lanes(self, count: int) -> None:
-        """One queue serves them all."""
-
-    def prepare_factor(self, rows: int, columns: int) -> None:
-        """OpenBLAS factors in place."""
+    def prepare_queues(self, count: int) -> None:
+        """Do nothing: all jobs share one queue."""
 
     def upload(self, to: Array, host: HostArray) -> None:
         to[:] = host
@@ -163,7 +163,7 @@ class CpuDevice:
         to[:] = vector
         return to
 
-    def fork(self, work: Callable[[Kernels], None], lane: int) -> Job:
+    def fork(self, work: Callable[[Kernels], None], queue: int) -> Job:
         return self.fork_on_cpu(work)
 
     def fork_on_cpu(self, work: Callable[[Kernels], None]) -> Job:
@@ -172,17 +172,17 @@ class CpuDevice:
 
     def join(self, job: Job) -> None:
         while self._jobs_done < job:
-            self.help()
+            self.run_one_job()
 
-    def help(self) -> bool:
+    def run_one_job(self) -> bool:
         if not self._queue:
             return False
         self._queue.popleft()(self.kernels)
         self._jobs_done += 1
         return True
 
-    def pace(self) -> None:
-        """The host is the device."""
+    def limit_run_ahead(self) -> None:
+        """Do nothing: the host is the device."""
 
     def synchronize(self) -> None:
         self.join(self._jobs_done + len(self._queue))

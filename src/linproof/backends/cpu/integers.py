@@ -1,4 +1,4 @@
-"""The steps of an emulated product in NumPy: far slower than dgemm, and there to be checked against."""
+"""The steps of an emulated product in NumPy. They are far slower than dgemm, and serve as a reference."""
 
 import numpy as np
 
@@ -36,10 +36,10 @@ class CpuIntegerKernels:
             product[:] = sums - sums // modulus * modulus
 
     def subtract_rebuilt(
-        self, c: Array, products: Array, weights: Array, unit: float, of_rows: Array, of_columns: Array
+        self, c: Array, products: Array, weights: Array, unit: float, row_exponents: Array, column_exponents: Array
     ) -> None:
         head, tail = np.einsum("mw,mij->wij", weights.reshape(-1, 2), products[:, : len(c), : c.shape[1]])
         fraction = (head + (tail >> 20)) + (tail & 0xFFFFF) * 2.0**-20
-        exponents = of_rows[:, None] + of_columns
+        exponents = row_exponents[:, None] + column_exponents
         with np.errstate(over="ignore", invalid="ignore"):
             c -= np.where(np.isnan(exponents), np.nan, np.ldexp(fraction * unit, -_integral(exponents)))

@@ -1,4 +1,4 @@
-"""Writing known words to host memory, and finding those that read back otherwise."""
+"""A test of host memory: write known words, and count those that read back differently."""
 
 import os
 import time
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from linproof.hardware import limits
 
 Words = NDArray[np.uint64]
-_OF_FREE_MEMORY = 0.75
+_FREE_MEMORY_SHARE = 0.75
 _BLOCK_WORDS = 1 << 22
-# Small enough to stay in a core's cache, so that only the block goes to memory.
+# A piece stays in a core's cache, so that only the block goes to memory.
 _PIECE_WORDS = 1 << 15
-_BLOCKS_A_THREAD = 4
-# Odd, so that no two words of the memory are equal, and with bits all over.
+_BLOCKS_PER_THREAD = 4
+# This is odd, so no two words of the memory are equal, and its set bits are spread over the word.
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _OFFSETS = np.arange(_PIECE_WORDS, dtype=np.uint64)
 
@@ -43,7 +43,7 @@ def count_wrong(blocks: list[Words], inverted: bool, number: int) -> int:
 
 class MemoryTest(NamedTuple):
     tested_bytes: int
-    # In GB/s, of all that was written and read.
+    # The GB/s of all writes and reads.
     rate: float
     wrong_words: int
 
@@ -51,7 +51,7 @@ class MemoryTest(NamedTuple):
 def check_free_memory(seconds: float, on_progress: Callable[[], None]) -> MemoryTest:
     """Fill memory for a third of the time. Then read all back and write the inverse, until the time is up."""
     known = filter(None, (limits.available_bytes(Path("/")), limits.cgroup_available_bytes(Path("/"))))
-    most = max(int(_OF_FREE_MEMORY * min(known, default=0)) // (8 * _BLOCK_WORDS), 1)
+    most = max(int(_FREE_MEMORY_SHARE * min(known, default=0)) // (8 * _BLOCK_WORDS), 1)
     threads, began = len(os.sched_getaffinity(0)), time.monotonic()
     blocks, wrong, moved = list[Words](), 0, 0
 
@@ -60,7 +60,7 @@ def check_free_memory(seconds: float, on_progress: Callable[[], None]) -> Memory
         def sweep(step: Callable[[int], int | None], first: int = 0) -> int:
             nonlocal moved
             total = 0
-            for start in range(first, len(blocks), stride := _BLOCKS_A_THREAD * threads):
+            for start in range(first, len(blocks), stride := _BLOCKS_PER_THREAD * threads):
                 total += sum(filter(None, pool.map(step, range(start, min(start + stride, len(blocks))))))
                 on_progress()
             moved += sum(block.nbytes for block in blocks[first:])

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linproof.backends.cuda.cupy_import import cupy, load_nccl
-from linproof.backends.cuda.patterns import count_wrong, fill, on_gpu, ordinal_of
+from linproof.backends.cuda.patterns import count_wrong, cuda_ordinal, fill, on_gpu
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
 
+runtime = cupy.cuda.runtime
 _COPY_WORDS = 1 << 24
 _ALL_REDUCE_BYTES = 1 << 29
-# Far more than any GPU's L2 cache holds.
+# This is far more than the L2 cache of any GPU holds.
 _MEMORY_COPY_BYTES = 1 << 30
 _OWN_CPUS = os.sched_getaffinity(0)
 
 
 def _best_rate(size: float, work: Callable[[], object], seconds: float) -> float:
-    """In GB/s. The best of many, since the first wakes the link and others meet the host's own work."""
+    """Return the best GB/s of many runs. The first run wakes the link, and other work on the host slows some."""
     end, times = time.perf_counter() + seconds, list[float]()
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
@@ -33,21 +34,20 @@ def _best_rate(size: float, work: Callable[[], object], seconds: float) -> float
 def _copier(target: int, source: int, size: int, times: int = 1) -> Callable[[], None]:
     def copy() -> None:
         for _ in range(times):
-            cupy.cuda.runtime.memcpyAsync(target, source, size, cupy.cuda.runtime.memcpyDefault, 0)
-        cupy.cuda.runtime.deviceSynchronize()
+            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, 0)
+        runtime.deviceSynchronize()
 
     return copy
 
 
 class Checked(NamedTuple):
-    # In GB/s.
-    rate: float
+    rate: float  # GB/s
     wrong_words: int
 
 
 @cache
 def _pinned(cpus: tuple[int, ...]) -> Any:
-    """Pages lie on the NUMA node of the CPU that pins them."""
+    """Return a pinned buffer near these CPUs. Pages are placed on the NUMA node of the CPU that pins them."""
     os.sched_setaffinity(0, _OWN_CPUS.intersection(cpus) or _OWN_CPUS)
     memory = cupy.cuda.alloc_pinned_memory(8 * _COPY_WORDS)
     os.sched_setaffinity(0, _OWN_CPUS)
@@ -59,7 +59,7 @@ def copy_with_host(gpu: Gpu, *, to_gpu: bool) -> Checked:
     host, words = _pinned(gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
     up = _copier(words.data.ptr, host.ctypes.data, host.nbytes)
     down = _copier(host.ctypes.data, words.data.ptr, host.nbytes)
-    seed = 1 + ordinal_of(gpu)
+    seed = 1 + cuda_ordinal(gpu)
     fill(words, seed)
     rate = _best_rate(host.nbytes, down, 0 if to_gpu else 0.1)
     words.fill(0)
@@ -77,11 +77,9 @@ def pcie_generation_under_load(gpu: Gpu) -> int | None:
     # A link may take a moment to come up to speed.
     while time.monotonic() < end:
         for _ in range(4):
-            cupy.cuda.runtime.memcpyAsync(
-                words.data.ptr, host.ctypes.data, host.nbytes, cupy.cuda.runtime.memcpyDefault, 0
-            )
+            runtime.memcpyAsync(words.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyDefault, 0)
         generation = device.get("CurrPcieLinkGeneration")
-        cupy.cuda.runtime.deviceSynchronize()
+        runtime.deviceSynchronize()
         if generation is None or generation >= (most or 0):
             break
     return generation
@@ -89,27 +87,27 @@ def pcie_generation_under_load(gpu: Gpu) -> int | None:
 
 @on_gpu
 def copy_to_peer(gpu: Gpu, peer: Gpu) -> Checked | None:
-    """Return None if the GPU has no peer access to the other."""
-    source, target = ordinal_of(gpu), ordinal_of(peer)
-    if not cupy.cuda.runtime.deviceCanAccessPeer(source, target):
+    """Measure a copy to the peer. Return None if the GPU has no peer access to it."""
+    source, target = cuda_ordinal(gpu), cuda_ordinal(peer)
+    if not runtime.deviceCanAccessPeer(source, target):
         return None
-    cupy.cuda.runtime.deviceEnablePeerAccess(target)
+    runtime.deviceEnablePeerAccess(target)
     sent = cupy.empty(_COPY_WORDS, np.uint64)
     fill(sent, 1 + source)
     with cupy.cuda.Device(target):
         received = cupy.zeros(_COPY_WORDS, np.uint64)
-        cupy.cuda.runtime.deviceSynchronize()
+        runtime.deviceSynchronize()
     rate = _best_rate(4 * sent.nbytes, _copier(received.data.ptr, sent.data.ptr, sent.nbytes, 4), 0.01)
     # Without an NVSwitch, a GPU may have only eight peers at a time.
-    cupy.cuda.runtime.deviceDisablePeerAccess(target)
+    runtime.deviceDisablePeerAccess(target)
     with cupy.cuda.Device(target):
         return Checked(rate, count_wrong(received, 1 + source).words)
 
 
 @on_gpu
 def copy_within(gpu: Gpu) -> Checked:
-    """A copy reads and writes each byte, and data sheets count both."""
-    size = min(_MEMORY_COPY_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4)
+    """Measure a copy inside the GPU's memory. The rate counts both reads and writes, as data sheets do."""
+    size = min(_MEMORY_COPY_BYTES, runtime.memGetInfo()[0] // 4)
     source, target = cupy.empty(size // 8, np.uint64), cupy.zeros(size // 8, np.uint64)
     fill(source, 1)
     rate = _best_rate(16 * source.nbytes, _copier(target.data.ptr, source.data.ptr, source.nbytes, 8), 0.2)
@@ -118,10 +116,10 @@ def copy_within(gpu: Gpu) -> Checked:
 
 @on_gpu
 def all_reduce(gpu: Gpu, /, *others: Gpu) -> Checked:
-    """The rate is the bus bandwidth, as nccl-tests gives it."""
-    nccl, devices = load_nccl(), [ordinal_of(each) for each in (gpu, *others)]
+    """Measure an all-reduce. The rate is the bus bandwidth, as nccl-tests defines it."""
+    nccl, devices = load_nccl(), [cuda_ordinal(each) for each in (gpu, *others)]
     ranks, buffers = nccl.NcclCommunicator.initAll(devices), []
-    count = min(_ALL_REDUCE_BYTES, cupy.cuda.runtime.memGetInfo()[0] // 4) // 4
+    count = min(_ALL_REDUCE_BYTES, runtime.memGetInfo()[0] // 4) // 4
     for rank, device in enumerate(devices):
         with cupy.cuda.Device(device):
             buffers.append((cupy.full(count, rank + 1, np.float32), cupy.zeros(count, np.float32)))

@@ -1,10 +1,10 @@
-"""CuPy, for all of linproof. Left to itself it cannot be imported without a writable home."""
+"""The one place that imports CuPy. A plain import of it fails without a writable home folder."""
 
 import os
 from typing import Any
 
 if "CUPY_CACHE_DIR" not in os.environ:
-    # It insists on a folder, even for a cache that it keeps in memory.
+    # CuPy requires a folder, even for a cache that it keeps in memory.
     os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.path.dirname(__file__))
 
 import cupy
@@ -14,7 +14,7 @@ __all__ = ["cupy", "load_nccl", "nvrtc"]
 
 
 def load_nccl() -> Any:
-    """Only where it is used, since the library is large."""
+    """Import NCCL. The library is large, so it is loaded only where it is used."""
     from cupy.cuda import nccl
 
     return nccl

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU: cuBLAS, our own kernels compiled at start by NVRTC, and cuSOLVER for panels that those cannot take."""
+"""An NVIDIA GPU: cuBLAS, our own kernels, and cuSOLVER for the panels that our kernels cannot factor."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension_of
+from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension
 from linproof.backends.cuda.cupy_import import cupy
 from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
-from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, strides_of
+from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, element_strides
 from linproof.backends.cuda.libraries import Cublas, Cusolver, address
-from linproof.backends.cuda.panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, solve_leaf
+from linproof.backends.cuda.panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, trsm_leaf
 from linproof.backends.cuda.sources import loader_for
 from linproof.backends.device import Array, Device, HostArray, Job, Kernels
 from linproof.backends.memory import ALIGNMENT, WORD
 
-# As in kernels/matrix.cu.
+# These must match kernels/matrix.cu.
 _THREADS, _PER_THREAD, _TILE = 256, 4, 32
 # For an update that is not much taller than wide, cuBLAS picks a kernel that is a tenth slower at the power limit.
 _UPDATE_COLUMNS = 4096
@@ -26,18 +26,18 @@ _AMPERE = 80
 
 
 def _allocate(words: int) -> Array:
-    # Past CuPy's pool, which would keep the memory of one test from the next.
+    # Bypass CuPy's pool, which would keep one test's memory from the next test.
     memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(words * WORD), 0)
     vector: Array = cupy.ndarray(words, np.float64, memory)
     return vector
 
 
 def _strided(a: Array) -> tuple[Array | int, ...]:
-    return a, *strides_of(a)
+    return a, *element_strides(a)
 
 
 def _tiles(length: int, most: int) -> list[slice]:
-    """A ragged end goes apart: one odd row or column would put the whole product on a slower kernel."""
+    """Cut a length into tiles. An unaligned end is a tile of its own, since it gets a slower kernel."""
     even = length - length % ALIGNMENT
     return [slice(*ends) for ends in pairwise([*range(0, even, max(most, 1)), even, length]) if ends[0] < ends[1]]
 
@@ -64,19 +64,19 @@ class CudaKernels(BlasKernels):
     def blas(self, routine: str, *arguments: Argument) -> None:
         self.cublas.blas(routine, *arguments)
 
-    def subtract_product(self, c: Array, a: Array, b: Array) -> None:
+    def gemm(self, c: Array, a: Array, b: Array) -> None:
         height, width = c.shape
         if width <= _UPDATE_COLUMNS and height % ALIGNMENT == width % ALIGNMENT == 0:
-            super().subtract_product(c, a, b)
+            super().gemm(c, a, b)
             return
         for rows, columns in product(_tiles(height, height), _tiles(width, _UPDATE_COLUMNS)):
-            super().subtract_product(c[rows, columns], a[rows], b[:, columns])
+            super().gemm(c[rows, columns], a[rows], b[:, columns])
 
-    def _solve_leaf(self, lower: Array, b: Array) -> None:
+    def _trsm_leaf(self, lower: Array, b: Array) -> None:
         if self._capability >= _AMPERE and is_column_major(lower):
-            solve_leaf(self._load, lower, b)
+            trsm_leaf(self._load, lower, b)
         else:
-            super()._solve_leaf(lower, b)
+            super()._trsm_leaf(lower, b)
 
     def _on_elements(self, name: str, shape: tuple[int, ...], *arguments: float | Array) -> None:
         rows, columns = shape
@@ -104,7 +104,7 @@ class CudaKernels(BlasKernels):
         rows, columns = a.shape
         grid, block = (-(-columns // _TILE), min(-(-rows // _TILE), MAX_GRID_ROWS)), (_TILE, _THREADS // _TILE)
         transpose = self._load("matrix", "transpose")
-        transpose(grid, block, rows, columns, to, leading_dimension_of(to), a, leading_dimension_of(a))
+        transpose(grid, block, rows, columns, to, leading_dimension(to), a, leading_dimension(a))
 
     def transfer(self, to: Array, a: Array) -> None:
         if a.size:
@@ -118,7 +118,7 @@ class CudaKernels(BlasKernels):
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
         self._on_elements("move_rows", a.shape, *_strided(to), rows, *_strided(a), 0)
 
-    def prepare_factor(self, rows: int, columns: int) -> None:
+    def prepare_getrf(self, rows: int, columns: int) -> None:
         if self._capability >= _AMPERE and self._panel is None:
             scratch = _allocate(SCRATCH_WORDS)
             self.fill(scratch, 0.0)
@@ -127,9 +127,9 @@ class CudaKernels(BlasKernels):
             self._panel.prepare(rows)
         self.cusolver.reserve(rows, columns)
 
-    def factor(self, a: Array, pivots: Array, first: int) -> None:
+    def getrf(self, a: Array, pivots: Array, first: int) -> None:
         if self._panel and len(a) <= self._panel.most_rows:
-            self._panel.factor(a, pivots, first)
+            self._panel.getrf(a, pivots, first)
         else:
             self.cusolver.getrf(a, pivots)
             self._on_pivots("renumber_pivots", pivots, len(a), first)
@@ -138,8 +138,8 @@ class CudaKernels(BlasKernels):
         self._on_pivots("trace_swaps", pivots, first, sources, targets)
 
 
-def _mark(stream: Any, *, sleeping: bool = False) -> Any:
-    """A host thread that waits for it spins, unless it is `sleeping`."""
+def _record_event(stream: Any, *, sleeping: bool = False) -> Any:
+    """Record an event. A host thread that waits for it spins, unless `sleeping` is set."""
     return stream.record(cupy.cuda.Event(block=sleeping, disable_timing=True))
 
 
@@ -147,14 +147,14 @@ class CudaDevice:
     concurrent = True
 
     def __init__(self, ordinal: int = 0, cpu_threads: int = 1) -> None:
-        """`cpu_threads` are for the host's share of a hybrid run."""
+        """Open the GPU. `cpu_threads` is the number of threads for the host's share of a hybrid run."""
         self._gpu, self._cpu_threads = cupy.cuda.Device(ordinal), cpu_threads
         self._gpu.use()
         self.kernels = CudaKernels(priority=-1)
-        self._lanes = [self.kernels, CudaKernels(priority=0)]
+        self._queues = [self.kernels, CudaKernels(priority=0)]
         self._on_cpu = ThreadPoolExecutor(1, initializer=self._gpu.use)
         self.stream = self.kernels.stream
-        self._last_pace = _mark(self.stream)
+        self._last_event = _record_event(self.stream)
 
     def allocate(self, words: int) -> Array:
         return _allocate(words)
@@ -163,18 +163,15 @@ class CudaDevice:
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(words * WORD), np.float64, words)
 
     def allocate_mapped(self, words: int) -> tuple[Array, HostArray]:
-        # Past CuPy's pool, which would round up to a power of two. CUDA maps pinned memory at its own address.
+        # Bypass CuPy's pool, which would round up to a power of two. CUDA maps pinned memory at its own address.
         pinned = cupy.cuda.PinnedMemory(words * WORD)
         mapped = cupy.cuda.UnownedMemory(pinned.ptr, pinned.size, pinned, self._gpu.id)
         own = np.frombuffer(cupy.cuda.PinnedMemoryPointer(pinned, 0), np.float64, words)
         return cupy.ndarray(words, np.float64, cupy.cuda.MemoryPointer(mapped, 0)), own
 
-    def prepare_lanes(self, count: int) -> None:
-        # Ahead of the background, so that the link to the host never waits for a free GPU.
-        self._lanes += (CudaKernels(priority=-1) for _ in range(len(self._lanes), count))
-
-    def prepare_factor(self, rows: int, columns: int) -> None:
-        self.kernels.prepare_factor(rows, columns)
+    def prepare_queues(self, count: int) -> None:
+        # These have priority over the background, so that the link to the host never waits for a free GPU.
+        self._queues += (CudaKernels(priority=-1) for _ in range(len(self._queues), count))
 
     def upload(self, to: Any, host: HostArray) -> None:
         if host.size:
@@ -186,11 +183,11 @@ class CudaDevice:
         host: HostArray = vector.get(self.stream, out=to)
         return host
 
-    def fork(self, work: Callable[[Kernels], None], lane: int) -> Job:
-        kernels = self._lanes[lane]
-        kernels.stream.wait_event(_mark(self.stream))
+    def fork(self, work: Callable[[Kernels], None], queue: int) -> Job:
+        kernels = self._queues[queue]
+        kernels.stream.wait_event(_record_event(self.stream))
         work(kernels)
-        return _mark(kernels.stream)
+        return _record_event(kernels.stream)
 
     @cached_property
     def _cpu(self) -> Device:
@@ -199,7 +196,7 @@ class CudaDevice:
         return CpuDevice(self._cpu_threads)
 
     def fork_on_cpu(self, work: Callable[[Kernels], None]) -> Job:
-        ready = _mark(self.stream, sleeping=True)
+        ready = _record_event(self.stream, sleeping=True)
 
         def when_ready() -> None:
             ready.synchronize()
@@ -213,16 +210,16 @@ class CudaDevice:
         else:
             self.stream.wait_event(job)
 
-    def help(self) -> bool:
+    def run_one_job(self) -> bool:
         return False
 
-    def pace(self) -> None:
-        previous, self._last_pace = self._last_pace, _mark(self.stream)
+    def limit_run_ahead(self) -> None:
+        previous, self._last_event = self._last_event, _record_event(self.stream)
         previous.synchronize()
 
     def synchronize(self) -> None:
-        for lane in reversed(self._lanes):
-            lane.stream.synchronize()
+        for queue in reversed(self._queues):
+            queue.stream.synchronize()
 
     def numerics(self, *, with_cpu: bool = False) -> str:
         gpu = self._gpu

@@ -1,4 +1,4 @@
-"""What to do about the errors of CUDA and NCCL. This module loads neither."""
+"""Fixes for the errors of CUDA and NCCL. This module loads neither library."""
 
 
 def is_out_of_memory(error_text: str) -> bool:
@@ -9,4 +9,4 @@ def fix_for(error_text: str) -> str | None:
     """Return the fix for an exception's type and message, if it is a known one."""
     if "SYSTEM_NOT_READY" in error_text:
         return "Start NVIDIA's Fabric Manager: systemctl start nvidia-fabricmanager"
-    return "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi does without it." if "Nccl" in error_text else None
+    return "NCCL_DEBUG=INFO shows NCCL's reason, and --transport mpi avoids NCCL." if "Nccl" in error_text else None

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, Loader, strides_of
+from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, Loader, element_strides
 from linproof.backends.device import Array, HostArray
 
-# As in kernels/emulation.cu.
+# These must match kernels/emulation.cu.
 _THREADS, _LINES, _RUN = 256, 32, 16
-_ROWS_A_THREAD = 4
+_ROWS_PER_THREAD = 4
 
 
 class CudaIntegerKernels:
@@ -26,12 +26,12 @@ class CudaIntegerKernels:
         self._load("emulation", name)((across, min(down, MAX_GRID_ROWS)), (_THREADS,), *arguments)
 
     def exponents(self, to: Array, lines: Array, most: float) -> None:
-        self._launch("exponents", -(-len(lines) // _LINES), 1, *lines.shape, to, lines, *strides_of(lines), most)
+        self._launch("exponents", -(-len(lines) // _LINES), 1, *lines.shape, to, lines, *element_strides(lines), most)
 
     def residues(self, to: Array, lines: Array, exponents: Array) -> None:
         grid = -(-to.shape[1] // _LINES), -(-to.shape[2] // (_RUN * _THREADS // _LINES))
         shapes = *lines.shape, *to.shape
-        self._launch("residues", *grid, *shapes, to, lines, *strides_of(lines), exponents, self.least_residue)
+        self._launch("residues", *grid, *shapes, to, lines, *element_strides(lines), exponents, self.least_residue)
 
     def multiply(self, to: Array, a: Array, b: Array, sums: Array) -> None:
         fours = sums.size // 4
@@ -40,18 +40,18 @@ class CudaIntegerKernels:
             self._launch("reduce", -(-fours // _THREADS), 1, fours, to[m], sums, m)
 
     def subtract_rebuilt(
-        self, c: Array, products: Array, weights: Array, unit: float, of_rows: Array, of_columns: Array
+        self, c: Array, products: Array, weights: Array, unit: float, row_exponents: Array, column_exponents: Array
     ) -> None:
         rows, columns = c.shape
-        arguments: list[float | Array] = [rows, columns, len(products), c, strides_of(c)[0], products]
-        arguments += [*(stride // 4 for stride in products.strides[:2]), weights, unit, of_rows, of_columns]
-        self._launch("subtract_rebuilt", -(-columns // (4 * _THREADS)), -(-rows // _ROWS_A_THREAD), *arguments)
+        arguments: list[float | Array] = [rows, columns, len(products), c, element_strides(c)[0], products]
+        arguments += [*(stride // 4 for stride in products.strides[:2]), weights, unit, row_exponents, column_exponents]
+        self._launch("subtract_rebuilt", -(-columns // (4 * _THREADS)), -(-rows // _ROWS_PER_THREAD), *arguments)
 
 
 HOPPER = 90
-# As in kernels/hopper_product.cu.
+# These must match kernels/hopper_product.cu.
 _PAIR_OF_TILES, _BOX, _HOPPER_THREADS, _SHARED_BYTES = 256, 128, 288, 231_488
-# A cluster leaves after so many tiles, which lets the foreground's kernels in.
+# A cluster exits after this many tiles, so that the foreground's kernels can run.
 _TURNS = 16
 _TENSOR_MAP = np.dtype([("opaque", np.uint8, 128)])
 _UINT8, _NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_128B, _ZERO_FILL = 0, 0, 3, 2, 0
@@ -84,6 +84,5 @@ class HopperIntegerKernels(CudaIntegerKernels):
         pairs = moduli * -(-rows // _PAIR_OF_TILES) * -(-columns // _PAIR_OF_TILES)
         grid = (2 * self._clusters * -(-pairs // (self._clusters * _TURNS)),)
         kernel = self._load("hopper_product", "multiply", shared_bytes=_SHARED_BYTES)
-        kernel(
-            grid, (_HOPPER_THREADS,), *map(self._tensor_map, (a, b)), *to.shape, a.shape[2], to, self._clusters, _TURNS
-        )
+        operands = map(self._tensor_map, (a, b))
+        kernel(grid, (_HOPPER_THREADS,), *operands, *to.shape, a.shape[2], to, self._clusters, _TURNS)

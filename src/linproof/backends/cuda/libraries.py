@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from linproof.backends.blas import Argument, Option, leading_dimension_of
+from linproof.backends.blas import Argument, Option, leading_dimension
 from linproof.backends.cuda.cupy_import import cupy
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
@@ -22,7 +22,7 @@ def address(array: Any) -> int:
 
 class _Library:
     def __init__(self, name: str) -> None:
-        # With this set, dgemm computes in integers, and the result would not be an FP64 one.
+        # If this were on, dgemm would compute in integers, and the result would not be an FP64 one.
         os.environ["CUBLAS_EMULATE_DOUBLE_PRECISION"] = "0"
         self._name = name
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
@@ -51,7 +51,7 @@ def _to_c(argument: Argument) -> object:
 
 
 class Cublas(_Library):
-    """A handle and a workspace for one stream: cuBLAS repeats its bits only if streams share neither."""
+    """A handle and a workspace for one stream. Results are reproducible only if streams share neither."""
 
     def __init__(self, stream: Any) -> None:
         super().__init__("cublas")
@@ -64,21 +64,16 @@ class Cublas(_Library):
         self.call(f"D{routine}_v2_64", self._handle, *map(_to_c, arguments))
 
     def multiply_bytes(self, to: Any, a: Any, b: Any) -> None:
-        """to = a b^T, all row-major. To cuBLAS that is the TN form, which its INT8 tensor kernels need."""
+        """Compute to = a b^T, all row-major. For cuBLAS that is the TN form, which its INT8 tensor kernels need."""
 
         def matrix(array: Any, kind: int) -> tuple[object, ...]:
             return c_void_p(address(array)), kind, array.strides[0] // array.itemsize
 
         rows, columns = to.shape
-        self.call(
-            "GemmEx",
-            self._handle,
-            *map(_to_c, (Option.TRANSPOSED, Option.PLAIN)),
-            *(columns, rows, a.shape[1]),
-            *(byref(c_int(1)), *matrix(b, _CUDA_R_8I), *matrix(a, _CUDA_R_8I)),
-            *(byref(c_int(0)), *matrix(to, _CUDA_R_32I)),
-            *(_COMPUTE_32I, _DEFAULT_ALGORITHM),
-        )
+        form = *map(_to_c, (Option.TRANSPOSED, Option.PLAIN)), columns, rows, a.shape[1]
+        product = byref(c_int(1)), *matrix(b, _CUDA_R_8I), *matrix(a, _CUDA_R_8I)
+        result = byref(c_int(0)), *matrix(to, _CUDA_R_32I)
+        self.call("GemmEx", self._handle, *form, *product, *result, _COMPUTE_32I, _DEFAULT_ALGORITHM)
 
 
 class Cusolver(_Library):
@@ -96,28 +91,18 @@ class Cusolver(_Library):
         shape = c_int64(rows), c_int64(columns)
         return self._handle, self._parameters, *shape, _CUDA_R_64F, c_void_p(pointer), c_int64(stride)
 
-    def scratch_bytes(self, rows: int, columns: int) -> tuple[int, int]:
-        """What getrf wants on the device and on the host."""
+    def reserve(self, rows: int, columns: int) -> None:
+        """Allocate the scratch that getrf needs for this size, on the device and on the host."""
         device, host = c_size_t(), c_size_t()
         matrix = self._matrix(rows, columns, 0, rows)
         self.call("DnXgetrf_bufferSize", *matrix, _CUDA_R_64F, byref(device), byref(host))
-        return device.value, host.value
-
-    def reserve(self, rows: int, columns: int) -> None:
-        device, host = self.scratch_bytes(rows, columns)
         self._scratch = None  # Free the old before taking the new.
-        self._scratch = cupy.cuda.Memory(max(device, 8))
-        self._host_scratch = ctypes.create_string_buffer(max(host, 8))
+        self._scratch = cupy.cuda.Memory(max(device.value, 8))
+        self._host_scratch = ctypes.create_string_buffer(max(host.value, 8))
 
     def getrf(self, a: Any, pivots: Any) -> None:
-        self.call(
-            "DnXgetrf",
-            *self._matrix(a.shape[0], a.shape[1], address(a), leading_dimension_of(a)),
-            c_void_p(address(pivots)),
-            _CUDA_R_64F,
-            c_void_p(self._scratch.ptr),
-            c_size_t(self._scratch.size),
-            self._host_scratch,
-            c_size_t(len(self._host_scratch)),
-            c_void_p(self._info.ptr),
-        )
+        matrix = self._matrix(a.shape[0], a.shape[1], address(a), leading_dimension(a))
+        on_device = c_void_p(self._scratch.ptr), c_size_t(self._scratch.size)
+        on_host = self._host_scratch, c_size_t(len(self._host_scratch))
+        info = c_void_p(self._info.ptr)
+        self.call("DnXgetrf", *matrix, c_void_p(address(pivots)), _CUDA_R_64F, *on_device, *on_host, info)

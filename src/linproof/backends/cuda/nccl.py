@@ -1,7 +1,7 @@
 """Messages between GPUs over NCCL.
 
-Rows and columns share the foreground stream and one thread, so every rank issues its calls in one global
-order, and none runs beside the panel's getrf. Either could otherwise deadlock.
+To avoid deadlock, rows and columns share the foreground stream and one thread. So every rank makes its calls in one
+global order, and no call runs beside the panel's getrf.
 """
 
 from collections.abc import Sequence
@@ -16,24 +16,24 @@ nccl = load_nccl()
 
 
 class NcclDeviceComm:
-    def __init__(self, team: HostComm, device: CudaDevice) -> None:
+    def __init__(self, comm: HostComm, device: CudaDevice) -> None:
         self._stream = device.stream.ptr
-        identity = team.bcast(nccl.get_unique_id() if team.rank == 0 else None)
-        self._comm = nccl.NcclCommunicator(team.size, identity, team.rank)
-        self._connect(team, device)
+        identity = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
+        self._comm = nccl.NcclCommunicator(comm.size, identity, comm.rank)
+        self._connect(comm, device)
 
-    def _connect(self, team: HostComm, device: CudaDevice) -> None:
-        """NCCL connects two peers at their first message: send those now, not under the clock."""
+    def _connect(self, comm: HostComm, device: CudaDevice) -> None:
+        """Send a message to each peer now. NCCL connects peers at their first message, which must not be timed."""
         words = 1 << 20
         outgoing, incoming = device.allocate(2 * words).reshape(2, words)
         device.kernels.fill(outgoing, 0.0)
-        for distance in range(1, team.size):
-            to, sender = (team.rank + distance) % team.size, (team.rank - distance) % team.size
+        for distance in range(1, comm.size):
+            to, sender = (comm.rank + distance) % comm.size, (comm.rank - distance) % comm.size
             self.exchange([(to, outgoing)], [(sender, incoming)])
-        self.broadcast(outgoing, 0)
+        self.bcast(outgoing, 0)
         device.synchronize()
 
-    def broadcast(self, vector: Array, root: int) -> None:
+    def bcast(self, vector: Array, root: int) -> None:
         where = address(vector)
         self._comm.broadcast(where, where, len(vector), nccl.NCCL_FLOAT64, root, self._stream)
 

@@ -1,4 +1,4 @@
-"""Writing known words to GPU memory, and finding those that read back otherwise."""
+"""A test of GPU memory: write known words, and find those that read back differently."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,22 +13,20 @@ from linproof.hardware.machine import Gpu
 _GRID, _BLOCK = (2048,), (256,)
 _ONES = 2**64 - 1
 _LARGEST_PIECE, _SMALLEST_PIECE = 1 << 30, 1 << 24
-# Left to the driver, which loads kernels as they are first used.
+# This much is left to the driver, which loads each kernel at its first use.
 _SPARE_BYTES = 1 << 26
-# A seed and a mask. Seed 0 writes the mask itself; the others give every word its own value, which finds
-# faults of addressing. Each pattern is followed by its inverse, so that every bit must turn both ways.
+# Each pattern is a seed and a mask. Seed 0 writes the mask itself. The others give every word its own value, which
+# finds addressing faults. Each pattern is followed by its inverse, so that every bit must change both ways.
 _PATTERNS = [
     (seed, mask ^ inverse)
     for seed, mask in ((0, 0), (0, _ONES // 3), (0, _ONES // 17), (0, _ONES // 257), *((n, 0) for n in range(1, 9)))
     for inverse in (0, _ONES)
 ]
-
-
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 
-def ordinal_of(gpu: Gpu) -> int:
+def cuda_ordinal(gpu: Gpu) -> int:
     """Return CUDA's number for a GPU that `visibility.only` has made visible."""
     return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu.key)
 
@@ -38,9 +36,9 @@ def on_gpu(test: Callable[Concatenate[Gpu, Arguments], T]) -> Callable[Concatena
 
     def run(gpu: Gpu, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
         os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
-        # Without a pool, what one test has freed is there for the next.
+        # Without CuPy's pool, memory that one test frees is available to the next.
         cupy.cuda.set_allocator(None)
-        with cupy.cuda.Device(ordinal_of(gpu)):
+        with cupy.cuda.Device(cuda_ordinal(gpu)):
             return test(gpu, *arguments, **keywords)
 
     return run
@@ -48,7 +46,7 @@ def on_gpu(test: Callable[Concatenate[Gpu, Arguments], T]) -> Callable[Concatena
 
 class Wrong(NamedTuple):
     words: int
-    # Those that differ in any word.
+    # A mask of the bits that differ in any word.
     bits: int
 
 
@@ -58,15 +56,15 @@ def _launch(name: str, words: Any, *arguments: int) -> None:
 
 
 def fill(words: Any, seed: int, mask: int = 0, first: int = 0) -> None:
-    """`first` is the place of these words among all that are tested."""
+    """Write a pattern. `first` is the position of these words among all that are tested."""
     _launch("write_pattern", words, first, seed, mask)
 
 
-def count_wrong(words: Any, seed: int, mask: int = 0, first: int = 0, tally: Any = None) -> Wrong:
-    """A `tally` of two words is added to."""
-    tally = cupy.zeros(2, np.uint64) if tally is None else tally
-    _launch("verify_pattern", words, first, seed, mask, tally.data.ptr)
-    return Wrong(*tally.tolist())
+def count_wrong(words: Any, seed: int, mask: int = 0, first: int = 0, counters: Any = None) -> Wrong:
+    """Compare the words with a pattern. If `counters` is given, the result is added to its two words."""
+    counters = cupy.zeros(2, np.uint64) if counters is None else counters
+    _launch("verify_pattern", words, first, seed, mask, counters.data.ptr)
+    return Wrong(*counters.tolist())
 
 
 def _all_free_memory() -> Iterator[Any]:
@@ -87,14 +85,14 @@ def _all_free_memory() -> Iterator[Any]:
 def check_free_memory(gpu: Gpu) -> tuple[int, Wrong]:
     """Write and verify every pattern in all free memory. Return the bytes tested, and what differed."""
     # The kernels are loaded while there is still room for them.
-    tally, probe = cupy.zeros(2, np.uint64), cupy.empty(1, np.uint64)
+    counters, probe = cupy.zeros(2, np.uint64), cupy.empty(1, np.uint64)
     fill(probe, 0)
-    wrong = count_wrong(probe, 0, tally=tally)
+    wrong = count_wrong(probe, 0, counters=counters)
     pieces = [(piece, number * _LARGEST_PIECE) for number, piece in enumerate(_all_free_memory())]
     for seed, mask in _PATTERNS:
         # All is written before any is read, so that nothing comes from the cache.
         for piece, first in pieces:
             fill(piece, seed, mask, first)
         for piece, first in pieces:
-            wrong = count_wrong(piece, seed, mask, first, tally)
+            wrong = count_wrong(piece, seed, mask, first, counters)
     return sum(piece.nbytes for piece, _ in pieces), wrong

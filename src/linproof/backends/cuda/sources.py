@@ -14,19 +14,18 @@ _TARGETS = {"hopper_product": "sm_90a"}
 
 
 def _target(capability: int) -> str:
-    """A GPU that NVRTC does not know gets PTX, which the driver compiles."""
+    """Return NVRTC's target. A GPU that NVRTC does not know gets PTX, which the driver compiles."""
     known = nvrtc.getSupportedArchs()
     return f"sm_{capability}" if capability in known else f"compute_{max(each for each in known if each < capability)}"
 
 
 @cache
 def _binary(source: str, target: str, options: tuple[str, ...]) -> bytes:
-    """It takes a moment, and a cache on disk would need a writable home."""
+    """Compile a source. That is quick, so there is no cache on disk, which would need a writable home folder."""
     program = nvrtc.createProgram((_FOLDER / f"{source}.cu").read_text(), f"{source}.cu", [], [])
+    flags = ["--std=c++17", "-default-device", f"--gpu-architecture={target}", f"-I{_FOLDER}", *options]
     try:
-        nvrtc.compileProgram(
-            program, ["--std=c++17", "-default-device", f"--gpu-architecture={target}", f"-I{_FOLDER}", *options]
-        )
+        nvrtc.compileProgram(program, flags)
         return bytes(nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program))
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC could not compile {source}.cu: {nvrtc.getProgramLog(program)}") from error
@@ -36,15 +35,14 @@ def _binary(source: str, target: str, options: tuple[str, ...]) -> bytes:
 
 @cache
 def _kernel(ordinal: int, source: str, name: str, options: tuple[str, ...]) -> Any:
+    target = _TARGETS.get(source) or _target(int(cupy.cuda.Device(ordinal).compute_capability))
     module = cupy.cuda.Module()
-    module.load(
-        _binary(source, _TARGETS.get(source) or _target(int(cupy.cuda.Device(ordinal).compute_capability)), options)
-    )
+    module.load(_binary(source, target, options))
     return module.get_function(name)
 
 
 def compiled_kernel(source: str, name: str, *options: str) -> Any:
-    """For the current GPU. It is called with a grid, a block and a tuple of arguments."""
+    """Return a kernel for the current GPU. Call it with a grid, a block and a tuple of arguments."""
     return _kernel(cupy.cuda.runtime.getDevice(), source, name, options)
 
 

@@ -1,16 +1,17 @@
-"""Reading HPL.dat: whatever netlib reads rightly, and nothing that it would silently misread."""
+"""Reading HPL.dat. It accepts all that netlib reads correctly, and refuses what netlib would silently misread."""
 
 import math
 import re
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from linproof.core.errors import UsageError
 from linproof.core.files import read_text
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
-from linproof.hpl.dat import layout as layout
+from linproof.hpl.dat import layout
 from linproof.hpl.dat.layout import HEADER_LINES, MOST_VALUES, Field, line_numbers
-from linproof.hpl.dat.netlib import netlib_error
 from linproof.hpl.dat.record import Dat
 
 LIMIT_BYTES = 1 << 20
@@ -27,6 +28,10 @@ class _Fault(NamedTuple):
     fix: str
     netlib: str | None = None
 
+    def finding(self, name: str) -> Finding:
+        evidence = self.cause + (f' (netlib: "{self.netlib}")' if self.netlib else "")
+        return Finding("dat-malformed", "fail", f"{name}, line {self.line}", evidence, self.fix)
+
 
 def read_dat(path: str) -> Dat:
     fix = "Name an HPL.dat, or write one: linproof plan --emit dat > HPL.dat. `linproof run` needs none."
@@ -34,7 +39,7 @@ def read_dat(path: str) -> Dat:
 
 
 def parse_dat(text: str, name: str = "HPL.dat") -> Dat:
-    """Raises UsageError with a finding for each faulty line."""
+    """Parse the text. Raise UsageError with a finding for each faulty line."""
     lines = re.split(r"\r*\n|\r", text.rstrip(), maxsplit=10 * _LAST_LINE)
     reader = _Reader(list(enumerate(lines, 1)))
     if not reader.faults:
@@ -45,20 +50,11 @@ def parse_dat(text: str, name: str = "HPL.dat") -> Dat:
 
     shown = masked_lines(lines)
     faults = _shifted_lines(shown) or _Reader(list(enumerate(shown, 1))).faults
-    findings = [
-        Finding(
-            "dat-malformed",
-            "fail",
-            f"{name}, line {fault.line}",
-            fault.cause + (f' (netlib: "{fault.netlib}")' if fault.netlib else ""),
-            fault.fix,
-        )
-        for fault in sorted(faults, key=lambda fault: fault.line)
-    ]
-    error = netlib_error(lines)
-    unsaid = f' netlib would stop at "{error}".' if error not in {None, *(f.netlib for f in faults)} else ""
-    verdict = f"Illegal input in file {name}.{unsaid}"
-    fix = "Mend the lines above, or let `linproof plan --emit dat` write a new file."
+    findings = [fault.finding(name) for fault in sorted(faults, key=lambda fault: fault.line)]
+    error = _netlib_error(lines)
+    netlib_note = f' netlib would stop at "{error}".' if error not in {None, *(f.netlib for f in faults)} else ""
+    verdict = f"Illegal input in file {name}.{netlib_note}"
+    fix = "Correct the lines above, or let `linproof plan --emit dat` write a new file."
     raise UsageError(*findings, Finding("dat-malformed", "fail", name, verdict, fix))
 
 
@@ -75,7 +71,7 @@ def _words(line: str) -> list[str]:
 
 
 def _shifted_lines(lines: list[str]) -> list[_Fault]:
-    """One line too many or too few makes nonsense of all that follow: name that line, and not those."""
+    """Find an extra or missing line. It makes all later lines wrong, so only that line is reported."""
     kept: list[tuple[int, str]] = []
     faults = []
     for number, line in enumerate(lines, 1):
@@ -85,7 +81,7 @@ def _shifted_lines(lines: list[str]) -> list[_Fault]:
             kept.append((number, line))
         else:
             kind = "A comment line" if line.strip() else "A blank line"
-            cause = f"{kind}. Values are known by their line alone, so all that follow are out of place."
+            cause = f"{kind}. Values are identified by their line number, so all later ones are out of place."
             faults.append(_Fault(number, cause, "Delete it, or put back the value that belongs there."))
 
     for field, expected in layout.LINES.items():
@@ -95,10 +91,7 @@ def _shifted_lines(lines: list[str]) -> list[_Fault]:
             number, surplus = kept[found[0] - 1][0], found[0] - expected
             cause = f"This line holds the {label}, which must be on line {expected}."
             fix = f"Delete {count_of(surplus, 'line')}" if surplus > 0 else f"Put back {count_of(-surplus, 'line')}"
-            return [
-                *faults,
-                _Fault(number, cause, f"{fix} above it: a file has two lines of free text on top."),
-            ]
+            return [*faults, _Fault(number, cause, f"{fix} above it: a file starts with two lines of free text.")]
     return faults + _Reader(kept).faults if faults else []
 
 
@@ -106,7 +99,7 @@ class _Reader:
     def __init__(self, lines: list[tuple[int, str]]) -> None:
         self._lines = lines
         self.faults: list[_Fault] = []
-        self._values: dict[str, list[int]] = {}
+        self._values: dict[Field, list[int]] = {}
         self._threshold = 0.0
         self._dialect = self._recognise_dialect()
         fields: tuple[Field, ...] = layout.ROCHPL_MXP if self._dialect == "rochpl-mxp" else layout.REQUIRED
@@ -126,7 +119,7 @@ class _Reader:
             if field is layout.THRESHOLD:
                 self._read_threshold(place)
             else:
-                self._values[field.name] = self._integers(field, place, count, counted_on)
+                self._values[field] = self._integers(field, place, count, counted_on)
         self._output = self._read_output() if len(lines) >= HEADER_LINES else ""
 
     def _recognise_dialect(self) -> str | None:
@@ -198,41 +191,15 @@ class _Reader:
         return values
 
     def dat(self) -> Dat:
-        values, default = self._values, Dat((), (), ())
-
-        def listed(field: Field, absent: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(values.get(field.name, absent))
-
-        def coded(field: Field, absent: tuple[int, ...], codes: int, otherwise: int) -> tuple[int, ...]:
-            """netlib quietly replaces a code that it does not know."""
-            return tuple(code if 0 <= code < codes else otherwise for code in listed(field, absent))
-
-        [align] = listed(layout.ALIGN, (default.align,))
-        return Dat(
-            ns=tuple(values["N"]),
-            nbs=tuple(values["NB"]),
-            grids=tuple(zip(values["P"], values["Q"], strict=True)),
-            threshold=self._threshold,
-            pmap="column" if values["PMAP"] == [1] else "row",
-            output=self._output,
-            depths=listed(layout.DEPTH, default.depths),
-            pfacts=coded(layout.PFACT, default.pfacts, 3, 2),
-            nbmins=listed(layout.NBMIN, default.nbmins),
-            ndivs=listed(layout.NDIV, default.ndivs),
-            rfacts=coded(layout.RFACT, default.rfacts, 3, 2),
-            bcasts=coded(layout.BCAST, default.bcasts, 6, 1),
-            swap=coded(layout.SWAP, (default.swap,), 3, 1)[0],
-            swap_threshold=max(0, *listed(layout.SWAP_THRESHOLD, (default.swap_threshold,))),
-            l1=coded(layout.L1, (default.l1,), 2, 0)[0],
-            u=coded(layout.U, (default.u,), 2, 0)[0],
-            equil=coded(layout.EQUIL, (default.equil,), 2, 1)[0],
-            align=align if align > 0 else 4,
-            dialect=self._dialect,
-        )
+        by_name = {field.name: values for field, values in self._values.items()}
+        given = {field.attribute: field.as_attribute(each) for field, each in self._values.items() if field.attribute}
+        grids = tuple(zip(by_name["P"], by_name["Q"], strict=True))
+        dat = Dat((), (), grids, self._threshold, "column" if by_name["PMAP"] == [1] else "row", self._output)
+        return replace(dat, dialect=self._dialect, **given)
 
 
 def _not_an_integer(field: Field, word: str) -> tuple[str, str]:
-    """The cause, and the fix."""
+    """Return the cause and the fix for a value that is not an integer."""
     cause = f"{field.name} is {word!r}, which is not a whole number."
     if leading := re.match(r"[0-9]+", word):
         cause += f" netlib would silently read it as {leading[0]}."
@@ -241,3 +208,28 @@ def _not_an_integer(field: Field, word: str) -> tuple[str, str]:
     if re.search(r"[{}$<>%@]", word):
         return cause, "Fill in the template's placeholder."
     return cause, "Write plain digits, with a blank after each value."
+
+
+def _netlib_error(lines: list[str]) -> str | None:
+    """Return the error that netlib's reader would give. Users have seen that text, and search for it."""
+    previous = lines[3].split()[:1] if len(lines) > 3 else []
+
+    def read(number: int, count: int) -> list[int]:
+        """Read as netlib does: it repeats the last line and the last word, and takes any word as a number."""
+        nonlocal previous
+        words = lines[min(number, len(lines)) - 1].split()[:count] or previous or ["0"]
+        previous = words[-1:]
+        digits = (re.match(r"[+-]?[0-9]{1,18}", word) for word in words + previous * (count - len(words)))
+        return [int(match[0]) if match else 0 for match in digits]
+
+    count = 1
+    for field, number in layout.LINES.items():
+        if field.counted_as:
+            [count] = read(number - 1, 1)
+            if not 1 <= count <= MOST_VALUES:
+                return field.count_error
+        elif field is not layout.Q:
+            count = 1
+        if min(read(number, count)) < (float("-inf") if field.least is None else field.least):
+            return field.value_error
+    return None

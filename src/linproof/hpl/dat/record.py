@@ -1,4 +1,4 @@
-"""What an HPL.dat asks for. A run without a file gets one of these from the planner."""
+"""The content of an HPL.dat. For a run without a file, the planner makes this record."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -41,16 +41,12 @@ class Dat(msgspec.Struct, frozen=True):
         return self.threshold > 0
 
     @property
-    def ranks(self) -> int:
-        return max(p * q for p, q in self.grids)
-
-    @property
     def _knobs(self) -> tuple[tuple[int, ...], ...]:
         return self.depths, self.bcasts, self.rfacts, self.pfacts, self.nbmins, self.ndivs
 
     @property
     def repeats(self) -> int:
-        """How many tests there are of each shape."""
+        """The number of tests of each shape."""
         return prod(map(len, self._knobs))
 
     @property
@@ -62,7 +58,7 @@ class Dat(msgspec.Struct, frozen=True):
             yield Problem(n, nb, p, q, column_major=self.pmap == "column")
 
     def tests(self) -> Iterator[Problem]:
-        """In netlib's order."""
+        """Yield all tests in netlib's order."""
         for shape, (depth, bcast, rfact, pfact, nbmin, ndiv) in product(self.shapes(), product(*self._knobs)):
             variant = f"W{self.pmap[0].upper()}{depth}{bcast}{'LCR'[rfact]}{ndiv}{'LCR'[pfact]}{nbmin}"
             yield msgspec.structs.replace(shape, look_ahead=depth > 0, variant=variant)
@@ -82,5 +78,5 @@ def check_dat(dat: Dat, name: str) -> Iterator[Finding]:
     if dat.dialect:
         yield Finding("dat-dialect", "info", name, _DIALECTS[dat.dialect])
     if not dat.checked:
-        evidence = f"The threshold of {dat.threshold:g} switches the residual check off: a wrong answer goes unseen."
+        evidence = f"The threshold of {dat.threshold:g} switches the residual check off: errors will not be detected."
         yield Finding("residual-unchecked", "warn", name, evidence, "Write 16.0 as the threshold.")

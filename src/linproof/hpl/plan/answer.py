@@ -50,7 +50,7 @@ class PlanDocument(Document, frozen=True, kw_only=True):
     ranks: tuple[Placement, ...]
     findings: tuple[Finding, ...]
     machine: Machine
-    # Only if an HPL.dat was given.
+    # This is set only if an HPL.dat was given.
     dat: DatValues | msgspec.UnsetType = msgspec.UNSET
     # The script or HPL.dat, if `emit` asked for one. It is empty if the plan is refused.
     emitted: str | None = None
@@ -59,7 +59,7 @@ class PlanDocument(Document, frozen=True, kw_only=True):
 class Planning(NamedTuple):
     options: RunOptions
     plan: Plan
-    # The first node.
+    # The machine of the first node.
     machine: Machine
     emitted: str | None
 
@@ -80,7 +80,7 @@ class Planning(NamedTuple):
 
 def plan_run(asked: PlanOptions) -> Planning:
     """Plan for copies of one machine, or else for the nodes that a run from here would use."""
-    options = asked.of_the_run.with_dat()
+    options = asked.run_options.with_dat()
     if asked.machine is None and asked.nodes is None:
         nodes = survey(find_target(options, os.environ), options, pass_to_stderr)
     else:
@@ -97,9 +97,9 @@ def _emitted(kind: str, options: RunOptions, plan: Plan) -> str:
         return format_dat(plan.dat)
 
     def arguments(in_container: bool, launched: bool) -> list[str]:
-        """Sizes that were left open stay open, so that the job goes by the memory that it really has."""
+        """Return the arguments of the job. Unset sizes stay unset, so the job adapts to the memory that it gets."""
         dat = options.dat and (f"./{os.path.basename(options.dat)}" if in_container else os.path.abspath(options.dat))
-        # A scheduler's lone task starts ranks of its own, unless it is told not to.
+        # A scheduler's single task starts ranks of its own, unless --ranks forbids it.
         ranks = None if launched and len(plan.placements) > 1 else options.ranks
         job = replace(options, dat=dat, device=plan.device, ranks=ranks, hosts=None, hostfile=None, here=False)
         return ["run", *job.as_words()]

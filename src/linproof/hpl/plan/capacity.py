@@ -1,8 +1,9 @@
-"""How much memory a set of ranks has for a solve, and the largest N that goes into it."""
+"""How much memory a set of ranks has for a solve, and the largest N that fits in it."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,38 +19,38 @@ from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 # What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB, and NCCL 0.5 more.
 _GPU_RESERVE = 1_500_000_000
-# NCCL's buffers grow with the number of peers, beyond what one GPU can show.
+# NCCL's buffers grow with the number of peers, so this is more than was measured on one GPU.
 _NCCL_RESERVE = 2_000_000_000
 _HOST_RESERVE = 100_000_000
-_HOST_RESERVE_A_THREAD = 16_000_000
-# Assumed, for CUDA's libraries and the transport's pinned buffers.
+_HOST_RESERVE_PER_THREAD = 16_000_000
+# This is an estimate for CUDA's libraries and the transport's pinned buffers.
 _CUDA_HOST_RESERVE = 2_000_000_000
-# Left to the system and the page cache, so that nothing is pushed out to swap.
+# The rest is left to the system and the page cache, so that nothing is swapped out.
 _HOST_SHARE = 0.95
-# Free memory moves between two looks at it: an N that is offered must still fit when it is asked for.
+# Free memory changes over time, and a suggested N must still fit when the user asks for it.
 _OFFER_MARGIN = 0.99
 ASSUMED_BYTES = 16_000_000_000
 
 
 class Capacity(NamedTuple):
-    """Of the rank that has least."""
+    """The memory of the rank that has least."""
 
-    # For the workspace; 0 or less where the rank itself does not fit.
+    # The bytes for the workspace. This is 0 or less if the rank itself does not fit.
     usable_bytes: int
-    # The whole of which `--size 80%` takes its share.
+    # The total to which `--size 80%` refers.
     nominal_bytes: int
-    # What sets the limit, in words; None where it is not known and ASSUMED_BYTES stand in.
+    # A description of what sets the limit. None means that it is unknown, and ASSUMED_BYTES is used.
     source: str | None
     # What the rank takes beside its workspace.
     reserve_bytes: int
     solver: SolverOptions = SolverOptions()
-    # Beside its GPU, in a hybrid run.
+    # The rank's host memory, in a hybrid run.
     host: "Capacity | None" = None
 
     def fitted(self, shape: Problem) -> Problem:
-        """In the run's arithmetic, and with as few columns on the host as will do."""
+        """Return the problem in the run's math mode, with the fewest columns on the host that let it fit."""
         problem = replace(shape, options=self.solver)
-        if self.host is None or self.holds_as_it_is(problem):
+        if self.host is None or self.holds_unchanged(problem):
             return problem
 
         def device_holds(blocks: int) -> bool:
@@ -61,11 +62,11 @@ class Capacity(NamedTuple):
     def host_holds(self, problem: Problem) -> bool:
         return fullest_host_bytes(problem) <= (max(self.host.usable_bytes, 0) if self.host else 0)
 
-    def holds_as_it_is(self, problem: Problem) -> bool:
+    def holds_unchanged(self, problem: Problem) -> bool:
         return fullest_rank_bytes(problem) <= self.usable_bytes and self.host_holds(problem)
 
     def holds(self, shape: Problem) -> bool:
-        return self.holds_as_it_is(self.fitted(shape))
+        return self.holds_unchanged(self.fitted(shape))
 
     def largest_n(self, nb: int, grid: tuple[int, int]) -> int:
         return _largest_n(_with_margin(self), nb, grid)
@@ -86,17 +87,14 @@ def whole_blocks(n: int, nb: int) -> int:
     return n - n % nb if n >= nb else n
 
 
-def _least(rooms: Iterable[Capacity]) -> Capacity:
-    return min(rooms, key=lambda room: room.usable_bytes)
-
-
 def capacity(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
-    host = _least(map(_host_capacity, by_node(ranks)))
+    host = min(map(_host_capacity, by_node(ranks)), key=attrgetter("usable_bytes"))
     if ranks[0].gpu is None:
         return host._replace(solver=options.part(SolverOptions))
     reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
     shares = zip(ranks, gpu_sharers(ranks), strict=True)
-    room = _least(_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
+    gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
+    room = min(gpus, key=attrgetter("usable_bytes"))
     if options.split:
         room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
     return room._replace(solver=options.part(SolverOptions))
@@ -122,7 +120,7 @@ def _host_capacity(node: Sequence[Rank]) -> Capacity:
     }
     known: list[tuple[int, str | None]] = [(free, source) for source, free in limits.items() if free is not None]
     free, source = min(known, default=(ASSUMED_BYTES, None))
-    reserve = _HOST_RESERVE + _HOST_RESERVE_A_THREAD * max(rank.placement.threads for rank in node)
+    reserve = _HOST_RESERVE + _HOST_RESERVE_PER_THREAD * max(rank.placement.threads for rank in node)
     reserve += _CUDA_HOST_RESERVE if node[0].gpu else 0
     return Capacity(int(free * _HOST_SHARE) // len(node) - reserve, free // len(node), source, reserve)
 
@@ -131,13 +129,10 @@ def out_of_memory(test: Forecast, room: Capacity, if_hybrid: Capacity, *, on_gpu
     grid, kind, needed, short = (test.p, test.q), "gpu" if on_gpus else "host", test.rank_bytes, room
     if room.host and test.rank_bytes <= room.usable_bytes:
         kind, needed, short = "host", test.host_bytes, room.host
-    evidence = (
-        f"With NB = {test.nb} on {test.p}x{test.q} it needs {format_bytes(needed)} a rank"
-        f"{' in host memory' if short is room.host else ''}, and "
-        f"{short.source or f'a supposed {format_bytes(ASSUMED_BYTES)} of RAM'} leaves "
-        f"{format_bytes(max(short.usable_bytes, 0))}."
-    )
-    fix = f"No N fits: a rank takes {format_bytes(room.reserve_bytes)} before any matrix."
+    need = f"{format_bytes(needed)} per rank{' in host memory' if short is room.host else ''}"
+    source, left = short.source or f"an assumed {format_bytes(ASSUMED_BYTES)} of RAM", max(short.usable_bytes, 0)
+    evidence = f"With NB = {test.nb} on {test.p}x{test.q} it needs {need}, and {source} leaves {format_bytes(left)}."
+    fix = f"No N fits: a rank takes {format_bytes(room.reserve_bytes)} even without a matrix."
     if largest := room.largest_n(test.nb, grid):
         fix = f"The largest N that fits is {largest}."
     if if_hybrid.host and not room.host:

@@ -1,4 +1,4 @@
-"""What is wrong with the ranks' nodes and GPUs, before anything is allocated."""
+"""Checks of the ranks' nodes and GPUs, before anything is allocated."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,12 +16,14 @@ from linproof.hpl.result import emulation_notice
 from linproof.launch.affinity import Affinity
 from linproof.launch.resources import RankResources
 
-# For each rank of a node: below the first NCCL fails to start, and below the second it may.
+# The shared memory for each rank: NCCL fails to start with less than the first, and may with less than the second.
 _SHM_NEEDED, _SHM_ADVISED = 16 << 20, 64 << 20
 _SHM_ADVISED_FOR_MPI = 8 << 20
 _MEMLOCK_NEEDED, _MEMLOCK_ADVISED = 64 << 20, 1 << 30
 _UNEVEN_MEMORY = 0.9
-_HOST_BYTES_A_GPU_RANK = 1_000_000_000
+_FIRST_TO_EMULATE = (8, 0)
+_HOST_BYTES_PER_GPU_RANK = 1_000_000_000
+_START_MPS = "nvidia-cuda-mps-control -d"
 
 
 def check_ranks(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
@@ -38,14 +40,11 @@ def check_ranks(options: RunOptions, ranks: Sequence[Rank], transport: Transport
 
 
 def _missing_gpus(rank: Rank) -> Iterator[Finding]:
-    """A job or a container is often shown only some of the GPUs. A whole node should show all."""
+    """Warn of GPUs that the driver does not show. A job or a container often sees only some, so it is exempt."""
     machine = rank.resources.machine
     missing = sorted(set(machine.pci_gpus) - {gpu.pci_address for gpu in machine.gpus})
-    if (
-        rank.gpu
-        and len(machine.gpus) < len(machine.pci_gpus)
-        and not (rank.resources.scheduler or machine.in_container)
-    ):
+    is_whole_node = not (rank.resources.scheduler or machine.in_container)
+    if rank.gpu and is_whole_node and len(machine.gpus) < len(machine.pci_gpus):
         evidence = f"PCI has GPUs that the driver does not show, and that this run leaves out: {', '.join(missing)}."
         fix = "See whether they have fallen off the bus: dmesg | grep -E 'NVRM|Xid'"
         yield Finding("gpus-missing", "warn", rank.resources.host, evidence, fix)
@@ -67,27 +66,23 @@ def _gpu_states(options: RunOptions, node: Sequence[Rank], *, alone: bool) -> It
         elif gpu.processes:
             exclusive = gpu.compute_mode == "exclusive"
             severity: Severity = "warn" if options.gpu_memory and not exclusive else "fail"
-            evidence = f"It is in use by process {', '.join(map(str, gpu.processes))}, which would spoil the rate."
+            evidence = f"It is in use by process {', '.join(map(str, gpu.processes))}, which would lower the rate."
             beside = "" if exclusive or options.gpu_memory else " To run beside it, give --gpu-memory SIZE."
             yield Finding("gpu-in-use", severity, subject, evidence, f"Wait for it, or end it.{beside}{others}")
         if sharers > 1 and gpu.compute_mode == "exclusive" and not resources.machine.mps_running:
-            evidence = f"Its compute mode admits one process, and {sharers} ranks are to share it."
-            yield Finding(
-                "gpu-exclusive", "fail", subject, evidence, f"Start MPS: nvidia-cuda-mps-control -d. {reopen}"
-            )
+            evidence = f"Its compute mode allows only one process, and {sharers} ranks are to share it."
+            yield Finding("gpu-exclusive", "fail", subject, evidence, f"Start MPS: {_START_MPS}. {reopen}")
 
     if len(used) < len(node) and used:
         if resources.machine.mps_running:
             yield Finding("gpu-shared", "info", resources.host, "Ranks share GPUs through MPS.")
         else:
             evidence = "Ranks share GPUs by taking turns, since no MPS daemon runs."
-            yield Finding(
-                "gpu-shared", "info", resources.host, evidence, "To run side by side: nvidia-cuda-mps-control -d"
-            )
+            yield Finding("gpu-shared", "info", resources.host, evidence, f"To run side by side: {_START_MPS}")
 
 
 def _host_memory(node: Sequence[Rank]) -> Iterator[Finding]:
-    resources, wanted = node[0].resources, _HOST_BYTES_A_GPU_RANK * len(node)
+    resources, wanted = node[0].resources, _HOST_BYTES_PER_GPU_RANK * len(node)
     limits = (resources.machine.available_bytes, resources.machine.cgroup_available_bytes)
     free = min((limit for limit in limits if limit is not None), default=wanted)
     if node[0].gpu and free < wanted:
@@ -97,16 +92,12 @@ def _host_memory(node: Sequence[Rank]) -> Iterator[Finding]:
 
 def _shared_memory(node: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
     resources = node[0].resources
-    free, advised = (
-        resources.machine.shm_available_bytes,
-        _SHM_ADVISED if transport == "nccl" else _SHM_ADVISED_FOR_MPI,
-    )
-    if free is None or len(node) == 1 or free >= advised * len(node):
+    free = resources.machine.shm_available_bytes
+    advised = len(node) * (_SHM_ADVISED if transport == "nccl" else _SHM_ADVISED_FOR_MPI)
+    if free is None or len(node) == 1 or free >= advised:
         return
     severity: Severity = "fail" if transport == "nccl" and free < _SHM_NEEDED * len(node) else "warn"
-    evidence = (
-        f"/dev/shm has {format_bytes(free)} free, and {len(node)} ranks want {format_bytes(advised * len(node))}."
-    )
+    evidence = f"/dev/shm has {format_bytes(free)} free, and {len(node)} ranks should have {format_bytes(advised)}."
     fix = "Clear it, or as root: mount -o remount,size=8G /dev/shm"
     if resources.machine.in_container:
         fix = "Start the container with --ipc=host, or with --shm-size=8g."
@@ -140,7 +131,7 @@ def _uneven_nodes(options: RunOptions, nodes: Sequence[Sequence[Rank]]) -> Itera
 def _uneven_gpus(ranks: Sequence[Rank]) -> Iterator[Finding]:
     gpus = [(rank.resources, rank.gpu) for rank in ranks if rank.gpu]
     sized = [(resources, gpu, gpu.memory_bytes) for resources, gpu in gpus if gpu.memory_bytes]
-    fix = "Run like GPUs together: choose them with CUDA_VISIBLE_DEVICES, or leave the node out."
+    fix = "Use GPUs of one kind: choose them with CUDA_VISIBLE_DEVICES, or leave the node out."
     if not sized:
         return
     (resources, gpu, least), most = min(sized, key=lambda each: each[2]), max(size for *_, size in sized)
@@ -149,10 +140,7 @@ def _uneven_gpus(ranks: Sequence[Rank]) -> Iterator[Finding]:
         yield Finding("uneven-gpu-memory", "warn", describe_gpu(resources.host, gpu), evidence, fix)
     elif len(models := Counter(gpu.name for _, gpu in gpus)) > 1:
         mix = ", ".join(f"{count_of(count, 'rank')} on {name}" for name, count in models.items())
-        yield Finding("uneven-gpu-models", "warn", "the job", f"There are {mix}: the slowest sets the pace.", fix)
-
-
-_FIRST_TO_EMULATE = (8, 0)
+        yield Finding("uneven-gpu-models", "warn", "the job", f"There are {mix}: the slowest limits all.", fix)
 
 
 def check_modes(options: RunOptions, ranks: Sequence[Rank]) -> Iterator[Finding]:
@@ -163,9 +151,8 @@ def check_modes(options: RunOptions, ranks: Sequence[Rank]) -> Iterator[Finding]
         for resources, _, gpu in ranks:
             if gpu and (gpu.compute_capability or _FIRST_TO_EMULATE) < _FIRST_TO_EMULATE:
                 evidence = "--math emulated needs the INT8 tensor cores of Ampere or later."
-                yield Finding(
-                    "gpu-cannot-emulate", "fail", describe_gpu(resources.host, gpu), evidence, "Use --math fp64."
-                )
+                subject = describe_gpu(resources.host, gpu)
+                yield Finding("gpu-cannot-emulate", "fail", subject, evidence, "Use --math fp64.")
                 break
     if options.split and not on_gpus:
         evidence = "--hybrid has no effect: this run has no GPU, and all of its matrix is in host memory."

@@ -1,4 +1,4 @@
-"""The plan: a pure function of the request and of where the ranks sit."""
+"""The planner: a pure function of the options and of the resources of the ranks."""
 
 import math
 from collections import Counter
@@ -24,78 +24,77 @@ from linproof.launch.resources import DeviceKind, RankResources, cores_within
 
 # The most threads that the embedded OpenBLAS runs.
 _MOST_THREADS = 64
-# linproof starts no more ranks than this on a node's every core, or on a small node.
-_MOST_RANKS_A_CORE, _MOST_RANKS_ANYWAY = 2, 32
+# The limit for CPU ranks on a node: two for each core, but at least 32.
+_MOST_RANKS_PER_CORE, _MOST_RANKS_ANYWAY = 2, 32
 
 
-def choose_device(options: RunOptions, all_resources: Sequence[RankResources]) -> DeviceKind:
+def choose_device(options: RunOptions, resources: Sequence[RankResources]) -> DeviceKind:
     if options.device == "auto":
-        return "gpu" if any(map(sign_of_gpu, all_resources)) else "cpu"
+        return "gpu" if any(map(sign_of_gpu, resources)) else "cpu"
     return options.device
 
 
 def plan_for_nodes(options: RunOptions, nodes: Sequence[RankResources]) -> Plan:
-    """For ranks that are yet to be started. Each seat is all that a node offers."""
+    """Plan for ranks that are not started yet. Each item of `nodes` holds all that one node offers."""
     on_gpus = choose_device(options, nodes) == "gpu"
-    natural = [_natural_ranks(options, resources) if on_gpus else _natural_cpu_ranks(resources) for resources in nodes]
+    natural = [_natural_gpu_ranks(options, node) if on_gpus else _natural_cpu_ranks(node) for node in nodes]
     wanted = options.ranks or options.ranks_needed or min(natural) * len(nodes)
     if on_gpus:
-        # Ranks that were asked for by number are laid out, so that the refusal can speak of them.
+        # A number of ranks that the user gave is laid out even if too large, so that the refusal can describe it.
         most = _MOST_RANKS_ANYWAY * max(natural) if options.ranks else min(natural)
     else:
-        most = max(_MOST_RANKS_ANYWAY, _MOST_RANKS_A_CORE * min(len(resources.cpus) for resources in nodes))
-    # A grid that needs only some of the GPUs gets whole nodes. Ranks asked for by number are spread.
+        most = max(_MOST_RANKS_ANYWAY, _MOST_RANKS_PER_CORE * min(len(node.cpus) for node in nodes))
+    # A grid that needs only some of the GPUs fills whole nodes. A number of ranks that the user gave is spread.
     spread = min(len(nodes), math.ceil(wanted / most)) if on_gpus and not options.ranks else len(nodes)
     per_node = min(math.ceil(wanted / spread), most)
-    all_resources = [resources for resources in nodes for _ in range(per_node)][:wanted]
-    plan = make_plan(options, all_resources, nodes)
+    resources = [node for node in nodes for _ in range(per_node)][:wanted]
+    plan = make_plan(options, resources, nodes)
     if plan.dat and plan.nodes < len(nodes):
         evidence = f"It uses {plan.nodes} of the {len(nodes)} nodes."
         idle = Finding("nodes-idle", "warn", "the job", evidence, "Choose a larger grid, or leave it to linproof.")
         plan = replace(plan, findings=(*plan.findings, idle))
     if on_gpus and min(natural) < max(natural):
         poorest = nodes[natural.index(min(natural))]
-        evidence = f"It has {count_of(len(poorest.gpus), 'GPU')} where another node has more, and all use as few."
+        evidence = f"It has {count_of(len(poorest.gpus), 'GPU')} and other nodes have more, which they cannot use."
         uneven = Finding("uneven-nodes", "warn", poorest.host, evidence, "Look for its missing GPUs, or leave it out.")
         plan = replace(plan, findings=(*plan.findings, uneven))
     return plan
 
 
-def _natural_ranks(options: RunOptions, resources: RankResources) -> int:
+def _natural_gpu_ranks(options: RunOptions, node: RankResources) -> int:
     if options.affinity.gpus:
         return len(options.affinity.gpus)
-    return max(len(resources.gpus), 1) * options.ranks_per_gpu
+    return max(len(node.gpus), 1) * options.ranks_per_gpu
 
 
-def _natural_cpu_ranks(resources: RankResources) -> int:
-    """One for each NUMA node, if they are alike."""
-    sizes = Counter(core.numa for core in cores_within(resources, resources.cpus))
+def _natural_cpu_ranks(node: RankResources) -> int:
+    """Return one rank for each NUMA node if they are equal, and more if OpenBLAS could not use all their cores."""
+    sizes = Counter(core.numa for core in cores_within(node, node.cpus))
     groups = len(sizes) if len(set(sizes.values())) == 1 else 1
     return max(groups, 1) * max(math.ceil(sizes.total() / max(groups, 1) / _MOST_THREADS), 1)
 
 
-def make_plan(options: RunOptions, all_resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
-    """For one seat a rank. `nodes` are the job's nodes, where those hold more than the ranks show."""
-    device = choose_device(options, [*all_resources, *nodes])
+def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
+    """Plan for one rank on each item of `resources`. `nodes` are the whole nodes, if they are known."""
+    device = choose_device(options, [*resources, *nodes])
     findings = list(check_dat(options.parsed_dat, options.dat or "HPL.dat")) if options.parsed_dat else []
     if device == "gpu":
-        findings += filter(None, map(gpu_obstacle, nodes or all_resources))
+        findings += filter(None, map(gpu_obstacle, nodes or resources))
     elif options.device == "auto":
-        findings.append(
-            Finding("no-gpu", "info", all_resources[0].host, "No NVIDIA GPU was found, so this runs on the CPU.")
-        )
+        evidence = "No NVIDIA GPU was found, so this runs on the CPU."
+        findings.append(Finding("no-gpu", "info", resources[0].host, evidence))
 
-    wanted = options.ranks_needed or options.ranks or len(all_resources)
+    wanted = options.ranks_needed or options.ranks or len(resources)
     by_node: dict[int, list[int]] = {}
-    for rank, resources in enumerate(all_resources[:wanted]):
-        by_node.setdefault(resources.node, []).append(rank)
-    node_resources = [[all_resources[rank] for rank in members] for members in by_node.values()]
+    for rank, each in enumerate(resources[:wanted]):
+        by_node.setdefault(each.node, []).append(rank)
+    node_resources = [[resources[rank] for rank in members] for members in by_node.values()]
     if not failures(findings):
         findings += (finding for node in node_resources for finding in check_affinity(options.affinity, node))
     if failures(findings):
         return Plan(device, "", _once(findings))
 
-    ranks, warnings = _place(options, all_resources, list(by_node.values()), device)
+    ranks, warnings = _place(options, resources, list(by_node.values()), device)
     transport = _transport(options, ranks)
     if len(ranks) < wanted:
         findings.append(shortage(options, node_resources, ranks, wanted, transport))
@@ -105,7 +104,7 @@ def make_plan(options: RunOptions, all_resources: Sequence[RankResources], nodes
     dat = sizer.complete_dat()
     forecasts = tuple(map(sizer.forecast, dict.fromkeys(dat.shapes())))
     findings += warnings
-    findings += _spare_ranks(options, all_resources, wanted)
+    findings += _spare_ranks(options, resources, wanted)
     findings += _transport_findings(options, ranks, transport)
     findings += check_modes(options, ranks)
     findings += check_ranks(options, ranks, transport)
@@ -118,32 +117,31 @@ def make_plan(options: RunOptions, all_resources: Sequence[RankResources], nodes
 
 
 def _place(
-    options: RunOptions, all_resources: Sequence[RankResources], nodes: Sequence[Sequence[int]], device: DeviceKind
+    options: RunOptions, resources: Sequence[RankResources], nodes: Sequence[Sequence[int]], device: DeviceKind
 ) -> tuple[list[Rank], list[Finding]]:
-    """The ranks that have a device, and what is amiss with their binding."""
+    """Return the ranks that get a device, and the warnings about their binding."""
     ranks: list[Rank] = []
     warnings: list[Finding] = []
     for members in nodes:
         gpus: list[Gpu | None] = [None] * len(members)
         if device == "gpu":
-            gpus = assign_gpus([all_resources[rank] for rank in members], options.ranks_per_gpu, options.affinity.gpus)
+            gpus = assign_gpus([resources[rank] for rank in members], options.ranks_per_gpu, options.affinity.gpus)
             members = [rank for rank, gpu in zip(members, gpus, strict=True) if gpu]
             gpus = [gpu for gpu in gpus if gpu]
-        own = [all_resources[rank] for rank in members]
+        own = [resources[rank] for rank in members]
         placements = place_node(members, own, gpus, options.affinity)
         ranks += map(Rank, own, placements, gpus)
         warnings += binding_warnings(own, gpus, placements)
         if device == "gpu" and (idle := len(node_gpus(own)) - len({gpu.key for gpu in gpus if gpu})):
             evidence = f"{count_of(idle, 'GPU')} of this node will stay idle."
-            warnings.append(
-                Finding("gpus-idle", "warn", own[0].host, evidence, "Run one rank a GPU: `linproof run` does.")
-            )
+            fix = "Run one rank per GPU, as `linproof run` does."
+            warnings.append(Finding("gpus-idle", "warn", own[0].host, evidence, fix))
     return sorted(ranks, key=lambda rank: rank.placement.rank), warnings
 
 
 def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
     if any(rank.gpu and rank.gpu.is_mig_device for rank in ranks):
-        return "NCCL does not serve MIG devices"
+        return "NCCL does not support MIG devices"
     if any(rank.resources.software and not rank.resources.software.has_nccl for rank in ranks):
         return "NCCL is not installed"
     return None
@@ -168,17 +166,17 @@ def _transport_findings(options: RunOptions, ranks: Sequence[Rank], transport: T
         yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")
 
 
-def _spare_ranks(options: RunOptions, all_resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:
-    if len(all_resources) > wanted:
-        evidence = f"{len(all_resources)} ranks were started and the largest grid takes {wanted}: the rest stay idle."
-        nodes = len({resources.node for resources in all_resources[:wanted]})
-        command = replace(options, ranks=None).command(all_resources[0].launcher, wanted, nodes)
+def _spare_ranks(options: RunOptions, resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:
+    if len(resources) > wanted:
+        evidence = f"{len(resources)} ranks were started and the largest grid takes {wanted}: the rest stay idle."
+        nodes = len({each.node for each in resources[:wanted]})
+        command = replace(options, ranks=None).command(resources[0].launcher, wanted, nodes)
         yield Finding("grid-rank-mismatch", "warn", "the job", evidence, f"Choose a larger grid, or run: {command}")
 
 
 def _hardware(ranks: Sequence[Rank]) -> str:
     if ranks[0].gpu:
-        gpus = {(resources.node, gpu.key): gpu.name or "GPU" for resources, _, gpu in ranks if gpu}
+        gpus = {(rank.resources.node, rank.gpu.key): rank.gpu.name or "GPU" for rank in ranks if rank.gpu}
         return ", ".join(f"{count} x {name}" for name, count in Counter(gpus.values()).items())
     cpus = {(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus}
     cores = min(sum(rank.placement.threads for rank in ranks), len(cpus) or 1)
@@ -186,7 +184,7 @@ def _hardware(ranks: Sequence[Rank]) -> str:
 
 
 def _once(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """What holds on many hosts is said once, with their names."""
+    """Merge the findings that differ only in their host, and name the hosts."""
     subjects: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         subjects.setdefault(replace(finding, subject=""), {})[finding.subject] = None

@@ -1,4 +1,4 @@
-"""What will run, and where."""
+"""The plan of a run: what will run, and where."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from linproof.launch.resources import DeviceKind, RankResources
 
 
 class Forecast(msgspec.Struct, frozen=True):
-    """One shape of test. The times come from a model."""
+    """The memory and the predicted time of one shape of test."""
 
     n: int
     nb: int
     p: int
     q: int
-    # Of the fullest rank.
+    # The memory of the rank that needs most.
     rank_bytes: int
     # None where the size of the memory is not known.
     fits: bool | None
@@ -30,15 +30,19 @@ class Forecast(msgspec.Struct, frozen=True):
     gflops: float | None
     # The rate as a share of what the ranks' dgemm could do together, at this NB.
     efficiency: float | None
-    # Of a hybrid run, as in `Problem`; and the host memory that they take of the fullest rank.
+    # In a hybrid run: the two values of `Problem`, and the host memory of the rank that needs most.
     host_blocks: int = 0
     cpu_share: float = 0.0
     host_bytes: int = 0
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.n, self.nb, self.p, self.q
+
 
 class Plan(msgspec.Struct, frozen=True):
     device: DeviceKind
-    # In words: "8 x NVIDIA H100 80GB HBM3".
+    # A description, such as "8 x NVIDIA H100 80GB HBM3".
     hardware: str
     findings: tuple[Finding, ...]
     placements: tuple[Placement, ...] = ()
@@ -46,7 +50,7 @@ class Plan(msgspec.Struct, frozen=True):
     # None where planning did not get that far.
     dat: Dat | None = None
     forecasts: tuple[Forecast, ...] = ()
-    # Whether nothing at all may run. A plan can fail without that: one size of several does not fit.
+    # Whether nothing may run. A plan can also fail and still run, if only some of its sizes do not fit.
     refused: bool = True
     solver: SolverOptions = SolverOptions()
     hybrid: Hybrid | None = None
@@ -61,16 +65,15 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def gpus_per_node(self) -> int:
-        """Of the first node. MIG devices count one by one, as schedulers count them."""
-        first = self.placements[0].node
-        return len(
-            {each.gpu_uuid or each.gpu for each in self.placements if each.node == first and each.gpu is not None}
-        )
+        """The number of GPUs used on the first node. Each MIG device counts as one, as it does for a scheduler."""
+        return sum(node == self.placements[0].node for node, _ in set(self._gpus_used()))
 
     @property
     def shares_gpus(self) -> bool:
-        used = [(each.node, each.gpu_uuid or each.gpu) for each in self.placements if each.gpu is not None]
-        return len(set(used)) < len(used)
+        return len(set(self._gpus_used())) < len(self._gpus_used())
+
+    def _gpus_used(self) -> list[tuple[int, object]]:
+        return [(each.node, each.gpu_uuid or each.gpu) for each in self.placements if each.gpu is not None]
 
 
 class Rank(NamedTuple):
@@ -87,7 +90,7 @@ def by_node(ranks: Sequence[Rank]) -> list[list[Rank]]:
 
 
 def gpu_sharers(ranks: Sequence[Rank]) -> list[int]:
-    """For each rank, how many ranks use its GPU."""
+    """Return for each rank how many ranks use its GPU."""
     keys = [(rank.resources.node, rank.gpu and rank.gpu.key) for rank in ranks]
     counts = Counter(keys)
     return [counts[key] for key in keys]

@@ -1,4 +1,4 @@
-"""The refusal when the grid wants more ranks or GPUs than there are, with a command that would run."""
+"""The refusal when the grid needs more ranks or GPUs than there are, with a command that would work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def shortage(
     wanted: int,
     transport: Transport | None,
 ) -> Finding:
-    """`nodes` holds the seats of the ranks that there are. `ranks`, those with a device, are fewer than `wanted`."""
+    """Explain why only `ranks` have a device, and not `wanted`. `nodes` has the resources of all ranks, by node."""
     first, started = nodes[0][0], sum(map(len, nodes))
     smaller = _smaller_run(options, ranks, transport)
     too_few = f"Need at least {wanted} processes for these tests."
@@ -32,10 +32,11 @@ def shortage(
     def command(**changes: Any) -> str:
         return replace(options, ranks=None, **changes).command(first.launcher, wanted, len(nodes))
 
-    def room(all_resources: Sequence[RankResources]) -> int:
-        return len(node_gpus(all_resources)) * options.ranks_per_gpu
+    def room(node: Sequence[RankResources]) -> int:
+        return len(node_gpus(node)) * options.ranks_per_gpu
 
-    if len(ranks) == started and (ranks[0].gpu is None or wanted <= sum(map(room, nodes))):
+    places = sum(map(room, nodes))
+    if len(ranks) == started and (ranks[0].gpu is None or wanted <= places):
         asked = f"{too_few} {_need(options, wanted, 'rank')}"
         if first.launcher is None and not options.grids:
             evidence = f"--ranks is {wanted}, and linproof starts at most {started} on these cores."
@@ -45,26 +46,22 @@ def shortage(
         fix = f"Start enough: {command()}. Or: {smaller}"
         return Finding("grid-rank-mismatch", "fail", "the job", f"{asked}, and there are {started}.", fix)
 
-    crowded = next((all_resources for all_resources in nodes if len(all_resources) > room(all_resources)), None)
-    if crowded and wanted <= sum(map(room, nodes)):
+    crowded = next((node for node in nodes if len(node) > room(node)), None)
+    if crowded and wanted <= places:
         evidence = f"It has {len(crowded)} ranks for {count_of(len(node_gpus(crowded)), 'GPU')}, and others have room."
         return Finding("more-ranks-than-gpus", "fail", crowded[0].host, evidence, f"Spread them evenly: {command()}")
 
     shown = "" if first.visible_devices is None else f" (CUDA_VISIBLE_DEVICES={first.visible_devices})"
     # In a job, the GPUs that the ranks do not see may be someone else's.
-    hidden = (
-        0
-        if first.scheduler
-        else sum(max(len(all_resources[0].machine.gpus) - len(node_gpus(all_resources)), 0) for all_resources in nodes)
-    )
-    if len(ranks) < started and wanted <= sum(map(room, nodes)) + hidden:
+    unseen = (max(len(node[0].machine.gpus) - len(node_gpus(node)), 0) for node in nodes)
+    hidden = 0 if first.scheduler else sum(unseen)
+    if len(ranks) < started and wanted <= places + hidden:
         cause = " by --gpu-affinity" if options.affinity.gpus else shown
-        evidence = f"There are GPUs enough, but several ranks would land on one{cause}."
-        plain = command(gpu_affinity=None)
-        fix = f"Let each rank see a GPU of its own, or all of them, and run: {plain}"
+        evidence = f"There are enough GPUs, but several ranks would use the same one{cause}."
+        fix = f"Let each rank see a GPU of its own, or all of them, and run: {command(gpu_affinity=None)}"
         return Finding("ranks-share-one-gpu", "fail", (crowded or nodes[0])[0].host, evidence, fix)
 
-    gpus = sum(len(node_gpus(all_resources)) for all_resources in nodes)
+    gpus = sum(len(node_gpus(node)) for node in nodes)
     need = _need(options, wanted, "GPU" if options.ranks_per_gpu == 1 else "rank")
     evidence = f"{too_few + ' ' if started < wanted else ''}{need}, and the job has {count_of(gpus, 'GPU')}{shown}."
     if (sharers := -(-wanted // gpus)) <= MOST_RANKS_A_GPU:
@@ -81,7 +78,7 @@ def _need(options: RunOptions, wanted: int, unit: str) -> str:
 
 
 def _smaller_run(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> str:
-    """The grids that these ranks can run, and the command for the first, with an N that fits it."""
+    """Describe the grids that these ranks can run, and give a command for the first with an N that fits."""
     if ranks[0].gpu is None and ranks[0].resources.launcher is None and options.ranks is None:
         cores = len({(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus})
         ranks = ranks[: cores or None]

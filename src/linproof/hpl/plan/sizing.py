@@ -1,8 +1,9 @@
-"""N and NB where the user gave none, and the verdict on those that were given."""
+"""Choosing N and NB where the user gave none, and judging those that were given."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -13,9 +14,8 @@ from linproof.core.units import format_bytes
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.options import MemoryShare, RunOptions
 from linproof.hpl.plan.capacity import ASSUMED_BYTES, Capacity, capacity, out_of_memory, whole_blocks
-from linproof.hpl.plan.cost import Rates, predicted_seconds
+from linproof.hpl.plan.cost import Rates, predicted_seconds, rates_for
 from linproof.hpl.plan.grids import automatic_grid
-from linproof.hpl.plan.rates import rates_for
 from linproof.hpl.plan.record import Forecast, Rank
 from linproof.hpl.problem import Hybrid, Problem, worthwhile_cpu_share
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
@@ -26,38 +26,37 @@ _PANEL_BOUND_RANKS = 64
 # NB by the order of the matrix on one rank. Deep updates are faster, but take memory and lengthen the tail.
 _CPU_BLOCKS = ((4_000, 256), (1_000, 128), (0, 64))
 _ONE_GPU_BLOCKS = ((24_000, 2048), (10_000, 1024), (0, 512))
-# On one GPU, where its panels fit beside the matrix.
+# One GPU uses this NB from this N on, if its panels fit beside the matrix.
 _DEEP_BLOCK, _DEEP_FROM = 4096, 60_000
 _GPU_GRID_BLOCKS = ((6_000, 1024), (0, 512))
 _MODELLED_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)
 _AS_GOOD = 0.97
 _COSTLY, _LEAST_ADVISED_SECONDS = 0.05, 0.5
+# The CPU can help only while the host has columns left. After this share of them, 6% of the work remains.
+_MOST_ON_HOST = 0.6
+# A CPU share costs host memory and link time, so its predicted gain must exceed the model's error.
+_LEAST_GAIN = 0.05
 
 
 class Sizer:
-    """Sizes problems for these ranks. A grid that is smaller uses the first of them."""
+    """Sizes problems for these ranks. A smaller grid uses the first of them."""
 
     def __init__(self, options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> None:
         self._options, self._ranks, self._transport = options, ranks, transport
         self._on_gpus = ranks[0].gpu is not None
-        self._rates: dict[tuple[int, int], Rates | None] = {}
-        self._capacities: dict[int, Capacity] = {}
+        self.capacity, self.rates = cache(self._capacity), cache(self._rates)
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
         self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
 
-    def capacity(self, grid: tuple[int, int]) -> Capacity:
-        if (count := grid[0] * grid[1]) not in self._capacities:
-            self._capacities[count] = capacity(self._options, self._ranks[:count], self._transport)
-        return self._capacities[count]
+    def _capacity(self, grid: tuple[int, int]) -> Capacity:
+        return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._transport)
 
-    def rates(self, grid: tuple[int, int]) -> Rates | None:
-        if grid not in self._rates:
-            shape = Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
-            self._rates[grid] = rates_for(self._ranks, shape, self._transport, self._options.split)
-        return self._rates[grid]
+    def _rates(self, grid: tuple[int, int]) -> Rates | None:
+        shape = Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
+        return rates_for(self._ranks, shape, self._transport, self._options.split)
 
     def complete_dat(self) -> Dat:
-        """The file with the options laid over it, and whatever is still open chosen."""
+        """Return the HPL.dat with the options applied to it, and with all missing values chosen."""
         options = self._options
         grids = options.grids or (automatic_grid(self._ranks),)
         sized = options.size is not None
@@ -70,7 +69,7 @@ class Sizer:
 
     def _block_size_for_any_n(self, grid: tuple[int, int]) -> int:
         if self._options.is_emulated and self._on_gpus and self.rates(grid):
-            # Emulation gains more from a deep update than it loses by the smaller N that is left room for.
+            # Emulation gains more from a large NB than it loses by the smaller N that then fits.
             shapes = [Problem(self._choose_n(nb, grid), nb, *grid) for nb in _MODELLED_BLOCKS]
             return self._fastest(shapes).nb
         return self._block_size(self._choose_n(self._block_size(None, grid), grid), grid)
@@ -86,17 +85,17 @@ class Sizer:
             # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
             shapes = (Problem(n, each, *grid) for each in _MODELLED_BLOCKS if each <= n)
             return self._fastest([*filter(room.holds, shapes)] or [usual]).nb
-        if table is _ONE_GPU_BLOCKS and n >= _DEEP_FROM and room.holds_as_it_is(Problem(n, _DEEP_BLOCK)):
+        if table is _ONE_GPU_BLOCKS and n >= _DEEP_FROM and room.holds_unchanged(Problem(n, _DEEP_BLOCK)):
             return _DEEP_BLOCK
         return nb
 
     def _fastest(self, shapes: Sequence[Problem]) -> Problem:
-        """Of those that the model cannot tell apart the first, which takes least memory."""
+        """Return the first shape that is about as fast as the best. Earlier shapes need less memory."""
         rates = [shape.flops / self._seconds(shape) for shape in shapes]
         return next(shape for shape, rate in zip(shapes, rates, strict=True) if rate >= _AS_GOOD * max(rates))
 
     def _arranged(self, shape: Problem) -> Problem:
-        """With its arithmetic, and the host's part."""
+        """Return the problem with its math mode, its columns on the host and its CPU share."""
         grid, hybrid = (shape.p, shape.q), self._options.split
         problem = self.capacity(grid).fitted(replace(shape, look_ahead=max(self._dat.depths) > 0))
         if hybrid and self._on_gpus:
@@ -104,13 +103,13 @@ class Sizer:
         return problem
 
     def _seconds(self, shape: Problem) -> float:
-        """0 where the speed is not known."""
+        """Return the predicted time, or 0 if the speed is not known."""
         rates = self.rates((shape.p, shape.q))
         return predicted_seconds(self._arranged(shape), rates) if rates else 0.0
 
     def _choose_n(self, nb: int, grid: tuple[int, int]) -> int:
         room, size = self.capacity(grid), self._options.size
-        # Where nothing fits, N = 1 gets the refusal.
+        # If nothing fits, choose N = 1, which is then refused.
         largest = max(room.largest_n(nb, grid), 1)
         if isinstance(size, MemoryShare):
             wanted = math.isqrt(int(size.fraction * room.nominal_bytes * grid[0] * grid[1] / WORD))
@@ -121,7 +120,7 @@ class Sizer:
     def forecast(self, shape: Problem) -> Forecast:
         grid, problem = (shape.p, shape.q), self._arranged(shape)
         room, rates = self.capacity(grid), self.rates(grid)
-        fits = room.holds_as_it_is(problem) if room.source else None
+        fits = room.holds_unchanged(problem) if room.source else None
         hybrid = problem.host_blocks, problem.cpu_share, fullest_host_bytes(problem)
         forecast = Forecast(*shape.shape, fullest_rank_bytes(problem), fits, None, None, None, *hybrid)
         if rates is None or shape.n == 0:
@@ -131,7 +130,7 @@ class Sizer:
         return replace(forecast, seconds=seconds, gflops=shape.flops / seconds / 1e9, efficiency=efficiency)
 
     def _costly_block(self, forecasts: Sequence[Forecast]) -> Iterator[Finding]:
-        """Of the longest test, unless one with a good NB is run too."""
+        """Warn if the NB of the longest test is slow, unless that N is also run with a good NB."""
         timed = [each for each in forecasts if each.fits is not False and (each.seconds or 0) >= _LEAST_ADVISED_SECONDS]
         given = max(timed, key=lambda each: (each.n, each.gflops or 0), default=None)
         if not (given and given.seconds and self._on_gpus and (self._options.nb or self._dat.nbs)):
@@ -139,7 +138,7 @@ class Sizer:
         grid = given.p, given.q
         better = Problem(given.n, self._block_size(given.n, grid), *grid)
         if (loss := 1 - self._seconds(better) / given.seconds) > _COSTLY and self.capacity(grid).holds(better):
-            evidence = f"By the model it costs {loss:.0%} of the rate at N = {given.n}, against NB = {better.nb}."
+            evidence = f"It is predicted to be {loss:.0%} slower at N = {given.n} than NB = {better.nb}."
             yield Finding("nb-costly", "warn", f"NB = {given.nb}", evidence, f"Add --nb {better.nb}.")
 
     def findings(self, forecasts: Sequence[Forecast]) -> Iterator[Finding]:
@@ -154,55 +153,45 @@ class Sizer:
             yield out_of_memory(each, self.capacity((each.p, each.q)), if_hybrid, on_gpus=self._on_gpus)
         yield from self._costly_block(forecasts)
 
-        if (self._options.split and self._options.split.cpu_share and self._on_gpus) and not any(
-            each.cpu_share or each.fits is False for each in forecasts
-        ):
+        wants_share = self._options.split and self._options.split.cpu_share and self._on_gpus
+        if wants_share and not any(each.cpu_share or each.fits is False for each in forecasts):
             evidence = "The CPUs get no share: there is no room for it in memory, or the matrix has too few blocks."
-            yield Finding(
-                "cpu-share-unused", "warn", "CUDA_DGEMM_SPLIT", evidence, "Choose another N, or a smaller NB."
-            )
+            fix = "Choose another N, or a smaller NB."
+            yield Finding("cpu-share-unused", "warn", "CUDA_DGEMM_SPLIT", evidence, fix)
 
         if any(forecast.fits is None for forecast in forecasts):
-            evidence = (
-                f"The size of {kind} memory is not known: an N chosen here supposes {format_bytes(ASSUMED_BYTES)}."
-            )
+            evidence = f"The size of {kind} memory is not known: an automatic N assumes {format_bytes(ASSUMED_BYTES)}."
             fix = "Give --gpu-memory SIZE." if self._on_gpus else "Give --size N."
             yield Finding("memory-unknown", "warn", "the machine", evidence, fix)
 
         if any(forecast.n and forecast.seconds is None for forecast in forecasts):
-            evidence = "Its speed is not known, so no time is predicted, and an N chosen here is the largest that fits."
+            evidence = "Its speed is not known, so no time is predicted, and an automatic N is the largest that fits."
             yield Finding("speed-unknown", "info", "the machine", evidence)
 
         shared = [each for each in forecasts if each.p * each.q > 1 and each.fits is not False and each.efficiency]
         best = max(shared, key=lambda each: each.efficiency or 0, default=None)
         if self._on_gpus and best and best.efficiency and best.efficiency < LOW_EFFICIENCY:
-            evidence = (
-                f"The model gives N = {best.n}, NB = {best.nb} on {best.p}x{best.q} "
-                f"{best.efficiency:.0%} of what the GPUs' dgemm can do."
-            )
+            test = f"N = {best.n}, NB = {best.nb} on {best.p}x{best.q}"
+            evidence = f"{test} is predicted to reach {best.efficiency:.0%} of the GPUs' dgemm rate."
             fix = "A larger N helps, and so does a grid with fewer rows where links are slow: compare with --grid."
             if best.p * best.q > _PANEL_BOUND_RANKS:
                 fix += f" Past about {_PANEL_BOUND_RANKS} GPUs the panel limits linproof."
             yield Finding("low-predicted-efficiency", "warn", "the plan", evidence, fix)
 
 
-# The CPU can help only while the host has columns left. After this share of them, 6% of the work remains.
-_MOST_ON_HOST = 0.6
-# It takes host memory and the link's time, so it must promise more than the model's error.
-_LEAST_GAIN = 0.05
-
-
 def with_cpu_share(problem: Problem, hybrid: Hybrid, room: Capacity, rates: Rates | None) -> Problem:
-    """`problem` has the fewest columns on the host that fit. A share from the model is measured before the run."""
+    """Give the CPUs a share if it helps. `problem` has the fewest host columns that fit.
+
+    A share from the model is measured again before the run.
+    """
     share = hybrid.cpu_share
     if share is None:
         share = worthwhile_cpu_share(rates.cpu_flops, rates.update_flops(problem)) if rates and problem.n else 0.0
     helped = hybrid.sharing(problem, share)
-    choices = range(
-        max(problem.host_blocks, 1), max(int(_MOST_ON_HOST * (problem.n // problem.nb)), problem.host_blocks) + 1
-    )
+    most = max(int(_MOST_ON_HOST * (problem.n // problem.nb)), problem.host_blocks)
+    choices = range(max(problem.host_blocks, 1), most + 1)
     fitting = bisect_left(choices, True, key=lambda blocks: not room.host_holds(replace(helped, host_blocks=blocks)))
-    if not (share and fitting and room.holds_as_it_is(helped := replace(helped, host_blocks=choices[fitting - 1]))):
+    if not (share and fitting and room.holds_unchanged(helped := replace(helped, host_blocks=choices[fitting - 1]))):
         return problem
     if hybrid.cpu_share is None and rates:
         is_faster = predicted_seconds(helped, rates) < (1 - _LEAST_GAIN) * predicted_seconds(problem, rates)

@@ -11,15 +11,15 @@ import math
 import numpy as np
 
 from linproof.backends.device import MODULI, Array, Device, HostArray, IntegerKernels
-from linproof.hpl.solver.matrix import carve, cuts
-from linproof.hpl.solver.workspace import Tiling, aligned
+from linproof.hpl.solver.matrix import aligned, carve, cuts
+from linproof.hpl.solver.workspace import Tiling
 
-# Room for the rounding of the entries, and of the norm itself.
+# This leaves room for the rounding of the entries, and of the norm itself.
 _MARGIN = 0.999
 
 
 def _weights(moduli: tuple[int, ...]) -> HostArray:
-    """For each modulus 2^84 inverse / modulus, as a head of 64 bits and a tail of 20."""
+    """Return 2^84 inverse / modulus for each modulus, as a head of 64 bits and a tail of 20."""
     whole, pairs = math.prod(moduli), list[int]()
     for modulus in moduli:
         weight = ((pow(whole // modulus, -1, modulus) << 84) + modulus // 2) // modulus
@@ -33,30 +33,30 @@ def _stack(memory: Array, *shape: int) -> Array:
 
 class Emulation:
     def __init__(self, device: Device, tiling: Tiling, scratch: Array) -> None:
-        weights, self._of_rows, self._of_columns, a, b, products, sums = carve(scratch, tiling.sizes)
+        weights, self._a_exponents, self._b_exponents, a, b, products, sums = carve(scratch, tiling.sizes)
         self._tiling, self._whole = tiling, float(math.prod(MODULI[: tiling.moduli]))
         self._a, self._b = a.view(np.int8), b.view(np.int8)
         self._products, self._sums = products.view(np.uint8), sums.view(np.int32)
         self._weights = weights[: 2 * tiling.moduli].view(np.int64)
         device.upload(self._weights, _weights(MODULI[: tiling.moduli]))
 
-    def subtract_product(self, kernels: IntegerKernels, c: Array, a: Array, b: Array) -> None:
-        """C -= A B, for a row-major C. A row or column with a NaN or an infinity gives NaNs."""
+    def gemm(self, kernels: IntegerKernels, c: Array, a: Array, b: Array) -> None:
+        """Compute C -= A B, for a row-major C. A row or column with a NaN or an infinity gives NaNs."""
         for depth in cuts(a.shape[1], self._tiling.depth) if c.size else ():
-            of_rows = self._exponents(kernels, self._of_rows, a[:, depth])
+            a_exponents = self._exponents(kernels, self._a_exponents, a[:, depth])
             for strip in cuts(c.shape[1], self._tiling.strip_columns):
-                self._on_strip(kernels, c[:, strip], a[:, depth], of_rows, b[depth, strip].T)
+                self._on_strip(kernels, c[:, strip], a[:, depth], a_exponents, b[depth, strip].T)
 
-    def _on_strip(self, kernels: IntegerKernels, c: Array, a: Array, of_rows: Array, columns: Array) -> None:
-        of_columns = self._exponents(kernels, self._of_columns, columns)
-        b_residues = self._residues(kernels, self._b, columns, of_columns)
+    def _on_strip(self, kernels: IntegerKernels, c: Array, a: Array, a_exponents: Array, columns: Array) -> None:
+        b_exponents = self._exponents(kernels, self._b_exponents, columns)
+        b_residues = self._residues(kernels, self._b, columns, b_exponents)
         for rows in cuts(len(c), self._tiling.tile_rows):
-            a_residues = self._residues(kernels, self._a, a[rows], of_rows[rows])
+            a_residues = self._residues(kernels, self._a, a[rows], a_exponents[rows])
             for tile in cuts(c.shape[1], self._tiling.tile_columns):
                 b_tile = b_residues[:, tile.start : aligned(tile.stop)]
                 products = _stack(self._products, self._tiling.moduli, a_residues.shape[1], b_tile.shape[1])
                 kernels.multiply(products, a_residues, b_tile, _stack(self._sums, *products.shape[1:]))
-                exponents = of_rows[rows], of_columns[tile]
+                exponents = a_exponents[rows], b_exponents[tile]
                 kernels.subtract_rebuilt(c[rows, tile], products, self._weights, self._whole * 2.0**-64, *exponents)
 
     def _exponents(self, kernels: IntegerKernels, memory: Array, lines: Array) -> Array:

@@ -14,7 +14,7 @@ _MODULUS = 1 << 64
 
 
 def _jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
-    """(a, c) such that s -> a * s + c advances the stream by each number of steps."""
+    """Return (a, c) for each number of steps, such that s -> a * s + c advances the stream by that many."""
     multipliers, increments = np.ones(len(steps), np.uint64), np.zeros(len(steps), np.uint64)
     a, c = _MULTIPLIER, 1
     for bit in range(int(steps.max(initial=0)).bit_length()):

@@ -1,12 +1,14 @@
-"""The timed solve, and the warm-up that keeps first uses out of it."""
+"""The timed solve, its back substitution, its warm-up, and the residual check."""
 
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from linproof.backends.device import HostArray
+from linproof.hpl.result import EPSILON, Norms
 from linproof.hpl.solver.lu import eliminate
-from linproof.hpl.solver.substitution import collect_solution, substitute
 from linproof.hpl.solver.system import System
 
 # The warm-up runs the last steps up to this order: well under a second on a data-centre GPU.
@@ -18,33 +20,115 @@ class Solution(NamedTuple):
     seconds: float
 
 
-def solve(system: System, progress: Callable[[float], None] = lambda done: None) -> Solution:
-    """Solve the system as it stands. `progress` hears what share of the work is done.
+def solve(system: System, on_progress: Callable[[float], None] = lambda done: None) -> Solution:
+    """Solve the system. `on_progress` gets the fraction of the work that is done.
 
-    Timed as netlib times it: from a barrier to the end of back substitution, on the slowest rank.
+    The time is netlib's: from a barrier to the end of back substitution, on the slowest rank.
     """
-    problem, team = system.problem, system.grid.team
+    problem, comm = system.problem, system.grid.comm
     system.device.synchronize()
-    team.barrier()
+    comm.barrier()
     start = time.perf_counter()
     for panel in eliminate(system, range(problem.blocks)):
-        progress(1 - (1 - panel.first / problem.n) ** 3)
+        on_progress(1 - (1 - panel.first / problem.n) ** 3)
     substitute(system)
     system.device.synchronize()
     seconds = time.perf_counter() - start
-    return Solution(collect_solution(system), max(team.allgather(seconds)))
+    return Solution(collect_solution(system), max(comm.allgather(seconds)))
 
 
-def warm_up(system: System, stepped: Callable[[], None] = lambda: None) -> None:
-    """CUDA loads a kernel at its first use, and the libraries pick kernels by shape.
+def warm_up(system: System, on_step: Callable[[], None] = lambda: None) -> None:
+    """Run the first step and the last steps once, on a matrix that is then discarded.
 
-    So run the tallest steps and the shortest ones, on a matrix that is then thrown away.
+    CUDA loads a kernel at its first use, and the libraries choose kernels by shape. That must not be timed.
     """
     problem = system.problem
     tail = max(problem.blocks - -(-_WARM_UP_ORDER // problem.nb), 0)
     for blocks in (range(min(tail, 1)), range(tail, problem.blocks)):
         system.generate()
         for _ in eliminate(system, blocks):
-            stepped()
+            on_step()
     substitute(system)
     system.device.synchronize()
+
+
+def substitute(system: System) -> None:
+    """Compute x = U^-1 y, and leave in `system.x` the entries that belong to this rank's columns.
+
+    Communication for each block: a gather of partial sums in a process row, and a bcast of x in a process column.
+    """
+    problem, kernels, rows, columns, x = system.problem, system.kernels, system.rows, system.columns, system.x
+    # With -1 as the entry for the column of y, one product gives U x - y.
+    kernels.fill(x[columns.before(problem.n) :], -1.0)
+    scratch = system.memory["partial_sums"]
+    minus_ones, sums_buffer = scratch[: problem.q], scratch[problem.q :]
+    kernels.fill(minus_ones, -1.0)
+
+    for block in reversed(range(problem.blocks)):
+        first, stop = problem.span(block)
+        owner, unknowns, known = columns.owner(block), columns.local(first, stop), columns.before(stop)
+        if rows.owns(block):
+            local_rows = rows.local(first, stop)
+            sums = sums_buffer[: problem.q * (stop - first)].reshape(problem.q, stop - first)
+            for side in system.a.sides(known, len(x)):
+                kernels.gemv(sums[columns.me], system.a[local_rows, side], x[side], add=side.start > known)
+            if columns.me == owner:
+                # The sums are added here, in a fixed order, so that no transport can change the bits.
+                system.grid.row_comm.exchange([], [(q, sums[q]) for q in range(problem.q) if q != owner])
+                kernels.gemv(x[unknowns], sums.T, minus_ones)  # y1 - U12 x2
+                kernels.trsv(system.a[local_rows, unknowns], x[unknowns])  # x1 = U11^-1 (y1 - U12 x2)
+            else:
+                system.grid.row_comm.exchange([(owner, sums[columns.me])], [])
+        if columns.me == owner:
+            system.grid.column_comm.bcast(x[unknowns], rows.owner(block))
+
+
+def collect_solution(system: System) -> HostArray:
+    """Return all of x on every rank's host, by one allreduce."""
+    x = np.zeros(system.problem.n + 1)
+    if system.rows.me == 0:
+        x[system.global_columns] = system.device.download(system.x)
+    system.grid.comm.allreduce(x)
+    return x[:-1]
+
+
+def verify(system: System, x: HostArray) -> tuple[float, Norms]:
+    """Return the scaled residual ||Ax - b|| / (eps (||A|| ||x|| + ||b||) N), and its norms. NaNs carry through.
+
+    A is generated again, over its factors. Communication: four allreduces of N words.
+    """
+    n, kernels, device = system.problem.n, system.kernels, system.device
+    height, width = system.a.shape
+    a_columns = system.columns.before(n)
+    rows, columns = system.global_rows, system.global_columns
+
+    def product(first: int, stop: int, vector: HostArray, *, transposed: bool = False) -> HostArray:
+        """Return the global product, to which this rank adds that of its local columns [first, stop)."""
+        total = np.zeros(n)
+        for side in system.a.sides(first, stop):
+            matrix = system.a[:, side].T if transposed else system.a[:, side]
+            operand, result = system.vectors(*reversed(matrix.shape))
+            device.upload(operand, vector if transposed else vector[side])
+            kernels.gemv(result, matrix, operand)
+            total[columns[side] if transposed else rows] += device.download(result)
+        system.grid.comm.allreduce(total)
+        return total
+
+    def largest(vector: HostArray) -> float:
+        return float(np.abs(vector).max(initial=0.0))
+
+    system.generate()
+    residual = product(0, width, np.append(x, -1.0)[columns])
+    for side in system.a.sides(0, width):
+        kernels.absolute(system.a[:, side])
+    norms = Norms(
+        a_inf=largest(product(0, a_columns, np.ones(width))),
+        a_1=largest(product(0, a_columns, np.ones(height), transposed=True)),
+        x_inf=largest(x),
+        x_1=float(np.abs(x).sum()),
+        b_inf=largest(product(a_columns, width, np.ones(width))),
+        r_inf=largest(residual),
+    )
+    if n == 0:
+        return 0.0, norms
+    return norms.r_inf / (EPSILON * (norms.a_inf * norms.x_inf + norms.b_inf) * n), norms

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from linproof.hpl.solver.exchange import RowExchange
-from linproof.hpl.solver.panel import Panel
-from linproof.hpl.solver.panel_factor import factor_panel
+from linproof.hpl.solver.panel import Panel, RowExchange, factor_panel
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.updates import Updates
 
 
 def eliminate(system: System, blocks: range) -> Iterator[Panel]:
-    """Eliminate these block columns, yielding each panel once its update is queued.
+    """Eliminate these block columns. Yield each panel once its update is queued.
 
-    After all of them the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps.
-    The foreground does all that the next panel waits for, and every message; the background does the rest.
+    At the end the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps. The foreground
+    does all messages and all that the next panel waits for; the background does the rest.
+
+    Communication in each step: that of `factor_panel`, a bcast of the panel along the process row, and that of
+    `RowExchange.laswp` for each chunk of columns.
     """
     problem, updates = system.problem, Updates(system)
     look_ahead = problem.look_ahead and updates.overlap
@@ -21,18 +22,19 @@ def eliminate(system: System, blocks: range) -> Iterator[Panel]:
         panel = Panel(system, block)
         if system.columns.owns(block):
             factor_panel(system, panel)  # P [A11; A21] = [L11; L21] U11
-        system.grid.row.broadcast(panel.message, system.columns.owner(block))
+        system.grid.row_comm.bcast(panel.message, system.columns.owner(block))
         swaps = RowExchange(system, panel, 0, panel.width)
 
         ahead_stop = problem.span(block + 1)[1] if look_ahead else panel.stop
-        for first, stop, update in ((panel.stop, ahead_stop, updates.now), (ahead_stop, problem.n + 1, updates.start)):
+        parts = (panel.stop, ahead_stop, updates.run_now), (ahead_stop, problem.n + 1, updates.start)
+        for first, stop, update in parts:
             for columns in updates.chunks(first, stop):
                 updates.finish(columns)
-                swaps.apply(system.a[panel.active, columns], system.u[: panel.width, columns])
+                swaps.laswp(system.a[panel.active, columns], system.u[: panel.width, columns])
                 update(panel, columns)  # U12 = L11^-1 A12, and A22 -= L21 U12
 
         if not look_ahead:
             updates.finish_all()
-        system.device.pace()
+        system.device.limit_run_ahead()
         yield panel
     updates.finish_all()

@@ -1,33 +1,55 @@
-"""One rank's share of [A | b], and the buffers that solving it takes."""
+"""One rank's part of [A | b], and the buffers that solving it takes."""
 
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from linproof.backends.comm.base import Grid
-from linproof.backends.device import Array, Device, HostArray
+from linproof.backends.device import Array, Device, HostArray, Kernels
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
-from linproof.hpl.solver.cyclic import Axis
-from linproof.hpl.solver.lanes import Lane
-from linproof.hpl.solver.matrix import SplitMatrix, carve, row_major
-from linproof.hpl.solver.workspace import STRIP, buffers, host_buffers, lane_layouts, share_of
-
-
-def _global_indices(axis: Axis, stop: int) -> HostArray:
-    return np.fromiter(chain.from_iterable(axis.runs(stop)), np.int64)
+from linproof.hpl.solver.emulation import Emulation
+from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
+from linproof.hpl.solver.workspace import STRIP, QueueLayout, buffers, host_buffers, local_part, queue_layouts
 
 
 class HostSide(NamedTuple):
     """A hybrid run's buffers in host memory, by name: as the device addresses them, and as the CPU does."""
 
     mapped: dict[str, Array]
-    own: dict[str, HostArray]
+    on_cpu: dict[str, HostArray]
+
+
+class WorkQueue:
+    """The scratch of one of the device's queues: a tile for the host's columns, and room for an emulated product."""
+
+    def __init__(self, device: Device, layout: QueueLayout, scratch: Array) -> None:
+        self.staged_rows, self.staging = layout.staged_rows, scratch[: layout.staging]
+        self._emulation = Emulation(device, layout.tiling, scratch[layout.staging :]) if layout.tiling else None
+
+    def gemm(self, kernels: Kernels, c: Array, a: Array, b: Array) -> None:
+        """Compute C -= A B in the run's math mode."""
+        if self._emulation:
+            self._emulation.gemm(kernels.integers, c, a, b)
+        else:
+            kernels.gemm(c, a, b)
+
+    def staged(self, kernels: Kernels, on_host: Array) -> Iterator[tuple[slice, Array]]:
+        """Copy a block column from the host to the device, a tile at a time. Yield each tile's rows and its copy."""
+        for rows in cuts(len(on_host), self.staged_rows):
+            tile = row_major(self.staging, *on_host[rows].shape)
+            kernels.transfer(tile, on_host[rows])
+            yield rows, tile
+
+
+def _global_indices(axis: Axis, stop: int) -> HostArray:
+    return np.fromiter(chain.from_iterable(axis.runs(stop)), np.int64)
 
 
 class System:
-    """`a` is the local part of [A | b], with b as global column N.
+    """A linear system on one rank. `a` is the local part of [A | b], with b as global column N.
 
     It is row-major, so that a row exchange moves contiguous memory and the update is the NT form of dgemm.
     """
@@ -35,14 +57,14 @@ class System:
     def __init__(self, problem: Problem, device: Device, grid: Grid) -> None:
         self.problem, self.device, self.grid = problem, device, grid
         self.kernels = device.kernels
-        row, column = problem.position(grid.team.rank)
+        row, column = problem.position(grid.comm.rank)
         self.rows = Axis(problem.nb, problem.p, row)
         self.columns = Axis(problem.nb, problem.q, column)
         self.global_rows = _global_indices(self.rows, problem.n)
         self.global_columns = _global_indices(self.columns, problem.n + 1)
 
         sizes, host_sizes = buffers(problem, row, column), host_buffers(problem, row, column)
-        height, width, on_host = share = share_of(problem, row, column)
+        height, width, on_host = part = local_part(problem, row, column)
         self.memory = dict(zip(sizes._fields, carve(device.allocate(sum(sizes)), sizes), strict=True))
         views = device.allocate_mapped(sum(host_sizes)) if on_host else (self.memory["x"],) * 2
         self.host = HostSide(*(dict(zip(host_sizes._fields, carve(view, host_sizes), strict=True)) for view in views))
@@ -52,15 +74,15 @@ class System:
         )
         self.u = row_major(self.memory["u"], problem.width, width)
         self.x = self.memory["x"][:width]
-        layouts = lane_layouts(problem, share)
-        scratches = carve(self.memory["lanes"], [layout.words for layout in layouts])
-        self.lanes = [Lane(device, *each) for each in zip(layouts, scratches, strict=True)]
-        device.prepare_lanes(len(self.lanes))
+        layouts = queue_layouts(problem, part)
+        scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
+        self.queues = [WorkQueue(device, *each) for each in zip(layouts, scratches, strict=True)]
+        device.prepare_queues(len(self.queues))
         if problem.n:
-            device.prepare_factor(problem.n, problem.width if problem.p == 1 else min(problem.width, STRIP))
+            self.kernels.prepare_getrf(problem.n, problem.width if problem.p == 1 else min(problem.width, STRIP))
 
     def vectors(self, *lengths: int) -> list[Array]:
-        """Scratch: up to two vectors as long as the local rows, and two as long as the local columns."""
+        """Return scratch vectors: up to two as long as the local rows, and two as long as the local columns."""
         return carve(self.memory["vectors"], lengths)
 
     def generate(self) -> None:

@@ -1,62 +1,70 @@
-"""The trailing update, chunk by chunk: who does each, and the job that last touched it."""
+"""The trailing update, chunk by chunk, on the device's queues and, in a hybrid run, on the CPU."""
 
+import time
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 from linproof.backends.device import Job, Kernels
-from linproof.hpl.solver.cpu_share import CpuShare
-from linproof.hpl.solver.lanes import Lane
+from linproof.hpl.problem import worthwhile_cpu_share
+from linproof.hpl.solver.matrix import column_major, row_major
 from linproof.hpl.solver.panel import Panel
-from linproof.hpl.solver.system import System
+from linproof.hpl.solver.system import System, WorkQueue
 from linproof.hpl.solver.workspace import BACKGROUND, FOREGROUND, STREAMING, chunk_width
 
+_TIMINGS = 3
 
-def _update(system: System, panel: Panel, columns: slice, lane: Lane, kernels: Kernels) -> None:
+
+def _update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kernels: Kernels) -> None:
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
-    kernels.solve_lower(panel.top, u12)  # U12 = L11^-1 A12
-    is_on_host = system.a.is_left(columns)
+    kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
+    is_on_host = system.a.is_on_host(columns)
     if panel.is_root:
         (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
     if not is_on_host:
-        lane.subtract_product(kernels, a22, panel.below, u12)  # A22 -= L21 U12
+        queue.gemm(kernels, a22, panel.below, u12)  # A22 -= L21 U12
         return
-    for rows, tile in lane.staged(kernels, a22):
-        lane.subtract_product(kernels, tile, panel.below[rows], u12)
+    for rows, tile in queue.staged(kernels, a22):
+        queue.gemm(kernels, tile, panel.below[rows], u12)
         kernels.transfer(a22[rows], tile)
 
 
 class Updates:
-    """Chunks keep their borders from step to step. Each of the host's block columns is one."""
+    """Assigns chunks of columns to queues, and tracks the last job of each chunk.
+
+    Chunks keep their borders from step to step. Each block column in host memory is a chunk of its own.
+    """
 
     def __init__(self, system: System) -> None:
         problem, border, width = system.problem, system.a.border, system.a.shape[1]
-        # A lone CPU has nothing to hide its panel behind, and dgemm is fastest in one piece.
+        # A single CPU rank has no waits to overlap, and dgemm is fastest in one piece.
         self.overlap = system.device.concurrent or problem.ranks > 1
         step = chunk_width(problem, width) if self.overlap else problem.n + 1
         self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
-        self._system, self._cpu = system, CpuShare(system)
+        self._system = system
         self._jobs: dict[int, Job] = {}
+        self._panel_on_host: Panel | None = None
 
     def _chunk_of(self, columns: slice) -> int:
         return bisect_right(self._borders, columns.start)
 
     def chunks(self, first: int, stop: int) -> list[slice]:
-        """My part of the global columns [first, stop), cut at the borders."""
-        mine = self._system.columns.local(first, stop)
-        inner = (border for border in self._borders[self._chunk_of(mine) :] if border < mine.stop)
-        return [slice(*ends) for ends in pairwise((mine.start, *inner, mine.stop)) if ends[0] < ends[1]]
+        """Return the local part of the global columns [first, stop), cut at the borders of chunks."""
+        local = self._system.columns.local(first, stop)
+        inner = (border for border in self._borders[self._chunk_of(local) :] if border < local.stop)
+        return [slice(*ends) for ends in pairwise((local.start, *inner, local.stop)) if ends[0] < ends[1]]
 
-    def now(self, panel: Panel, columns: slice) -> None:
-        _update(self._system, panel, columns, self._system.lanes[FOREGROUND], self._system.kernels)
+    def run_now(self, panel: Panel, columns: slice) -> None:
+        _update(self._system, panel, columns, self._system.queues[FOREGROUND], self._system.kernels)
 
     def start(self, panel: Panel, columns: slice) -> None:
         system, chunk = self._system, self._chunk_of(columns)
-        if self._cpu.takes(panel, columns):
-            self._jobs[chunk] = self._cpu.start(panel, columns)
+        if self._in_cpu_share(system.problem.cpu_share, panel, columns):
+            self._jobs[chunk] = self._start_on_cpu(panel, columns)
             return
-        lane = STREAMING[chunk % len(STREAMING)] if system.a.is_left(columns) else BACKGROUND
-        self._jobs[chunk] = system.device.fork(partial(_update, system, panel, columns, system.lanes[lane]), lane)
+        queue = STREAMING[chunk % len(STREAMING)] if system.a.is_on_host(columns) else BACKGROUND
+        self._jobs[chunk] = system.device.fork(partial(_update, system, panel, columns, system.queues[queue]), queue)
 
     def finish(self, columns: slice) -> None:
         if (job := self._jobs.pop(self._chunk_of(columns), None)) is not None:
@@ -65,3 +73,67 @@ class Updates:
     def finish_all(self) -> None:
         while self._jobs:
             self._system.device.join(self._jobs.popitem()[1])
+
+    def _in_cpu_share(self, share: float, panel: Panel, columns: slice) -> bool:
+        """The CPU takes `share` of the local trailing columns: the host's last blocks, which stay there longest."""
+        system, nb = self._system, self._system.problem.nb
+        blocks = round(share * (system.a.shape[1] - system.columns.before(panel.stop)) / nb)
+        return bool(system.a.border - blocks * nb <= columns.start < system.a.border)
+
+    def _start_on_cpu(self, panel: Panel, columns: slice) -> Job:
+        system, kernels = self._system, self._system.kernels
+        if self._panel_on_host is not panel:
+            self._panel_on_host = panel
+            kernels.transfer(panel.stack_in(system.host.mapped).T, panel.stack_in(system.memory).T)
+        solves = self._in_cpu_share(system.problem.cpu_solve_share, panel, columns)
+        if not solves:
+            kernels.trsm(panel.top, system.u[: panel.width, columns])
+        u12 = row_major(system.host.mapped["u"], panel.width, system.a.border)[:, columns]
+        kernels.transfer(u12, system.u[: panel.width, columns])
+        return system.device.fork_on_cpu(partial(self._update_on_cpu, panel, columns, solves))
+
+    def _update_on_cpu(self, panel: Panel, columns: slice, solves: bool, kernels: Kernels) -> None:
+        host, border = self._system.host.on_cpu, self._system.a.border
+        a = row_major(host["matrix"], self._system.a.shape[0], border)[:, columns]
+        u12, stack = row_major(host["u"], panel.width, border)[:, columns], panel.stack_in(host)
+        if solves:
+            kernels.trsm(stack[: panel.width], u12)  # U12 = L11^-1 A12
+        if panel.is_root:
+            kernels.copy(a[panel.active][: panel.width], u12)
+        kernels.gemm(a[panel.trailing], stack[panel.width :], u12)  # A22 -= L21 U12
+
+
+def _measured_share(system: System) -> float:
+    """Time one tile on the GPU and on the CPU. It holds zeros, on which a GPU draws less power and is fastest."""
+    device, queue, width = system.device, system.queues[STREAMING[0]], system.problem.width
+    rows, host = queue.staged_rows, system.host.on_cpu
+    on_device = queue.staging, system.memory["even_panel"], system.memory["u"]
+    on_cpu = host["matrix"][: len(queue.staging)], host["even_panel"], host["u"]
+    for device_buffer, cpu_buffer in zip(on_device, on_cpu, strict=True):
+        system.kernels.fill(device_buffer, 0.0)
+        cpu_buffer.fill(0.0)
+
+    def seconds(fork: Callable[[], Job]) -> float:
+        device.synchronize()
+        start = time.perf_counter()
+        device.join(fork())
+        device.synchronize()
+        return time.perf_counter() - start
+
+    device_operands, cpu_operands = (
+        (row_major(c, rows, width), column_major(a, rows, width), row_major(b, width, width))
+        for c, a, b in (on_device, on_cpu)
+    )
+    forks = (
+        partial(device.fork, lambda kernels: queue.gemm(kernels, *device_operands), STREAMING[0]),
+        partial(device.fork_on_cpu, lambda kernels: kernels.gemm(*cpu_operands)),
+    )
+    gpu_rate, cpu_rate = (1 / min(seconds(fork) for _ in range(_TIMINGS)) for fork in forks)
+    return worthwhile_cpu_share(cpu_rate, gpu_rate)
+
+
+def measure_cpu_share(system: System) -> float:
+    """Return the smallest CPU share of any rank. It overwrites the matrix, and takes a barrier and an allgather."""
+    system.grid.comm.barrier()
+    local = _measured_share(system) if system.a.border and system.a.shape[0] else None
+    return min((share for share in system.grid.comm.allgather(local) if share is not None), default=0.0)

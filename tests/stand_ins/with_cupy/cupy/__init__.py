@@ -46,10 +46,10 @@ def _write_pattern(address, count, *which):
         _words(address, count)[1] |= np.uint64(1 << 40)
 
 
-def _verify_pattern(address, count, first, seed, mask, tally):
+def _verify_pattern(address, count, first, seed, mask, counters):
     difference = _words(address, count) ^ _pattern(count, first, seed, mask)
-    _words(tally, 2)[0] += np.uint64(np.count_nonzero(difference))
-    _words(tally, 2)[1] |= np.bitwise_or.reduce(difference)
+    _words(counters, 2)[0] += np.uint64(np.count_nonzero(difference))
+    _words(counters, 2)[1] |= np.bitwise_or.reduce(difference)
 
 
 class _Module:

@@ -57,7 +57,7 @@ def _copy(target, source, size, kind, stream):
 
 
 def _enable_peer(target):
-    """CUDA allows eight connections. Allowing one shows on two GPUs whether they are given back."""
+    """Allow only one peer, where CUDA allows eight. Two GPUs then show whether peer access is disabled again."""
     if _peers:
         raise RuntimeError("cudaErrorTooManyPeers: peer mapping resources exhausted")
     _peers.append((_current[-1], target))

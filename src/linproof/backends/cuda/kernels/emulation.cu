@@ -1,16 +1,16 @@
-// The steps of an emulated product, as devices/base.py states them. Sizes and strides are in elements.
-// Neighbouring threads take neighbouring lines, which lie side by side in memory.
+// The steps of an emulated product, as backends/device.py defines them. Sizes and strides are in elements.
+// A line is a row of A or a column of B. Neighbouring threads take neighbouring lines, which are adjacent in memory.
 
 #include <moduli.cuh>
 
 typedef unsigned long long Bits;
 
-// devices/cuda_integers.py has the same. A block takes LINES lines, and splits their depth among its threads.
+// These must match integers.py. A block takes LINES lines, and splits their depth among its threads.
 constexpr int THREADS = 256, LINES = 32, PARTS = THREADS / LINES;
-// Residues that one thread writes at once, for each modulus. Padded depths are multiples of it.
+// A thread writes this many residues at once, for each modulus. Padded depths are multiples of it.
 constexpr int RUN = 16;
 
-// For a line whose squares leave the range of doubles.
+// Returns the exponent of a line whose squares overflow or underflow a double.
 __device__ double careful_exponent(const double* line, Index depth, Index across, double most) {
     double largest = 0, squares = 0;
     for (Index k = 0; k < depth; k++) {
@@ -44,7 +44,7 @@ extern "C" __global__ void exponents(Index count, Index depth, double* to, const
     to[i] = is_usual ? ilogb(most / sqrt(squares)) : careful_exponent(lines + i * down, depth, across, most);
 }
 
-// 256^k mod p in byte k - first.
+// Returns 256^k mod p in byte k - first.
 __device__ constexpr unsigned byte_weights(unsigned p, int first) {
     unsigned packed = 0;
     for (int k = 0; k < 4; k++) packed |= (1ull << 8 * (first + k)) % p << 8 * k;
@@ -84,7 +84,7 @@ extern "C" __global__ void residues(Index count, Index depth, Index moduli, Inde
     if (i >= padded_count || run >= runs) return;
     bool counts = i < count && !isnan(exponents[i]);
     int exponent = counts ? (int)exponents[i] : 0;
-    // In two factors, since one may not be a double.
+    // Scale by two factors, since their product may be outside the range of a double.
     double first = ldexp(1.0, exponent / 2), second = ldexp(1.0, exponent - exponent / 2);
     Bits biased[RUN];
 #pragma unroll
@@ -110,13 +110,13 @@ extern "C" __global__ void reduce(Index fours, unsigned* to, const FourSums* sum
         reduced(four.each[0]) | reduced(four.each[1]) << 8 | reduced(four.each[2]) << 16 | reduced(four.each[3]) << 24;
 }
 
-// Blocks tile the columns along x, four to a thread, and stride over the rows along y. The products' strides count
-// fours.
+// Blocks tile the columns along x, four to a thread, and stride over the rows along y. The strides of `products` are
+// in units of four bytes.
 extern "C" __global__ void subtract_rebuilt(Index rows, Index columns, Index moduli, double* c, Index stride,
                                             const unsigned* products, Index modulus_stride, Index product_stride,
                                             const Index* weights, double unit, const double* of_rows,
                                             const double* of_columns) {
-    // A thread rebuilds neighbours, but a warp must write neighbours.
+    // A thread rebuilds adjacent entries, but a warp must write adjacent ones, so they pass through shared memory.
     __shared__ double fractions[4 * THREADS];
     const Index left = (Index)blockIdx.x * 4 * THREADS, my_four = left / 4 + threadIdx.x;
     const int first_of_mine = threadIdx.x / 32 * 128 + threadIdx.x % 32;

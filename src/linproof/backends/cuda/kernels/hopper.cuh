@@ -12,7 +12,7 @@ __device__ inline void meet_cluster() { asm volatile("barrier.cluster.arrive; ba
 template <int STAGES, int BLOCKS, int READING_WARPS> struct Ring {
     unsigned long long full[STAGES], empty[STAGES];
 
-    // By all threads of the cluster.
+    // All threads of the cluster call this.
     __device__ void open() {
         if (threadIdx.x < STAGES) {
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(at(&full[threadIdx.x])));
@@ -23,13 +23,13 @@ template <int STAGES, int BLOCKS, int READING_WARPS> struct Ring {
         meet_cluster();
     }
 
-    // Likewise: another block may still signal into this one's memory.
+    // All threads call this too, since another block may still signal into the memory of this one.
     __device__ void close() {
         __syncwarp();
         meet_cluster();
     }
 
-    // By one thread, which then fetches so many bytes into the stage. They arrive at the barrier that it returns.
+    // One thread calls this, and then fetches `bytes` bytes into the stage. Returns the barrier that counts them.
     __device__ unsigned claim(unsigned step, unsigned bytes) {
         await(&empty[step % STAGES], step / STAGES % 2 ^ 1);
         const unsigned barrier = at(&full[step % STAGES]);
@@ -39,8 +39,7 @@ template <int STAGES, int BLOCKS, int READING_WARPS> struct Ring {
 
     __device__ void await_full(unsigned step) { await(&full[step % STAGES], step / STAGES % 2); }
 
-    // A stage is free when every reading warp of every block has called this. Its reads must have ended, not just
-    // begun.
+    // A stage is free when every reading warp of every block has called this. The reads must have finished.
     __device__ void release(unsigned step) {
         if (threadIdx.x % 32 < BLOCKS)
             asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
@@ -55,14 +54,14 @@ template <int STAGES, int BLOCKS, int READING_WARPS> struct Ring {
     }
 };
 
-// One box of a tensor, with zeros beyond its ends.
+// Fetches one box of a tensor, with zeros beyond its ends.
 __device__ inline void fetch(void* to, const TensorMap& map, int x, int y, int z, unsigned barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4}], [%5];"
                  ::"r"(at(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
 }
 
-// The same into each block of the cluster whose bit is set.
+// Fetches the box into each block of the cluster whose bit is set.
 __device__ inline void fetch(void* to, const TensorMap& map, int x, int y, int z, unsigned barrier,
                              unsigned short blocks) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

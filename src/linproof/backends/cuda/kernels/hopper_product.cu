@@ -6,19 +6,19 @@
 #include <hopper.cuh>
 #include <moduli.cuh>
 
-// devices/cuda_hopper.py has the same.
+// These must match integers.py.
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, STEP = 128, STAGES = 4, MULTIPLYING_WARPS = 8;
 
 struct Shared {
     struct {
         char a[TILE_ROWS][STEP], b[2][TILE_COLUMNS / 2][STEP];
     } stages[STAGES];
-    // Padded, so that eight rows lie in different banks.
+    // The padding puts eight rows in different banks.
     unsigned short pairs[MULTIPLYING_WARPS][16][TILE_COLUMNS / 2 + 8];
     Ring<STAGES, 2, MULTIPLYING_WARPS> ring;
 };
 
-// Rows of 128 bytes, swizzled, in groups of eight.
+// Returns wgmma's descriptor for swizzled rows of 128 bytes, in groups of eight.
 __device__ unsigned long long operand(const void* shared) {
     return (at(shared) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }

@@ -4,7 +4,7 @@
 typedef long long Index;
 typedef unsigned long long State;
 
-// Independent loads in flight for each thread; cuda.py sizes its grids by the same number.
+// Each thread has this many independent loads in flight. device.py sizes its grids by the same number.
 constexpr int PER_THREAD = 4;
 constexpr int TILE = 32;
 

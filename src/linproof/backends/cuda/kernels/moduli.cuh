@@ -1,15 +1,15 @@
-// The moduli of an emulated product, as in devices/base.py.
+// The moduli of an emulated product. They must match backends/device.py.
 
 typedef long long Index;
 
 constexpr int MOST_MODULI = 16;
 
 __device__ constexpr unsigned modulus(int m) {
-    // A byte each, less one.
+    // Each byte holds one modulus, minus one.
     return 1 + (unsigned char)((m < 8 ? 0xe8eef0f6fafcfeffull : 0xc0c4c6d2d8dee2e4ull) >> m % 8 * 8);
 }
 
-// x mod p with no division, exact from -2^28 to 2^29.
+// Computes x mod p without a division. It is exact for x from -2^28 to 2^29.
 struct Reducer {
     unsigned p, multiple, reciprocal;
 

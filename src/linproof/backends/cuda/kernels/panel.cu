@@ -1,26 +1,27 @@
 // LU with partial pivoting of a tall column-major strip, in one cooperative launch.
 //
-// A thread keeps ROWS rows of WIDTH columns in registers. For each column the blocks post their best row, and all
-// take the best of those: one meeting a column. Rows stay where they are and only change their `place`, which is
-// where LAPACK would have them. `reorder` then moves them there.
+// A thread keeps ROWS rows of WIDTH columns in registers. For each column, every block posts its best pivot row (its
+// "bid"), and all take the best bid. So the grid synchronizes once for each column. A row does not move: only its
+// `place` changes, which is where LAPACK would have it. `reorder` then moves the rows there.
 
 #include <primitives.cuh>
 
 typedef long long Index;
 typedef unsigned long long Bits;
 
-// devices/cuda_panel.py has the same, and defines ROWS and WIDTH.
+// These must match panel.py, which also defines ROWS and WIDTH.
 constexpr int THREADS = 256, STRIP = 128, MOST_BLOCKS = 160, REORDERED_COLUMNS = 4;
 constexpr int WARPS = THREADS / 32;
 constexpr unsigned ALL = ~0u, NOWHERE = ~0u;
 
-// One for even columns and one for odd: no block can get two columns ahead of another.
+// Even and odd columns have one mailbox each. Two are enough, since no block can get two columns ahead of another.
 struct Mailbox {
     Packet bids[MOST_BLOCKS];
     Packet rows[MOST_BLOCKS][32];
 };
 
-// Sizes order as their bits do, with NaN the greatest. `who` is the row's place, then a byte for its block.
+// `size` holds the bits of |entry|, which sort as the values do, with NaN the greatest. `who` is the row's place, and
+// then a byte for its block.
 struct Bid {
     Bits size = 0;
     unsigned who = NOWHERE;
@@ -46,7 +47,7 @@ __device__ Bid best_of_block(Bid mine) {
     return Bid{sizes[threadIdx.x % WARPS], whos[threadIdx.x % WARPS]}.best_of_warp();
 }
 
-// By one warp.
+// One warp calls this.
 __device__ Bid best_of_grid(const Mailbox& box, unsigned tag) {
     Packet bids[MOST_BLOCKS / 32];
     for (bool complete = false; !complete;) {
@@ -64,8 +65,8 @@ __device__ Bid best_of_grid(const Mailbox& box, unsigned tag) {
     return best.best_of_warp();
 }
 
-// `moves` gets the row that ends at each of the first places, and STRIP entries on, the place at which each of the
-// first rows ends, or -1 if it stays among them. Tags count columns from launch to launch.
+// moves[j] gets the row that ends at place j. moves[STRIP + j] gets the place at which row j ends, or -1 if that is
+// among the first places. A tag numbers a column, and keeps counting from one launch to the next.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     factor_strip(Index rows, Index columns, double* a, Index stride, Index* pivots, Index first_row, int* moves,
                  Mailbox* boxes, Index first_tag) {
@@ -163,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             for (int k = 0; k < WIDTH; k++) a[sources[left - WIDTH + k] + (left + me) * stride] = u12[me][k];
         if (rest == 0) break;
 
-        // U12 = L11^-1 A12, in every block for itself.
+        // U12 = L11^-1 A12. Every block computes its own copy.
         if (me < rest) {
             __threadfence();
             double x[WIDTH];
@@ -212,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-// Those moves, in any columns. A block has a thread for each entry of `moves`.
+// Applies the moves of factor_strip to any columns. A block has a thread for each entry of `moves`.
 extern "C" __global__ void reorder(Index columns, double* a, Index stride, const int* moves) {
     const int me = threadIdx.x, other = moves[me];
     const int from = me < STRIP ? other : me - STRIP, to = me < STRIP ? me : other;

@@ -4,8 +4,8 @@ typedef long long Index;
 
 constexpr int BATCH = 1024;
 
-// From LAPACK's numbering to rows counted from `first`. A search among NaNs may name no row at all:
-// that becomes "no swap", so that the run ends in FAILED and not in a memory fault.
+// Converts LAPACK's pivots to rows counted from `first`. A search among NaNs may give no valid row. That becomes
+// "no swap", so that the run ends in FAILED and not in a memory fault.
 extern "C" __global__ void renumber_pivots(Index count, Index* pivots, Index rows, Index first) {
     Index j = (Index)blockIdx.x * blockDim.x + threadIdx.x;
     if (j >= count) return;
@@ -13,7 +13,7 @@ extern "C" __global__ void renumber_pivots(Index count, Index* pivots, Index row
     pivots[j] = first + (pivot >= j && pivot < rows ? pivot : j);
 }
 
-// Where a row is after all the swaps or, going through them backwards, where it was before them.
+// Returns where a row is after all the swaps or, if `backwards`, where it was before them.
 __device__ int follow(int row, const Index* pivots, int count, Index first, bool backwards) {
     __shared__ int batch[BATCH];
     for (int done = 0; done < count; done += BATCH) {

@@ -1,16 +1,16 @@
-// Instructions that C++ has no words for. They need Ampere or later.
+// Instructions that C++ cannot express. They need Ampere or later.
 
-// The same pointer, which the compiler cannot work out in advance and keep in a register.
+// Returns the same pointer, but stops the compiler from computing it early and keeping it in a register.
 template <typename T> __device__ T* opaque(T* pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
     return pointer;
 }
 
-// As __syncthreads, but warps may come to it from different places.
+// Like __syncthreads, but warps may reach it from different places in the code.
 __device__ inline void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// Written and read whole, so a reader that sees the tag has the rest too, with no fence.
+// A packet is written and read in one access, so a reader that sees the tag has the rest too, without a fence.
 struct alignas(16) Packet {
     unsigned long long payload;
     unsigned place, tag;

@@ -7,10 +7,10 @@
 
 typedef long long Index;
 
-// devices/cuda_panel.py has the same.
+// These must match panel.py.
 constexpr int SIDE = 32, LEAF = 256;
 
-// Where L[row][column] lies in a triangle that is packed by columns.
+// Returns the index of L[row][column] in a triangle that is packed by columns.
 __device__ constexpr int packed(int row, int column) { return column * (2 * SIDE - 1 - column) / 2 + row - column - 1; }
 
 // Each row is rotated, so that the four that a warp reads at once lie in different banks.
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(LEAF, 2)
     for (int k = 0; k < SIDE - 1; k++)
         if (lane > k) diagonal[packed(lane, k)] = lane < height ? l[lane + (top + k) * stride] : 0;
 
-    // Half a turn at a time, for want of registers.
+    // Each pass does half a turn, since there are too few registers for a whole one.
     l += g + t * stride;
 #pragma unroll 1
     for (int half = 0; half < 2 * warp; half++) {

@@ -1,4 +1,4 @@
-"""One test on one rank: allocate, generate, solve, check and record."""
+"""Running one test on one rank: allocate, generate, solve, check and record."""
 
 import hashlib
 import time
@@ -17,10 +17,9 @@ from linproof.hpl.events import Stage
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
 from linproof.hpl.result import GpuUsage, Result
-from linproof.hpl.solver.cpu_share import measure_cpu_share
-from linproof.hpl.solver.linpack import solve, warm_up
+from linproof.hpl.solver.linpack import solve, verify, warm_up
 from linproof.hpl.solver.system import System
-from linproof.hpl.solver.verification import verify
+from linproof.hpl.solver.updates import measure_cpu_share
 
 # The energy counter moves about ten times a second, so a shorter solve cannot be measured with it.
 _SHORTEST_METERED_SECONDS = 1.0
@@ -32,14 +31,14 @@ class _RankReport(NamedTuple):
     gpu: GpuUsage | None
 
 
-class Trials:
-    """The tests of one rank."""
+class ProblemRunner:
+    """Runs a plan's tests on one rank, and remembers its warm-ups and measured CPU shares."""
 
     def __init__(self, plan: Plan, backend: Backend, host: str, gpu: Gpu | None) -> None:
         self._plan, self._backend, self._host, self._gpu = plan, backend, host, gpu
         self._warmed: set[tuple[object, ...]] = set()
-        self._forecasts = {(each.n, each.nb, each.p, each.q): each for each in plan.forecasts}
-        # Measured once for a shape, so that its repeats give the same bits.
+        self._forecasts = {each.shape: each for each in plan.forecasts}
+        # A share is measured once for each shape, so that repeated tests give the same bits.
         self._cpu_shares: dict[tuple[int, int, int, int], float] = {}
 
     def _system(self, test: Problem, grid: Grid) -> System:
@@ -55,28 +54,27 @@ class Trials:
             system.problem = hybrid.sharing(problem, self._cpu_shares[test.shape])
         return system
 
-    def run(self, test: Problem, grid: Grid, threshold: float, tell: Callable[[Stage, float], None]) -> Result:
-        """`tell` hears of each stage, and of the share of the solve that is done."""
-        tell("starting", 0.0)
+    def run(self, test: Problem, grid: Grid, threshold: float, on_progress: Callable[[Stage, float], None]) -> Result:
+        """Run a test on all ranks of the grid. `on_progress` gets each stage, and the fraction of the solve done."""
+        on_progress("starting", 0.0)
         system = self._system(test, grid)
         problem = system.problem
         if self._backend.needs_warm_up and (problem.shape, problem.look_ahead) not in self._warmed:
             self._warmed.add((problem.shape, problem.look_ahead))
-            warm_up(system, lambda: tell("warming up", 0.0))
-        tell("generating", 0.0)
+            warm_up(system, lambda: on_progress("warming up", 0.0))
+        on_progress("generating", 0.0)
         system.generate()
         system.device.synchronize()
-        grid.team.barrier()
+        grid.comm.barrier()
 
         started, joules_before = time.time(), self._joules()
-        x, seconds = solve(system, lambda done: tell("solving", done))
+        x, seconds = solve(system, lambda done: on_progress("solving", done))
         usage = self._usage(joules_before if seconds >= _SHORTEST_METERED_SECONDS else None)
 
-        tell("checking", 1.0)
+        on_progress("checking", 1.0)
         residual, norms = verify(system, x) if threshold > 0 else (None, None)
-        reports = grid.team.allgather(
-            _RankReport(system.device.numerics(with_cpu=bool(problem.cpu_share)), self._backend.routes(), usage)
-        )
+        numerics = system.device.numerics(with_cpu=bool(problem.cpu_share))
+        reports = grid.comm.allgather(_RankReport(numerics, self._backend.routes(), usage))
         # Ranks that share a GPU have all read the same counter.
         gpus = tuple({(report.gpu.host, report.gpu.uuid): report.gpu for report in reports if report.gpu}.values())
         energy = _total([gpu.energy_joules for gpu in gpus])
@@ -93,13 +91,10 @@ class Trials:
             math=problem.options.math,
             transport=self._plan.transport if problem.ranks > 1 else None,
             nccl_routes=tuple(sorted(set().union(*(report.routes for report in reports)))),
-            mpi_library=grid.team.library(),
+            mpi_library=grid.comm.library(),
             norms=norms,
             digest=hashlib.sha256(x.tobytes()).hexdigest(),
-            numerics=(
-                f"linproof {__version__}, N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, "
-                f"depth {int(problem.look_ahead)}, {_modes(problem)}; {devices}"
-            ),
+            numerics=f"{_solver_numerics(problem)}; {devices}",
             gpus=gpus,
             peak_gflops=_total([gpu.peak_gflops for gpu in gpus]),
             energy_joules=energy,
@@ -119,10 +114,13 @@ class Trials:
         return GpuUsage(self._host, gpu.name, gpu.uuid, gpu.serial, data_sheet_gflops(gpu), joules) if gpu else None
 
 
-def _modes(problem: Problem) -> str:
+def _solver_numerics(problem: Problem) -> str:
+    """Describe all in the problem that may change the bits of its result."""
+    shape = f"N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, depth {int(problem.look_ahead)}"
     math = f"emulated with {problem.options.moduli} moduli" if problem.options.is_emulated else problem.options.math
+    on_host = f", {problem.host_blocks} blocks on the host" if problem.host_blocks else ""
     split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
-    return math + (f", {problem.host_blocks} blocks on the host" if problem.host_blocks else "") + split
+    return f"linproof {__version__}, {shape}, {math}{on_host}{split}"
 
 
 def _total(values: Sequence[float | None]) -> float | None:
