@@ -1,4 +1,4 @@
-"""What a check and the exporter cost, beside nvidia-smi: python benchmarks/health.py [LEVEL...]"""
+"""Measure the cost of a check and of the exporter, and of nvidia-smi: python benchmarks/health.py [LEVEL...]"""
 
 import os
 import re
@@ -25,10 +25,9 @@ def timed(name, command, repeats):
 
 
 def cpu_seconds(pid):
-    """Of the process and its probes."""
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15])) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+    """Return the CPU time of a process and its finished children."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def megabytes(pid):

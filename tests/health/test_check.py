@@ -10,6 +10,8 @@ import pytest
 from nodes import HANGS, UNCORRECTED, WARM, Node, faults, passed, policy, requirement, skipped, unmet, xid
 from support import BIN, command, finding, linproof, processes_marked, wait_for
 
+from linproof import check
+
 HEALTHMON = BIN / "nvidia-healthmon"
 
 
@@ -46,7 +48,7 @@ def test_an_old_driver_is_read_through_its_older_calls():
         "inforom-corrupt warn 0",
         "pages-retired fail 0",
     ]
-    assert skipped(report, "row-remapping") == ["NVML says: Insufficient Permissions. It takes root."]
+    assert skipped(report, "row-remapping") == ["NVML says: Insufficient Permissions. It needs root."]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_an_old_driver_is_read_through_its_older_calls():
         ("580.105.08", [269, 270, 271]),
     ],
 )
-def test_the_times_of_slowdowns_are_read_from_the_fields_that_each_driver_has_them_in(driver, fields):
+def test_slowdown_times_are_read_from_the_right_fields_for_each_driver(driver, fields):
     node = Node({f"field {number}": number for number in range(251, 274)})
     [gpu] = node.document("check", env={"STAND_IN_DRIVER": driver})["machine"]["gpus"]
     assert [gpu["readings"][name] for name in ("sw_thermal_ns", "hw_thermal_ns", "power_brake_ns")] == fields
@@ -103,14 +105,16 @@ def test_a_node_that_should_have_gpus_and_shows_none_fails():
         ([{}], {"STAND_IN_ERROR": "hang"}, ["driver-stuck fail"]),
     ],
 )
+@pytest.mark.timing
 def test_a_stuck_call_ends_at_the_deadline(gpus, env, expected):
     report = Node(*gpus).document("check", "--timeout=2", env=env | {"LINPROOF_TEST": "stuck"}, status=1)
     assert faults(report) == expected
     wait_for(lambda: not processes_marked("stuck"))
 
 
-def test_no_probe_joins_one_that_is_still_stuck():
-    """One that cannot be killed looks like this from outside."""
+@pytest.mark.timing
+def test_a_gpu_with_a_stuck_probe_is_not_probed_again():
+    """The script imitates a probe that cannot be killed. Every check on this machine sees it, so it runs alone."""
     script = "import time, linproof.hardware.deadline as d; d.name_thread(0, 1); print(flush=True); time.sleep(60)"
     node = Node({}, HANGS)
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as stuck:
@@ -189,7 +193,7 @@ def test_nagios(gpu, status, state):
 
 
 @pytest.mark.parametrize("mistake", ["--no-such-flag", "--level=deep"])
-def test_to_nagios_a_mistake_is_unknown_and_to_a_prolog_no_fault(mistake):
+def test_a_usage_error_is_unknown_for_nagios_and_does_not_fail_a_prolog(mistake):
     done = linproof("check", "--nagios", mistake)
     assert (done.returncode, done.stdout[:13]) == (3, "GPU UNKNOWN: ")
     done = linproof("check", "--prolog", mistake, env={"SLURM_JOB_GPUS": "0"})
@@ -215,6 +219,19 @@ def test_a_prolog_judges_only_the_jobs_gpus_and_fails_only_on_hardware(job, reas
     assert (done.returncode, done.stdout) == (int(bool(reason)), reason)
 
 
+def test_a_prolog_for_a_job_without_gpus_reads_nothing_and_says_so_in_python():
+    done = Node(HANGS).linproof("check", "--prolog", "--timeout=1h", "--json=report.json")
+    assert (done.returncode, done.stdout, done.stderr, Path("report.json").exists()) == (0, "", "", False)
+    report = check(prolog=True)
+    assert (report.verdict, report.findings, report.machine.gpus) == ("incomplete", (), ())
+    assert [each.reason for each in report.skipped] == ["The job has no GPUs."]
+
+
+def test_a_load_sensor_reports_a_mistake_in_the_policy_only_once():
+    done = Node({}).linproof("check", "--load-sensor", policy("[gpu]\necc_mode = true"), input="\n\n\n")
+    assert (done.stdout.count(":gpu_healthy:1\n"), done.stderr.count("error: ")) == (3, 1)
+
+
 def test_grid_engines_load_sensor():
     node = Node({}, {"pids": [999_999_999]}, UNCORRECTED)
     Path("sensor").write_text(linproof("config", "--emit=load-sensor").stdout)
@@ -230,14 +247,27 @@ def test_healthmon_takes_its_ini_file_and_flags():
     Path("healthmon.ini").write_text(ini)
     done = command(HEALTHMON, "-c", "healthmon.ini", "-v", "-l", "log", env=node.env)
     assert (done.returncode, Path("log").read_text()) == (1, done.stdout)
-    assert "greatest width is 8" in done.stdout
+    assert "maximum width is 8" in done.stdout
     assert "warns from 35 C" in done.stdout
     assert "Did you mean pci.gen?" in done.stderr
     assert command(HEALTHMON, "-q", "-c", "healthmon.ini", "-i", "0", env=node.env).returncode == 0
     assert "1650001" in command(HEALTHMON, "-L", env=node.env).stdout
 
 
-def test_healthmon_as_nhc_calls_it():
-    done = command(HEALTHMON, "-e", "-v", env=Node({}).env)
-    assert done.returncode == 0
-    assert "CuPy is not installed" in done.stdout or "host-bandwidth" in done.stdout
+def test_healthmon_as_nhc_calls_it_is_incomplete_without_cupy_and_keeps_the_node_in_service():
+    done = command(HEALTHMON, "-e", "-v", env=Node({}).without_cupy().env)
+    assert (done.returncode, done.stdout.splitlines()[-1].partition(":")[0]) == (0, "Incomplete")
+    [gap] = re.findall(r"^not shown: (.*?): .*CuPy is not installed", done.stdout, re.MULTILINE)
+    assert gap == "host-bandwidth, pcie-under-load, solve"
+
+
+@pytest.mark.timing
+def test_healthmon_as_nhc_calls_it_runs_the_quick_tests():
+    # The stand-in for CuPy cannot solve, and its rates are those of host memory.
+    policy('[node]\nskip = ["solve"]\n[gpu]\nhost_bandwidth = { warn = 1e-6 }\npeer_bandwidth = { warn = 1e-6 }')
+    done = command(HEALTHMON, "-e", "-v", env=Node({}, {}, {}).with_cupy().env | {"LINPROOF_POLICY": "policy.toml"})
+    assert (done.returncode, done.stdout.splitlines()[-1].partition(":")[0]) == (0, "Passed")
+    assert re.search(r"^passed: .*, host-bandwidth, pcie-under-load, peer-bandwidth$", done.stdout, re.MULTILINE)
+    slowest = re.findall(r"^peer-bandwidth to GPU \d \(slowest\) +(\d) +[\d,.]+ GB/s$", done.stdout, re.MULTILINE)
+    assert (slowest, done.stdout.count("peer-bandwidth to")) == (["0", "1", "2"], 3)
+    assert re.findall(r"^pcie-under-load +(\d) +generation 5$", done.stdout, re.MULTILINE) == ["0", "1", "2"]

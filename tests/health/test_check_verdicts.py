@@ -11,7 +11,7 @@ CAPPED = {"EnforcedPowerLimit": 400_000, "PowerManagementLimit": 400_000}
 THIRD_GENERATION = {"MaxPcieLinkGeneration": 3, "CurrPcieLinkGeneration": 3}
 
 
-def test_each_requirement_says_what_was_required_and_measured_and_of_whom():
+def test_each_requirement_gives_the_required_and_measured_values_and_its_subjects():
     node = Node({}, {"VbiosVersion": "96.00.74.00.01"})
     report = node.document("check", policy('[gpu]\nvbios = "96.00.99.00.01"'), status=1)
     assert list(report)[2:4] == ["verdict", "requirements"]
@@ -92,7 +92,7 @@ def test_a_kernel_log_that_cannot_be_read_is_not_shown_unless_the_policy_waives_
         (f"{xid(0, 48)}\n", 1),
     ],
 )
-def test_only_a_kernels_log_passes_as_one(text, status):
+def test_a_file_that_is_not_a_kernel_log_is_refused(text, status):
     Path("log.txt").write_text(text)
     done = Node({}).linproof("check", "--kernel-log=log.txt")
     assert (done.returncode, "no line of a kernel's log" in done.stderr) == (status, status == 2)
@@ -102,7 +102,7 @@ def test_only_a_kernels_log_passes_as_one(text, status):
     ("gpu", "expected", "meant"),
     [(CAPPED, "power-limit", "power_limit_watts = 400"), (THIRD_GENERATION, "pcie-generation", "pcie_generation = 3")],
 )
-def test_what_holds_all_gpus_back_fails_unless_the_policy_means_it(gpu, expected, meant):
+def test_a_limit_on_all_gpus_fails_unless_the_policy_asks_for_it(gpu, expected, meant):
     node = Node(gpu, gpu)
     assert unmet(node.document("check", status=1)) == [f"{expected} failed"]
     assert unmet(node.document("check", policy(f"[gpu]\n{meant}"))) == []

@@ -49,7 +49,7 @@ def test_apply_can_be_repeated_and_restore_brings_the_first_values_back():
     assert node.linproof("config", "--restore").stdout == "There is nothing to restore.\n"
 
 
-def test_a_job_has_its_own_clocks_and_then_the_sites_come_back():
+def test_restoring_a_jobs_clocks_brings_back_the_sites_clocks():
     node = Node({}, {})
     node.document("config", policy("[gpu]\nclock_mhz = 1410"), "--apply")
     assert flags(node) == ["-lgc 1410,1410"] * 2
@@ -123,6 +123,8 @@ def test_the_hosts_changes_suit_its_distribution(release, initramfs, boot_loader
     assert (by_hand["bars"]["needs"], by_hand["error-reporting"]["needs"]) == ("bios", "bios")
     if os.uname().machine == "x86_64":
         assert by_hand["iommu"]["commands"][-1].startswith(boot_loader)
+    else:
+        assert "iommu" not in by_hand
     nodes = ["nvidia-modprobe -c 255 -c 0 -c 1", "nvidia-modprobe -u -c 0"]
     assert node.commands == [initramfs, "modprobe nvidia_uvm", *nodes, "modprobe nvidia_peermem"]
     blocked = node.root / "etc/modprobe.d/linproof-forbidden.conf"
@@ -149,7 +151,7 @@ def test_systemd_accepts_the_units(program):
     assert "ExecStart=nvidia-smi -i 0 -pl 500\nExecStart=nvidia-smi -i 1 -pl 300\n" in units["settings"]
     assert '/50%% $$a b.toml"\n' in units["monitor"]
     for kind, text in units.items():
-        # It also looks for the programs.
+        # systemd-analyze also checks that the programs exist.
         text = re.sub(r"(ExecStart=-?)nvidia-\S+", r"\1true", text)
         Path(f"{kind}.service").write_text(text)
         done = command(program("systemd-analyze"), "verify", f"./{kind}.service")
@@ -157,7 +159,7 @@ def test_systemd_accepts_the_units(program):
 
 
 @pytest.mark.parametrize("kind", ["prolog", "epilog", "healthcheck", "usage-epilog", "load-sensor"])
-def test_the_scripts_are_sound_shell(program, kind):
+def test_the_scripts_pass_shellcheck(program, kind):
     Path("script").write_text(linproof("config", f"--emit={kind}", policy("", "it's $(here).toml")).stdout)
     done = command(program("shellcheck"), "--severity=warning", "script")
     assert done.returncode == 0, done.stdout
@@ -171,12 +173,12 @@ def test_a_prolog_whose_installation_is_broken_drains_nothing():
 def test_gres_conf_counts_cores_as_slurm_does_and_lists_whole_sockets():
     machine = json.loads(stored(machine=server(2)))
     for gpu, minor in zip(machine["machine"]["gpus"], (1, 0), strict=True):
-        # As where a socket has several NUMA nodes.
+        # Only part of a socket is local, as when a socket has several NUMA nodes.
         gpu["minor"], gpu["cpus"] = minor, gpu["cpus"][4:8]
     Path("machine.json").write_text(json.dumps(machine))
     assert linproof("config", "--emit=gres", "--machine=machine.json").stdout.splitlines() == [
         "# In slurm.conf: GresTypes=gpu, and Gres=gpu:nvidia_h100_80gb_hbm3:2",
-        "# The device files are not in the order of the bus: add AutoDetect=nvml, or Slurm's numbers differ.",
+        "# The device files are not in bus order: add AutoDetect=nvml, or Slurm's numbers will differ.",
         "NodeName=n1 Name=gpu Type=nvidia_h100_80gb_hbm3 File=/dev/nvidia1 Cores=0-15",
         "NodeName=n1 Name=gpu Type=nvidia_h100_80gb_hbm3 File=/dev/nvidia0 Cores=16-31",
     ]

@@ -24,7 +24,7 @@ def node(cluster, monkeypatch):
 
 
 def install(cluster, node, role, recipe=None):
-    """On n1 alone. It leaves a line in `runs` each time that it has ended."""
+    """Install a recipe on n1 only. It appends a line to `runs` each time it ends."""
     Path(role).write_text(linproof("config", f"--emit={recipe or role}", policy("")).stdout)
     env = node.env | {"LINPROOF_STATE": str(Path("state").resolve()), "LINPROOF_USAGE_FOLDER": str(Path.cwd())}
     run = shlex.join(["env", *(f"{name}={value}" for name, value in env.items()), "sh", str(Path(role).resolve())])
@@ -57,7 +57,7 @@ def test_the_health_check_drains_on_a_fault_and_not_on_a_warning_or_a_typo(clust
     policy(text)
     after_a_run()
     after_a_run()
-    assert "operating maximum" in (Path(cluster).parent / "log/healthcheck.n1.log").read_text()
+    wait_for(lambda: "operating maximum" in (Path(cluster).parent / "log/healthcheck.n1.log").read_text())
     assert reason() is None
     node.become({}, UNCORRECTED, {}, {})
     assert wait_for(reason) == REASON.format(1)
@@ -73,7 +73,7 @@ def test_a_prolog_drains_only_for_the_jobs_own_gpus_and_never_for_a_typo(cluster
     assert wait_for(reason) == REASON.format(3)
 
 
-def test_an_epilog_drains_for_a_fault_that_the_job_has_met(cluster, node):
+def test_an_epilog_drains_for_a_fault_on_the_jobs_gpu(cluster, node):
     node.become(UNCORRECTED, {}, {}, {})
     install(cluster, node, "epilog")
     assert job(4) == 0

@@ -1,4 +1,4 @@
-"""Health checks on a real GPU, which must be idle and sound. Nothing here changes a setting."""
+"""Health checks on a real GPU, which must be idle and healthy. Nothing here changes a setting."""
 
 import re
 
@@ -7,8 +7,8 @@ from nodes import passed, unmet
 from support import BIN, command, document, linproof
 
 pytestmark = pytest.mark.gpu
-# A reading, and how far it may move between two looks at an idle GPU.
-MOVING = {"temperature": 5, "memory_temperature": 5, "margin": 5, "power_watts": 60}
+# How far each of these readings may change between two readings of an idle GPU.
+TOLERANCES = {"temperature": 5, "memory_temperature": 5, "margin": 5, "power_watts": 60}
 STEADY = """vbios bar1_bytes persistence accounting mig ecc ecc_after_reset uncorrected_errors corrected_rows
 uncorrected_rows remap_pending remap_failed pcie_width pcie_max_width pcie_max_generation power_limit_watts
 default_power_limit_watts min_power_limit_watts max_power_limit_watts slowdown_margin max_memory_temperature
@@ -23,7 +23,7 @@ def test_the_readings_agree_with_nvidia_smi(program):
         assert [own[key] for key in identity] == [other[key] for key in identity]
         given = {name: value for name, value in other["readings"].items() if value is not None}
         assert {"temperature", "power_watts", "pcie_width"} <= set(given)
-        for name, slack in (dict.fromkeys(STEADY.split(), 0) | MOVING).items():
+        for name, slack in (dict.fromkeys(STEADY.split(), 0) | TOLERANCES).items():
             if name in given:
                 assert own["readings"][name] == (pytest.approx(given[name], abs=slack) if slack else given[name]), name
 

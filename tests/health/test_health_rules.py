@@ -82,7 +82,7 @@ BEFORE_HOPPER = {"fabric_state": None, "every": True}
 
 
 def node(gpu=None, system=None, machine=None, pci=None, port=None, wants=None, log=(), every=False, **readings):
-    """Two minutes after a check that found it healthy. The changes are to GPU 1, or to `every` one."""
+    """Return a node two minutes after a check found it healthy. The changes apply to GPU 1, or to `every` GPU."""
     changed = {"readings": replace(READINGS, **readings), **(gpu or {})}
     devices = tuple(replace(each, **(pci or {}).get(each.address, {})) for each in PCI)
     now = replace(
@@ -106,13 +106,13 @@ def sxid(code, words):
 
 
 def with_ports(*changes, count=8):
-    """So many like ports, with a change to each of the first."""
+    """Return `count` equal ports, with one of the `changes` applied to each of the first."""
     changed = (*changes, *[{}] * (count - len(changes)))
     return {"system": {"ports": tuple(replace(PORT, adapter=f"mlx5_{n}", **each) for n, each in enumerate(changed))}}
 
 
 def with_lanes(*widths, gigabits=400):
-    """An adapter of 16 lanes on a link of each width."""
+    """Return an adapter of 16 lanes for each link width."""
     nics = tuple(Nic(f"mlx5_{n}", 1, True, gigabits, pci_address=f"0000:1{n}:00.0") for n in range(len(widths)))
     devices = (
         PciDevice(nic.pci_address, "nic", width=width, max_width=16, generation=5)
@@ -232,7 +232,7 @@ FIRING = [
     ("leftover-work", "gpu-in-use fail", {"gpu": {"processes": (7,)}}),
     ("affinity", "ranks-far-from-gpu warn", {"remote_processes": (7,)}),
 ]
-# What comes near a rule, and is no fault. Every other rule passes on the node as it is.
+# Cases that come close to breaking a rule. Every other rule passes on the unchanged node.
 QUIET = [
     ("driver-version", {"wants": {"driver": "580"}}),
     ("gpu-count", {"wants": {"gpus": 2}}),
@@ -278,35 +278,35 @@ QUIET = [
 ]
 
 
-def verdicts(view, check):
-    return [verdict for verdict in judge(view) if verdict.check == check]
+def results_of(view, check):
+    return [result for result in judge(view) if result.check == check]
 
 
-def said(found):
-    findings = (verdict.finding for verdict in found if verdict.finding)
+def findings_in(found):
+    findings = (result.finding for result in found if result.finding)
     return {f"{each.id} {each.severity}" + " !" * drains(each) for each in findings}
 
 
 @pytest.mark.parametrize(("check", "expected", "changes"), FIRING, ids=[each[1] for each in FIRING])
 def test_a_rule_fires(check, expected, changes):
-    found = verdicts(node(**changes), check)
-    assert said(found) == {expected}
-    for verdict in (each for each in found if each.finding):
-        assert verdict.finding.evidence
-        assert (verdict.finding.severity == "fail") == bool(verdict.outcome and verdict.outcome.status == "failed")
-        assert verdict.finding.severity == "info" or verdict.finding.fix
-        assert "{gpu}" not in verdict.finding.fix
-        assert verdict.gpu is None or f"serial {GPUS[0].serial[:3]}" in verdict.finding.subject
+    found = results_of(node(**changes), check)
+    assert findings_in(found) == {expected}
+    for result in (each for each in found if each.finding):
+        assert result.finding.evidence
+        assert (result.finding.severity == "fail") == bool(result.outcome and result.outcome.status == "failed")
+        assert result.finding.severity == "info" or result.finding.fix
+        assert "{gpu}" not in result.finding.fix
+        assert result.gpu is None or f"serial {GPUS[0].serial[:3]}" in result.finding.subject
 
 
 @pytest.mark.parametrize(("check", "changes"), QUIET, ids=[each[0] for each in QUIET])
 def test_a_rule_keeps_quiet(check, changes):
-    assert {verdict.passed for verdict in verdicts(node(**changes), check)} == {True}
+    assert {result.passed for result in results_of(node(**changes), check)} == {True}
 
 
 def test_every_rule_has_a_case_of_each_kind():
     healthy = list(judge(node()))
-    assert said(healthy) == set()
+    assert findings_in(healthy) == set()
     assert {each[0] for each in FIRING} == {*NODE_RULES, *GPU_RULES}
     assert {each.check for each in healthy if each.passed} | {each[0] for each in QUIET} == {*NODE_RULES, *GPU_RULES}
 
@@ -320,20 +320,20 @@ def test_what_cannot_be_read_is_never_passed():
 
 
 def test_a_few_errors_between_two_quick_checks_are_no_high_rate():
-    assert said(judge(node(pcie_replays=160, corrected_errors=30, system={"uptime_seconds": 101}))) == set()
+    assert findings_in(judge(node(pcie_replays=160, corrected_errors=30, system={"uptime_seconds": 101}))) == set()
 
 
-def test_a_job_that_is_shown_some_of_the_gpus_misses_none_and_cannot_show_the_policys_count():
+def test_a_job_that_sees_only_some_gpus_reports_none_missing_and_cannot_confirm_the_count():
     for confined in ({"system": {"gpus_denied": True}}, {}):
         shown = {"machine": {"gpus": GPUS[:1], "in_container": not confined}, **confined}
-        assert verdicts(node(**shown), "gpu-count") == []
-        [verdict] = verdicts(node(**shown, wants={"gpus": 2}), "gpu-count")
-        assert (verdict.skipped, verdict.outcome.status) == ("This job or container is shown 1 of 2 GPUs.", "not-shown")
+        assert results_of(node(**shown), "gpu-count") == []
+        [result] = results_of(node(**shown, wants={"gpus": 2}), "gpu-count")
+        assert (result.skipped, result.outcome.status) == ("This job or container is shown 1 of 2 GPUs.", "not-shown")
 
 
 def test_the_policy_switches_a_check_off_and_that_is_no_pass():
-    found = verdicts(node(uncorrected_errors=1, wants={"skip": ("ecc-uncorrected",)}), "ecc-uncorrected")
-    assert {verdict.skipped for verdict in found} == {"The policy switches it off."}
+    found = results_of(node(uncorrected_errors=1, wants={"skip": ("ecc-uncorrected",)}), "ecc-uncorrected")
+    assert {result.skipped for result in found} == {"The policy switches it off."}
 
 
 MEASURED = [
@@ -357,7 +357,7 @@ MEASURED = [
 ]
 
 
-def of_measurement(test, wants=None, **outcome):
+def measurement_results(test, wants=None, **outcome):
     view = node(wants=wants, gpu={"peers": (Peer(0, nvlink=True), Peer(1, nvlink=True))}, every=True)
     keys = tuple(gpu.key for gpu in GPUS[: 2 if test in ("peer-bandwidth", "all-reduce") else 1])
     return list(judge_measurements(view, [Measurement(test, keys, n=92_160, **outcome)], "again"))
@@ -376,18 +376,18 @@ def test_without_a_switch_a_gpus_links_are_divided_among_its_neighbours(name, li
 
 @pytest.mark.parametrize(("test", "low", "enough", "wants", "expected"), MEASURED)
 def test_a_measurement_against_its_floor(test, low, enough, wants, expected):
-    assert said(of_measurement(test, wants, value=low)) == {expected}
-    assert [verdict.passed for verdict in of_measurement(test, wants, value=enough)] == [True]
+    assert findings_in(measurement_results(test, wants, value=low)) == {expected}
+    assert [result.passed for result in measurement_results(test, wants, value=enough)] == [True]
 
 
 @pytest.mark.parametrize("test", TESTS)
-def test_wrong_data_and_silence_drain_but_an_error_of_the_software_does_not(test):
+def test_wrong_data_and_a_hang_drain_but_a_software_error_does_not(test):
     wrong = "residual-failed" if test in ("solve", "linpack") else "data-corrupted"
-    assert said(of_measurement(test, value=1e9, wrong="1 word differs")) == {f"{wrong} fail !"}
-    assert said(of_measurement(test, stuck=True)) == {"driver-stuck fail !"}
-    assert said(of_measurement(test, error="ImportError")) == {"test-failed fail"}
+    assert findings_in(measurement_results(test, value=1e9, wrong="1 word differs")) == {f"{wrong} fail !"}
+    assert findings_in(measurement_results(test, stuck=True)) == {"driver-stuck fail !"}
+    assert findings_in(measurement_results(test, error="ImportError")) == {"test-failed fail"}
 
 
 def test_leftover_work_is_no_fault_while_jobs_run():
     view = dataclasses.replace(node(gpu={"processes": (7,)}), between_jobs=False)
-    assert said(judge(view)) == set()
+    assert findings_in(judge(view)) == set()

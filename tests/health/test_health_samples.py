@@ -82,7 +82,7 @@ def test_gpu_memory_is_no_numa_node_with_cores():
 
 
 def tree_from_lspci(root, text):
-    """Gives the GPUs' addresses."""
+    """Build a sysfs tree from the output of lspci, and return the GPUs' addresses."""
     blocks = {block.split()[0]: block for block in text.strip().split("\n\n")}
     bridge_to = {found[1]: name for name, block in blocks.items() if (found := re.search(r"secondary=(\w+)", block))}
 
@@ -140,4 +140,4 @@ def test_a_server_with_pcie_switches():
     write_tree(port, {"config": bytes(0x100) + bytes([0x0D, 0, 1, 0, 0, 0, 0x1D, 0])})
     assert faults(node.document("check")) == ["pcie-acs warn"]
     write_tree(port, {"config": bytes(64)})
-    assert "takes root" in skipped(node.document("check"), "acs")[0]
+    assert "needs root" in skipped(node.document("check"), "acs")[0]

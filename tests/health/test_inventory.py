@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from nodes import Node, add_pci_device, faults
-from support import BIN, document, finding, linproof, shared
+from support import BIN, command, document, finding, linproof, shared
 
 
 def two_sockets():
@@ -51,7 +51,9 @@ def test_every_real_machine_can_be_listed():
 def test_real_mpis_say_whether_they_are_cuda_aware(program):
     Path("mpirun").symlink_to(program("mpirun.openmpi"))
     mpi = document("inventory", env={"PATH": f"{Path.cwd()}:/usr/bin"})["mpi"]
-    assert (mpi["name"].startswith("Open MPI "), type(mpi["cuda_aware"])) == (True, bool)
+    build = command(program("ompi_info"), "--parsable", "--all").stdout
+    assert mpi["name"].startswith("Open MPI ")
+    assert mpi["cuda_aware"] is (":mpi_built_with_cuda_support:value:true" in build)
     assert document("inventory", env={"PATH": f"{BIN}:{Path.cwd()}:/usr/bin"})["mpi"] == mpi
     Path("mpirun").unlink()
     Path("mpirun").symlink_to(BIN / "mpirun")

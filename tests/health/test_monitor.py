@@ -16,7 +16,7 @@ import pytest
 from nodes import HANGS, UNCORRECTED, Node, xid
 from support import LINPROOF, TESTS, command, linproof, wait_for
 
-from linproof.health.monitor.server import DEFAULT_ADDRESS, parse_address
+from linproof.health.monitor.prometheus import DEFAULT_ADDRESS, parse_address
 
 
 def get(url):
@@ -72,6 +72,7 @@ def test_dcgm_exporters_names_labels_and_units():
     )
 
 
+@pytest.mark.timing
 def test_prometheus_scrapes_it_and_alerts_until_the_fault_clears(program):
     name = 'odd "name"\\\n'
     node, port = Node({"Name": name}, UNCORRECTED), free_port()
@@ -108,6 +109,7 @@ def test_promtool_accepts_the_rules_and_their_tests(program):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.timing
 def test_scrapes_answer_while_a_call_is_stuck_and_never_with_old_readings():
     node = Node({}, {})
     with exporter(node, "--timeout=3") as (url, _):
@@ -137,7 +139,7 @@ def test_between_samples_it_holds_no_gpu_open():
             assert len(holders()) == 1
 
 
-def test_a_textfile_is_kept_fresh_and_goes_with_the_monitor():
+def test_a_textfile_is_updated_and_is_removed_when_the_monitor_exits():
     node, file = Node({}), Path("gpu.prom")
     with started(LINPROOF, "monitor", f"--textfile={file}", "--interval=0.2", env=node.env) as process:
         wait_for(file.exists)
@@ -176,7 +178,7 @@ def test_gmond_shows_the_values(program):
     [(DEFAULT_ADDRESS, ("127.0.0.1", 9400)), ("80", ("127.0.0.1", 80)), ("[::1]:9", ("::1", 9)), ("n1:9", ("n1", 9))],
 )
 def test_it_listens_on_loopback_unless_told_otherwise(text, address):
-    assert parse_address(text) == address
+    assert parse_address("--listen", text) == address
 
 
 def test_a_port_that_is_taken_is_an_error_with_its_fix():

@@ -1,4 +1,4 @@
-"""A GPU node that we do not have, for the commands: a small /sys and /proc, and the stand-in NVML."""
+"""A simulated GPU node for the commands: a small /sys and /proc, and the stand-in NVML."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def write_tree(root, files):
 
 
 def add_pci_device(root, path, files):
-    """`path` is from the host bridge down."""
+    """Add a device to sysfs. `path` leads from its host bridge down to it."""
     folder = Path(root, "sys/devices", path)
     write_tree(folder, files)
     link = Path(root, "sys/bus/pci/devices", folder.name)
@@ -67,15 +67,28 @@ class Node:
         return self
 
     def with_solver(self):
-        """Give its GPUs SMALL memories."""
+        """Run the real solver on the CPU in place of each GPU. The GPUs should have SMALL memories."""
         self.env["PYTHONPATH"] += f":{STAND_INS / 'with_solver'}"
         self.env["STAND_IN_LIVE"] = "1"
+        return self
+
+    def without_cupy(self):
+        """Hide CuPy, in case this machine has it."""
+        return self._at_start('import sys; sys.modules["cupy"] = None')
+
+    def named(self, host):
+        return self._at_start(f"import socket; socket.gethostname = lambda: {host!a}")
+
+    def _at_start(self, code):
+        write_tree(self.folder, {"startup/sitecustomize.py": code})
+        self.env["PYTHONPATH"] += f":{self.folder / 'startup'}"
         return self
 
     def write(self, files):
         write_tree(self.root, files)
 
     def become(self, *gpus, seconds_later=0):
+        """Change the GPUs' readings, and advance the node's uptime."""
         self.seconds += seconds_later
         self.write({"proc/uptime": f"{self.seconds}.00 1.00"})
         (draft := self.folder / "draft").write_text(json.dumps(gpus))
@@ -89,7 +102,7 @@ class Node:
 
     @property
     def commands(self):
-        """Those that the stand-ins were given since this was last asked."""
+        """The commands that the stand-in programs have logged since this was last read."""
         (log := self.folder / "commands").touch()
         lines = log.read_text().splitlines()
         log.unlink()
@@ -112,7 +125,7 @@ def xid(gpu, code, words="pid=7, name=app"):
 
 
 def faults(report):
-    """Each failure and warning, as its id and severity, and the GPU's number if it has one."""
+    """Return each failure and warning as "id severity", followed by the GPU's number if it has one."""
     return sorted(
         " ".join([each["id"], each["severity"], *each["subject"].partition("GPU ")[2].partition("(")[0].split()])
         for each in report["findings"]
@@ -125,7 +138,7 @@ def skipped(report, check):
 
 
 def unmet(report):
-    """The name and status of each requirement that is not met."""
+    """Return the name and status of each requirement that is not met."""
     return sorted({f"{each['name']} {each['status']}" for each in report["requirements"] if each["status"] != "met"})
 
 

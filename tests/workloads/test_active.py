@@ -1,4 +1,4 @@
-"""The active levels against a stand-in for CuPy: which tests run, and what becomes of a fault."""
+"""The active levels against a stand-in for CuPy: which tests run, and how their faults are reported."""
 
 import time
 
@@ -31,7 +31,7 @@ def test_every_test_of_the_extended_level_runs_with_no_home_to_write_to():
     assert (requirement(report, "all-reduce")["required"], unmet(report)) == ("right data", [])
 
 
-def test_a_gpu_that_is_busy_faulty_divided_or_hidden_is_left_alone():
+def test_a_gpu_that_is_busy_faulty_in_mig_mode_or_hidden_is_left_alone():
     gpus = {"pids": [999_999_999]}, {"used": 10**10}, UNCORRECTED, {"mig": 1}, {}
     node = Node(*gpus).with_cupy(dict.fromkeys(range(5), "error"))
     report = node.document("check", "--level=quick", env={"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, status=1)
@@ -63,6 +63,7 @@ def test_wrong_data_is_found():
     assert "in the bits 0x0000010000000000" in report["findings"][0]["evidence"]
 
 
+@pytest.mark.timing
 def test_a_gpu_that_hangs_fails_or_crashes_hides_no_other():
     node = Node({}, {}, {}, {}).with_cupy({0: "hang", 1: "error", 2: "crash"})
     report = node.document("check", "--level=quick", "--timeout=4", policy(NO_SOLVES), status=1)
@@ -84,6 +85,7 @@ def test_a_solve_becomes_a_measurement(threshold):
     assert (made.wrong is None) == (threshold == "16.0")
 
 
-def test_a_solve_that_the_time_does_not_allow_is_skipped_and_not_stuck():
+@pytest.mark.timing
+def test_a_solve_that_runs_out_of_time_is_skipped_and_not_stuck():
     [made] = _all_at_once([Step(ShortSolve(), (Gpu(0),))], 60, Limits(30, time.monotonic() + 0.01))
     assert (made.skipped, made.stuck) == ("The time for this check ran out first.", False)

@@ -14,19 +14,23 @@ from linproof.core.options import Option
 from linproof.core.overwriting import STDOUT
 from linproof.core.text import count_of, name_subjects, printable
 from linproof.core.units import format_cpus
+from linproof.health.check import Check
 from linproof.health.draining import drain_reason
 from linproof.health.options import FOR_PROGRAMS, CheckOptions
 from linproof.health.rules.judge import SWITCHED_OFF
+from linproof.health.rules.measured import value_text
+from linproof.health.site_policy import lenient_policy
 from linproof.health.verdicts import Health, Verdict
 from linproof.policy.requirement import TABLE_HEADING, Requirement, table_row
+from linproof.workloads.registry import WORKLOADS
 
 VERBOSE = Option("Also list the checks that passed, and why others were not made.", short_flag="-v")
 
 
-def skipped_text(verdicts: Iterable[Verdict]) -> str:
-    """One line for each reason."""
+def _skipped_text(results: Iterable[Verdict]) -> str:
+    """Return one line for each reason why checks were skipped."""
     reasons: dict[str, dict[str, list[int]]] = {}
-    for each in verdicts:
+    for each in results:
         if each.skipped:
             gpus = reasons.setdefault(each.skipped, {}).setdefault(each.check, [])
             gpus += [each.gpu.index] if each.gpu and each.gpu.index not in gpus else []
@@ -41,11 +45,11 @@ def skipped_text(verdicts: Iterable[Verdict]) -> str:
 
 
 def _gpu_table(health: Health) -> str:
-    """No GPU passes while a requirement of the node, such as its kernel's log, is not shown."""
-    of_node = [each.outcome for each in health.verdicts if each.outcome and not each.gpu]
-    rows, is_node_shown = [], all(each.status != "not-shown" for each in of_node)
+    """Return each GPU's state. No GPU passes while a requirement of the node, such as its kernel log, is not shown."""
+    node_outcomes = [each.outcome for each in health.results if each.outcome and not each.gpu]
+    rows, is_node_shown = [], all(each.status != "not-shown" for each in node_outcomes)
     for gpu in health.machine.gpus:
-        own = [each for each in health.verdicts if each.gpu and each.gpu.index == gpu.index]
+        own = [each for each in health.results if each.gpu and each.gpu.index == gpu.index]
         severities = {each.finding.severity for each in own if each.finding}
         is_shown = is_node_shown and {each.outcome.status for each in own if each.outcome} == {"met"}
         state = "incomplete" if not is_shown else "warning" if "warn" in severities else "passed"
@@ -55,25 +59,24 @@ def _gpu_table(health: Health) -> str:
 
 
 def _measurement_table(health: Health) -> str:
-    number = {gpu.key: gpu.index for gpu in health.machine.gpus}
-    measured = [each for each in health.measurements if each.value is not None]
-    # Of the copies from one GPU to its peers, the slowest.
-    peers = sorted((each for each in measured if each.test == "peer-bandwidth"), key=lambda each: -(each.value or 0))
-    slowest = {each.gpus[0]: each for each in peers}
-    rows = [
-        (
-            f"{each.test} {each.detail}".strip() + (" (slowest)" if each in peers else ""),
-            format_cpus(number[key] for key in (each.gpus[:1] if each in peers else each.gpus) if key in number),
-            f"generation {each.value:g}" if each.unit == "generation" else f"{each.value:,.1f} {each.unit}",
-        )
-        for each in measured
-        if each not in peers or slowest[each.gpus[0]] is each
-    ]
+    """Return the measured values. Of a test from one GPU to each of its peers, only the slowest is listed."""
+    numbers = {gpu.key: gpu.index for gpu in health.machine.gpus}
+    measured = [(each, each.value) for each in health.measurements if each.value is not None]
+    pairs = [(each, value) for each, value in measured if each.gpus[1:] and not WORKLOADS[each.test].is_collective]
+    slowest = {(each.test, each.gpus[0]): each for each, _ in sorted(pairs, key=lambda pair: -pair[1])}
+    rows = []
+    for each, value in measured:
+        title, keys = f"{each.test} {each.detail}".strip(), each.gpus
+        if (each, value) in pairs:
+            if slowest[each.test, keys[0]] is not each:
+                continue
+            title, keys = f"{title} (slowest)", keys[:1]
+        rows.append((title, format_cpus(numbers[key] for key in keys if key in numbers), value_text(value, each.unit)))
     return table(("test", "GPU", "measured"), rows, None) if rows else ""
 
 
-def summary(health: Health) -> str:
-    """Such as "16 of 18 requirements met, 2 not shown, 1 warning"."""
+def _summary(health: Health) -> str:
+    """Return the counts, such as "16 of 18 requirements met, 2 not shown, 1 warning"."""
     statuses = Counter(each.status for each in health.requirements)
     parts = [f"{statuses['met']} of {count_of(statuses.total(), 'requirement')} met"]
     parts += (f"{statuses[each]} {each.replace('-', ' ')}" for each in ("failed", "not-shown") if statuses[each])
@@ -82,10 +85,10 @@ def summary(health: Health) -> str:
 
 
 def health_text(health: Health, *, verbose: bool) -> str:
-    # Whoever signs for the table must see what the policy has taken out of it.
-    shown = [each for each in health.verdicts if not each.outcome and (verbose or each.skipped == SWITCHED_OFF)]
-    passed = ", ".join(dict.fromkeys(each.check for each in health.verdicts if each.passed))
-    details = (f"passed: {passed}\n" if verbose and passed else "") + skipped_text(shown)
+    # The checks that the policy switches off are always listed, since they are missing from the table.
+    shown = [each for each in health.results if not each.outcome and (verbose or each.skipped == SWITCHED_OFF)]
+    passed = ", ".join(dict.fromkeys(each.check for each in health.results if each.passed))
+    details = (f"passed: {passed}\n" if verbose and passed else "") + _skipped_text(shown)
     is_empty = health.verdict == "passed" and not health.machine.gpus
     verdict = "No GPU was checked" if is_empty else health.verdict.capitalize()
     host = f", on {printable(health.machine.host)}" if health.machine.host else ""
@@ -95,13 +98,13 @@ def health_text(health: Health, *, verbose: bool) -> str:
         _measurement_table(health),
         "".join(map(finding_text, health.findings)),
         details,
-        f"{verdict}: {summary(health)}{host}.\n",
+        f"{verdict}: {_summary(health)}{host}.\n",
     )
     return "\n".join(filter(None, parts))
 
 
 class CheckCommandOptions(CheckOptions, frozen=True, kw_only=True):
-    """With those that only say how the answer is printed."""
+    """The options of `linproof.check`, and those that only choose how the result is printed."""
 
     verbose: Annotated[bool, VERBOSE] = False
     nagios: Annotated[
@@ -110,9 +113,7 @@ class CheckCommandOptions(CheckOptions, frozen=True, kw_only=True):
     load_sensor: Annotated[
         bool,
         Option(
-            "Serve Grid Engine as a load sensor.",
-            group=FOR_PROGRAMS,
-            excludes=("prolog", "acknowledge", "drain", "json"),
+            "Run as a Grid Engine load sensor.", group=FOR_PROGRAMS, excludes=("prolog", "acknowledge", "drain", "json")
         ),
     ] = False
 
@@ -128,28 +129,29 @@ def check(options: CheckCommandOptions) -> int:
         flag = "--nagios" if options.nagios else "--prolog"
         raise bad_usage(flag, "It cannot be used with --json -.", "Give one of them.")
     if options.load_sensor:
-        unattended.serve_grid_engine(lambda: api.check.with_options(options, say_findings).found)
+        sensor = Check(options, *lenient_policy(options.policy))
+        say(*sensor.mistakes)
+        unattended.serve_grid_engine(sensor.run)
         return 0
 
     answer = api.check.with_options(options, say_findings)
-    health = answer.found
-    if options.prolog and not health.verdicts:
+    if options.gpu_names() == ():
         return 0
-    status = int(health.verdict != "passed")
-    if health.verdict != "failed" and any(each.id == "bad-usage" for each in health.notes):
-        status = UsageError.exit_status
+    health = answer.found
     if options.nagios:
-        status, text = unattended.nagios_answer(health, summary(health))
+        status, text = unattended.nagios_answer(health, _summary(health))
     elif options.prolog:
         say(*health.findings)
         reason = drain_reason(health)
         status, text = int(reason is not None), f"{reason}\n" if reason else ""
     else:
-        text = health_text(health, verbose=options.verbose)
+        status, text = int(health.verdict != "passed"), health_text(health, verbose=options.verbose)
+        if health.verdict != "failed" and any(each.id == "bad-usage" for each in health.notes):
+            status = UsageError.exit_status
     try:
         answer.give(text)
     except LinproofError as error:
-        # Their status is about the GPUs alone: a full disk must neither hide a fault nor look like one.
+        # For Nagios and a prolog, a full disk must neither hide a GPU fault nor look like one.
         if not (options.nagios or options.prolog):
             raise
         say(*error.findings)
@@ -157,20 +159,14 @@ def check(options: CheckCommandOptions) -> int:
 
 
 def requirements_text(requirements: Sequence[Requirement]) -> str:
-    """The table, and below it why something was not shown and what would show it."""
-    gaps: dict[tuple[str, str], dict[str, None]] = {}
-    subjects: dict[tuple[str, str], dict[str, None]] = {}
+    """Return the table of requirements. For those that are not shown, add the reason and the command to show them."""
+    gaps: dict[tuple[str, str], list[Requirement]] = {}
     for row in requirements:
         if row.status == "not-shown":
-            gaps.setdefault(why := (row.evidence, row.command or ""), {})[row.name] = None
-            subjects.setdefault(why, {}).update(dict.fromkeys(row.subjects))
-    lines = [
-        line
-        for (reason, command), names in gaps.items()
-        for line in (
-            f"not shown: {', '.join(names)}: {name_subjects(list(subjects[reason, command]))}: {reason}",
-            f"  to show it: {command}",
-        )
-    ]
-    notes = "".join(f"{printable(line)}\n" for line in lines)
+            gaps.setdefault((row.evidence, row.command or ""), []).append(row)
+    notes = ""
+    for (reason, fix), rows in gaps.items():
+        names = ", ".join(dict.fromkeys(row.name for row in rows))
+        subjects = name_subjects(list(dict.fromkeys(subject for row in rows for subject in row.subjects)))
+        notes += printable(f"not shown: {names}: {subjects}: {reason}") + f"\n  to show it: {printable(fix)}\n"
     return table(TABLE_HEADING, list(map(table_row, requirements)), None) + (f"\n{notes}" if notes else "")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from linproof.cli.parameters import command
 from linproof.cli.streams import say
 from linproof.cli.text import finding_text
-from linproof.core.finding import Finding, failures
+from linproof.core.finding import failures
 from linproof.core.outputs import Outputs
 from linproof.core.overwriting import json_kind
 from linproof.core.text import count_of, printable
@@ -23,36 +23,32 @@ def _heading(change: ShownChange) -> str:
     return printable(f"{change.subject}: {change.what}" + "".join(f" [{mark}]" for mark in marks if mark))
 
 
-def _text(made: Sequence[ShownChange], findings: Sequence[Finding], left: Sequence[ShownChange]) -> str:
-    parts = (
-        "".join(f"changed: {_heading(change)}\n" for change in made),
-        "".join(finding_text(each).replace(f"  fix: {CONFIG}\n", "").replace(f" {CONFIG}", "") for each in findings),
-        "".join(f"{line}\n" for change in left for line in (f"# {_heading(change)}", *map(printable, change.commands))),
-    )
-    return "".join(f"{part}\n" for part in parts if part)
+def _text(found: ConfigDocument) -> str:
+    # The changes follow, so a fix need not point to this command.
+    findings = "".join(map(finding_text, found.findings)).replace(f"  fix: {CONFIG}\n", "").replace(f" {CONFIG}", "")
+    script = (line for each in found.changes for line in (f"# {_heading(each)}", *map(printable, each.commands)))
+    made = "".join(f"changed: {_heading(change)}\n" for change in found.made)
+    return "".join(f"{part}\n" for part in (made, findings, "".join(f"{line}\n" for line in script)) if part)
 
 
-def _closing(
-    made: Sequence[ShownChange],
-    left: Sequence[ShownChange],
-    verdicts: Sequence[Verdict],
-    *,
-    restore: bool,
-    failed: bool,
-) -> str:
-    if restore:
-        return "Not all was restored.\n" if failed else "Restored.\n" if made else "There is nothing to restore.\n"
-    lines = [f"Changes made: {len(made)}. Left to make: {len(left)}. {counts(verdicts)}."]
-    if any(not change.by_hand for change in left):
-        lines.append("As root, --apply makes those that are not marked [by hand].")
-    if any(change.lost_at_reboot and not change.by_hand for change in (*made, *left)):
-        lines.append("`linproof config --emit settings-unit` keeps those that are lost at reboot.")
-    return "".join(f"{line}\n" for line in lines)
+def _restore_summary(found: ConfigDocument) -> str:
+    if failures(found.findings):
+        return "Some settings were not restored.\n"
+    return "Restored.\n" if found.made else "There is nothing to restore.\n"
 
 
-def counts(verdicts: Sequence[Verdict]) -> str:
-    found = Counter[str](each.finding.severity for each in verdicts if each.finding)
-    passed, skipped = sum(each.passed for each in verdicts), sum(bool(each.skipped) for each in verdicts)
+def _summary(found: ConfigDocument, results: Sequence[Verdict]) -> str:
+    text = f"Changes made: {len(found.made)}. Left to make: {len(found.changes)}. {_counts(results)}.\n"
+    if any(not change.by_hand for change in found.changes):
+        text += "As root, --apply makes those that are not marked [by hand].\n"
+    if any(change.lost_at_reboot and not change.by_hand for change in (*found.made, *found.changes)):
+        text += "`linproof config --emit settings-unit` keeps those that are lost at reboot.\n"
+    return text
+
+
+def _counts(results: Sequence[Verdict]) -> str:
+    found = Counter[str](each.finding.severity for each in results if each.finding)
+    passed, skipped = sum(each.passed for each in results), sum(bool(each.skipped) for each in results)
     parts = [count_of(found[kind], noun) for kind, noun in (("fail", "failure"), ("warn", "warning")) if found[kind]]
     return ", ".join([*parts, f"{count_of(passed, 'check')} passed", f"{skipped:,} skipped"])
 
@@ -66,8 +62,7 @@ def config(options: ConfigOptions) -> int:
         say(*warnings)
         outputs.give(os.fsencode(text))
         return 0
-    found, verdicts = configure(options)
-    failed = bool(failures(found.findings))
-    closing = _closing(found.made, found.changes, verdicts, restore=options.restore, failed=failed)
-    outputs.give(_text(found.made, found.findings, found.changes) + closing, json=found.to_json)
-    return int(failed)
+    found, results = configure(options)
+    summary = _restore_summary(found) if options.restore else _summary(found, results)
+    outputs.give(_text(found) + summary, json=found.to_json)
+    return int(bool(failures(found.findings)))

@@ -17,34 +17,26 @@ from linproof.core.overwriting import MOST_TEXT_BYTES, Kind, content_up_to
 from linproof.core.streams import put
 from linproof.hardware.machine import RESEAT
 from linproof.hardware.options import parse_gpu_names
-from linproof.health.check import CheckRequest, check_node, view_of
-from linproof.health.rules.judge import is_of_the_set_up
-from linproof.health.rules.views import (
-    Answers,
-    Fault,
-    GpuView,
-    Measured,
-    NotAsked,
-    Rule,
-    Unknown,
-)
-from linproof.health.site_policy import policy_for_guarding
+from linproof.health.check import Check
+from linproof.health.options import CheckOptions
+from linproof.health.passive import read_node
+from linproof.health.rules.judge import is_setup_difference
+from linproof.health.rules.views import Answers, Fault, GpuView, Measured, NotAsked, Rule, Unknown
+from linproof.health.site_policy import lenient_policy
 from linproof.policy.healthmon_file import Link, load_healthmon_file
 from linproof.policy.site import names_model
 
-# LBNL NHC gives all its checks 30 s together, and this one ends within 20.
-_PATIENCE_SECONDS, _ALL_SECONDS = 12, 17
-
-
+# LBNL NHC allows 30 s for all its checks together, so this one must end within 20 s.
+_TIMEOUT_SECONDS, _TOTAL_SECONDS = 12, 17
 _REQUIREMENTS_HEADING = re.compile(rb"(?m)^requirement +required +measured +status")
-# Release 0.1.0 began with a table of GPUs, or without one with a finding, and ended with its verdict.
+# A log of release 0.1.0 begins with a table of GPUs or a finding, and ends with its verdict.
 _VERDICT = rb"(?:Failed|Passed|No GPU was checked): [^\n]*checks? passed, [0-9,]+ skipped[^\n]*\.\n"
 _VERDICT_LINE = re.compile(rb"(?m)^" + _VERDICT)
 _GPUS_OPENING = re.compile(rb"GPU +model +serial +PCI +health\n|(?:error|warning|note|passed|skipped): |" + _VERDICT)
 
 
 def _is_health_log(file: BinaryIO) -> bool:
-    """Of one check. A file to which the text of many was appended is a user's own record."""
+    """Return whether a file is the log of exactly one check. A file with several is the user's own record."""
     content = content_up_to(file, MOST_TEXT_BYTES)
     if heading := _REQUIREMENTS_HEADING.match(content):
         return not _REQUIREMENTS_HEADING.search(content, heading.end())
@@ -52,11 +44,12 @@ def _is_health_log(file: BinaryIO) -> bool:
     return bool(_GPUS_OPENING.match(content) and verdict and verdict.end() == len(content))
 
 
+_HEALTH_LOG = Kind("the log of one `nvidia-healthmon` run", _is_health_log)
+
+
 class HealthmonOptions(Options, frozen=True, kw_only=True):
     extended: Annotated[bool, Option("Also test bandwidth and a solve.", short_flag="-e")] = False
-    quick: Annotated[
-        bool, Option("Only read the GPUs, and run nothing on them. This is the default.", short_flag="-q")
-    ] = False
+    quick: Annotated[bool, Option("Run nothing on the GPUs. This is the default.", short_flag="-q")] = False
     verbose: Annotated[bool, VERBOSE] = False
     config: Annotated[str | None, Option("The INI file.", "FILE", path, short_flag="-c")] = None
     id: Annotated[
@@ -69,39 +62,31 @@ class HealthmonOptions(Options, frozen=True, kw_only=True):
 
 @command(HealthmonOptions)
 def healthmon(options: HealthmonOptions) -> int:
-    """Check the health of this node's GPUs within 20 s. Without an INI file, the site's policy holds."""
-    end = time.monotonic() + _ALL_SECONDS
+    """Check the health of this node's GPUs within 20 s. Without an INI file, the site's policy applies."""
+    end = time.monotonic() + _TOTAL_SECONDS
     config = options.config
-    outputs = Outputs(
-        config, log_file=(options.log_file, Kind("the log of one `nvidia-healthmon` run", _is_health_log))
-    )
+    outputs = Outputs(config, log_file=(options.log_file, _HEALTH_LOG))
     file = None if config is None else load_healthmon_file(config)
     for key, fix in file.ignored if file else ():
         say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
-    site, mistakes = (file.policy, ()) if file else policy_for_guarding(None)
+    policy, mistakes = (file.policy, ()) if file else lenient_policy(None)
     say(*mistakes)
-    request = CheckRequest(
-        site=site,
-        policy_mistakes=mistakes,
-        level="quick" if options.extended else "passive",
-        gpus=options.id,
-        timeout=_PATIENCE_SECONDS,
-        end=end,
-        more_rules={"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {},
-    )
     if options.list_devices:
-        machine = view_of(request).machine
+        machine = read_node(policy, None, options.id, _TIMEOUT_SECONDS).machine
         rows = [(each.index, each.name, each.serial, each.pci_address, each.uuid) for each in machine.gpus]
         put(sys.stdout, table(("GPU", "model", "serial", "PCI", "UUID"), rows, None))
         return int(bool(machine.stuck or any(each.error for each in machine.gpus)))
-    health = check_node(request)
+    asked = CheckOptions(level="quick" if options.extended else "passive", gpus=options.id, timeout=_TIMEOUT_SECONDS)
+    rules = {"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {}
+    health = Check(asked, policy, mistakes, end, rules).run()
     text = health_text(health, verbose=options.verbose)
     outputs.give(text, log_file=lambda: text)
-    # NHC takes a node out of service on any other status, and neither a busy GPU nor a setting is a reason to.
-    return int(not all(map(is_of_the_set_up, failures(health.findings))))
+    # NHC takes a node out of service on any status but 0. A busy GPU or a setting must not cause that.
+    return int(not all(map(is_setup_difference, failures(health.findings))))
 
 
 def exact_link(links: dict[str, Link], view: GpuView) -> Answers:
+    """Judge a GPU's PCIe link against the INI file, whose values must match exactly."""
     names = sorted((name for name in links if names_model(name, view.gpu)), key=len)
     if not names or links[names[-1]] == (None, None):
         raise NotAsked("The INI file does not say.")
@@ -112,5 +97,5 @@ def exact_link(links: dict[str, Link], view: GpuView) -> Answers:
             raise Unknown(f"The driver does not give its PCIe link's {what}.")
         yield Measured(f"{what} {most}")
         if most != wanted:
-            evidence = f"Its PCIe link's greatest {what} is {most}, and the INI file expects {wanted:g}."
+            evidence = f"Its PCIe link's maximum {what} is {most}, and the INI file expects {wanted:g}."
             yield Fault(f"pcie-{what}", "fail", evidence, RESEAT if most < wanted else "Correct the INI file.")

@@ -34,7 +34,7 @@ def _headline(machine: Machine) -> str:
 
 
 def _cuda_number(machine: Machine, gpu: Gpu) -> int | None:
-    """Among like GPUs, CUDA counts those that it can open in the order of the bus."""
+    """Return a GPU's CUDA index. If all GPUs are of one model, CUDA numbers the working ones in bus order."""
     working = [each for each in machine.gpus if not each.error]
     if gpu.cuda_index is None and gpu in working and len({each.name for each in working}) == 1:
         return working.index(gpu)
@@ -120,14 +120,14 @@ def _mpi(mpi: MpiBuild | None) -> str:
         return "MPI: there is no mpirun or mpiexec on PATH.\n"
     aware = {True: "is CUDA-aware", False: "is not CUDA-aware", None: "does not say whether it is CUDA-aware"}
     switch = f" (it must be switched on with {mpi.switch})" if mpi.switch else ""
-    said = f"MPI: {mpi.name or 'an unknown MPI'} ({mpi.launcher}) {aware[mpi.cuda_aware]}{switch}."
-    return f"{printable(said)} linproof itself does not need that.\n"
+    text = f"MPI: {mpi.name or 'an unknown MPI'} ({mpi.launcher}) {aware[mpi.cuda_aware]}{switch}."
+    return f"{printable(text)} linproof itself does not need that.\n"
 
 
 def _text(found: InventoryDocument, *, is_live: bool) -> str:
     machine, mpi, findings = found.machine, found.mpi, found.findings
-    of_gpus = (_boards(machine), _affinities(machine)) if machine.gpus else ()
-    parts = (_headline(machine), *of_gpus, _tree(machine), _peers(machine), _nics(machine))
+    gpu_tables = (_boards(machine), _affinities(machine)) if machine.gpus else ()
+    parts = (_headline(machine), *gpu_tables, _tree(machine), _peers(machine), _nics(machine))
     return "\n".join(filter(None, (*parts, _mpi(mpi) if is_live else "", "".join(map(finding_text, findings)))))
 
 

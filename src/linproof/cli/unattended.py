@@ -1,4 +1,4 @@
-"""A check's answer to a program: Nagios, a prolog, Grid Engine. To each, exit statuses and stdout mean other things."""
+"""The output of `linproof check` for Nagios, a prolog and Grid Engine. Each reads status and stdout its own way."""
 
 import contextlib
 import socket
@@ -9,7 +9,7 @@ from linproof.cli.streams import say, tell
 from linproof.cli.text import finding_text
 from linproof.core.errors import LinproofError
 from linproof.core.streams import put
-from linproof.core.text import printable
+from linproof.core.text import encode, printable
 from linproof.health.rules.judge import drains
 from linproof.health.verdicts import Health
 
@@ -28,7 +28,10 @@ _PERFORMANCE = (
 
 
 def check_unattended() -> None:
-    """A typo or a crash must not look like a fault: 2 is CRITICAL to Nagios, and anything but 0 drains in a prolog."""
+    """Run `check` so that a typo or a crash does not look like a GPU fault.
+
+    Status 2 is CRITICAL to Nagios, and in a prolog any status but 0 drains the node.
+    """
     try:
         from linproof.cli.applications import linproof_application
 
@@ -43,7 +46,7 @@ def check_unattended() -> None:
 
 
 def _plain(text: str) -> str:
-    """What follows a bar would be taken for performance data."""
+    """Return text that is safe for Nagios, which takes whatever follows `|` as performance data."""
     return printable(text).replace("|", "/")
 
 
@@ -70,7 +73,7 @@ def nagios_answer(health: Health, summary: str) -> tuple[int, str]:
 
 
 def _load_values(health: Health) -> dict[str, int]:
-    faults = [each.gpu for each in health.verdicts if each.finding and drains(each.finding)]
+    faults = [each.gpu for each in health.results if each.finding and drains(each.finding)]
     faulty = {gpu.index for gpu in faults if gpu}
     healthy = [] if None in faults else [gpu for gpu in health.machine.gpus if gpu.index not in faulty]
     free = [gpu for gpu in healthy if not gpu.processes]
@@ -78,7 +81,7 @@ def _load_values(health: Health) -> dict[str, int]:
 
 
 def serve_grid_engine(check: Callable[[], Health]) -> None:
-    """Its execution daemon writes a line when it wants a report, and `quit` at its end."""
+    """Act as a load sensor. The execution daemon writes a line when it wants a report, and `quit` when it stops."""
     host = socket.gethostname()
     for line in sys.stdin.buffer:
         if line.strip() == b"quit":
@@ -88,4 +91,5 @@ def serve_grid_engine(check: Callable[[], Health]) -> None:
         except LinproofError as error:
             say(*error.findings)
             values = {}
-        put(sys.stdout, "begin\n" + "".join(f"{host}:{name}:{value}\n" for name, value in values.items()) + "end\n")
+        report = "".join(f"{host}:{name}:{value}\n" for name, value in values.items())
+        put(sys.stdout, encode(f"begin\n{report}end\n"))

@@ -20,7 +20,7 @@ from linproof.hardware.options import DriverTimeout, Gpus
 from linproof.health.usage import UsageDocument, read_usage
 
 
-def _moment(flag: str, text: str) -> float:
+def _parse_time(flag: str, text: str) -> float:
     try:
         return float(int(text)) if text.isdigit() else datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
@@ -35,7 +35,7 @@ def _table(processes: Sequence[Process]) -> str:
             each.pid,
             datetime.fromtimestamp(each.started).isoformat(" ", "seconds"),
             "running" if each.seconds is None else format_seconds(each.seconds),
-            *(None if share is None else f"{share}%" for share in (each.gpu_percent, each.memory_percent)),
+            *(None if percent is None else f"{percent}%" for percent in (each.gpu_percent, each.memory_percent)),
             each.max_memory_bytes and format_bytes(each.max_memory_bytes),
         )
         for each in processes
@@ -45,7 +45,7 @@ def _table(processes: Sequence[Process]) -> str:
 
 class UsageOptions(Options, frozen=True, kw_only=True):
     gpus: Gpus = None
-    since: Annotated[float, Option("Only the processes that started at this time or later.", "TIME", _moment)] = 0.0
+    since: Annotated[float, Option("Only the processes that started at this time or later.", "TIME", _parse_time)] = 0.0
     csv: Annotated[bool, Option("Write CSV in place of the table.")] = False
     timeout: DriverTimeout = None
     json: JsonFile = None

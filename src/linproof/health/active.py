@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,40 +11,43 @@ from msgspec.structs import replace
 
 from linproof.core.children import Children
 from linproof.hardware import deadline
+from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import visibility
 from linproof.hardware.nvidia.software import gpu_software
 from linproof.hardware.nvidia.visibility import visible_gpus
+from linproof.health.rules.judge import SWITCHED_OFF, drains, judge_measurements
+from linproof.health.rules.views import NodeView
+from linproof.health.verdicts import TITLE, Verdict
 from linproof.launch.gpu_access import software_obstacle
 from linproof.launch.launchers import outside_any_job
 from linproof.launch.targets import Place
-from linproof.workloads.base import Step, Workload
-from linproof.workloads.measurement import Measurement
+from linproof.workloads.base import Level, Step, Workload
+from linproof.workloads.measurement import Measurement, OnProgress, Progress
+from linproof.workloads.registry import workloads_at
 
 _FAILED_BEFORE = "It failed an earlier test."
-
-
 _OUT_OF_TIME = "The time for this check ran out first."
 
 
 class Limits(NamedTuple):
-    # For each step, after which it is stuck.
+    # A step that takes longer than this is stuck.
     seconds: float
-    # The monotonic time at which whatever is left is skipped.
+    # The monotonic time after which the remaining steps are skipped.
     end: float = math.inf
 
 
 def in_use(gpu: Gpu) -> str | None:
-    """The sign that it is."""
+    """Return the evidence that another process is using this GPU, if there is any."""
     if gpu.processes:
         return f"It is in use by process {', '.join(map(str, gpu.processes))}, and is left alone."
-    # A container is not shown the processes of others, but it sees their memory.
+    # A container does not see other processes on the GPU, but it does see their memory.
     if gpu.readings and (gpu.readings.used_bytes or 0) > max((gpu.memory_bytes or 0) // 20, 1 << 30):
         return "Its memory is in use, and it is left alone."
     return None
 
 
-def _why_not(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | None:
+def _skip_reason(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | None:
     if gpu.error or gpu.index in faulty:
         return "It has a fault already, and is not loaded."
     if gpu.mig_devices is not None:
@@ -62,7 +65,7 @@ def _why_not(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | None:
 
 
 def _measure_each(steps: list[Step], seconds: float, send: deadline.Send) -> None:
-    """Run in the probe's process. It stops at the first error, after which CUDA may be unusable in that process."""
+    """Run the steps in the child. Stop at the first error, after which CUDA may be unusable in this process."""
     os.environ.update(visibility.only({gpu.key: gpu for step in steps for gpu in step.gpus}.values()))
     for step in steps:
         deadline.renew(seconds, step.gpus[0].index)
@@ -78,13 +81,13 @@ def _failed_gpus(measurements: Iterable[Measurement]) -> set[str]:
 
 
 def _without(failed: set[str], steps: list[Step]) -> tuple[list[Step], list[Measurement]]:
-    """Return the steps that have no failed GPU, and the others as skipped."""
+    """Return the steps that use no failed GPU, and skipped measurements for the others."""
     left = [step for step in steps if failed.isdisjoint(gpu.key for gpu in step.gpus)]
     return left, [step.gave(skipped=_FAILED_BEFORE) for step in steps if step not in left]
 
 
 def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
-    """The steps share one probe, since each new process would have to make its CUDA contexts again."""
+    """Run the steps in turn in one child process, since each new process would have to make CUDA contexts again."""
     while steps and time.monotonic() < limits.end:
         answers = deadline.within(limits.seconds, partial(_measure_each, steps, limits.seconds), limits.end)
         done = answers.all(Measurement)
@@ -97,21 +100,16 @@ def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
 
 
 def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> list[Measurement]:
-    """This loads the node's power supply and cooling as a job does."""
+    """Run the steps together, which loads the node's power supply and cooling as a job does."""
     stuck_at, made = time.monotonic() + limits.seconds + longest_seconds, dict[int, Measurement]()
+    end, environment = min(stuck_at, limits.end), outside_any_job(os.environ)
     with Children() as children:
         running = [
-            step.workload.start(
-                Place(gpus=step.gpus, environment=outside_any_job(os.environ)),
-                children,
-                partial(made.__setitem__, number),
-            )
-            for number, step in enumerate(steps)
+            workload.start(Place(gpus=gpus, environment=environment), children, partial(made.__setitem__, number))
+            for number, (workload, gpus) in enumerate(steps)
             if time.monotonic() < limits.end
         ]
-        children.serve_until(
-            lambda: all(each.is_gone for each in running) or time.monotonic() > min(stuck_at, limits.end)
-        )
+        children.serve_until(lambda: all(each.is_gone for each in running) or time.monotonic() > end)
         children.kill()
     unfinished = {"stuck": True} if stuck_at < limits.end else {"skipped": _OUT_OF_TIME}
     return [made.get(number) or step.gave(**unfinished) for number, step in enumerate(steps)]
@@ -123,13 +121,10 @@ def run_workloads(
     faulty: Collection[int],
     workloads: Sequence[type[Workload]],
     limits: Limits,
-    on_stage: Callable[[str, Sequence[Measurement]], None] = lambda stage, new: None,
+    progress: OnProgress = lambda progress: None,
 ) -> list[Measurement]:
-    """Run the workloads on those of the chosen GPUs that are sound and idle. The other GPUs get skipped measurements.
-
-    `on_stage` is told the names of the workloads that start next, and the measurements made since its last call.
-    """
-    reasons = {gpu.key: _why_not(machine, gpu, faulty) for gpu in chosen}
+    """Run the workloads on the chosen GPUs that are healthy and idle. The other GPUs get skipped measurements."""
+    reasons = {gpu.key: _skip_reason(machine, gpu, faulty) for gpu in chosen}
     free = [gpu for gpu in chosen if not reasons[gpu.key]]
     measured = [
         Measurement(each.name, (key,), skipped=why, absent=not each.steps(chosen))
@@ -140,20 +135,19 @@ def run_workloads(
     in_probe: list[Step] = []
     for each in workloads if free else ():
         if not (steps := each.steps(free)):
-            measured.append(
-                Measurement(each.name, (free[0].key,), skipped="It takes two free GPUs.", absent=len(chosen) < 2)
-            )
+            reason = "It needs two idle GPUs."
+            measured.append(Measurement(each.name, (free[0].key,), skipped=reason, absent=len(chosen) < 2))
         elif obstacle := each.obstacle():
             measured += (step.gave(skipped=obstacle) for step in steps)
         elif each.longest_seconds is None:
             in_probe += steps
 
-    told = 0
+    reported = 0
 
     def begin(stage: str) -> None:
-        nonlocal told
-        on_stage(stage, measured[told:])
-        told = len(measured)
+        nonlocal reported
+        progress(Progress(TITLE, stage, measurements=tuple(measured[reported:])))
+        reported = len(measured)
 
     begin(", ".join(dict.fromkeys(step.workload.name for step in in_probe)))
     measured += _one_by_one(in_probe, limits)
@@ -163,6 +157,18 @@ def run_workloads(
             steps, skipped = _without(_failed_gpus(measured), each.steps(free))
             measured += (*skipped, *_all_at_once(steps, each.longest_seconds, limits))
     begin("judging")
-    return [
-        replace(each, value=each.value and round(each.value, 2), hosts=(machine.host or "node",)) for each in measured
-    ]
+    hosts = (machine.host or "node",)
+    return [replace(each, value=each.value and round(each.value, 2), hosts=hosts) for each in measured]
+
+
+def run_level(
+    level: Level, node: NodeView, gpus: Sequence[Gpu], results: Iterable[Verdict], limits: Limits, progress: OnProgress
+) -> tuple[list[Measurement], list[Verdict]]:
+    """Run and judge a level's workloads. `results` are those of the passive rules, which show the faulty GPUs."""
+    workloads, off = workloads_at(level), node.policy.skip or ()
+    faulty = {each.gpu.index for each in results if each.gpu and each.finding and drains(each.finding)}
+    machine = with_cuda_order(node.machine, limits.seconds) if limits.end == math.inf else node.machine
+    wanted = [each for each in workloads if each.name not in off]
+    measurements = run_workloads(machine, gpus, faulty, wanted, limits, progress)
+    skipped = (Verdict(each.name, node.host, skipped=SWITCHED_OFF) for each in workloads if each.name in off)
+    return measurements, [*judge_measurements(node, measurements, f"linproof check --level {level}"), *skipped]

@@ -1,4 +1,4 @@
-"""What earlier checks saw during this boot. Many faults show only as a counter that has moved."""
+"""What earlier checks recorded during this boot. Many faults show only as a counter that has grown."""
 
 import msgspec
 from msgspec.structs import replace
@@ -20,32 +20,33 @@ _COUNTERS = (
     "nvlink_recoveries",
     "nvlink_crc_errors",
 )
-# The shortest time over which a rate is taken: a few errors between two quick checks are no high rate.
+# A rate is taken over at least this long, or a few errors between two quick checks would look like a high rate.
 RATE_SECONDS = 60
 
 
 class Sample(msgspec.Struct, frozen=True):
-    # Since boot.
+    # The node's uptime.
     seconds: float
     counters: dict[str, int]
 
 
-class Track(msgspec.Struct, frozen=True):
-    """Of one GPU or port: where its counters began, and two recent samples at least a minute apart."""
+class CounterTrack(msgspec.Struct, frozen=True):
+    """The counters of one GPU or port: the first sample, and two recent ones that are at least a minute apart."""
 
     first: Sample
     older: Sample
     newer: Sample
 
     def rate_base(self, seconds: float) -> Sample:
+        """Return the sample from which to compute a rate at this uptime."""
         return self.newer if seconds - self.newer.seconds >= RATE_SECONDS else self.older
 
 
 class Acknowledgement(msgspec.Struct, frozen=True):
-    """What an admin has declared repaired."""
+    """The errors that an admin has declared repaired."""
 
     boot_id: str | None
-    # When the whole node was last acknowledged.
+    # The uptime at which the whole node was last acknowledged.
     seconds: float = 0.0
     samples: dict[str, Sample] = {}
     xids: tuple[str, ...] = ()
@@ -59,12 +60,12 @@ class Acknowledgement(msgspec.Struct, frozen=True):
 class History(msgspec.Struct, frozen=True):
     boot_id: str | None
     seconds: float = 0.0
-    # By UUID, or by the port's name.
-    tracks: dict[str, Track] = {}
+    # The key is a GPU's UUID or a port's name.
+    tracks: dict[str, CounterTrack] = {}
     boards: tuple[Board, ...] = ()
     # The best rate at which each port has been active.
     port_gigabits: dict[str, float] = {}
-    # Kept, since a flood of messages pushes a fault out of the kernel's buffer.
+    # A flood of messages can push a fault out of the kernel's buffer.
     log: KernelLog | None = None
 
 
@@ -85,8 +86,9 @@ def samples_of(machine: Machine) -> dict[str, Sample]:
 
 
 def after_acknowledging(history: History, repaired: Acknowledgement) -> History:
+    """Return the history without the errors that were declared repaired."""
     fresh = {
-        key: Track(sample, sample, sample)
+        key: CounterTrack(sample, sample, sample)
         for key, sample in repaired.samples.items()
         if key not in history.tracks or history.tracks[key].first.seconds < sample.seconds
     }
@@ -94,22 +96,23 @@ def after_acknowledging(history: History, repaired: Acknowledgement) -> History:
     return replace(history, boards=(), port_gigabits={}) if repaired.seconds > history.seconds else history
 
 
-def _advanced(track: Track | None, now: Sample) -> Track:
+def _updated(track: CounterTrack | None, now: Sample) -> CounterTrack:
     if track is None:
-        return Track(now, now, now)
+        return CounterTrack(now, now, now)
 
     def rebased(sample: Sample) -> Sample:
-        # A counter that fell was restarted, by a reset or with the driver.
+        # A counter that has fallen was restarted by a GPU reset or a driver reload.
         lowest = {name: min(value, sample.counters.get(name, value)) for name, value in now.counters.items()}
         return Sample(sample.seconds, sample.counters | lowest)
 
     base = track.rate_base(now.seconds)
-    return Track(rebased(track.first), rebased(base), now if base is track.newer else rebased(track.newer))
+    return CounterTrack(rebased(track.first), rebased(base), now if base is track.newer else rebased(track.newer))
 
 
 def after_seeing(history: History, machine: Machine) -> History:
+    """Return the history with this snapshot added."""
     assert machine.system
-    tracks = {key: _advanced(history.tracks.get(key), now) for key, now in samples_of(machine).items()}
+    tracks = {key: _updated(history.tracks.get(key), now) for key, now in samples_of(machine).items()}
     boards = {board.address: board for board in history.boards} | {
         gpu.pci_address: Board(gpu.pci_address, gpu.uuid, gpu.serial, gpu.index)
         for gpu in machine.gpus

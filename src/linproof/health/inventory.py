@@ -1,4 +1,4 @@
-"""The answer of `linproof inventory`: a node's hardware, and the layouts of GPUs and NICs that cost speed."""
+"""The result of `linproof inventory`: a node's hardware, and the layouts of GPUs and NICs that cost speed."""
 
 from collections.abc import Iterator
 
@@ -8,16 +8,17 @@ from linproof.core.units import format_cpus
 from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Distance, Gpu, Machine, Nic
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie
-from linproof.health.check import CheckRequest, driver_timeout, view_of
 from linproof.health.options import InventoryOptions
+from linproof.health.passive import driver_timeout, read_node
 from linproof.health.rules import presence
 from linproof.health.rules.judge import judge
+from linproof.health.verdicts import findings_of
 from linproof.launch.mpi_library import MpiBuild, mpi_on_path
 from linproof.policy.site import Policy
 
 
 def nearest_nics(machine: Machine, gpu: Gpu) -> list[Nic]:
-    """Among those that are not down."""
+    """Return the NICs that are nearest to a GPU, among those that are not down."""
     usable = [nic for nic in machine.nics if nic.active is not False and nic.name in gpu.nic_distances]
     least = min((gpu.nic_distances[nic.name] for nic in usable), default=None)
     return [nic for nic in usable if gpu.nic_distances[nic.name] == least]
@@ -29,19 +30,20 @@ def _gpus(indices: list[int]) -> str:
 
 def costly_layouts(machine: Machine) -> Iterator[Finding]:
     host = machine.host or "node"
-    pairs = [(gpu, peer) for gpu in machine.gpus for peer in gpu.peers if gpu.index < peer.index and not peer.nvlink]
     domains = {gpu.index: gpu.nvlink_domain for gpu in machine.gpus}
-    # NCCL goes round by way of other GPUs, where NVLink joins them all.
+    # Within one NVLink domain, NCCL can route through other GPUs.
     pairs = [
-        (gpu, peer) for gpu, peer in pairs if gpu.nvlink_domain is None or gpu.nvlink_domain != domains.get(peer.index)
+        (gpu.index, peer)
+        for gpu in machine.gpus
+        for peer in gpu.peers
+        if gpu.index < peer.index and not peer.nvlink
+        if gpu.nvlink_domain is None or gpu.nvlink_domain != domains.get(peer.index)
     ]
-    if across := [(gpu.index, peer.index) for gpu, peer in pairs if peer.distance == Distance.SYS]:
+    if across := [(index, peer.index) for index, peer in pairs if peer.distance == Distance.SYS]:
         evidence = "Traffic between some GPUs, such as {} and {}, crosses sockets with no NVLink.".format(*across[0])
         fix = "Keep jobs that need few GPUs on one socket (Slurm: --gres-flags=enforce-binding)."
         yield Finding("p2p-across-sockets", "warn", host, evidence, fix)
-    if refused := [
-        (gpu.index, peer.index) for gpu, peer in pairs if peer.p2p is False and peer.distance != Distance.SYS
-    ]:
+    if refused := [(index, peer.index) for index, peer in pairs if peer.p2p is False and peer.distance != Distance.SYS]:
         evidence = "Some GPUs, such as {} and {}, cannot use P2P: copies go through host memory.".format(*refused[0])
         yield Finding("no-p2p", "warn", host, evidence, "GeForce cards never can. For others, see: linproof config")
 
@@ -63,26 +65,24 @@ def costly_layouts(machine: Machine) -> Iterator[Finding]:
         and not bypasses_pcie(gpu)
     ]
     if slow:
-        yield Finding(
-            "slot-slower-than-gpu", "info", host, f"The slot is of an older PCIe generation than {_gpus(slow)}."
-        )
+        evidence = f"The slot is of an older PCIe generation than {_gpus(slow)}."
+        yield Finding("slot-slower-than-gpu", "info", host, evidence)
 
 
 class InventoryDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof inventory`"
 
     machine: Machine
-    # The MPI on PATH. None for a saved machine too.
+    # The MPI on PATH. It is None if there is none, and for a saved machine.
     mpi: MpiBuild | None
     findings: tuple[Finding, ...]
 
 
 def take_inventory(options: InventoryOptions) -> InventoryDocument:
-    seconds = driver_timeout(Policy(), options.timeout)
-    node = view_of(CheckRequest(Policy(), machine=options.machine, timeout=seconds), peers=True)
+    node = read_node(Policy(), options.machine, None, options.timeout, peers=True)
     machine, mpi = node.machine, mpi_on_path() if node.is_live else None
     if node.is_live and not machine.stuck and not any(gpu.error for gpu in machine.gpus):
-        machine = with_cuda_order(machine, seconds)
-    # A list that lacks a GPU must say so.
-    absences = [each.finding for each in judge(node, None, presence.RULES, {}) if each.finding]
+        machine = with_cuda_order(machine, driver_timeout(Policy(), options.timeout))
+    # An inventory must report the GPUs that are missing from it.
+    absences = findings_of(judge(node, None, presence.RULES, {}))
     return InventoryDocument(findings=(*absences, *costly_layouts(machine)), machine=machine, mpi=mpi)

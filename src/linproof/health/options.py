@@ -1,8 +1,10 @@
 """The options of `linproof inventory` and `linproof check`."""
 
+import os
 from typing import Annotated
 
 from linproof.core.options import JsonFile, Option, Options, choice, path
+from linproof.hardware.naming import names_of_job
 from linproof.hardware.options import DriverTimeout, Gpus, MachineFile
 from linproof.workloads.base import Level
 
@@ -19,9 +21,7 @@ class InventoryOptions(Options, frozen=True, kw_only=True):
 
 
 class CheckOptions(Options, frozen=True, kw_only=True):
-    level: Annotated[Level, choice("`passive` only reads. The others also test the GPUs that are idle.", Level)] = (
-        "passive"
-    )
+    level: Annotated[Level, choice("`passive` only reads. The others also test idle GPUs.", Level)] = "passive"
     machine: MachineFile = None
     kernel_log: Annotated[str | None, Option("Use a saved dmesg, syslog or journal.", "FILE", path)] = None
     policy: PolicyFile = None
@@ -31,10 +31,8 @@ class CheckOptions(Options, frozen=True, kw_only=True):
     json: JsonFile = None
     drain: Annotated[
         bool,
-        # A saved file may be of any node, and it is this one that would be drained.
-        Option(
-            "Drain the node in Slurm if its hardware is faulty.", group=FOR_PROGRAMS, excludes=("machine", "kernel_log")
-        ),
+        # A saved file may come from another node, and this node must not be drained for it.
+        Option("Drain the node in Slurm on a hardware fault.", group=FOR_PROGRAMS, excludes=("machine", "kernel_log")),
     ] = False
     prolog: Annotated[
         bool, Option("Check only the job's GPUs, and fail only on a hardware fault.", group=FOR_PROGRAMS)
@@ -42,5 +40,9 @@ class CheckOptions(Options, frozen=True, kw_only=True):
 
     @property
     def is_unattended(self) -> bool:
-        """Whether a program reads the answer. A mistake in the policy must then not stop the check."""
+        """Whether a program reads the result. A mistake in the policy must then not stop the check."""
         return self.drain or self.prolog
+
+    def gpu_names(self) -> tuple[str, ...] | None:
+        """Return the names of the GPUs to check, or None for all. A prolog for a job without GPUs has no names."""
+        return self.gpus or (names_of_job(os.environ) if self.prolog else None)

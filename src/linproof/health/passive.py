@@ -1,8 +1,12 @@
-"""A live node as the rules see it: its readings, with what earlier checks of this boot saw."""
+"""Reading a node for the rules, together with the history of this boot, and updating that history."""
+
+import socket
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from linproof.core.errors import LinproofError
+from linproof.hardware import naming
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.readings import KernelLog
 from linproof.hardware.snapshot import Wanted, take_snapshot
@@ -11,22 +15,46 @@ from linproof.health import state
 from linproof.health.history import Acknowledgement, History, after_acknowledging, after_seeing, samples_of
 from linproof.health.rules.views import NodeView
 from linproof.health.verdicts import Verdict
-from linproof.policy.site import Policy
+from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
 
 
-def look(site: Policy, wanted: Wanted, since: Machine | None = None) -> NodeView:
-    """`since` is an earlier snapshot, against which the counters are then held."""
+def driver_timeout(policy: Policy, given: float | None) -> float:
+    return given or policy.for_host(socket.gethostname()).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+
+
+def read_node(
+    policy: Policy, file: str | None, gpus: Sequence[str] | None, timeout: float | None, *, peers: bool = False
+) -> NodeView:
+    """Read the saved machine in `file`, or else this node."""
+    if file is None:
+        return look(policy, Wanted(driver_timeout(policy, timeout), naming.numbers_in(gpus), peers=peers))
+    # A live check starts faster without the readers of saved files.
+    from linproof.hardware.saved import load_machine
+
+    return NodeView(load_machine(file), policy)
+
+
+def chosen_gpus(node: NodeView, names: Sequence[str] | None) -> list[Gpu] | None:
+    """Return the GPUs with these names. None stands for the whole node."""
+    # If the driver has failed, report that, and not a wrong name.
+    if names and not (node.between_jobs or node.has_driver_failed):
+        naming.refuse_unmatched(node.machine, names)
+    return None if names is None else naming.named_gpus(node.machine, names)
+
+
+def look(policy: Policy, wanted: Wanted, since: Machine | None = None) -> NodeView:
+    """Read this node. If `since` is given, counters are compared with that snapshot instead of the stored history."""
     root = sysroot()
     repaired = state.load_acknowledgement(boot := boot_id(root))
     history = after_seeing(History(boot), since) if since and since.system else state.load_history(boot)
     history = after_acknowledging(history, repaired)
     machine = take_snapshot(root, wanted._replace(log=history.log or KernelLog()))
-    machine = replace(machine, gpus=tuple(_recognised(gpu, machine, history) for gpu in machine.gpus))
-    return NodeView(machine, site, is_live=True, history=history, repaired=repaired)
+    machine = replace(machine, gpus=tuple(_identified(gpu, machine, history) for gpu in machine.gpus))
+    return NodeView(machine, policy, is_live=True, history=history, repaired=repaired)
 
 
-def _recognised(gpu: Gpu, machine: Machine, history: History) -> Gpu:
-    """A GPU that no longer answers cannot say who it is, just when its serial is needed."""
+def _identified(gpu: Gpu, machine: Machine, history: History) -> Gpu:
+    """Fill in the address, UUID and serial of a GPU that no longer answers, from the history or the kernel's log."""
     if not gpu.error or (gpu.uuid and gpu.pci_address):
         return gpu
     taken = {other.pci_address for other in machine.gpus if other is not gpu}
@@ -42,18 +70,18 @@ def _recognised(gpu: Gpu, machine: Machine, history: History) -> Gpu:
 
 
 def remember(node: NodeView) -> list[Verdict]:
-    """A check that cannot remember is still a check: it says so, and goes on."""
+    """Save the history. A failure does not stop the check: it is returned as a skipped result."""
     if node.history is None or node.machine.system is None:
         return []
     try:
         state.save_history(after_seeing(node.history, node.machine))
     except LinproofError as error:
-        return [Verdict("history", node.host, skipped=f"Counters are not remembered. {error}")]
+        return [Verdict("history", node.host, skipped=f"The counters were not saved. {error}")]
     return []
 
 
 def acknowledge(node: NodeView, chosen: list[Gpu] | None) -> Acknowledgement:
-    """All that has happened so far is declared repaired: to the chosen GPUs, or else anywhere on the node."""
+    """Declare all errors so far repaired, on the chosen GPUs or else on the whole node."""
     assert node.repaired
     machine, addresses = node.machine, {gpu.pci_address for gpu in chosen or ()}
     uuids = {gpu.uuid for gpu in chosen or ()}

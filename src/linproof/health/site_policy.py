@@ -1,4 +1,4 @@
-"""The policy that a command goes by."""
+"""Loading the site's policy, strictly or leniently."""
 
 from linproof.core.errors import UsageError
 from linproof.core.finding import Finding
@@ -11,8 +11,8 @@ def site_policy(given: str | None) -> Policy:
     return load_policy(policy_path(given), CHECKS)
 
 
-def policy_for_guarding(given: str | None) -> tuple[Policy, tuple[Finding, ...]]:
-    """The policy, and its mistakes. These must not switch off a check that runs unattended."""
+def lenient_policy(given: str | None) -> tuple[Policy, tuple[Finding, ...]]:
+    """Return the valid part of the policy, and its mistakes. A mistake must not stop an unattended check."""
     try:
         return site_policy(given), ()
     except UsageError as error:
@@ -20,7 +20,7 @@ def policy_for_guarding(given: str | None) -> tuple[Policy, tuple[Finding, ...]]
 
 
 def policy_for_rates() -> tuple[Policy, list[Finding]]:
-    """A fault in the site's policy must not fail a user's run."""
+    """Return the policy for judging a run, or the defaults and a warning. A bad policy must not fail a user's run."""
     try:
         return site_policy(None), []
     except UsageError as error:

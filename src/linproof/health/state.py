@@ -1,4 +1,4 @@
-"""The folder in which a node's checks and settings are remembered."""
+"""The folder that stores a node's history, acknowledgements and restore points."""
 
 import contextlib
 import os
@@ -13,27 +13,23 @@ from linproof.core.files import document, read_stored, write_atomically
 from linproof.core.finding import Finding
 from linproof.health.history import Acknowledgement, History
 
-_OF_ROOT = Path("/var/lib/linproof")
+_ROOT_FOLDER = Path("/var/lib/linproof")
 _HISTORY, _ACKNOWLEDGED, _BURNS = "history.json", "acknowledged.json", "burns.json"
 _MOST_BURNS = 32
-Remembered = TypeVar("Remembered", History, Acknowledgement)
-
-
-def _of_this_node(folder: Path) -> Path:
-    """Homes are shared between nodes."""
-    return folder / socket.gethostname()
+Record = TypeVar("Record", History, Acknowledgement)
 
 
 def shared_state_folder() -> Path:
-    """The folder above each node's own."""
+    """Return the folder that holds a subfolder for each node."""
     if chosen := os.environ.get("LINPROOF_STATE"):
         return Path(chosen)
-    of_user = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "linproof")
-    return _OF_ROOT if os.geteuid() == 0 else of_user
+    user_folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "linproof")
+    return _ROOT_FOLDER if os.geteuid() == 0 else user_folder
 
 
 def state_folder() -> Path:
-    return _of_this_node(shared_state_folder())
+    """Return this node's folder. It has the host's name, since nodes may share a home directory."""
+    return shared_state_folder() / socket.gethostname()
 
 
 def save(name: str, record: msgspec.Struct) -> None:
@@ -47,17 +43,17 @@ def save(name: str, record: msgspec.Struct) -> None:
         raise LinproofError(Finding("state-unwritable", "fail", str(path), evidence, fix)) from None
 
 
-def _of_boot(path: Path, kind: type[Remembered], boot_id: str | None) -> Remembered:
-    """Counters start again with each boot, and so does a file that is damaged."""
+def _load_for_boot(path: Path, kind: type[Record], boot_id: str | None) -> Record:
+    """Return the stored record, or an empty one if the file is damaged or comes from another boot."""
     with contextlib.suppress(OSError, ValueError):
-        stored: Remembered = read_stored(path, kind)
+        stored: Record = read_stored(path, kind)
         if stored.boot_id == boot_id:
             return stored
     return kind(boot_id)
 
 
 def load_history(boot_id: str | None) -> History:
-    return _of_boot(state_folder() / _HISTORY, History, boot_id)
+    return _load_for_boot(state_folder() / _HISTORY, History, boot_id)
 
 
 def save_history(history: History) -> None:
@@ -65,12 +61,10 @@ def save_history(history: History) -> None:
 
 
 def load_acknowledgement(boot_id: str | None) -> Acknowledgement:
-    """Root's holds for every user."""
-    own, of_root = (
-        _of_boot(folder / _ACKNOWLEDGED, Acknowledgement, boot_id)
-        for folder in (state_folder(), _of_this_node(_OF_ROOT))
-    )
-    return own.joined(of_root)
+    """Return this user's acknowledgement joined with root's, which applies to every user."""
+    folders = state_folder(), _ROOT_FOLDER / socket.gethostname()
+    own, roots = (_load_for_boot(folder / _ACKNOWLEDGED, Acknowledgement, boot_id) for folder in folders)
+    return own.joined(roots)
 
 
 def save_acknowledgement(repaired: Acknowledgement) -> None:
@@ -82,7 +76,7 @@ class _Burns(msgspec.Struct):
 
 
 def note_burn(campaign_id: str) -> tuple[str, ...]:
-    """Remember that this campaign runs here now, and return the others that have, as far as that is known."""
+    """Record that this campaign is running here, and return the ids of the earlier ones that are known."""
     earlier: tuple[str, ...] = ()
     with contextlib.suppress(OSError, ValueError):
         earlier = tuple(each for each in read_stored(state_folder() / _BURNS, _Burns).ids if each != campaign_id)

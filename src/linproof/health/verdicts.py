@@ -1,4 +1,4 @@
-"""What a health check found."""
+"""The results of a health check, and its JSON document."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,9 +12,12 @@ from linproof.policy.requirement import FinalVerdict, Outcome, Requirement, requ
 from linproof.workloads.base import Level
 from linproof.workloads.measurement import Measurement
 
+# The title of a check in its progress reports.
+TITLE = "Health check"
+
 
 class Verdict(msgspec.Struct, frozen=True):
-    """Of one check on one GPU, or on the node."""
+    """The result of one check on one GPU, or on the node."""
 
     check: str
     subject: str
@@ -22,7 +25,7 @@ class Verdict(msgspec.Struct, frozen=True):
     finding: Finding | None = None
     # Why the check could not be made.
     skipped: str | None = None
-    # None for a check that only advises, and for one that the policy switches off.
+    # It is None if the check only gives advice, or if the policy switches it off.
     outcome: Outcome | None = None
 
     @property
@@ -41,8 +44,12 @@ class NotChecked(msgspec.Struct, frozen=True):
     reason: str
 
 
-def not_checked(verdicts: Iterable[Verdict]) -> tuple[NotChecked, ...]:
-    return tuple(NotChecked(each.check, each.subject, each.skipped) for each in verdicts if each.skipped)
+def findings_of(results: Iterable[Verdict]) -> list[Finding]:
+    return [each.finding for each in results if each.finding]
+
+
+def not_checked(results: Iterable[Verdict]) -> tuple[NotChecked, ...]:
+    return tuple(NotChecked(each.check, each.subject, each.skipped) for each in results if each.skipped)
 
 
 class CheckDocument(Document, frozen=True, kw_only=True):
@@ -60,16 +67,18 @@ class CheckDocument(Document, frozen=True, kw_only=True):
 
 
 class Health(msgspec.Struct, frozen=True, dict=True):
+    """Everything that one run of `linproof check` found."""
+
     level: Level
     machine: Machine
-    verdicts: tuple[Verdict, ...]
+    results: tuple[Verdict, ...]
     measurements: tuple[Measurement, ...] = ()
-    # What is not about the node's health: mistakes in the policy, and what came of draining.
+    # Findings that are not about the node's health: mistakes in the policy, and the result of draining.
     notes: tuple[Finding, ...] = ()
 
     @cached_property
     def requirements(self) -> list[Requirement]:
-        return requirements_of(each.outcome for each in self.verdicts if each.outcome)
+        return requirements_of(each.outcome for each in self.results if each.outcome)
 
     @property
     def verdict(self) -> FinalVerdict:
@@ -77,8 +86,7 @@ class Health(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def findings(self) -> list[Finding]:
-        found = (verdict.finding for verdict in self.verdicts if verdict.finding)
-        return sorted(found, key=lambda finding: ("fail", "warn", "info").index(finding.severity))
+        return sorted(findings_of(self.results), key=lambda finding: ("fail", "warn", "info").index(finding.severity))
 
     def document(self) -> CheckDocument:
         return CheckDocument(
@@ -86,8 +94,8 @@ class Health(msgspec.Struct, frozen=True, dict=True):
             verdict=self.verdict,
             requirements=tuple(self.requirements),
             level=self.level,
-            skipped=not_checked(self.verdicts),
-            passed=tuple(Passed(each.check, each.subject) for each in self.verdicts if each.passed),
+            skipped=not_checked(self.results),
+            passed=tuple(Passed(each.check, each.subject) for each in self.results if each.passed),
             measurements=self.measurements,
             machine=self.machine,
         )

@@ -1,1 +1,1 @@
-"""The changes that bring a node to its policy, and the files that keep it there."""
+"""Changing a node to match its policy, and writing the files that keep it so."""

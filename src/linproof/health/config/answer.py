@@ -1,33 +1,31 @@
-"""The answer of `linproof config`: comparing a node with its policy, changing it, or writing a file for it."""
+"""The work of `linproof config`: comparing a node with its policy, changing it, or writing a file for it."""
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from linproof.core.errors import LinproofError
 from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.core.options import JsonFile, Option, Options, choice
+from linproof.hardware.machine import Gpu
 from linproof.hardware.options import DriverTimeout, Gpus, MachineFile
-from linproof.health.check import CheckRequest, chosen_gpus, view_of
 from linproof.health.config import applying, emitting
-from linproof.health.config.changes import Change
-from linproof.health.config.comparing import Comparison, compare
-from linproof.health.config.gpu_settings import out_of_range
+from linproof.health.config.applying import parse_name
+from linproof.health.config.changes import Change, host_changes, out_of_range, setting_change, wanted_settings
+from linproof.health.config.emitting import KINDS
 from linproof.health.options import PolicyFile
+from linproof.health.passive import chosen_gpus, read_node
+from linproof.health.rules import host, presence, settings
+from linproof.health.rules.judge import is_setup_difference, judge
+from linproof.health.rules.views import NodeView
 from linproof.health.site_policy import site_policy
-from linproof.health.verdicts import NotChecked, Verdict, not_checked
+from linproof.health.verdicts import NotChecked, Verdict, findings_of, not_checked
 from linproof.policy.site import Policy
 from linproof.policy.site_file import POLICY_VARIABLE
-
-
-def _restore_point(flag: str, name: str) -> str:
-    applying.point_file(name)
-    return name
 
 
 class ConfigOptions(Options, frozen=True, kw_only=True):
@@ -39,21 +37,13 @@ class ConfigOptions(Options, frozen=True, kw_only=True):
     ] = False
     restore: Annotated[bool, Option("Set the saved values again.", excludes=("emit", "machine"))] = False
     name: Annotated[
-        str, Option("A name for the saved values, such as a job's number. Default: default.", "NAME", _restore_point)
+        str, Option("A name for the saved values, such as a job's number. Default: default.", "NAME", parse_name)
     ] = "default"
     emit: Annotated[
-        str | None,
-        choice(
-            f"Write one of: {', '.join(emitting.KINDS)}.", emitting.KINDS, metavar="KIND", excludes=("json", "gpus")
-        ),
+        str | None, choice(f"Write one of: {', '.join(KINDS)}.", KINDS, metavar="KIND", excludes=("json", "gpus"))
     ] = None
     timeout: DriverTimeout = None
     json: JsonFile = None
-
-    def request(self) -> CheckRequest:
-        # A policy that has since been broken must not keep the old values from being restored.
-        site = Policy() if self.restore else site_policy(self.policy)
-        return CheckRequest(site, machine=self.machine, gpus=self.gpus, timeout=self.timeout)
 
 
 class ShownChange(msgspec.Struct, frozen=True):
@@ -63,7 +53,7 @@ class ShownChange(msgspec.Struct, frozen=True):
     needs: Literal["reboot", "bios"] | None
     lost_at_reboot: bool
     by_hand: bool
-    # For root's shell.
+    # Lines for a root shell.
     commands: tuple[str, ...]
 
 
@@ -71,61 +61,86 @@ class ConfigDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof config`"
 
     findings: tuple[Finding, ...]
-    # Those that are left to make, and those that were made.
+    # The changes that are still needed, and those that were made.
     changes: tuple[ShownChange, ...]
     made: tuple[ShownChange, ...]
     skipped: tuple[NotChecked, ...]
 
 
 def _shown(changes: Iterable[Change]) -> tuple[ShownChange, ...]:
-    return tuple(msgspec.convert(asdict(each) | {"commands": each.script}, ShownChange) for each in changes)
+    return tuple(
+        ShownChange(each.setting, each.subject, each.what, each.needs, each.lost_at_reboot, each.by_hand, each.script)
+        for each in changes
+    )
+
+
+def _as_advice(result: Verdict) -> Verdict:
+    """Turn a differing setting into a warning. In a prolog, a failure of `config` would drain the node."""
+    if result.finding and result.finding.severity == "fail" and is_setup_difference(result.finding):
+        return replace(result, finding=replace(result.finding, severity="warn"), outcome=None)
+    return result
+
+
+def _compare(node: NodeView, chosen: Sequence[Gpu] | None) -> tuple[list[Verdict], list[Change], list[Finding]]:
+    """Return the checks' results, the changes needed, and the policy's values that a card would refuse.
+
+    If GPUs are `chosen`, the host is not changed.
+    """
+    node_rules = {"driver": presence.RULES["driver"], **host.CONFIGURABLE}
+    results = list(map(_as_advice, judge(node, chosen, node_rules, settings.CONFIGURABLE)))
+    changes = list(host_changes(node, findings_of(results)) if chosen is None else ())
+    refusals, locks = [], applying.locked_clocks(node)
+    for gpu in node.machine.gpus if chosen is None else chosen:
+        policy = node.site_policy.for_gpu(gpu)
+        if refused := list(out_of_range(node.host, gpu, policy)):
+            refusals += refused
+        elif not gpu.error:
+            wanted = wanted_settings(policy).items()
+            changes += filter(None, (setting_change(node.host, gpu, key, value, locks) for key, value in wanted))
+    return results, changes, refusals
 
 
 def configure(options: ConfigOptions) -> tuple[ConfigDocument, Sequence[Verdict]]:
     """Compare the node with its policy, and apply or restore settings if that is asked for."""
-    request = options.request()
-    node = view_of(request)
-    chosen = chosen_gpus(node, request)
-    comparison, made, errors = compare(node, chosen), list[Change](), list[Finding]()
-    if options.restore or (options.apply and not comparison.refusals and not node.machine.stuck):
-        only = None if chosen is None else {gpu.key for gpu in chosen}
-        changing = (
-            partial(applying.restore, node, options.name, only)
-            if options.restore
-            else partial(applying.apply, node, comparison.changes, options.name)
-        )
-        try:
-            for change in changing():
-                made.append(change)
-        except LinproofError as error:
-            errors += error.findings
+    # A broken policy file must not prevent a restore.
+    policy = Policy() if options.restore else site_policy(options.policy)
+    node = read_node(policy, options.machine, options.gpus, options.timeout)
+    chosen = chosen_gpus(node, options.gpus)
+    results, changes, refusals = ([], [], []) if options.restore else _compare(node, chosen)
+    made, errors = list[Change](), list[Finding]()
+    try:
+        # `extend` keeps the changes that were made before an error.
         if options.restore:
-            comparison = Comparison([], [], [])
-        elif made:
-            node = view_of(request)
-            comparison = compare(node, chosen_gpus(node, request))
+            made.extend(applying.restore(node, options.name, None if chosen is None else {gpu.key for gpu in chosen}))
+        elif options.apply and not refusals and not node.machine.stuck:
+            made.extend(applying.apply(node, changes, options.name))
+    except LinproofError as error:
+        errors += error.findings
+    if made and options.apply:
+        node = read_node(policy, None, options.gpus, options.timeout)
+        results, changes, refusals = _compare(node, chosen_gpus(node, options.gpus))
     # A blocked module stays loaded until the reboot, and its change would be listed again.
     done = {(change.setting, change.gpu) for change in made if change.needs}
     document = ConfigDocument(
-        findings=(*errors, *comparison.findings),
-        changes=_shown(change for change in comparison.changes if (change.setting, change.gpu) not in done),
+        findings=(*errors, *refusals, *findings_of(results)),
+        changes=_shown(change for change in changes if (change.setting, change.gpu) not in done),
         made=_shown(made),
-        skipped=not_checked(comparison.verdicts),
+        skipped=not_checked(results),
     )
-    return document, comparison.verdicts
+    return document, results
 
 
 def emitted(kind: str, options: ConfigOptions) -> tuple[str, list[Finding]]:
     """Return the text of a unit, hook or other file, and any warnings about it."""
-    request = options.request()
-    if kind not in emitting.OF_THE_NODE:
-        # Slurm and systemd will not have the variable.
-        of_variable = os.environ.get(POLICY_VARIABLE, "")
-        return emitting.recipe(kind, options.policy or (of_variable if os.path.isfile(of_variable) else None)), []
-    node = view_of(request)
+    policy = site_policy(options.policy)
+    if kind not in emitting.NODE_KINDS:
+        # Slurm and systemd will not set this variable, so the file gets its value.
+        from_variable = os.environ.get(POLICY_VARIABLE, "")
+        return emitting.recipe(kind, options.policy or (from_variable if os.path.isfile(from_variable) else None)), []
+    node = read_node(policy, options.machine, None, options.timeout)
     if kind == "gres":
         return emitting.gres(node), []
-    wanted = {gpu.index: node.site.for_gpu(gpu) for gpu in node.machine.gpus}
+    wanted = {gpu.index: policy.for_gpu(gpu) for gpu in node.machine.gpus}
     if refusals := [each for gpu in node.machine.gpus for each in out_of_range(node.host, gpu, wanted[gpu.index])]:
         raise LinproofError(*refusals)
     evidence = "Without persistence mode, the driver may forget these settings whenever a GPU is idle."

@@ -13,9 +13,7 @@ from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.units import format_cpus
 from linproof.hardware.machine import Gpu, Machine
-from linproof.health.config.changes import Command
-from linproof.health.config.gpu_settings import SETTINGS, smi_arguments, wanted_settings
-from linproof.health.config.host_settings import device_node_commands
+from linproof.health.config.changes import SETTINGS, Command, device_node_commands, smi_arguments, wanted_settings
 from linproof.health.rules.views import NodeView
 
 RECIPES = {
@@ -29,9 +27,9 @@ RECIPES = {
     "alerts": "alerts.yml",
     "dashboard": "dashboard.json",
 }
-# These describe the node, and so need to look at it.
-OF_THE_NODE = ("settings-unit", "gres")
-KINDS = (*OF_THE_NODE, *RECIPES)
+# These files describe the node, which must therefore be read.
+NODE_KINDS = ("settings-unit", "gres")
+KINDS = (*NODE_KINDS, *RECIPES)
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
@@ -51,51 +49,47 @@ def _for_systemd(command: Command) -> str:
 
 
 def recipe(kind: str, policy: str | None) -> str:
-    """Slurm sets no PATH, and systemd's has no virtual environment."""
+    """Return a recipe with absolute paths, since Slurm sets no PATH and systemd's has no virtual environment."""
     folders = (os.path.dirname(path) for path in map(shutil.which, ("scontrol", "nvidia-smi")) if path)
-    program, options = (
-        (sys.executable, "-P", "-m", "linproof"),
-        () if policy is None else ("--policy", os.path.abspath(policy)),
-    )
     quote = _for_systemd if kind.endswith("-unit") else shlex.join
     return _filled(
         RECIPES[kind],
         role=kind.title(),
         path=shlex.quote(":".join(dict.fromkeys((*folders, *_SYSTEM_PATH)))),
-        linproof=quote(program),
-        policy=f" {quote(options)}" if options else "",
+        linproof=quote((sys.executable, "-P", "-m", "linproof")),
+        policy="" if policy is None else " " + quote(("--policy", os.path.abspath(policy))),
     )
 
 
-def _gpus_of(node: NodeView) -> tuple[Gpu, ...]:
+def _working_gpus(node: NodeView) -> tuple[Gpu, ...]:
     gpus = node.machine.gpus
     if not gpus or any(gpu.error for gpu in gpus):
         evidence = "It cannot be described: " + ("a GPU is out of order." if gpus else "it shows no GPU.")
-        raise LinproofError(Finding("no-gpu", "fail", node.host, evidence, "Run this on a sound GPU node."))
+        raise LinproofError(Finding("no-gpu", "fail", node.host, evidence, "Run this on a healthy GPU node."))
     return gpus
 
 
 def _boot_commands(node: NodeView) -> Iterator[Command]:
-    wanted = {gpu.index: wanted_settings(node.site.for_gpu(gpu)) for gpu in _gpus_of(node)}
-    for key in (key for key, setting in SETTINGS.items() if not setting.lasts and key != "mig"):
+    wanted = {gpu.index: wanted_settings(node.site_policy.for_gpu(gpu)) for gpu in _working_gpus(node)}
+    for key in (key for key, setting in SETTINGS.items() if not setting.survives_reboot and key != "mig"):
         by_value: dict[Command, list[str]] = {}
         for index, settings in wanted.items():
             if key in settings:
                 by_value.setdefault(smi_arguments(key, settings[key]), []).append(str(index))
         for arguments, indices in by_value.items():
-            # By number and not by UUID, so that one unit serves all like nodes.
+            # GPUs are named by number and not by UUID, so that one unit fits all nodes of a type.
             yield "nvidia-smi", *(() if len(indices) == len(wanted) else ("-i", ",".join(indices))), *arguments
 
 
 def settings_unit(node: NodeView) -> str:
     lines = [f"ExecStart={_for_systemd(command)}" for command in _boot_commands(node)]
-    # With a dash, since a node whose udev makes the device nodes need not have the program.
+    # The dash ignores a failure: a node whose udev makes the device nodes may not have nvidia-modprobe.
     first = [f"ExecStart=-{_for_systemd(command)}" for command in device_node_commands(node)]
     return _filled("settings.service", commands="\n".join(first + lines))
 
 
 def _slurm_cores(machine: Machine, gpu: Gpu) -> str:
-    """Slurm numbers cores, not threads, and socket after socket. It drains a node that lists part of a socket."""
+    """Return a GPU's cores in Slurm's numbering, as whole sockets. Slurm drains a node that lists part of one."""
     near = {core.socket for core in machine.cores if set(core.cpus) & set(gpu.cpus or ())} - {None}
     sockets = sorted((core.socket for core in machine.cores), key=lambda socket: socket or 0)
     return format_cpus(number for number, socket in enumerate(sockets) if socket in near)
@@ -105,7 +99,7 @@ def gres(node: NodeView) -> str:
     def word(text: str) -> str:
         return re.sub(r"[^a-z0-9.-]+", "_", text.lower()).strip("_")
 
-    gpus = _gpus_of(node)
+    gpus = _working_gpus(node)
     host = f"NodeName={re.sub(r'[^A-Za-z0-9_-]', '_', node.host.partition('.')[0])} " if node.machine.host else ""
     if any(gpu.mig_devices is not None for gpu in gpus):
         return f"# Slurm must find MIG devices for itself.\n{host}AutoDetect=nvml\n"
@@ -113,11 +107,9 @@ def gres(node: NodeView) -> str:
     counts = ",".join(f"gpu:{kind}:{count}" for kind, count in Counter(types).items())
     lines = [f"# In slurm.conf: GresTypes=gpu, and Gres={counts}"]
     if any(gpu.minor is None for gpu in gpus):
-        lines.append("# The device files are not known, and are taken to be in the order of the bus.")
+        lines.append("# The device files are not known, and are assumed to be in bus order.")
     elif any(gpu.minor != gpu.index for gpu in gpus):
-        lines.append(
-            "# The device files are not in the order of the bus: add AutoDetect=nvml, or Slurm's numbers differ."
-        )
+        lines.append("# The device files are not in bus order: add AutoDetect=nvml, or Slurm's numbers will differ.")
     for gpu, kind in zip(gpus, types, strict=True):
         cores, minor = _slurm_cores(node.machine, gpu), gpu.index if gpu.minor is None else gpu.minor
         lines.append(f"{host}Name=gpu Type={kind} File=/dev/nvidia{minor}" + (f" Cores={cores}" if cores else ""))

@@ -1,15 +1,13 @@
-"""Metrics to Ganglia. It has no labels, so the GPU's number goes into the name."""
+"""Sending metrics to Ganglia. It has no labels, so the GPU's number is part of the name."""
 
 import math
-import subprocess
 from collections.abc import Iterable
 
-from linproof.core.errors import LinproofError
-from linproof.core.finding import Finding
-from linproof.core.text import KEEP_BYTES
 from linproof.health.monitor.metrics import Point
+from linproof.health.tools import run_tool
 
-# A few, since each costs a process. By the metric: Ganglia's name, and the unit.
+_FIX = "Install Ganglia's gmetric, and name its gmond.conf with --gmond-conf."
+# The name and unit in Ganglia of each metric that is sent. There are few, since each value starts a process.
 _SENT = {
     "linproof_gpu_up": ("up", ""),
     "DCGM_FI_DEV_GPU_TEMP": ("temp", "C"),
@@ -28,7 +26,7 @@ _SENT = {
 
 
 def send(points: Iterable[Point], interval: float, configuration: str | None) -> None:
-    # With a lifetime, gmond drops a value that is not renewed, and does not show it as fresh.
+    # With --dmax, gmond drops a value that is not renewed instead of showing it as current.
     times = f"--tmax={math.ceil(interval)}", f"--dmax={math.ceil(2 * interval + 10)}"
     common = ["--type=double", "--group=gpu", *times, *([f"--conf={configuration}"] if configuration else [])]
     for metric, labels, value in points:
@@ -36,16 +34,5 @@ def send(points: Iterable[Point], interval: float, configuration: str | None) ->
             short, unit = _SENT[metric.name]
             parts = (f"gpu{labels.get('gpu', '')}", labels.get("GPU_I_ID"), short, labels.get("severity"))
             name = "_".join(filter(None, parts))
-            _gmetric([f"--name={name}", f"--value={float(value)}", f"--units={unit}", f"--desc={metric.help}", *common])
-
-
-def _gmetric(arguments: list[str]) -> None:
-    try:
-        done = subprocess.run(["gmetric", *arguments], capture_output=True, errors=KEEP_BYTES, timeout=10)
-        if done.returncode == 0:
-            return
-        said = " ".join((done.stderr or done.stdout).split())
-    except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
-    fix = "Install Ganglia's gmetric, and name its gmond.conf with --gmond-conf."
-    raise LinproofError(Finding("gmetric-failed", "fail", "gmetric", f"Nothing was sent: {said}", fix))
+            arguments = f"--name={name}", f"--value={float(value)}", f"--units={unit}", f"--desc={metric.help}"
+            run_tool(("gmetric", *arguments, *common), 10, "gmetric-failed", "Nothing was sent", _FIX)

@@ -1,4 +1,4 @@
-"""Which metrics a health check gives: dcgm-exporter's, under its names and labels, and then our own."""
+"""The metrics of a health check: dcgm-exporter's, with its names and labels, and linproof's own."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from typing import NamedTuple
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.xids import meaning_of
 from linproof.hardware.readings import ClockEvent
-from linproof.health.verdicts import Health
+from linproof.hardware.snapshot import Wanted
+from linproof.health import passive
+from linproof.health.rules.judge import judge
+from linproof.policy.site import Policy
 
 _MIB = 2**-20
 
@@ -29,7 +32,7 @@ def _dcgm(name: str, text: str, kind: str = "gauge") -> Metric:
 
 
 _FREE, _USED = _dcgm("DEV_FB_FREE", "Free memory, in MiB."), _dcgm("DEV_FB_USED", "Memory in use, in MiB.")
-_OF_READINGS = {
+_READINGS = {
     "sm_clock_mhz": _dcgm("DEV_SM_CLOCK", "SM clock, in MHz."),
     "memory_clock_mhz": _dcgm("DEV_MEM_CLOCK", "Memory clock, in MHz."),
     "temperature": _dcgm("DEV_GPU_TEMP", "The GPU's temperature, in C."),
@@ -48,13 +51,13 @@ _OF_READINGS = {
     "nvlink_kibibytes": _dcgm("DEV_NVLINK_BANDWIDTH_TOTAL", "Data over all NVLinks, both ways, in KiB.", "counter"),
     "vgpu_licensed": _dcgm("DEV_VGPU_LICENSE_STATUS", "1 if a virtual GPU is licensed."),
     "corrected_rows": _dcgm("DEV_CORRECTABLE_REMAPPED_ROWS", "Rows remapped after corrected errors.", "counter"),
-    "uncorrected_rows": _dcgm("DEV_UNCORRECTABLE_REMAPPED_ROWS", "Rows remapped after other errors.", "counter"),
+    "uncorrected_rows": _dcgm("DEV_UNCORRECTABLE_REMAPPED_ROWS", "Rows remapped for uncorrected errors.", "counter"),
     "remap_failed": _dcgm("DEV_ROW_REMAP_FAILURE", "1 if a row could not be remapped."),
     "remap_pending": _dcgm("DEV_ROW_REMAP_PENDING", "1 if a remapping waits for a reset."),
     "corrected_errors": _dcgm("DEV_ECC_SBE_VOL_TOTAL", "Corrected errors since the driver loaded.", "counter"),
     "uncorrected_errors": _dcgm("DEV_ECC_DBE_VOL_TOTAL", "Uncorrected errors since the driver loaded.", "counter"),
-    "lifetime_corrected_errors": _dcgm("DEV_ECC_SBE_AGG_TOTAL", "Corrected errors of all time.", "counter"),
-    "lifetime_uncorrected_errors": _dcgm("DEV_ECC_DBE_AGG_TOTAL", "Uncorrected errors of all time.", "counter"),
+    "lifetime_corrected_errors": _dcgm("DEV_ECC_SBE_AGG_TOTAL", "Lifetime corrected errors.", "counter"),
+    "lifetime_uncorrected_errors": _dcgm("DEV_ECC_DBE_AGG_TOTAL", "Lifetime uncorrected errors.", "counter"),
     "single_bit_pages": _dcgm("DEV_RETIRED_SBE", "Pages retired after single-bit errors.", "counter"),
     "double_bit_pages": _dcgm("DEV_RETIRED_DBE", "Pages retired after double-bit errors.", "counter"),
     "retirement_pending": _dcgm("DEV_RETIRED_PENDING", "1 if a retirement waits for a reset.", "counter"),
@@ -81,7 +84,7 @@ _SKIPPED = Metric("linproof_checks_skipped", "gauge", "How many checks could not
 
 
 def host_labels(host: str) -> dict[str, str]:
-    """dcgm-exporter renamed the label, and dashboards in use have either."""
+    """Return both spellings of the host label. dcgm-exporter renamed it, and dashboards use either."""
     return {"Hostname": host, "hostname": host}
 
 
@@ -98,7 +101,7 @@ def _labels(machine: Machine, gpu: Gpu) -> dict[str, str]:
 
 
 def _memory(gpu: Gpu, labels: dict[str, str]) -> Iterator[Point]:
-    """Under MIG only for each device, so that a sum counts nothing twice."""
+    """Yield free and used memory. Under MIG it is given only per device, so that a sum counts nothing twice."""
     used = gpu.readings.used_bytes if gpu.readings else None
     parts = [(labels, gpu.free_bytes, used)] if not gpu.mig_devices else []
     for device in {device.instance: device for device in gpu.mig_devices or ()}.values():
@@ -111,7 +114,7 @@ def _memory(gpu: Gpu, labels: dict[str, str]) -> Iterator[Point]:
                 yield Point(metric, its_labels, int(amount * _MIB))
 
 
-def _of_gpu(machine: Machine, gpu: Gpu) -> Iterator[Point]:
+def _gpu_points(machine: Machine, gpu: Gpu) -> Iterator[Point]:
     labels, readings = _labels(machine, gpu), gpu.readings
     yield Point(_UP, labels, not gpu.error)
     yield Point(_INFO, labels | {"serial": gpu.serial or "", "vbios": (readings and readings.vbios) or ""}, 1)
@@ -121,7 +124,7 @@ def _of_gpu(machine: Machine, gpu: Gpu) -> Iterator[Point]:
         yield Point(_LAST_XID, labels | {"err_code": str(code), "err_msg": words}, code)
     if gpu.error or readings is None:
         return
-    for name, metric in _OF_READINGS.items():
+    for name, metric in _READINGS.items():
         if (value := getattr(readings, name)) is not None:
             yield Point(metric, labels, int(value * _MIB) if name == "reserved_bytes" else value)
     yield from _memory(gpu, labels)
@@ -146,22 +149,24 @@ def is_fault(point: Point) -> bool:
     return point.metric is _FINDING and point.labels["severity"] == "fail"
 
 
-def points_of(health: Health) -> Iterator[Point]:
-    machine = health.machine
+def sample(policy: Policy, timeout: float) -> Iterator[Point]:
+    """Check the node and yield its metrics. A child process reads the GPUs, so no open handle blocks a reset."""
+    node = passive.look(policy, Wanted(timeout, profile=True))
+    machine, results = node.machine, (*judge(node), *passive.remember(node))
     host = host_labels(machine.host or "")
     yield Point(_STUCK, host, bool(machine.stuck) or any(gpu.stuck for gpu in machine.gpus))
     yield Point(_LOG, host, machine.kernel_log is not None)
     for gpu in machine.gpus:
-        yield from _of_gpu(machine, gpu)
+        yield from _gpu_points(machine, gpu)
     yield from _xids(machine)
-    # The evidence holds figures that change, and each change would start a new series.
+    # The evidence is not a label: its figures change, and each change would start a new time series.
     findings = {}
-    for verdict in health.verdicts:
-        if finding := verdict.finding:
-            board = _labels(machine, verdict.gpu) | {"serial": verdict.gpu.serial or ""} if verdict.gpu else host
+    for result in results:
+        if finding := result.finding:
+            board = _labels(machine, result.gpu) | {"serial": result.gpu.serial or ""} if result.gpu else host
             findings[finding.subject, finding.id, finding.severity] = board
     for (_, kind, severity), board in findings.items():
         yield Point(_FINDING, board | {"id": kind, "severity": severity}, 1)
     for severity in ("fail", "warn", "info"):
         yield Point(_FINDINGS, host | {"severity": severity}, sum(key[2] == severity for key in findings))
-    yield Point(_SKIPPED, host, sum(bool(verdict.skipped) for verdict in health.verdicts))
+    yield Point(_SKIPPED, host, sum(bool(result.skipped) for result in results))

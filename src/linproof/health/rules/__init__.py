@@ -1,1 +1,1 @@
-"""The health checks: pure rules over a snapshot, the policy, and what earlier checks saw."""
+"""The health checks. Each is a pure function of a snapshot, the policy, and what earlier checks recorded."""

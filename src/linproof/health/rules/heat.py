@@ -1,7 +1,7 @@
-"""Temperatures, and clocks that heat or power hold down."""
+"""Rules for temperatures, and for clocks that are slowed down by heat or power."""
 
 from linproof.hardware.readings import ClockEvent, Readings
-from linproof.health.rules.views import Answers, Fault, GpuRule, GpuView, Measured, Rule, always
+from linproof.health.rules.views import Answers, Fault, GpuView, Measured, Rule, always
 
 _NEAR_DEGREES = 5
 COOLING = "Check the fans or pump, the inlet temperature, and the heat sink's seating."
@@ -15,7 +15,7 @@ _SLOWDOWNS = {
 
 
 def default_warning_degrees(readings: Readings) -> int | None:
-    """From where a GPU is near its operating maximum."""
+    """Return the temperature, in C, from which a GPU is near its operating maximum."""
     if readings.temperature is not None and readings.margin is not None and readings.slowdown_margin is not None:
         return readings.temperature + readings.margin - (readings.least_margin or 0) - _NEAR_DEGREES
     most = readings.max_temperature or readings.slowdown_temperature
@@ -42,7 +42,7 @@ def _temperature(view: GpuView) -> Answers:
 def _memory_temperature(view: GpuView) -> Answers:
     degrees, most = view.need("memory_temperature"), view.need("max_memory_temperature")
     if degrees >= most - _NEAR_DEGREES:
-        yield Fault("memory-too-hot", "warn", f"Its memory is at {degrees} C, and may reach {most} C.", COOLING)
+        yield Fault("memory-too-hot", "warn", f"Its memory is at {degrees} C, and the limit is {most} C.", COOLING)
 
 
 def _clock_events(view: GpuView) -> Answers:
@@ -54,7 +54,7 @@ def _clock_events(view: GpuView) -> Answers:
         yield Fault("gpu-throttled", "fail", "The server's power brake holds its clocks down.", POWER)
     elif events & ClockEvent.HW_SLOWDOWN and view.readings.slowdown_lasts is not False:
         lasts = view.readings.slowdown_lasts
-        evidence = "A hardware slowdown halves its clocks" + (", and lasts." if lasts else ", for an unknown time.")
+        evidence = "A hardware slowdown halves its clocks" + (", and persists." if lasts else ", for an unknown time.")
         yield Fault("gpu-throttled", "fail" if lasts else "warn", evidence, f"{COOLING} {POWER}")
     elif events & ClockEvent.SW_THERMAL:
         yield Fault("gpu-throttled", "warn", "The driver lowers its clocks to keep it cool.", COOLING)
@@ -62,13 +62,13 @@ def _clock_events(view: GpuView) -> Answers:
 
 def _past_slowdowns(view: GpuView) -> Answers:
     for counter, cause, fix in (("hw_thermal_ns", "Heat", COOLING), ("power_brake_ns", "The power brake", POWER)):
-        # Less is a blink, as the clocks change.
-        if (seconds := view.a_minute(counter) / 1e9) >= 0.1:
+        # Shorter slowdowns are normal while the clocks change.
+        if (seconds := view.per_minute(counter) / 1e9) >= 0.1:
             evidence = f"{cause} has held its clocks down for {seconds:.1f} s a minute since an earlier check."
             yield Fault("gpu-was-throttled", "warn", evidence, fix)
 
 
-RULES: dict[str, GpuRule] = {
+RULES = {
     "temperature": Rule(_temperature, "below the slowdown point", is_essential=always),
     "memory-temperature": Rule(_memory_temperature),
     "clock-events": Rule(_clock_events, "no hardware slowdown", is_essential=always),

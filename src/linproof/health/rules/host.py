@@ -1,4 +1,4 @@
-"""The set-up of the host: kernel modules, device nodes, BARs, and what stands in the way of GPUDirect."""
+"""Rules for the host's set-up: kernel modules, device nodes, BARs, and obstacles to GPUDirect."""
 
 import re
 from itertools import product
@@ -7,40 +7,21 @@ from linproof.hardware.readings import PciDevice
 from linproof.health.rules.links import FABRIC_MANAGER
 from linproof.health.rules.presence import board_at
 from linproof.health.rules.settings import CONFIG
-from linproof.health.rules.views import (
-    AS_ROOT,
-    Answers,
-    Fault,
-    Measured,
-    NodeRule,
-    NodeView,
-    NotAsked,
-    Rule,
-    Unknown,
-    known,
-)
+from linproof.health.rules.views import Answers, Fault, Measured, NodeView, NotAsked, Rule, known, needs_root
 
 _PEER_MEMORY_MODULES = {"nvidia_peermem", "nv_peer_mem"}
 _FIRST_KERNEL_WITH_DMA_BUF = (5, 12)
 _NO_MODULES = "There is no /proc/modules."
 
 
-def forbidden_modules(node: NodeView) -> list[str]:
-    """Those that are loaded."""
-    forbidden = ("nouveau",) if node.policy.forbidden_modules is None else node.policy.forbidden_modules
-    return [
-        name
-        for name in known(node.system.modules, _NO_MODULES)
-        if name in {each.replace("-", "_") for each in forbidden}
-    ]
-
-
 def _forbidden_modules(node: NodeView) -> Answers:
-    if node.policy.forbidden_modules is None:
+    if (listed := node.policy.forbidden_modules) is None:
         node.require_gpus()
-    elif not node.policy.forbidden_modules:
+    elif not listed:
         raise NotAsked("The policy forbids none.")
-    yield Measured(", ".join(loaded := forbidden_modules(node)) or "none loaded")
+    forbidden = {name.replace("-", "_") for name in listed or ("nouveau",)}
+    loaded = [name for name in known(node.system.modules, _NO_MODULES) if name in forbidden]
+    yield Measured(", ".join(loaded) or "none loaded")
     for name in loaded:
         yield Fault("module-forbidden", "fail", f"The kernel module {name} is loaded.", CONFIG)
 
@@ -62,24 +43,18 @@ def _uvm(node: NodeView) -> Answers:
         yield Fault("uvm-not-loaded", "info" if on_demand else "warn", evidence, CONFIG)
 
 
-def missing_device_nodes(node: NodeView) -> list[str]:
-    minors = [gpu.minor for gpu in node.machine.gpus if gpu.minor is not None]
-    present = known(node.system.device_nodes, "They are not known.")
-    if not minors:
-        raise NotAsked("The driver shows no GPU with a device node.")
-    return [
-        name for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in minors)) if name not in present
-    ]
-
-
 def _device_nodes(node: NodeView) -> Answers:
-    if missing := missing_device_nodes(node):
+    gpu_nodes = [f"nvidia{gpu.minor}" for gpu in node.machine.gpus if gpu.minor is not None]
+    present = known(node.system.device_nodes, "The device nodes are not known.")
+    if not gpu_nodes:
+        raise NotAsked("The driver shows no GPU with a device node.")
+    if missing := [name for name in ("nvidiactl", "nvidia-uvm", *gpu_nodes) if name not in present]:
         evidence = f"/dev lacks {', '.join(missing)}, which a container or a job's cgroup cannot make for itself."
         yield Fault("device-nodes-missing", "info" if node.system.has_nvidia_modprobe else "warn", evidence, CONFIG)
 
 
 def _bars(node: NodeView) -> Answers:
-    """From the bus as well, since a GPU without its BAR never reaches the driver."""
+    """Read sysfs as well as NVML, since the driver never sees a GPU whose BAR is unassigned."""
     devices = (node.machine.system and node.machine.system.pci) or ()
     sizes = {gpu.pci_address: gpu.readings.bar1_bytes for gpu in node.machine.gpus if gpu.readings}
     sizes |= {each.address: each.bar1_bytes for each in devices if sizes.get(each.address) is None}
@@ -89,9 +64,8 @@ def _bars(node: NodeView) -> Answers:
     for address, size in sizes.items():
         if size == 0 and address:
             fix = "In the BIOS, enable Above 4G Decoding (64-bit BARs), and raise the MMIO window if it has one."
-            yield Fault(
-                "bar-unassigned", "fail", "The firmware gave its BAR1 no address.", fix, board_at(node, address)
-            )
+            evidence = "The firmware gave its BAR1 no address."
+            yield Fault("bar-unassigned", "fail", evidence, fix, board_at(node, address))
 
 
 def _gpudirect_rdma(node: NodeView) -> Answers:
@@ -109,7 +83,7 @@ def _gpudirect_rdma(node: NodeView) -> Answers:
 
 def _peer_traffic(node: NodeView) -> list[tuple[PciDevice, PciDevice]]:
     if node.system.is_guest:
-        raise NotAsked("A virtual machine needs it, and its host sets it.")
+        raise NotAsked("A virtual machine needs ACS and the IOMMU, and its host sets them.")
     gpus = node.pci("gpu")
     if not (pairs := [(gpu, end) for gpu, end in product(gpus, gpus + node.pci("nic")) if gpu is not end]):
         raise NotAsked("No GPU has a peer on the PCI bus.")
@@ -117,15 +91,15 @@ def _peer_traffic(node: NodeView) -> list[tuple[PciDevice, PciDevice]]:
 
 
 def redirecting_bridges(node: NodeView) -> list[str]:
-    """The switch ports with ACS that lie between a GPU and a GPU or NIC below the same switch."""
+    """Return the switch ports with ACS that lie between a GPU and another GPU or NIC on the same switch."""
     between: set[str] = set()
     for one, other in _peer_traffic(node):
-        # Below the same root port; past that, traffic goes through the CPU anyway.
+        # Traffic between different root ports goes through the CPU anyway.
         if len(one.bridges) > 2 and one.bridges[:2] == other.bridges[:2]:
             between |= set(one.bridges) ^ set(other.bridges)
     bridges = [bridge for bridge in node.pci("bridge") if bridge.address in between]
     if any(bridge.acs_redirects is None for bridge in bridges):
-        raise Unknown("Reading a bridge's ACS bits takes root.", AS_ROOT)
+        raise needs_root("Reading a bridge's ACS bits needs root.")
     return [bridge.address for bridge in bridges if bridge.acs_redirects]
 
 
@@ -138,35 +112,35 @@ def _acs(node: NodeView) -> Answers:
 def _iommu(node: NodeView) -> Answers:
     gpus = {gpu for gpu, _ in _peer_traffic(node)}
     if node.system.architecture != "x86_64":
-        raise NotAsked("Other processors are meant to translate.")
+        raise NotAsked("On processors other than x86-64, the IOMMU should translate.")
     if any(known(gpu.iommu, "This kernel does not show the IOMMU's mode.").startswith("DMA") for gpu in gpus):
         yield Fault("iommu-translates", "warn", "The IOMMU translates the GPUs' addresses, which slows P2P.", CONFIG)
 
 
 def _error_reporting(node: NodeView) -> Answers:
     if node.system.is_guest or not node.pci("gpu"):
-        raise NotAsked("There is no GPU on a bus of this machine's own.")
+        raise NotAsked("There is no GPU on a physical PCI bus.")
     if any(gpu.fatal_errors is None for gpu in node.pci("gpu")):
         evidence = "Linux counts no PCIe errors (AER) for the GPUs."
         yield Fault("pci-errors-unreported", "info", evidence, f"Read the BMC's event log for them. {CONFIG}")
 
 
 def _fabric_manager(node: NodeView) -> Answers:
-    """For GPUs before Hopper, which have no fabric state of their own."""
+    """Check for the Fabric Manager's process, since GPUs before Hopper report no fabric state."""
     if not node.pci("nvswitch"):
         raise NotAsked("The node has no NVSwitch.")
     if any(gpu.readings and gpu.readings.fabric_state for gpu in node.machine.gpus):
-        raise NotAsked("Each GPU's fabric state is judged instead.")
+        raise NotAsked("Each GPU's fabric state is checked instead.")
     node.require_host()
     if (is_running := node.system.fabric_manager_running) is None:
-        raise Unknown("/proc hides other users' processes.", AS_ROOT)
+        raise needs_root("/proc hides other users' processes.")
     yield Measured("running" if is_running else "not running")
     if not is_running:
         evidence = "The node has NVSwitches, and no Fabric Manager runs: CUDA will fail with error 802."
         yield Fault("fabric-manager-down", "fail", evidence, FABRIC_MANAGER)
 
 
-CONFIGURABLE: dict[str, NodeRule] = {
+CONFIGURABLE = {
     "forbidden-modules": Rule(_forbidden_modules, "no nouveau", {"forbidden_modules": "none of: {}"}, source="/proc"),
     "nouveau-blocked": Rule(_nouveau_blocked),
     "uvm": Rule(_uvm),
@@ -177,4 +151,4 @@ CONFIGURABLE: dict[str, NodeRule] = {
     "iommu": Rule(_iommu),
     "error-reporting": Rule(_error_reporting),
 }
-RULES: dict[str, NodeRule] = {**CONFIGURABLE, "fabric-manager": Rule(_fabric_manager, "running", source="/proc")}
+RULES = {**CONFIGURABLE, "fabric-manager": Rule(_fabric_manager, "running", source="/proc")}

@@ -1,23 +1,11 @@
-"""Applying the rules to a node, and which of their findings should take it out of service."""
+"""Applying the rules to a node, and deciding which findings take it out of service."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Gpu
 from linproof.health.rules import heat, host, links, measured, memory, ports, presence, settings, xids
-from linproof.health.rules.views import (
-    Absent,
-    Fault,
-    GpuRule,
-    GpuView,
-    Measured,
-    NodeRule,
-    NodeView,
-    NotAsked,
-    Rule,
-    Unknown,
-    View,
-)
+from linproof.health.rules.views import Absent, Fault, GpuView, Measured, NodeView, NotAsked, Rule, Unknown, View
 from linproof.health.verdicts import Verdict
 from linproof.policy.requirement import NOTHING, Outcome, Status
 from linproof.workloads.measurement import Measurement
@@ -25,13 +13,13 @@ from linproof.workloads.registry import WORKLOADS
 
 NODE_RULES = presence.RULES | xids.RULES | host.RULES | ports.RULES
 GPU_RULES = memory.RULES | links.RULES | heat.RULES | settings.RULES
-# The default requirements of a burn that the policy can switch off too.
-_OF_A_BURN = ("sensors", "node-scaling", "link-bandwidth")
-CHECKS = (*NODE_RULES, *GPU_RULES, *measured.TESTS, *_OF_A_BURN)
+# The policy can also switch off these default requirements of a burn.
+_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth")
+CHECKS = (*NODE_RULES, *GPU_RULES, *measured.TESTS, *_BURN_CHECKS)
 SWITCHED_OFF = "The policy switches it off."
-# Those of the node that bear on a few chosen GPUs.
-_OF_CHOSEN_GPUS = ("driver", "kernel-log", "bars")
-# A failure with one of these ids is the hardware's, or that of a driver that serves no GPU. No setting is.
+# The node's checks that still apply when only some GPUs are chosen.
+_CHECKS_FOR_CHOSEN_GPUS = ("driver", "kernel-log", "bars")
+# These failures are faults of the hardware, or of a driver that serves no GPU. A setting never drains a node.
 _DRAINING = frozenset(
     """bar-unassigned data-corrupted driver-library-mismatch driver-missing driver-stuck ecc-uncorrected
     fabric-unhealthy gpu-lost gpu-recovery-needed gpu-throttled gpu-too-hot gpus-missing memory-unrepairable
@@ -39,36 +27,37 @@ _DRAINING = frozenset(
     port-slow repair-pending residual-failed row-remap-failed row-remap-pending sram-worn sxid-fatal xid-hardware
     """.split()  # noqa: SIM905
 )
-# A failure with one of these ids is a difference in the set-up, with which a node can still serve jobs.
-_OF_THE_SET_UP = frozenset(
+# These failures are differences in the set-up. A node that has them can still run jobs.
+_SETUP_DIFFERENCES = frozenset(
     """accounting-mode clocks-set compute-mode driver-differs ecc-corrected-rate gpudirect-missing mig-mode nic-down
     nic-pcie-width nic-slow pcie-generation-low persistence-mode power-limit vbios-differs
     """.split()  # noqa: SIM905
 )
 
 
-def is_of_the_set_up(finding: Finding) -> bool:
-    return finding.id in _OF_THE_SET_UP
+def is_setup_difference(finding: Finding) -> bool:
+    return finding.id in _SETUP_DIFFERENCES
 
 
 def drains(finding: Finding) -> bool:
+    """Return whether a finding is a reason to take the node out of service."""
     return finding.severity == "fail" and finding.id in _DRAINING
 
 
-def _words(value: object) -> str:
+def _value_text(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return ", ".join(value) if isinstance(value, tuple) else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _stated(node: NodeView, view: GpuView | NodeView, keys: Mapping[str, str]) -> str:
-    """What the policy requires by these keys, or "" if it has none of them."""
+def _policy_requirement(node: NodeView, view: GpuView | NodeView, keys: Mapping[str, str]) -> str:
+    """Return the text of what the policy requires through these keys, or "" if it sets none of them."""
     values = {key: getattr(view.policy, key, getattr(node.policy, key, None)) for key in keys}
-    return ", ".join(keys[key].format(_words(value)) for key, value in values.items() if value not in (None, ()))
+    return ", ".join(keys[key].format(_value_text(value)) for key, value in values.items() if value not in (None, ()))
 
 
-def _answers(rule: Rule[View], view: View) -> tuple[list[Fault], list[Measured], Unknown | None]:
-    """A rule may find something, and then lack a reading for the rest."""
+def _evaluate(rule: Rule[View], view: View) -> tuple[list[Fault], list[Measured], Unknown | None]:
+    """Run a rule. Return its faults, its measurements, and the reason why it stopped early, if it did."""
     faults, seen = list[Fault](), list[Measured]()
     try:
         for answer in rule.judge(view):
@@ -78,20 +67,20 @@ def _answers(rule: Rule[View], view: View) -> tuple[list[Fault], list[Measured],
     return faults, seen, None
 
 
-def _finding(node: NodeView, fault: Fault, culprit: Gpu | None) -> Finding:
-    name = (culprit.uuid or culprit.pci_address or str(culprit.index)) if culprit else ""
-    return Finding(fault.id, fault.severity, node.describe(culprit), fault.evidence, fault.fix.replace("{gpu}", name))
+def _finding(node: NodeView, fault: Fault, gpu: Gpu | None) -> Finding:
+    name = (gpu.uuid or gpu.pci_address or str(gpu.index)) if gpu else ""
+    return Finding(fault.id, fault.severity, node.describe(gpu), fault.evidence, fault.fix.replace("{gpu}", name))
 
 
 def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], view: View) -> Iterator[Verdict]:
-    """Yield a verdict for each fault, or else one for the GPU or node. What is not asked of it gives none."""
+    """Yield a result for each fault, or else one for the GPU or node. A rule that does not apply yields none."""
     if check in (node.policy.skip or ()):
         yield Verdict(check, node.describe(gpu), gpu, skipped=SWITCHED_OFF)
         return
-    (faults, seen, unknown), stated = _answers(rule, view), _stated(node, view, rule.keys) if rule.keys else ""
-    is_waived = isinstance(unknown, NotAsked) or (
-        isinstance(unknown, Absent) and not (stated or rule.is_essential(view))
-    )
+    faults, seen, unknown = _evaluate(rule, view)
+    stated = _policy_requirement(node, view, rule.keys) if rule.keys else ""
+    is_optional = isinstance(unknown, Absent) and not (stated or rule.is_essential(view))
+    is_waived = is_optional or isinstance(unknown, NotAsked)
     if is_waived and not faults:
         return
     lowest = min(seen, key=lambda each: each.value or 0, default=Measured(NOTHING))
@@ -108,9 +97,8 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
             status, evidence = "not-shown", str(unknown or "Nothing was measured.")
             command = (unknown and unknown.command) or ("linproof check" + ("" if node.is_live else ", on the node"))
         text = "a fault" if status == "failed" and not seen else lowest.text
-        return Outcome(
-            check, subject, status, required or "no fault", text, evidence, lowest.value, bool(stated), command
-        )
+        wanted = required or "no fault"
+        return Outcome(check, subject, status, wanted, text, evidence, lowest.value, bool(stated), command)
 
     for fault in faults:
         finding = _finding(node, fault, fault.gpu or gpu)
@@ -122,36 +110,35 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
 
 
 def judge_measurements(node: NodeView, measurements: Iterable[Measurement], command: str) -> Iterator[Verdict]:
-    """`command` would make a measurement that was skipped."""
+    """Yield the results of the active tests. `command` is the command that would make a skipped measurement."""
     views = {gpu.key: GpuView(node, gpu) for gpu in node.machine.gpus}
     for each in measurements:
-        # A GPU that the test has knocked out may no longer say who it is.
+        # A GPU that was lost during the test may no longer report its UUID.
         view = views.get(each.gpus[0]) or GpuView(node, Gpu(presence.NO_NUMBER, each.gpus[0]))
         # A collective does not show which of its GPUs is at fault.
-        blamed = None if WORKLOADS[each.test].is_collective else view.gpu
-        yield from apply_rule(node, each.test, blamed, measured.rule_for(each, view, command), view)
+        gpu = None if WORKLOADS[each.test].is_collective else view.gpu
+        yield from apply_rule(node, each.test, gpu, measured.rule_for(each, view, command), view)
 
 
 def judge(
     node: NodeView,
     chosen: Collection[Gpu] | None = None,
-    node_rules: Mapping[str, NodeRule] = NODE_RULES,
-    gpu_rules: Mapping[str, GpuRule] = GPU_RULES,
+    node_rules: Mapping[str, Rule[NodeView]] = NODE_RULES,
+    gpu_rules: Mapping[str, Rule[GpuView]] = GPU_RULES,
 ) -> Iterator[Verdict]:
-    """With `chosen` GPUs, nothing is said of the others, nor of the rest of the node but its driver."""
+    """Yield the results of all rules. If GPUs are `chosen`, check only them and the driver."""
     for check, node_rule in node_rules.items():
-        if chosen is None or check in _OF_CHOSEN_GPUS:
-            for verdict in apply_rule(node, check, None, node_rule, node):
-                if chosen is None or _concerns(verdict, chosen):
-                    yield verdict
+        if chosen is None or check in _CHECKS_FOR_CHOSEN_GPUS:
+            results = apply_rule(node, check, None, node_rule, node)
+            yield from (each for each in results if chosen is None or _concerns(each, chosen))
     for gpu in node.machine.gpus if chosen is None else chosen:
         view = GpuView(node, gpu)
-        # One that is out of order has failed `driver`, and has no readings.
+        # A lost or stuck GPU has no readings, and has already failed `driver`.
         for check, gpu_rule in () if gpu.error else gpu_rules.items():
             yield from apply_rule(node, check, gpu, gpu_rule, view)
 
 
-def _concerns(verdict: Verdict, chosen: Collection[Gpu]) -> bool:
-    if verdict.gpu:
-        return any(gpu.index == verdict.gpu.index for gpu in chosen)
-    return verdict.finding is None or verdict.check == "driver"
+def _concerns(result: Verdict, chosen: Collection[Gpu]) -> bool:
+    if result.gpu:
+        return any(gpu.index == result.gpu.index for gpu in chosen)
+    return result.finding is None or result.check == "driver"

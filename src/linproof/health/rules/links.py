@@ -1,4 +1,4 @@
-"""A GPU's PCIe link, its NVLinks and its fabric."""
+"""Rules for a GPU's PCIe link, its NVLinks and its fabric."""
 
 import math
 
@@ -7,16 +7,7 @@ from linproof.hardware.machine import RESEAT
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie, nvlinks_of_model, pcie_generation_of_model
 from linproof.hardware.nvidia.xids import RESET
 from linproof.hardware.readings import GIGATRANSFERS
-from linproof.health.rules.views import (
-    ONCE_REPAIRED,
-    Absent,
-    Answers,
-    Fault,
-    GpuRule,
-    GpuView,
-    Measured,
-    Rule,
-)
+from linproof.health.rules.views import ONCE_REPAIRED, Absent, Answers, Fault, GpuView, Measured, Rule, known
 
 _REPLAYS_A_MINUTE_A_GIGATRANSFER = 0.06
 _CRC_ERRORS_A_SECOND = 100
@@ -27,7 +18,7 @@ FABRIC_MANAGER = "Install the Fabric Manager of the driver's version, and: syste
 def _pcie_width(view: GpuView) -> Answers:
     width, expected, most = view.need("pcie_width"), view.policy.pcie_width, view.readings.pcie_max_width or 0
     yield Measured(f"x{width}", width)
-    # A hypervisor makes up its bridges.
+    # The bridges that a hypervisor shows are not real.
     bridges = [] if view.in_guest else view.node.machine.pci_path(view.gpu)[:-1]
     narrow = next((each for each in bridges if each.width and each.width < (expected or width)), None)
     if expected and width < expected:
@@ -37,7 +28,7 @@ def _pcie_width(view: GpuView) -> Answers:
         yield Fault("pcie-width", "fail" if expected else "warn", evidence, RESEAT)
     elif expected or bypasses_pcie(view.gpu):
         return
-    elif width < (widest := max(view.of_siblings("pcie_width"))):
+    elif width < (widest := max(view.sibling_values("pcie_width"))):
         yield Fault("pcie-width", "warn", f"Its PCIe link is x{width}, and a sibling's is x{widest}.", RESEAT)
     elif width < most and view.in_guest:
         evidence = f"Its PCIe link is x{width} of x{most}, as is common in a cloud."
@@ -48,7 +39,7 @@ def _pcie_width(view: GpuView) -> Answers:
 
 
 def _pcie_generation(view: GpuView) -> Answers:
-    """By the most that the link can do, since an idle one slows down."""
+    """Judge the link's maximum generation, since an idle link slows down."""
     most, expected = view.need("pcie_max_generation"), view.policy.pcie_generation
     reaches = f"Its PCIe link reaches generation {most}"
     own = 0 if bypasses_pcie(view.gpu) else view.readings.pcie_gpu_generation or pcie_generation_of_model(view.gpu) or 0
@@ -56,17 +47,31 @@ def _pcie_generation(view: GpuView) -> Answers:
     if expected:
         if most < expected:
             yield Fault("pcie-generation", "fail", f"{reaches}, and the policy expects {expected}.", RESEAT)
-    elif most < (best := max(view.of_siblings("pcie_max_generation"))) and most >= own - 1:
+    elif most < (best := max(view.sibling_values("pcie_max_generation"))) and most >= own - 1:
         yield Fault("pcie-generation", "warn", f"{reaches}, and a sibling's reaches {best}.", RESEAT)
     elif most < own:
-        # Many sound hosts are one generation older than their GPUs.
+        # Many healthy hosts are one generation older than their GPUs.
         fix = f"{RESEAT} If the host can do no more, write pcie_generation = {most} in the policy."
         evidence = f"{reaches}, and the GPU can do {own}."
         yield Fault("pcie-generation-low", "fail" if most < own - 1 else "warn", evidence, fix)
 
 
+def pcie_under_load(value: float | None, view: GpuView) -> Answers:
+    """Judge the generation at which the link ran during a copy."""
+    stated = view.policy.pcie_generation
+    expected = stated or view.need("pcie_max_generation")
+    generation = known(value, "The driver does not give the link's speed.")
+    yield Measured(f"generation {generation:g}", generation)
+    if generation < expected and not bypasses_pcie(view.gpu):
+        evidence = f"Under load its PCIe link runs at generation {generation:g}, and should reach {expected}."
+        if stated or generation >= expected - 1:
+            yield Fault("pcie-generation", "fail" if stated else "warn", evidence, RESEAT)
+        else:
+            yield Fault("pcie-generation-low", "fail", evidence, RESEAT)
+
+
 def _pcie_replays(view: GpuView) -> Answers:
-    rate, generation = view.a_minute("pcie_replays"), view.need("pcie_max_generation")
+    rate, generation = view.per_minute("pcie_replays"), view.need("pcie_max_generation")
     lanes = GIGATRANSFERS.get(generation, max(GIGATRANSFERS.values())) * view.need("pcie_width")
     if rate > (most := math.ceil(_REPLAYS_A_MINUTE_A_GIGATRANSFER * lanes)):
         evidence = f"Its PCIe link replays {rate:,.0f} packets a minute, and {most} are allowed."
@@ -74,15 +79,15 @@ def _pcie_replays(view: GpuView) -> Answers:
 
 
 def _pcie_errors(view: GpuView) -> Answers:
-    fatal = view.new("pcie_fatal")
+    fatal = view.increase("pcie_fatal")
     yield Measured(f"{fatal:,}", fatal)
     if fatal:
         evidence = f"Its PCIe link has had {count_of(fatal, 'new fatal error')}."
         yield Fault("pcie-errors", "fail", evidence, f"{RESEAT} {ONCE_REPAIRED}")
-    elif nonfatal := view.new("pcie_nonfatal"):
+    elif nonfatal := view.increase("pcie_nonfatal"):
         evidence = f"Its PCIe link has had {count_of(nonfatal, 'new uncorrected error')}."
         yield Fault("pcie-errors", "warn", evidence, f"{RESEAT} {ONCE_REPAIRED}")
-    elif (rate := view.a_minute("pcie_corrected")) > 60:
+    elif (rate := view.per_minute("pcie_corrected")) > 60:
         yield Fault("pcie-errors", "warn", f"Its PCIe link corrects {rate:,.0f} errors a minute.", RESEAT)
 
 
@@ -91,10 +96,10 @@ def _nvlink_state(view: GpuView) -> Answers:
     if view.readings.mig:
         raise Absent("MIG switches NVLink off.")
     if expected is None:
-        of_model, siblings = nvlinks_of_model(view.gpu), view.of_siblings("nvlinks_up")
-        if of_model and len(siblings) > 1 and not view.in_guest:
-            expected, whose = of_model, "this model has"
-        elif up or (of_model and len(siblings) > 1):
+        model_links, siblings = nvlinks_of_model(view.gpu), view.sibling_values("nvlinks_up")
+        if model_links and len(siblings) > 1 and not view.in_guest:
+            expected, whose = model_links, "this model has"
+        elif up or (model_links and len(siblings) > 1):
             expected, whose = max(siblings), "a sibling has"
         else:
             raise Absent("No link is up, as on a card without a bridge or a lone GPU.")
@@ -105,23 +110,21 @@ def _nvlink_state(view: GpuView) -> Answers:
 
 
 def _should_have_nvlinks(view: GpuView) -> bool:
-    """nvidia-smi's XML, which has no system, does not hold them."""
     machine = view.node.machine
-    is_divided = view.gpu.mig_devices is not None
-    return bool(machine.system and machine.gpus[1:] and nvlinks_of_model(view.gpu)) and not (
-        view.in_guest or is_divided
-    )
+    # A machine without `system` comes from nvidia-smi's XML, which does not list NVLinks.
+    is_expected = bool(machine.system and machine.gpus[1:] and nvlinks_of_model(view.gpu))
+    return is_expected and not view.in_guest and view.gpu.mig_devices is None
 
 
 def _nvlink_errors(view: GpuView) -> Answers:
-    recoveries = view.new("nvlink_recoveries")
+    recoveries = view.increase("nvlink_recoveries")
     # NVLink 5 counts no replays.
-    replays = 0 if view.readings.nvlink_replays is None else view.new("nvlink_replays")
+    replays = 0 if view.readings.nvlink_replays is None else view.increase("nvlink_replays")
     yield Measured(f"{recoveries + replays:,}", recoveries + replays)
     if recoveries or replays:
         evidence = f"Its NVLinks have had {replays:,} new replay errors and {recoveries:,} new recoveries."
         yield Fault("nvlink-errors", "fail", evidence, f"{RESET} Inspect both ends. {ONCE_REPAIRED}")
-    elif (rate := view.a_minute("nvlink_crc_errors") / 60) >= _CRC_ERRORS_A_SECOND:
+    elif (rate := view.per_minute("nvlink_crc_errors") / 60) >= _CRC_ERRORS_A_SECOND:
         evidence = f"Its NVLinks have {rate:,.0f} CRC errors a second."
         yield Fault("nvlink-errors", "warn", evidence, "Inspect both ends of its links.")
 
@@ -146,7 +149,7 @@ def _fabric(view: GpuView) -> Answers:
         yield Fault("fabric-unhealthy", "warn", "Its NVLink fabric runs at limited capacity.", fix)
 
 
-RULES: dict[str, GpuRule] = {
+RULES = {
     "pcie-width": Rule(_pcie_width, keys={"pcie_width": "x{} or wider"}),
     "pcie-generation": Rule(_pcie_generation, keys={"pcie_generation": "generation {} or later"}),
     "pcie-replays": Rule(_pcie_replays),

@@ -1,9 +1,9 @@
-"""A GPU's memory, and what the driver says of the board as a whole."""
+"""Rules for a GPU's memory, and for the recovery actions that the driver asks for."""
 
 from linproof.core.text import count_of
 from linproof.hardware.nvidia.data_sheets import has_ecc_memory
 from linproof.hardware.nvidia.xids import RECOVERY_ACTIONS, REPLACE, RESET
-from linproof.health.rules.views import Answers, Fault, GpuRule, GpuView, Measured, Rule
+from linproof.health.rules.views import Answers, Fault, GpuView, Measured, Rule
 
 _CORRECTED_A_MINUTE = 60
 _MANY_UNCORRECTED_ROWS = 512
@@ -37,13 +37,11 @@ def _uncorrected_errors(view: GpuView) -> Answers:
 
 
 def _corrected_errors(view: GpuView) -> Answers:
-    rate, most = view.a_minute("corrected_errors"), view.policy.corrected_errors_a_minute or _CORRECTED_A_MINUTE
+    rate, stated = view.per_minute("corrected_errors"), view.policy.corrected_errors_a_minute
     yield Measured(f"{rate:,.0f} a minute", rate)
-    if rate > most:
+    if rate > (most := stated or _CORRECTED_A_MINUTE):
         evidence = f"It corrects {rate:,.0f} ECC errors a minute, and the limit is {most:g}."
-        yield Fault(
-            "ecc-corrected-rate", "fail" if view.policy.corrected_errors_a_minute else "warn", evidence, _TEST_IT
-        )
+        yield Fault("ecc-corrected-rate", "fail" if stated else "warn", evidence, _TEST_IT)
 
 
 def _row_remapping(view: GpuView) -> Answers:
@@ -68,10 +66,10 @@ def _retired_pages(view: GpuView) -> Answers:
     if view.readings.retirement_pending:
         yield Fault("page-retirement-pending", "fail", "A bad page of memory stays in use until a reset.", RESET)
     if pages >= _PAGES_TO_FAIL:
-        yield Fault("pages-retired", "fail", f"{pages} pages of memory are retired, all that can be.", REPLACE)
+        yield Fault("pages-retired", "fail", f"{pages} pages of memory are retired, which is the maximum.", REPLACE)
     elif pages >= _PAGES_TO_REPLACE:
         yield Fault("pages-retired", "warn", f"{pages} pages of memory are retired.", "Ask for a replacement.")
-    elif double > _MANY_DOUBLE_BIT_PAGES and (new := view.new("double_bit_pages")) > 1:
+    elif double > _MANY_DOUBLE_BIT_PAGES and (new := view.increase("double_bit_pages")) > 1:
         evidence = f"{double} pages were retired after double-bit errors, {new} of them during this boot."
         yield Fault("pages-retired", "fail", evidence, REPLACE)
 
@@ -96,7 +94,7 @@ def _inforom(view: GpuView) -> Answers:
         yield Fault("inforom-corrupt", "warn", evidence, "Ask the vendor to flash it again.")
 
 
-RULES: dict[str, GpuRule] = {
+RULES = {
     "recovery-action": Rule(_recovery_action, "no reset or reboot needed"),
     "ecc-uncorrected": Rule(_uncorrected_errors, "no uncorrectable error", is_essential=_counts_ecc_errors),
     "ecc-corrected": Rule(_corrected_errors, keys={"corrected_errors_a_minute": "at most {} a minute"}),

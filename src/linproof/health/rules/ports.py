@@ -1,29 +1,19 @@
-"""RDMA ports, and their adapters' PCIe links.
+"""Rules for RDMA ports, and for their adapters' PCIe links.
 
-A port that was never up may simply have no cable. Only the policy, or like ports that are up, make it a failure.
+A port that was never up may simply have no cable. It fails only if the policy names it, or if similar ports are up.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from linproof.core.text import count_of
 from linproof.hardware.machine import RESEAT
 from linproof.hardware.readings import GIGATRANSFERS, Port
-from linproof.health.rules.views import (
-    ONCE_REPAIRED,
-    Absent,
-    Answers,
-    Fault,
-    Measured,
-    NodeRule,
-    NodeView,
-    NotAsked,
-    Rule,
-)
+from linproof.health.rules.views import ONCE_REPAIRED, Absent, Answers, Fault, Measured, NodeView, NotAsked, Rule
 
 _FLAPS = 3
-# The counter has 8 bits, and stays there.
+# The counter of link failures has 8 bits, and stops at this value.
 _SATURATED = 255
-# From so many GPUs on, a node with a port or two for each has all that it needs.
+# A node with at least this many GPUs has enough ports if one or two are active for each GPU.
 _MANY_GPUS = 4
 CABLE = "Reseat or replace its cable, and check the port at the switch."
 
@@ -37,12 +27,13 @@ def _rates(ports: list[Port]) -> str:
     return ", ".join(f"{count} {rate}" for rate, count in rates.most_common()) or "no port"
 
 
-def _of_compute_fabric(ports: list[Port]) -> list[Port]:
-    """The ports of the link layer that carries most."""
-    layers: dict[str | None, list[Port]] = {}
+def _compute_fabric(ports: list[Port]) -> list[Port]:
+    """Return the ports of the link layer with the highest total rate."""
+    totals: dict[str | None, float] = defaultdict(float)
     for port in ports:
-        layers.setdefault(port.link_layer, []).append(port)
-    return max(layers.values(), key=lambda like: sum(p.gigabits or 0 for p in like if p.state == "ACTIVE"), default=[])
+        totals[port.link_layer] += (port.gigabits or 0) if port.state == "ACTIVE" else 0
+    fastest = max(totals, key=totals.__getitem__, default=None)
+    return [port for port in ports if port.link_layer == fastest]
 
 
 def _states(node: NodeView) -> Answers:
@@ -52,7 +43,7 @@ def _states(node: NodeView) -> Answers:
     seen = node.history.port_gigabits if node.history else {}
     asked = [port for port in ports if _named(port, expected)]
     if least and not expected:
-        asked = _of_compute_fabric([port for port in ports if port.state == "ACTIVE"])
+        asked = _compute_fabric([port for port in ports if port.state == "ACTIVE"])
     if not (ports or expected or least):
         raise NotAsked("The node has no RDMA port.")
     yield Measured(_rates(asked))
@@ -70,9 +61,8 @@ def _states(node: NodeView) -> Answers:
             yield Fault("port-not-managed", "fail" if wanted else "warn", evidence, "Check the subnet manager.")
         elif port.state != "ACTIVE":
             if wanted or port.name in seen:
-                evidence = f"Port {port.name} is {port.state} ({port.physical_state})" + (
-                    "." if wanted else ", and was up."
-                )
+                evidence = f"Port {port.name} is {port.state} ({port.physical_state})"
+                evidence += "." if wanted else ", and was up."
                 yield Fault("port-down", "fail" if wanted else "warn", evidence, CABLE)
         elif wanted and least and port.gigabits and port.gigabits < least:
             evidence = f"Port {port.name} runs at {port.gigabits:g} Gb/s, and the policy expects {least:g}."
@@ -85,25 +75,25 @@ def _states(node: NodeView) -> Answers:
 
 
 def _physical_ports(node: NodeView) -> list[Port]:
-    """Without virtual functions, which the list of PCI devices leaves out."""
+    """Return the ports that are not virtual functions. The list of PCI devices leaves those out."""
     on_the_bus = {device.address for device in node.system.pci or () if device.kind == "nic"}
     virtual = {nic.name for nic in node.machine.nics if on_the_bus and nic.pci_address not in (None, *on_the_bus)}
     return [port for port in node.system.ports if port.adapter not in virtual]
 
 
-def _like_ports(node: NodeView) -> Answers:
-    """Against the node's other ports. Storage and management adapters, and second ports, differ on sound nodes."""
+def _similar_ports(node: NodeView) -> Answers:
+    """Compare the ports with each other. Storage, management and second ports may differ on a healthy node."""
     names, gpus = node.policy.rdma_ports, len(node.machine.gpus)
-    ports = _of_compute_fabric([port for port in _physical_ports(node) if names is None or _named(port, names)])
+    ports = _compute_fabric([port for port in _physical_ports(node) if names is None or _named(port, names)])
     usual = Counter(port.gigabits for port in ports if port.state == "ACTIVE" and port.gigabits).most_common(1)
-    rate, sound = usual[0] if usual else (0, 0)
-    if sound < 2 or 2 * sound <= len(ports):
+    rate, active = usual[0] if usual else (0, 0)
+    if active < 2 or 2 * active <= len(ports):
         raise NotAsked("Most of its ports are not active at one rate.")
-    if gpus >= _MANY_GPUS and sound in (gpus, 2 * gpus):
+    if gpus >= _MANY_GPUS and active in (gpus, 2 * gpus):
         ports = [port for port in ports if port.state == "ACTIVE" and port.gigabits == rate]
     yield Measured(_rates(ports))
-    others = f"and {count_of(sound, 'like port')} are active at {rate:g} Gb/s"
-    fix = f"{CABLE} If that is meant, list the ports that matter under rdma_ports in the policy."
+    others = f"and {count_of(active, 'similar port')} are active at {rate:g} Gb/s"
+    fix = f"{CABLE} If that is intended, list the ports that matter under rdma_ports in the policy."
     for port in ports:
         if port.state != "ACTIVE" and names is None:
             yield Fault("nic-down", "fail", f"Port {port.name} is {port.state} ({port.physical_state}), {others}.", fix)
@@ -122,13 +112,14 @@ def _nic_lanes(node: NodeView) -> Answers:
         yield Measured(f"x{width}", width)
         if width >= (device.max_width or 0):
             continue
-        like = (other for its, other in adapters if (its.gigabits, other.max_width) == (nic.gigabits, device.max_width))
-        is_odd = any((other.width or 0) > width for other in like)
-        # A hypervisor may make up the link, but then it does so for all adapters alike.
+        model = nic.gigabits, device.max_width
+        similar = (other for other_nic, other in adapters if (other_nic.gigabits, other.max_width) == model)
+        is_narrower = any((other.width or 0) > width for other in similar)
+        # A hypervisor may report a false link, but then it does so for all adapters.
         carried = None if node.system.is_guest else GIGATRANSFERS.get(device.generation or 0)
-        holds_it_back = bool(carried and nic.gigabits and carried * width < nic.gigabits)
+        limits_port = bool(carried and nic.gigabits and carried * width < nic.gigabits)
         evidence = f"The PCIe link of adapter {nic.name} ({device.address}) is x{width} of x{device.max_width}."
-        if is_odd or holds_it_back:
+        if is_narrower or limits_port:
             yield Fault("nic-pcie-width", "fail", evidence, RESEAT)
         else:
             yield Fault("nic-pcie-width", "info" if node.system.is_guest else "warn", evidence, RESEAT)
@@ -138,21 +129,20 @@ def _flaps(node: NodeView) -> Answers:
     counted = [port for port in node.system.ports if port.times_down is not None]
     for port in counted:
         if port.times_down == _SATURATED:
-            evidence = f"Port {port.name} has gone down {_SATURATED} times in its life, and can count no further."
-            yield Fault(
-                "port-counter-full", "info", evidence, f"As root: perfquery -R -C {port.adapter} -P {port.number}"
-            )
+            evidence = f"Port {port.name} has gone down {_SATURATED} times, and its counter is full."
+            fix = f"As root: perfquery -R -C {port.adapter} -P {port.number}"
+            yield Fault("port-counter-full", "info", evidence, fix)
     for port in counted:
-        if (times := node.new(port.name, "times_down")) >= _FLAPS:
+        if (times := node.increase(port.name, "times_down")) >= _FLAPS:
             evidence = f"Port {port.name} has gone down {times} times since an earlier check."
             yield Fault("port-flaps", "warn", evidence, f"{CABLE} {ONCE_REPAIRED}")
     if not counted:
         raise NotAsked("No port counts how often it went down.")
 
 
-RULES: dict[str, NodeRule] = {
+RULES = {
     "rdma-ports": Rule(_states, keys={"rdma_ports": "{} active", "rdma_gigabits": "{} Gb/s or more"}, source="/sys"),
-    "rdma-like-ports": Rule(_like_ports, "all active, at one rate", source="/sys"),
+    "rdma-like-ports": Rule(_similar_ports, "all active, at one rate", source="/sys"),
     "nic-pcie-width": Rule(_nic_lanes, "the lanes that its port needs", source="/sys"),
     "rdma-flaps": Rule(_flaps),
 }

@@ -1,52 +1,38 @@
-"""Whether the driver answers, and whether every GPU is there."""
+"""Rules for whether the driver answers, and whether every GPU is present."""
 
 from collections.abc import Sequence
 
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu
 from linproof.hardware.readings import Board
-from linproof.health.rules.views import (
-    NOT_IN_FILE,
-    Absent,
-    Answers,
-    Fault,
-    Measured,
-    NodeRule,
-    NodeView,
-    NotAsked,
-    Rule,
-    Unknown,
-    known,
-)
+from linproof.health.rules.views import NOT_IN_FILE, Absent, Answers, Fault, Measured, NodeView, NotAsked, Rule, Unknown
 from linproof.launch.gpu_access import driver_obstacle
 
 NO_NUMBER = -1
 _PASSED_TO_A_GUEST = ("vfio-pci", "pci-stub")
 _REBOOT = "Drain and reboot the node, and look for an Xid: dmesg | grep NVRM"
-_INSPECT = "Drain and power-cycle the node. If it stays away, inspect the board's power and seating."
-_WITH_ALL = "linproof check, on the host or in a job or container that has all of the node's GPUs"
+_INSPECT = "Drain and power-cycle the node. If it is still missing, inspect the board's power and seating."
+_CHECK_ALL_GPUS = "linproof check, on the host or in a job or container that has all of the node's GPUs"
 
 
 def board_at(node: NodeView, address: str) -> Gpu:
-    """By the driver, or else by an earlier check or the kernel's log."""
+    """Return the GPU at a PCI address, as the driver knows it, or else an earlier check or the kernel's log."""
     machine = node.machine
     if found := next((gpu for gpu in machine.gpus if gpu.pci_address == address), None):
         return found
-    boards = (
-        *(node.history.boards if node.history else ()),
-        *(machine.kernel_log.boards if machine.kernel_log else ()),
-    )
+    boards = (board for record in (node.history, machine.kernel_log) if record for board in record.boards)
     board = next((board for board in boards if board.address == address), Board(address))
     return Gpu(NO_NUMBER, uuid=board.uuid, serial=board.serial, pci_address=address)
 
 
-def gpus_on_the_bus(node: NodeView) -> list[str]:
+def _gpus_on_the_bus(node: NodeView) -> list[str]:
     devices = (node.machine.system and node.machine.system.pci) or ()
     passed_on = {device.address for device in devices if device.driver in _PASSED_TO_A_GUEST}
     return [address for address in node.machine.pci_gpus if address not in passed_on]
 
 
-def _remembered(node: NodeView) -> set[str]:
+def _vanished_gpus(node: NodeView) -> set[str]:
+    """Return the addresses of the GPUs that an earlier check saw, and that are gone now."""
     seen = {board.address for board in node.history.boards} if node.history else set()
     return seen - set(node.machine.pci_gpus) - {gpu.pci_address for gpu in node.machine.gpus}
 
@@ -55,13 +41,13 @@ def _is_denied(node: NodeView) -> bool:
     return bool(node.machine.system and node.machine.system.gpus_denied)
 
 
-def is_confined(node: NodeView) -> bool:
-    """Whether this is a job or a container, which is often given only some of the GPUs."""
-    return _is_denied(node) or bool(node.machine.in_container and gpus_on_the_bus(node))
+def _is_confined(node: NodeView) -> bool:
+    """Return whether this is a job or a container, which is often given only some of the GPUs."""
+    return _is_denied(node) or bool(node.machine.in_container and _gpus_on_the_bus(node))
 
 
-def _sign_of_gpus(node: NodeView) -> str | None:
-    if on_the_bus := gpus_on_the_bus(node):
+def _evidence_of_gpus(node: NodeView) -> str | None:
+    if on_the_bus := _gpus_on_the_bus(node):
         return f"PCI shows {count_of(len(on_the_bus), 'NVIDIA GPU')}"
     return f"The policy expects {count_of(node.policy.gpus, 'GPU')}" if node.policy.gpus else None
 
@@ -80,11 +66,10 @@ def _driver(node: NodeView) -> Answers:
             elif gpu.error:
                 yield Fault("gpu-lost", "fail", f"It is out of order. The driver says: {gpu.error}.", _INSPECT, gpu)
     elif _is_denied(node):
-        raise Unknown(
-            "This process may open no GPU: a job's cgroup hides them, or /dev/nvidia* is closed to it.", _WITH_ALL
-        )
-    elif sign := _sign_of_gpus(node):
-        kind, evidence, fix = driver_obstacle(machine, sign)
+        reason = "This process may open no GPU: a job's cgroup hides them, or /dev/nvidia* is closed to it."
+        raise Unknown(reason, _CHECK_ALL_GPUS)
+    elif expectation := _evidence_of_gpus(node):
+        kind, evidence, fix = driver_obstacle(machine, expectation)
         yield Fault(kind, "fail", evidence, fix)
     else:
         raise NotAsked("The node has no NVIDIA GPU, and the policy expects none.")
@@ -95,17 +80,19 @@ def _driver_version(node: NodeView) -> Answers:
         raise NotAsked("The policy does not say.")
     if node.policy.gpus == 0:
         node.require_gpus()
-    yield Measured(version := known(node.machine.driver_version, "It is not known."))
+    if (version := node.machine.driver_version) is None:
+        raise Absent("The driver's version is not known.")
+    yield Measured(version)
     if not f"{version}.".startswith(f"{expected}."):
         evidence = f"The driver is {version}, and the policy expects {expected}."
-        yield Fault("driver-differs", "fail", evidence, "Install the same driver on all like nodes.")
+        yield Fault("driver-differs", "fail", evidence, "Install the same driver on all nodes of this type.")
 
 
 def _count(node: NodeView) -> Answers:
-    machine, expected, on_the_bus = node.machine, node.policy.gpus, gpus_on_the_bus(node)
-    shown, confined = len(machine.gpus), is_confined(node)
+    machine, expected, on_the_bus = node.machine, node.policy.gpus, _gpus_on_the_bus(node)
+    shown, confined = len(machine.gpus), _is_confined(node)
     yield Measured(f"{shown}", shown)
-    gone = sorted(_remembered(node)) if not machine.in_container else []
+    gone = sorted(_vanished_gpus(node)) if not machine.in_container else []
     for address in gone:
         evidence = "It has left the PCI bus since an earlier check of this boot."
         yield Fault("gpus-missing", "fail", evidence, _INSPECT, board_at(node, address))
@@ -115,16 +102,13 @@ def _count(node: NodeView) -> Answers:
             yield Fault("gpus-missing", "fail", evidence, _INSPECT, board_at(node, address))
 
     present = max(shown, len(on_the_bus))
+    evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
     if expected is not None and present + len(gone) < expected and present:
-        evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
         yield Fault("gpus-missing", "fail", evidence, f"Compare `linproof inventory` with a good node's. {_INSPECT}")
     elif expected is not None and present > expected:
-        evidence = f"The node has {count_of(present, 'GPU')}, and the policy expects {expected}."
         yield Fault("gpus-unexpected", "fail", evidence, "Correct the policy.")
-    elif confined and shown < max(len(on_the_bus), expected or 0):
-        raise Absent(
-            f"This job or container is shown {shown} of {max(len(on_the_bus), expected or 0)} GPUs.", _WITH_ALL
-        )
+    elif confined and shown < (total := max(len(on_the_bus), expected or 0)):
+        raise Absent(f"This job or container is shown {shown} of {total} GPUs.", _CHECK_ALL_GPUS)
     elif not shown and (on_the_bus or expected):
         raise Absent("The driver shows no GPU.")
     elif shown and expected is None and not on_the_bus:
@@ -132,13 +116,14 @@ def _count(node: NodeView) -> Answers:
 
 
 def granted_but_absent(names: Sequence[str], node: NodeView) -> Answers:
+    """Fail because a job was given these GPUs, and the driver does not show them."""
     if _is_denied(node):
         raise Unknown("This process may not open all of the job's GPUs.")
     evidence = f"The job was given GPU {', '.join(names)}, which the driver does not show."
     yield Fault("gpus-missing", "fail", evidence, f"Compare gres.conf with `linproof inventory`. {_INSPECT}")
 
 
-RULES: dict[str, NodeRule] = {
+RULES = {
     "driver": Rule(_driver, "every GPU answers"),
     "gpu-count": Rule(_count, "as many as on the PCI bus", {"gpus": "{}"}, source="NVML and /sys"),
     "driver-version": Rule(_driver_version, keys={"driver": "{}"}),

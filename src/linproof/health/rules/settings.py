@@ -1,28 +1,17 @@
-"""A GPU's settings against the policy and its siblings, and who is using it."""
+"""Rules for a GPU's settings, against the policy and the node's other GPUs, and for the processes that use it."""
 
 from statistics import mode
 
 from linproof.core.units import format_cpus
 from linproof.hardware.readings import ClockEvent
-from linproof.health.rules.views import (
-    NOT_IN_FILE,
-    Absent,
-    Answers,
-    Fault,
-    GpuRule,
-    GpuView,
-    Measured,
-    NotAsked,
-    Rule,
-    known,
-)
+from linproof.health.rules.views import Absent, Answers, Fault, GpuView, Measured, NotAsked, Rule, known
 from linproof.policy.site import names_model
 
 CONFIG = "`linproof config` prints the change."
 # Clocks move in steps of this size.
 CLOCK_STEP_MHZ = 15
-# A limit below this share of the board's default costs speed, and fails unless the policy asks for it.
-_OF_DEFAULT_POWER = 0.9
+# A power limit below this fraction of the board's default costs speed, and fails unless the policy asks for it.
+_LEAST_POWER_FRACTION = 0.9
 _UNSET = "The policy does not say."
 
 
@@ -33,7 +22,7 @@ def _on(flag: bool) -> str:
 def _identity(view: GpuView) -> Answers:
     if (model := view.node.policy.gpu_model) is None:
         raise NotAsked(_UNSET)
-    yield Measured(name := known(view.gpu.name, NOT_IN_FILE))
+    yield Measured(name := known(view.gpu.name))
     if not names_model(model, view.gpu):
         evidence = f"It is a {name}, and the policy expects a {model}."
         yield Fault("gpu-model", "fail", evidence, "Fit the right board, or correct the policy.")
@@ -41,11 +30,11 @@ def _identity(view: GpuView) -> Answers:
 
 def _vbios(view: GpuView) -> Answers:
     vbios = view.need("vbios")
-    expected = view.policy.vbios or mode(view.of_siblings("vbios"))
+    expected = view.policy.vbios or mode(view.sibling_values("vbios"))
     yield Measured(vbios)
     if vbios.lower() != expected.lower():
         evidence = f"Its VBIOS is {vbios}, and {'the policy' if view.policy.vbios else 'a sibling'} has {expected}."
-        fix = "Ask the vendor for one firmware for all like boards."
+        fix = "Ask the vendor for the same firmware on all boards of this model."
         yield Fault("vbios-differs", "fail" if view.policy.vbios else "warn", evidence, fix)
 
 
@@ -56,11 +45,11 @@ def _ecc_mode(view: GpuView) -> Answers:
         fix = "It is set already, and waits for a reboot." if pending == wanted else CONFIG
         yield Fault("ecc-mode", "fail", f"ECC is {_on(now)}, and the policy wants it {_on(wanted)}.", fix)
     elif pending not in (None, now):
-        fix = f"If that is not meant: nvidia-smi -i {{gpu}} -e {int(now)}"
+        fix = f"If that is not intended: nvidia-smi -i {{gpu}} -e {int(now)}"
         yield Fault("ecc-mode", "warn", f"ECC is {_on(now)}, and the next reset switches it {_on(not now)}.", fix)
 
 
-def _switch(key: str, title: str) -> GpuRule:
+def _switch(key: str, title: str) -> Rule[GpuView]:
     def rule(view: GpuView) -> Answers:
         wanted = known(getattr(view.policy, key), _UNSET)
         yield Measured(_on(now := view.need(key)))
@@ -83,21 +72,21 @@ def _compute_mode(view: GpuView) -> Answers:
 def _power_limit(view: GpuView) -> Answers:
     watts, wanted = view.need("power_limit_watts"), view.policy.power_limit_watts
     default = view.readings.default_power_limit_watts or 0
-    least = _OF_DEFAULT_POWER * default
+    least = _LEAST_POWER_FRACTION * default
     yield Measured(f"{watts:g} W", watts, f"at least {least:g} W" if least else None)
-    expected, whose = max(view.of_siblings("power_limit_watts")), "a sibling has"
+    expected, whose = max(view.sibling_values("power_limit_watts")), "a sibling has"
     if wanted or default > expected:
         expected, whose = (wanted, "the policy has") if wanted else (default, "its default is")
     if abs(watts - expected) >= 1:
-        fix = CONFIG if wanted else "Set power_limit_watts in the policy to what is meant, and run linproof config."
+        fix = CONFIG if wanted else "Write the intended power_limit_watts in the policy, and run linproof config."
         if view.readings.set_power_limit_watts == expected:
-            fix = "The server holds it there, whatever is set: look for a power cap in the BMC."
+            fix = "The server enforces a lower limit than is set: look for a power cap in the BMC."
         evidence = f"Its power limit is {watts:g} W, and {whose} {expected:g} W."
         yield Fault("power-limit", "fail" if wanted or watts < least else "warn", evidence, fix)
 
 
 def _against_lock(clock: float, wanted: int, what: str = "It") -> Answers:
-    """NVML does not say to what a clock is locked. A clock above the lock shows that it is not."""
+    """Judge a clock against its lock. NVML does not report locks, but a higher clock shows that there is none."""
     yield Measured(f"{clock:.0f} MHz", clock)
     if clock > wanted + CLOCK_STEP_MHZ:
         evidence = f"{what} runs at {clock:.0f} MHz, and the policy locks it to {wanted}."
@@ -105,7 +94,7 @@ def _against_lock(clock: float, wanted: int, what: str = "It") -> Answers:
 
 
 def clock_under_load(clock: float, view: GpuView) -> Answers:
-    """Judge the highest clock that a GPU had under load. The power limit may hold that below the lock."""
+    """Judge the highest clock that a GPU had under load. The power limit may keep that below the lock."""
     return _against_lock(clock, known(view.policy.clock_mhz, _UNSET))
 
 
@@ -117,14 +106,14 @@ def _clocks(view: GpuView) -> Answers:
             raise Absent(reason, "linproof burn --duration 1m --out DIR")
     elif view.need("clock_events") & ClockEvent.APPLICATION_CLOCKS:
         evidence = "A setting holds its clocks down, and the policy has none."
-        yield Fault("clocks-set", "info", evidence, "If that is not meant: nvidia-smi -i {gpu} -rgc")
+        yield Fault("clocks-set", "info", evidence, "If that is not intended: nvidia-smi -i {gpu} -rgc")
 
 
 def _memory_clock(view: GpuView) -> Answers:
     wanted = known(view.policy.memory_clock_mhz, _UNSET)
     yield from _against_lock(clock := view.need("memory_clock_mhz"), wanted, "Its memory")
     if clock < wanted - CLOCK_STEP_MHZ:
-        raise Absent(f"Its memory runs at {clock} MHz just now.", "linproof check, while the GPU is at work")
+        raise Absent(f"Its memory runs at {clock} MHz just now.", "linproof check, while the GPU is under load")
 
 
 def _leftover_work(view: GpuView) -> Answers:
@@ -136,19 +125,18 @@ def _leftover_work(view: GpuView) -> Answers:
     yield Measured(f"{len(processes)}", len(processes))
     if processes:
         evidence = f"It is still in use by process {', '.join(map(str, processes))}."
-        yield Fault("gpu-in-use", "fail", evidence, "End it, and see why the last job's end did not.")
+        yield Fault("gpu-in-use", "fail", evidence, "End it, and find out why it outlived the last job.")
 
 
 def _affinity(view: GpuView) -> Answers:
     if remote := known(view.readings.remote_processes, "Its processes or its own CPUs are not known."):
-        evidence = (
-            f"Process {', '.join(map(str, remote))} may run on none of its CPUs, {format_cpus(view.gpu.cpus or ())}."
-        )
+        pids, cpus = ", ".join(map(str, remote)), format_cpus(view.gpu.cpus or ())
+        evidence = f"Process {pids} is not allowed to run on any of its local CPUs, {cpus}."
         yield Fault("ranks-far-from-gpu", "warn", evidence, "Start the program through: linproof bind --")
 
 
-# Those that `linproof config` can put right.
-CONFIGURABLE: dict[str, GpuRule] = {
+# The rules whose failures `linproof config` can correct.
+CONFIGURABLE = {
     "persistence": _switch("persistence", "Persistence mode"),
     "ecc-mode": Rule(_ecc_mode, keys={"ecc": "{}"}),
     "compute-mode": Rule(_compute_mode, "not prohibited", {"compute_mode": "{}"}),
@@ -158,7 +146,7 @@ CONFIGURABLE: dict[str, GpuRule] = {
     "accounting": _switch("accounting", "Accounting"),
     "mig": _switch("mig", "MIG"),
 }
-RULES: dict[str, GpuRule] = {
+RULES = {
     "identity": Rule(_identity, keys={"gpu_model": "{}"}),
     "vbios": Rule(_vbios, keys={"vbios": "{}"}),
     **CONFIGURABLE,

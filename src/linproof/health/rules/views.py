@@ -1,4 +1,4 @@
-"""What a rule is given, and how it answers."""
+"""The views of a node and of a GPU that a rule is given, and the values that a rule yields or raises."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -9,18 +9,18 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from linproof.core.finding import Severity
 from linproof.hardware.machine import Gpu, Machine, describe_gpu
 from linproof.hardware.readings import PciDevice, Readings, System
-from linproof.health.history import RATE_SECONDS, Acknowledgement, History, Sample, Track, samples_of
+from linproof.health.history import RATE_SECONDS, Acknowledgement, CounterTrack, History, Sample, samples_of
 from linproof.policy.site import GpuPolicy, NodePolicy, Policy
 
 T = TypeVar("T")
 NOT_IN_FILE = "The saved file does not hold it."
-AS_ROOT = "sudo linproof check"
-# NVML's words for a reading that this GPU or driver does not have.
+ONCE_REPAIRED = "After the repair: linproof check --acknowledge"
+# NVML's errors for a reading that this GPU or driver does not have.
 _LACKING = re.compile("Not Supported|Not Found|Invalid Argument|version mismatch|deprecated", re.IGNORECASE)
 
 
 class Unknown(Exception):
-    """The check cannot be made, for this reason, and so its requirement is not shown. `command` would show it."""
+    """The check cannot be made, so its requirement is not shown. `command` is the command that would show it."""
 
     def __init__(self, reason: str, command: str = "") -> None:
         super().__init__(reason)
@@ -28,20 +28,24 @@ class Unknown(Exception):
 
 
 class Absent(Unknown):
-    """The hardware, driver or saved file has no such reading. Only the policy or an essential rule then asks for it."""
+    """The hardware, driver or saved file has no such reading. This matters only to the policy or an essential rule."""
 
 
 class NotAsked(Unknown):
-    """There is nothing to judge here, or this level of check cannot show it."""
+    """The check does not apply here, or this level of check cannot make it."""
+
+
+def needs_root(reason: str) -> Unknown:
+    return Unknown(reason, "sudo linproof check")
 
 
 def is_lacking(reason: str) -> bool:
-    """Whether NVML's reason for giving no reading says that there is none to give."""
+    """Return whether this NVML error means that the GPU or driver has no such reading."""
     return bool(_LACKING.search(reason))
 
 
 class Measured(NamedTuple):
-    """What a rule has seen. Its requirement is met only if it yields one of these."""
+    """A value that a rule has measured. A requirement is met only if its rule yields one."""
 
     text: str
     value: float | None = None
@@ -50,16 +54,19 @@ class Measured(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """A problem that a rule has found. It becomes a `Finding`."""
+
     id: str
     severity: Severity
     evidence: str
-    # `{gpu}` stands for the GPU, as nvidia-smi takes it.
+    # `{gpu}` is replaced by a name of the GPU that nvidia-smi accepts.
     fix: str = ""
-    # For a rule of the node, the GPU that is at fault.
+    # A rule for the whole node names the faulty GPU here.
     gpu: Gpu | None = None
 
 
-def known(value: T | None, reason: str) -> T:
+def known(value: T | None, reason: str = NOT_IN_FILE) -> T:
+    """Return the value, or raise `Absent` with this reason if it is None."""
     if value is None:
         raise Absent(reason)
     return value
@@ -68,11 +75,11 @@ def known(value: T | None, reason: str) -> T:
 @dataclass(frozen=True)
 class NodeView:
     machine: Machine
-    site: Policy
+    site_policy: Policy
     is_live: bool = False
     history: History | None = None
     repaired: Acknowledgement | None = None
-    # A job is about to get these GPUs, or has just left them.
+    # Whether a job is about to start on these GPUs, or has just ended.
     between_jobs: bool = False
 
     @property
@@ -81,16 +88,20 @@ class NodeView:
 
     @cached_property
     def policy(self) -> NodePolicy:
-        return self.site.for_host(self.host)
+        return self.site_policy.for_host(self.host)
 
     @property
     def system(self) -> System:
         if self.machine.system is None and self.is_live:
             raise Unknown("The node's state could not be read.")
-        return known(self.machine.system, NOT_IN_FILE)
+        return known(self.machine.system)
+
+    @property
+    def has_driver_failed(self) -> bool:
+        return bool(self.machine.stuck or (self.machine.driver_error and self.machine.pci_gpus))
 
     def describe(self, gpu: Gpu | None) -> str:
-        """The subject of a finding: the GPU, or else the node."""
+        """Return the subject of a finding: the GPU if there is one, or else the node."""
         return describe_gpu(self.host, gpu) if gpu else self.host
 
     def pci(self, kind: str) -> list[PciDevice]:
@@ -102,25 +113,25 @@ class NodeView:
 
     def require_host(self) -> None:
         if self.machine.in_container:
-            raise Absent("A container does not show the host's.")
+            raise Absent("A container does not show the host's set-up.")
 
     @cached_property
     def _now(self) -> dict[str, Sample]:
         return samples_of(self.machine)
 
-    def _growth(self, key: str, counter: str, since: Callable[[Track, float], Sample]) -> tuple[int, float]:
+    def _growth(self, key: str, counter: str, since: Callable[[CounterTrack, float], Sample]) -> tuple[int, float]:
         track, now = self.history.tracks.get(key) if self.history else None, self._now.get(key)
         before = track and now and since(track, now.seconds)
         if not (now and before and counter in before.counters):
             raise NotAsked("No earlier check of this boot has counted it.")
         return max(now.counters[counter] - before.counters[counter], 0), now.seconds - before.seconds
 
-    def new(self, key: str, counter: str) -> int:
-        """Since the first check of this boot, or since it was acknowledged."""
+    def increase(self, key: str, counter: str) -> int:
+        """Return how much a counter has grown since the first check of this boot, or since it was acknowledged."""
         return self._growth(key, counter, lambda track, _: track.first)[0]
 
-    def a_minute(self, key: str, counter: str) -> float:
-        count, seconds = self._growth(key, counter, Track.rate_base)
+    def per_minute(self, key: str, counter: str) -> float:
+        count, seconds = self._growth(key, counter, CounterTrack.rate_base)
         return 60 * count / max(seconds, RATE_SECONDS)
 
 
@@ -131,25 +142,25 @@ class GpuView:
 
     @cached_property
     def policy(self) -> GpuPolicy:
-        return self.node.site.for_gpu(self.gpu)
+        return self.node.site_policy.for_gpu(self.gpu)
 
     @property
     def readings(self) -> Readings:
-        return known(self.gpu.readings, NOT_IN_FILE)
+        return known(self.gpu.readings)
 
     def need(self, name: str) -> Any:
-        """A reading without which the check cannot be made."""
+        """Return a reading, or raise `Unknown` or `Absent` with the reason why it is missing."""
         value, reason = getattr(self.readings, name), self.readings.unread.get(name)
         if value is not None:
             return value
         if reason is None:
             raise Absent("The driver does not give it." if self.node.is_live else NOT_IN_FILE)
         if "Permission" in reason:
-            raise Unknown(f"NVML says: {reason}. It takes root.", AS_ROOT)
+            raise needs_root(f"NVML says: {reason}. It needs root.")
         raise (Absent if is_lacking(reason) else Unknown)(f"NVML says: {reason}.")
 
-    def of_siblings(self, name: str) -> list[Any]:
-        """That reading of the node's GPUs of this model, this one among them."""
+    def sibling_values(self, name: str) -> list[Any]:
+        """Return this reading from each of the node's GPUs of the same model, including this one."""
         alike = (gpu.readings for gpu in self.node.machine.gpus if gpu.name == self.gpu.name and not gpu.error)
         return [value for readings in alike if (value := getattr(readings, name, None)) is not None]
 
@@ -158,13 +169,13 @@ class GpuView:
         system = self.node.machine.system
         return bool(self.readings.in_guest or (system and system.is_guest))
 
-    def new(self, counter: str) -> int:
+    def increase(self, counter: str) -> int:
         self.need(counter)
-        return self.node.new(self.gpu.key, counter)
+        return self.node.increase(self.gpu.key, counter)
 
-    def a_minute(self, counter: str) -> float:
+    def per_minute(self, counter: str) -> float:
         self.need(counter)
-        return self.node.a_minute(self.gpu.key, counter)
+        return self.node.per_minute(self.gpu.key, counter)
 
 
 View = TypeVar("View", GpuView, NodeView)
@@ -173,22 +184,17 @@ Answers: TypeAlias = Iterable[Fault | Measured]
 
 @dataclass(frozen=True)
 class Rule(Generic[View]):
-    """A check. One that requires nothing, by default or by the policy, only gives advice."""
+    """A health check. If neither its default nor the policy requires anything, it only gives advice."""
 
     judge: Callable[[View], Answers]
-    # What it requires by default.
+    # The text of its default requirement.
     required: str | None = None
-    # The policy's keys that it judges, each with the words for what the key's value requires.
+    # The policy keys that it judges, each with a template for the requirement's text.
     keys: Mapping[str, str] = field(default_factory=dict)
-    # Whether nothing passes without it, even where the reading is absent.
+    # Whether an absent reading prevents a pass, even if the policy does not ask for it.
     is_essential: Callable[[View], bool] = lambda view: False
     source: str = "NVML"
 
 
 def always(view: object) -> bool:
     return True
-
-
-GpuRule: TypeAlias = Rule[GpuView]
-NodeRule: TypeAlias = Rule[NodeView]
-ONCE_REPAIRED = "After the repair: linproof check --acknowledge"

@@ -1,4 +1,4 @@
-"""The kernel log's Xids, sorted into those of applications and those of the hardware."""
+"""The rule for the kernel log's Xids. It separates application errors from hardware faults."""
 
 from collections.abc import Iterator
 
@@ -9,28 +9,17 @@ from linproof.hardware.nvidia.xids import ALWAYS_FATAL_SXIDS, SXID_COOLED, SXID_
 from linproof.hardware.readings import KernelLog, Xid
 from linproof.health.rules.memory import recovery_fault
 from linproof.health.rules.presence import NO_NUMBER, board_at
-from linproof.health.rules.views import (
-    AS_ROOT,
-    ONCE_REPAIRED,
-    Answers,
-    Fault,
-    Measured,
-    NodeRule,
-    NodeView,
-    NotAsked,
-    Rule,
-    Unknown,
-)
+from linproof.health.rules.views import ONCE_REPAIRED, Answers, Fault, Measured, NodeView, NotAsked, Rule, needs_root
 
 _FELL_OFF = 79
-_NO_RIGHT = (
-    "The kernel's log cannot be read. That takes CAP_SYSLOG, kernel.dmesg_restrict=0, or the group systemd-journal."
+_LOG_UNREADABLE = (
+    "The kernel's log cannot be read. That needs CAP_SYSLOG, kernel.dmesg_restrict=0, or the group systemd-journal."
     " Or give --kernel-log."
 )
 
 
-def _culprit(node: NodeView, log: KernelLog, address: str) -> Gpu:
-    """A saved log may be of a board that has been swapped since."""
+def _logged_gpu(node: NodeView, log: KernelLog, address: str) -> Gpu:
+    """Return the GPU that the log has at this address. The board may have been swapped since the log was saved."""
     gpu, logged = board_at(node, address), next((board for board in log.boards if board.address == address), None)
     if logged is None or logged.uuid in (None, gpu.uuid):
         return replace(gpu, serial=gpu.serial or (logged and logged.serial))
@@ -38,7 +27,7 @@ def _culprit(node: NodeView, log: KernelLog, address: str) -> Gpu:
 
 
 def _was_reset(log: KernelLog, gpu: Gpu) -> bool:
-    """The log asked for a recovery, and the driver no longer does."""
+    """Return whether the log asked for a recovery that the driver no longer asks for."""
     asked = any(xid.recovery_action for xid in log.xids if xid.address == gpu.pci_address)
     return log.is_live and asked and not gpu.error and gpu.readings is not None and gpu.readings.recovery_action == 0
 
@@ -53,7 +42,7 @@ def _kernel_log(node: NodeView) -> Answers:
         node.require_gpus()
         if node.machine.system is None and not node.is_live:
             raise NotAsked("No log was given with --kernel-log.")
-        raise Unknown(_NO_RIGHT, AS_ROOT)
+        raise needs_root(_LOG_UNREADABLE)
     faults = list(_xids(node, log))
     yield from faults
     serious = sum(fault.severity == "fail" for fault in faults)
@@ -64,9 +53,9 @@ def _xids(node: NodeView, log: KernelLog) -> Iterator[Fault]:
     repaired, harmless = node.repaired.xids if node.repaired else (), node.policy.harmless_xids or ()
     xids = [xid for xid in log.xids if xid.mark not in repaired and xid.code not in harmless]
     for xid in (xid for xid in xids if not xid.of_switch):
-        gpu = _culprit(node, log, xid.address)
-        of_another_tenant = log.is_live and node.machine.in_container and gpu.index == NO_NUMBER and node.machine.gpus
-        if of_another_tenant or _was_reset(log, gpu):
+        gpu = _logged_gpu(node, log, xid.address)
+        is_another_tenants = log.is_live and node.machine.in_container and gpu.index == NO_NUMBER and node.machine.gpus
+        if is_another_tenants or _was_reset(log, gpu):
             continue
         if xid.recovery_action:
             if not (gpu.readings and gpu.readings.recovery_action):
@@ -75,12 +64,12 @@ def _xids(node: NodeView, log: KernelLog) -> Iterator[Fault]:
         kind, severity, words, action = meaning_of(xid.code, xid.count, xid.fatal)
         fix = action if severity == "info" else f"{action.removesuffix('.')}. {ONCE_REPAIRED}"
         yield Fault(f"xid-{kind}", severity, f"Xid {xid.code}, {words}{_quoted(xid)}", fix, gpu)
-    yield from _switches([xid for xid in xids if xid.of_switch], xids)
+    yield from _switches(xids)
 
 
-def _switches(events: list[Xid], in_order: list[Xid]) -> Iterator[Fault]:
+def _switches(in_order: list[Xid]) -> Iterator[Fault]:
     by_code: dict[int, list[Xid]] = {}
-    for event in events:
+    for event in (xid for xid in in_order if xid.of_switch):
         by_code.setdefault(event.code, []).append(event)
     for code, same in by_code.items():
         last = same[-1]
@@ -88,7 +77,8 @@ def _switches(events: list[Xid], in_order: list[Xid]) -> Iterator[Fault]:
         earlier = in_order[: in_order.index(same[0])]
         fallen = next((xid for xid in earlier if xid.code == _FELL_OFF and not xid.of_switch), None)
         if code == SXID_TOO_HOT:
-            if any(not _cooled(each, in_order) for each in same):
+            cooled = {xid.address: place for place, xid in enumerate(in_order) if xid.code == SXID_COOLED}
+            if any(in_order.index(hot) > cooled.get(hot.address, -1) for hot in same):
                 yield Fault("sxid-too-hot", "warn", evidence, "Check the cooling of the GPU baseboard.")
         elif code not in ALWAYS_FATAL_SXIDS and not any(each.fatal for each in same):
             yield Fault("sxid-notice", "info", evidence)
@@ -99,8 +89,4 @@ def _switches(events: list[Xid], in_order: list[Xid]) -> Iterator[Fault]:
             yield Fault("sxid-fatal", "fail", evidence, fix)
 
 
-def _cooled(hot: Xid, in_order: list[Xid]) -> bool:
-    return any((xid.address, xid.code) == (hot.address, SXID_COOLED) for xid in in_order[in_order.index(hot) :])
-
-
-RULES: dict[str, NodeRule] = {"kernel-log": Rule(_kernel_log, "no hardware Xid", source="the kernel's log")}
+RULES = {"kernel-log": Rule(_kernel_log, "no hardware Xid", source="the kernel's log")}

@@ -1,4 +1,4 @@
-# For Prometheus's rule_files. The limits are in linproof's policy, so these rules hold none of their own.
+# For Prometheus's rule_files. The limits are in linproof's policy, so these rules have no thresholds.
 groups:
   - name: linproof
     rules:
@@ -18,7 +18,7 @@ groups:
           summary: '{{ $labels.id }} on {{ $labels.hostname }}{{ with $labels.serial }}, serial {{ . }}{{ end }}'
           action: Run linproof check on the node for the evidence and the fix.
       - alert: GpuSamplesStale
-        # By the time of the sample, so that a textfile that nobody writes any more is caught too.
+        # This uses the sample's own time, so it also catches a textfile that is no longer updated.
         expr: time() - linproof_sample_timestamp_seconds > 3 * linproof_sample_interval_seconds + 120
         labels:
           severity: warning
