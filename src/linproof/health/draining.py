@@ -6,7 +6,6 @@ import socket
 
 from linproof.core.finding import Finding
 from linproof.health.rules.judge import drains
-from linproof.health.tools import run_tool
 from linproof.health.verdicts import Health
 
 _PREFIX = "linproof: "
@@ -32,6 +31,8 @@ def drain_reason(health: Health) -> str | None:
 
 
 def _scontrol(*arguments: str) -> str:
+    from linproof.health.tools import run_tool  # Only a check that drains needs it.
+
     fix = "Run it as root, with scontrol on PATH, and with SLURMD_NODENAME set if that is not the host's name."
     return run_tool(("scontrol", *arguments), _TIMEOUT_SECONDS, "drain-failed", "The node was not drained", fix)
 
