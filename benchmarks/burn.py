@@ -37,15 +37,15 @@ def write_campaign(folder):
     slow, hot, wrong = (fleet.units[place][1] for place in (1093, 3330, 6421))
     fleet.speeds[slow] = 0.88
 
-    def warming(work, number):
+    def warming(run, number):
         warmth = min(number / 7, 1)
         state = {"temperature": 62 + 24 * warmth, "clock_events": ClockEvent.SW_THERMAL * (warmth > 0.5)}
-        return state | {name: getattr(work, name) * (1 - 0.2 * warmth**2) for name in ("rate", "clock_mhz", "watts")}
+        return state | {name: getattr(run, name) * (1 - 0.2 * warmth**2) for name in ("rate", "clock_mhz", "watts")}
 
-    fleet.fault(lambda work: work.gpu == hot, warming)
-    fleet.fault(lambda work: work.gpu == wrong, lambda _, number: {"digest": "f" * 64} if number == 7 else {})
-    fleet.fault(lambda work: "node0642" in work.hosts and work.port == PORTS[1], lambda *_: {"rate": 11.4})
-    print(f"{len(fleet.burn(8, joint_rounds=3).works):,} results", flush=True)
+    fleet.fault(lambda run: run.gpu == hot, warming)
+    fleet.fault(lambda run: run.gpu == wrong, lambda _, number: {"digest": "f" * 64} if number == 7 else {})
+    fleet.fault(lambda run: "node0642" in run.hosts and run.port == PORTS[1], lambda *_: {"rate": 11.4})
+    print(f"{len(fleet.burn(8, joint_rounds=3).runs):,} results", flush=True)
     fleet.save(folder)
 
 

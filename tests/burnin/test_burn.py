@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from burns import burning, failures, stored, works
+from burns import burning, failures, stored, stored_runs
 from nodes import Node, policy
 from support import ON_CPU, document, finding, linproof, wait_for
 
@@ -23,10 +23,10 @@ def test_a_burn_passes_and_teaches_the_next_run_its_number():
     done = linproof("burn", "--out=out", "--duration=2s", *ON_CPU)
     assert (done.returncode, done.stdout.startswith("Passed: 1 node")) == (0, True), done.stdout + done.stderr
     assert "Linpack on the CPUs: " in done.stderr
-    solves = works(load="cpu")
+    solves = stored_runs(load="cpu")
     assert len({(each["n"], each["digest"]) for each in solves}) == 1
     assert all(each["residual"] < 16 for each in solves)
-    assert works(load="memory")[0]["memory_bytes"] > 0
+    assert stored_runs(load="memory")[0]["memory_bytes"] > 0
     assert {json.loads(text)["format"] for text in stored().values()} == {1}
 
     size = ("--size", solves[0]["n"], *ON_CPU)
@@ -44,7 +44,7 @@ def test_the_sites_command_gets_its_words_as_they_are():
     note = "import sys; print(sys.argv[1:], file=open('heard', 'w'))"
     report = document_of_burn("--duration=2s", "--", sys.executable, "-c", note, "$HOME; x", "--out")
     assert (report["verdict"], Path("heard").read_text()) == ("passed", "['$HOME; x', '--out']\n")
-    assert {each["load"] for each in works()} == {"command"}
+    assert {each["load"] for each in stored_runs()} == {"command"}
 
 
 def document_of_burn(*options, status=0, env=None):
@@ -64,7 +64,7 @@ def test_a_command_that_never_ends_did_no_work():
 
 def test_a_signal_ends_the_loads_and_says_how_to_go_on():
     with burning(*ON_CPU, "--duration=1h", *QUICK) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         second = linproof("burn", "--out=out", "--resume", "--here")
         assert (second.returncode, "Another burn is running" in second.stderr) == (2, True)
         burn.process.send_signal(signal.SIGTERM)
@@ -76,13 +76,13 @@ def test_a_signal_ends_the_loads_and_says_how_to_go_on():
 
 def test_a_full_disk_loses_nothing_and_the_burn_resumes():
     with burning(*ON_CPU, "--duration=3s", *QUICK) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         resource.prlimit(burn.process.pid, resource.RLIMIT_FSIZE, (20, 20))
         assert (burn.ending(), "What is stored there is whole" in burn.messages) == (1, True)
     before = stored()
-    assert document("report", "out", status=1)["campaigns"][0]["runs"] == len(works())
+    assert document("report", "out", status=1)["campaigns"][0]["runs"] == len(stored_runs())
     report = document_of_burn("--resume")
-    assert (report["verdict"], report["campaigns"][0]["runs"]) == ("passed", len(works()))
+    assert (report["verdict"], report["campaigns"][0]["runs"]) == ("passed", len(stored_runs()))
     assert before.items() < stored().items()
 
 
@@ -106,7 +106,7 @@ def test_a_host_file_burns_over_ssh_and_a_host_that_never_reports_fails(ssh):
     assert failures(report) == ["node-lost node-c"]
     assert "never reported" in finding(report, "node-lost")["evidence"]
     assert [unit["state"] == "failed" for unit in report["units"]] == [False, False, True]
-    assert {each["load"] for each in works(hosts=["node-a", "node-b"]) if each.get("rate")} == {"link", "pair"}
+    assert {each["load"] for each in stored_runs(hosts=["node-a", "node-b"]) if each.get("rate")} == {"link", "pair"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from burns import burning, failures, send, stored, works
+from burns import burning, failures, send, stored, stored_runs
 from nodes import Node, policy, requirement, unmet
 from support import ON_CPU, TESTS, document, finding, linproof, wait_for
 
@@ -84,7 +84,7 @@ def test_a_burn_of_one_visible_gpu_does_not_show_the_policys_four(visible, expec
 def test_a_burn_that_is_killed_and_resumed_forgets_nothing(has_crashed):
     node, line = Node(BUSY, BUSY, BUSY).with_solver(), ("--resume", "--duration=10s", *NAP)
     with burning("--here", *line, env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         if has_crashed:
             node.become(BUSY, BUSY | {"TotalEccErrors 1 0": 7}, BUSY)
         wait_for(lambda: has_stored(", 0, 7, " if has_crashed else '"trace"'))
@@ -102,7 +102,7 @@ def test_a_burn_that_is_killed_and_resumed_forgets_nothing(has_crashed):
 def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had_crashed):
     node, line = Node(), ("--device=cpu", "--resume", "--duration=12s", *NAP)
     with burning("--here", *line, env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         if had_crashed:
             send(wait_for(lambda: agents(burn)), signal.SIGSTOP)
             time.sleep(8)
@@ -116,14 +116,14 @@ def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had
 def test_a_command_that_ends_once_and_then_hangs_fails():
     script = "if [ -e once ]; then sleep 600; fi; touch once"
     report = burnt(Node(BUSY).with_solver(), "--duration=6s", "--", "sh", "-c", script, status=1)
-    assert (unmet(report), len(works())) == (["command-runs failed"], 1)
+    assert (unmet(report), len(stored_runs())) == (["command-runs failed"], 1)
     assert finding(report, "command-hung")["severity"] == "fail"
 
 
 def test_sensors_that_die_are_started_again_and_see_the_slowdown():
     node = Node(BUSY, BUSY).with_solver()
     with burning("--here", "--duration=1h", *NAP, env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         send(wait_for(lambda: sensors(burn)), signal.SIGKILL)
         node.become(BUSY, BUSY | HOT)
         wait_for(lambda: has_stored("gpu-throttled"))
@@ -136,7 +136,7 @@ def test_sensors_that_die_are_started_again_and_see_the_slowdown():
 def test_sensors_that_stand_still_leave_the_burn_incomplete():
     node = Node(BUSY).with_solver()
     with burning("--here", "--duration=16s", *NAP, env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         send(wait_for(lambda: sensors(burn)), signal.SIGSTOP)
         report = burn.report(1)
     assert (report["verdict"], unmet(report)) == ("incomplete", ["sensors not-shown"])
@@ -150,7 +150,7 @@ def test_without_the_kernels_log_xids_come_from_nvmls_events(gpu, codes, expecte
     node = Node(BUSY | gpu).with_solver()
     (node.root / "dev/kmsg").unlink()
     with burning("--here", "--duration=4s", *NAP, env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         node.become(BUSY | gpu | {"xids": codes})
         report = burn.report(len(expected))
     assert [each for each in unmet(report) if each.startswith("xids")] == expected

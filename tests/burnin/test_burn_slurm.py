@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from burns import burning, failures, send, stored, works
+from burns import burning, failures, send, stored, stored_runs
 from support import command, document, finding, wait_for
 
 # On one CPU: threads of BLAS that must share their cores spend most of their time waiting for each other.
@@ -26,7 +26,7 @@ def slurm(cluster, own_folder_and_no_job, monkeypatch):
 
 
 def all_have_solved():
-    return {each["hosts"][0] for each in works(load="cpu")} == set(HOSTS)
+    return {each["hosts"][0] for each in stored_runs(load="cpu")} == set(HOSTS)
 
 
 def test_a_burn_that_is_killed_resumes_with_nothing_lost_or_counted_twice():
@@ -35,18 +35,18 @@ def test_a_burn_that_is_killed_resumes_with_nothing_lost_or_counted_twice():
         send([pid for pid in burn.pids() if b"\0burn\0" in cmdline(pid) and pid != burn.process.pid], signal.SIGKILL)
         burn.ending()
     before, cut = stored(), document("report", "out", status=1)
-    assert (cut["verdict"], failures(cut), cut["campaigns"][0]["runs"]) == ("incomplete", [], len(works()))
+    assert (cut["verdict"], failures(cut), cut["campaigns"][0]["runs"]) == ("incomplete", [], len(stored_runs()))
     assert "was killed" in finding(cut, "incomplete")["evidence"]
 
     with burning("--resume", launcher=JOB) as burn:
         report = burn.report(0)
     assert before.items() < stored().items()
     assert "one machine" in finding(report, "rates-not-judged")["evidence"]
-    runs = [(each["load"], *each["hosts"], each["started"]) for each in works()]
+    runs = [(each["load"], *each["hosts"], each["started"]) for each in stored_runs()]
     assert report["campaigns"][0]["runs"] == len(runs) == len(set(runs))
-    assert {each["load"] for each in works()} == {"cpu", "memory", "link", "pair", "all"}
-    assert len({(each["n"], each["digest"]) for each in works(load="cpu")}) == 1
-    assert {host for each in works(load="pair") for host in each["hosts"]} == set(HOSTS)
+    assert {each["load"] for each in stored_runs()} == {"cpu", "memory", "link", "pair", "all"}
+    assert len({(each["n"], each["digest"]) for each in stored_runs(load="cpu")}) == 1
+    assert {host for each in stored_runs(load="pair") for host in each["hosts"]} == set(HOSTS)
 
 
 def test_it_stops_before_slurms_limit_on_steps(cluster):
@@ -99,5 +99,5 @@ def test_a_killed_node_and_a_stopped_one_are_named_and_the_rest_finish(cluster, 
     assert [unit["state"] in ("passed", "warning") for unit in report["units"]] == [True, False, False, True]
     lost_at = max(json.loads(text)["at"] for text in stored().values() if '"incident"' in text)
     assert report["campaigns"][0]["finished"]
-    assert max(each["at"] for each in works() if each.get("rate")) > lost_at
-    assert any(each.get("rate") for each in works(load="pair", hosts=["n1", "n4"]))
+    assert max(each["at"] for each in stored_runs() if each.get("rate")) > lost_at
+    assert any(each.get("rate") for each in stored_runs(load="pair", hosts=["n1", "n4"]))

@@ -2,7 +2,7 @@
 
 import json
 
-from burns import burning, failures, stored, works
+from burns import burning, failures, stored, stored_runs
 from nodes import SMALL, Node, xid
 from support import finding, wait_for
 
@@ -24,9 +24,9 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
     assert len(failures(report)) == 2
     assert "still passed the residual check" in finding(report, "silent-corruption")["evidence"]
     assert [unit["state"] == "failed" for unit in report["units"]] == [False, True, True, False]
-    assert {each["load"] for each in works()} == {"gpu", "node", "cpu", "memory"}
-    assert (len({each["n"] for each in works(load="gpu")}), len(works(gpu=uuid(2), rerun=True))) == (1, 5)
-    first_starts = [works(gpu=uuid(index))[0]["started"] for index in (0, 3)]
+    assert {each["load"] for each in stored_runs()} == {"gpu", "node", "cpu", "memory"}
+    assert (len({each["n"] for each in stored_runs(load="gpu")}), len(stored_runs(gpu=uuid(2), rerun=True))) == (1, 5)
+    first_starts = [stored_runs(gpu=uuid(index))[0]["started"] for index in (0, 3)]
     assert first_starts == sorted(first_starts)
 
     entries = list(map(json.loads, stored().values()))
@@ -37,16 +37,16 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
 def test_what_happens_under_load_stops_that_gpu_and_no_other():
     node = Node(SMALL, SMALL, SMALL, SMALL | {"pids": [1]}).with_solver()
     with burning("--here", "--duration=1h", env=node.env) as burn:
-        wait_for(lambda: all(works(gpu=uuid(index)) for index in range(3)))
+        wait_for(lambda: all(stored_runs(gpu=uuid(index)) for index in range(3)))
         node.become(SMALL | {"pids": [1, 2]}, SMALL | HW_THERMAL, SMALL, SMALL)
         node.log(xid(2, 48))
         wait_for(lambda: sum('"incident"' in text for text in stored().values()) == 2)
-        counts = [len(works(gpu=uuid(index))) for index in range(3)]
-        wait_for(lambda: len(works(gpu=uuid(0))) > counts[0] + 2)
+        counts = [len(stored_runs(gpu=uuid(index))) for index in range(3)]
+        wait_for(lambda: len(stored_runs(gpu=uuid(0))) > counts[0] + 2)
         burn.process.terminate()
         burn.ending()
     assert "its load was stopped" in burn.messages
-    assert [len(works(gpu=uuid(index))) for index in (1, 2, 3)] == [*counts[1:], 0]
+    assert [len(stored_runs(gpu=uuid(index))) for index in (1, 2, 3)] == [*counts[1:], 0]
     report = node.document("report", "out", status=1)
     assert [(each.split()[0], each.split()[-1]) for each in failures(report)] == [
         ("gpu-in-use", uuid(3)),
@@ -61,7 +61,7 @@ def test_counters_are_compared_and_a_gpu_that_a_command_leaves_idle_does_not_pas
     node = Node(busy, {}).with_solver()
     node.write({f"{port}/state": "4: ACTIVE", f"{port}/counters/symbol_error": 3})
     with burning("--here", "--duration=4s", "--", "true", env=node.env) as burn:
-        wait_for(works)
+        wait_for(stored_runs)
         node.become(busy | {"PcieReplayCounter": 121}, {}, seconds_later=600)
         node.write({f"{port}/counters/symbol_error": 903})
         report = burn.report(1)

@@ -7,7 +7,7 @@ import time
 from statistics import fmean
 
 import pytest
-from burns import burning, failures, works
+from burns import burning, failures, stored_runs
 from nodes import policy, requirement, unmet
 from running import measurements_of
 from support import document, wait_for
@@ -27,7 +27,7 @@ def test_two_minutes_pass_with_one_digest_near_the_power_limit():
         burn.process.wait(300)
         report = burn.report(0)
     unit = report["units"][0]
-    watts = fmean(each["watts"] for each in works(gpu=unit["uuid"]))
+    watts = fmean(each["watts"] for each in stored_runs(gpu=unit["uuid"]))
     print(unit, f"mean power {watts:.0f} W")
     assert (len(unit["digests"]), unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == (1, [], True)
 
@@ -58,7 +58,7 @@ def test_nvmls_events_give_the_xid_of_a_program_that_writes_out_of_bounds():
 
 def test_the_runs_beside_a_rival_are_flagged():
     with burning("--here", "--duration=1m") as burn:
-        wait_for(lambda: len(works(load="gpu")) >= 4, 120)
+        wait_for(lambda: len(stored_runs(load="gpu")) >= 4, 120)
         with subprocess.Popen([sys.executable, "-c", RIVAL]) as rival:
             began = time.time()
             try:
@@ -67,7 +67,7 @@ def test_the_runs_beside_a_rival_are_flagged():
                 rival.kill()
     report = json.loads(burn.out)
     unit = report["units"][0]
-    beside = {each["at"] for each in works(gpu=unit["uuid"]) if each["started"] > began + 5}
+    beside = {each["at"] for each in stored_runs(gpu=unit["uuid"]) if each["started"] > began + 5}
     assert beside and beside <= {each["at"] for each in unit["slow_runs"]}
     assert {"gpu-shared", "unsteady"} & {each["id"] for each in report["findings"]}
     assert not any("corruption" in each for each in failures(report))

@@ -60,7 +60,7 @@ def test_learning_again_tightens_and_never_loosens():
 
 def test_a_slow_run_neither_bars_a_unit_nor_lowers_its_limit():
     fleet = Fleet(1, between_runs=0.002)
-    fleet.fault(lambda work: True, lambda work, number: {"rate": work.rate / 2} if number == 3 else {})
+    fleet.fault(lambda run: True, lambda run, number: {"rate": run.rate / 2} if number == 3 else {})
     [limits] = learned(saved(fleet, repeats=9))
     assert limits["linpack_gflops"]["warn"] > 0.92 * RATE
 

@@ -56,7 +56,7 @@ def test_a_thousand_nodes_stay_readable(look):
 def test_one_gpu_and_its_hosts_name_and_log_text_stay_text(look):
     name, words = "<b>$x^$</b>'\"&<img src=a>节", "</p><script>alert(1)</script>{{7*7}}"
     fleet = Fleet(1, hosts=(name,))
-    fleet.fault(lambda work: True, lambda work, number: {"error": words, "rate": None} if number == 4 else {})
+    fleet.fault(lambda run: True, lambda run, number: {"error": words, "rate": None} if number == 4 else {})
     fleet.burn()
     done = linproof("report", fleet.save("out"), "--html=page.html")
     assert (done.returncode, "Warning" in done.stderr) == (1, False)

@@ -9,7 +9,7 @@ from nodes import policy
 from support import document, finding, linproof
 
 from linproof.burnin.loads import Load
-from linproof.burnin.records import Ending, Trace, Work
+from linproof.burnin.records import Ending, StoredRun, Trace
 from linproof.burnin.report.report import Report
 from linproof.cluster.records import Point
 from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, NodePolicy, Policy
@@ -134,19 +134,19 @@ def test_the_policy_can_demand_hours_with_no_failure():
     report = fleet.report(39)
     assert unmet(report) == [("hours-under-load", "not-shown")]
     assert row(report, "hours-under-load").command.endswith("--duration 0.1h")
-    fleet.fault(lambda work: work.gpu == fleet.units[0][1], lambda work, number: {"error": "x"} if number == 9 else {})
+    fleet.fault(lambda run: run.gpu == fleet.units[0][1], lambda run, number: {"error": "x"} if number == 9 else {})
     assert unmet(fleet.report(40)) == [("gpu-solves", "failed"), ("hours-under-load", "not-shown")]
 
 
 def interrupted(fleet, meanwhile=lambda: None, *, cleanly=False):
     """A burn that is killed or stopped after two of its five rounds, and resumed."""
     fleet.begin(5 * SECONDS)
-    fleet.work(2)
+    fleet.run_loads(2)
     if cleanly:
         fleet.add(Ending("a signal"))
     meanwhile()
     fleet.resume()
-    fleet.work(3)
+    fleet.run_loads(3)
     return Report([fleet.end()])
 
 
@@ -180,7 +180,7 @@ def test_errors_that_only_the_trace_still_shows_count(errors):
     trace = Trace({host: (Point(key, 64, 697, 1700, 100, 0, 0, errors, 1),)})
     report = interrupted(fleet, lambda: fleet.add(trace))
     assert named(report) == [("ecc-uncorrected", host, key)] * bool(errors)
-    assert [each.board.uuid for each in report.to_pull] == [key] * bool(errors)
+    assert [each.uuid for each in report.to_pull] == [key] * bool(errors)
 
 
 def test_a_node_that_joins_late_has_not_had_the_whole_time():
@@ -218,7 +218,7 @@ def test_a_command_that_ends_once_and_then_hangs_has_failed(ends, expected):
         fleet.clock += SECONDS
         fleet.add(Trace({"node0001": (Point(fleet.units[0][1], 64, 697, 1700, 100),)}))
         if number < ends:
-            fleet.add(Work(Load.COMMAND, fleet.hosts, seconds=SECONDS, rate=3600 / SECONDS))
+            fleet.add(StoredRun(Load.COMMAND, fleet.hosts, seconds=SECONDS, rate=3600 / SECONDS))
     report = Report([fleet.end()])
     assert (unmet(report), named(report)) == (expected, [("command-hung", "node0001", "")] * len(expected))
 
@@ -252,18 +252,18 @@ def test_without_the_kernels_log_the_xids_need_nvmls_events(events, expected):
 @pytest.mark.parametrize(("share", "expected"), [(1 / 3, "fail"), (0.6, "warn"), (0.85, None)])
 def test_nodes_that_all_give_little_of_their_gpus_sum(share, expected):
     fleet = Fleet(32)
-    fleet.fault(lambda work: work.load == "node", lambda work, _: {"rate": work.rate / 0.92 * share})
+    fleet.fault(lambda run: run.load == "node", lambda run, _: {"rate": run.rate / 0.92 * share})
     report = fleet.report(joint_rounds=3)
-    found = [each.finding.severity for each in report.blames if each.finding.id == "node-scales-poorly"]
+    found = [each.finding.severity for each in report.findings if each.finding.id == "node-scales-poorly"]
     assert (found, report.verdict) == ([expected] * bool(expected), "failed" if expected == "fail" else "passed")
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(27, "fail"), (37, "warn"), (46, None)])
 def test_links_that_are_all_slow_are_held_to_their_ports_rate(rate, expected):
     fleet = Fleet(32)
-    fleet.fault(lambda work: work.load == "link", lambda work, _: {"rate": work.rate / 46 * rate})
+    fleet.fault(lambda run: run.load == "link", lambda run, _: {"rate": run.rate / 46 * rate})
     report = fleet.report(joint_rounds=3)
-    assert [(each.finding.id, each.finding.severity) for each in report.blames] == [("fabric-slow", expected)] * bool(
+    assert [(each.finding.id, each.finding.severity) for each in report.findings] == [("fabric-slow", expected)] * bool(
         expected
     )
     assert unmet(report) == [("link-bandwidth", "failed")] * (expected == "fail")

@@ -20,7 +20,7 @@ def mended(fleet, first):
 
 def with_a_bad_link():
     fleet = Fleet(32)
-    fleet.fault(lambda work: work.port == PORTS[1] and "node0002" in work.hosts, lambda work, _: {"rate": 12})
+    fleet.fault(lambda run: run.port == PORTS[1] and "node0002" in run.hosts, lambda run, _: {"rate": 12})
     return fleet, mended(fleet, fleet.burn(joint_rounds=3))
 
 
@@ -33,7 +33,7 @@ def with_a_slow_board():
 def with_a_wrong_board():
     fleet = Fleet(8)
     wrong = fleet.units[3][1]
-    fleet.fault(lambda work: work.gpu == wrong, lambda work, number: {"digest": "1"} if number == 2 else {})
+    fleet.fault(lambda run: run.gpu == wrong, lambda run, number: {"digest": "1"} if number == 2 else {})
     return fleet, mended(fleet, fleet.burn())
 
 
@@ -60,7 +60,7 @@ def test_a_board_that_overheated_after_15_minutes_needs_15_minutes(rounds, verdi
     fleet = Fleet(2)
     host, key = fleet.units[0]
     fleet.begin(900)
-    fleet.work(100)
+    fleet.run_loads(100)
     fleet.add(
         Incident(AttributedFinding(Finding("gpu-throttled", "fail", key, "It was too hot.", "Cool it."), (host,), key))
     )
@@ -74,7 +74,7 @@ def test_a_board_that_overheated_after_15_minutes_needs_15_minutes(rounds, verdi
 )
 def test_host_memory_that_read_back_changed_needs_as_long_a_test_of_as_much(rounds, share, verdict):
     fleet = Fleet(1)
-    fleet.fault(lambda work: work.load == "memory", lambda work, _: {"wrong": "1 changed word"})
+    fleet.fault(lambda run: run.load == "memory", lambda run, _: {"wrong": "1 changed word"})
     first = mended(fleet, fleet.burn(100, joint_rounds=1))
     fleet.memory_bytes = int(share * fleet.memory_bytes)
     assert Report([first, fleet.burn(rounds, joint_rounds=int(share > 0))]).verdict == verdict
@@ -108,7 +108,7 @@ def test_a_board_that_the_retest_does_not_see_has_not_left(make, by):
     if by == "a container":
         fleet.machines["node0001"] = {"in_container": True, "pci_gpus": addresses}
     report = Report([first, fleet.burn(20)])
-    assert (report.verdict, [each.board.uuid for each in report.to_pull]) == ("failed", [unit[1]])
+    assert (report.verdict, [each.uuid for each in report.to_pull]) == ("failed", [unit[1]])
 
 
 @pytest.mark.parametrize("is_replaced", [True, False])
@@ -152,7 +152,7 @@ def passing_and_then_failing(known_by):
 def test_a_newer_failing_burn_whose_clock_is_behind_is_still_the_newer(known_by, step):
     logs = passing_and_then_failing(known_by)
     report = Report(logs[::step])
-    assert (report.verdict, tuple(each.log for each in report.chapters)) == ("failed", logs)
+    assert (report.verdict, tuple(each.log for each in report.burns)) == ("failed", logs)
 
 
 def test_a_clock_that_disagrees_with_the_order_of_the_arguments_clears_nothing():

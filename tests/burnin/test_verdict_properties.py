@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from linproof.burnin import store
 from linproof.burnin.log import Log
-from linproof.burnin.records import Checkup, Incident, Trace, Work
+from linproof.burnin.records import Checkup, Incident, StoredRun, Trace
 from linproof.burnin.report.report import Report
 from linproof.cluster.records import AttributedFinding, Point
 from linproof.core.finding import Finding
@@ -21,7 +21,7 @@ ROUNDS = 6
 
 
 def once(fleet, concerns, **change):
-    fleet.fault(concerns, lambda work, number: change if number == 1 else {})
+    fleet.fault(concerns, lambda run, number: change if number == 1 else {})
 
 
 def in_the_middle(fleet, entry):
@@ -45,13 +45,13 @@ def incident(kind, host, key):
 # Each plants one fault on a GPU or its host.
 FAULTS = {
     "slow": lambda fleet, host, key: fleet.speeds.update({key: 0.8}),
-    "other bits": lambda fleet, host, key: once(fleet, lambda work: work.gpu == key, digest="1"),
-    "crash": lambda fleet, host, key: once(fleet, lambda work: work.gpu == key, error="status 139"),
+    "other bits": lambda fleet, host, key: once(fleet, lambda run: run.gpu == key, digest="1"),
+    "crash": lambda fleet, host, key: once(fleet, lambda run: run.gpu == key, error="status 139"),
     "memory": lambda fleet, host, key: once(
-        fleet, lambda work: (work.load, work.hosts) == ("memory", (host,)), wrong="1 changed word"
+        fleet, lambda run: (run.load, run.hosts) == ("memory", (host,)), wrong="1 changed word"
     ),
     "link": lambda fleet, host, key: fleet.fault(
-        lambda work: work.port == PORTS[0] and host in work.hosts, lambda work, _: {"rate": 12}
+        lambda run: run.port == PORTS[0] and host in run.hosts, lambda run, _: {"rate": 12}
     ),
     "xid": lambda fleet, host, key: in_the_middle(fleet, incident("xid-hardware", host, key)),
     "heat": lambda fleet, host, key: in_the_middle(fleet, incident("gpu-throttled", host, key)),
@@ -74,7 +74,7 @@ def burnt(fault, seed, *, attempts=1):
     for attempt in range(attempts):
         if attempt:
             fleet.resume()
-        fleet.work(ROUNDS // attempts, joint_rounds=3 if attempt == 0 else 0)
+        fleet.run_loads(ROUNDS // attempts, joint_rounds=3 if attempt == 0 else 0)
     assert Report([fleet.end()]).verdict == ("failed" if fault else "passed")
     return fleet, unit
 
@@ -152,7 +152,7 @@ def test_killing_the_coordinator_never_gives_a_pass_and_a_resume_forgets_nothing
         assert killed != "passed", end
         fleet.clock = fleet.log.spent
         fleet.resume()
-        fleet.work(ROUNDS, joint_rounds=3)
+        fleet.run_loads(ROUNDS, joint_rounds=3)
         assert killed != "failed" or Report([fleet.end()]).verdict == "failed", end
 
 
@@ -160,9 +160,9 @@ def lost_with(process, host, entry):
     """The entry as it is stored after the death of a process on this host, if it is at all."""
     if isinstance(entry, Trace) and process in ("agent", "sensors"):
         return replace(entry, points={name: points for name, points in entry.points.items() if name != host})
-    if isinstance(entry, Work) and host in entry.hosts and process in ("agent", "load"):
+    if isinstance(entry, StoredRun) and host in entry.hosts and process in ("agent", "load"):
         return None if process == "agent" else replace(entry, rate=None, digest=None, wrong=None, error="signal 9")
-    if isinstance(entry, Incident) and host in entry.blame.hosts and process in ("agent", "sensors"):
+    if isinstance(entry, Incident) and host in entry.attributed.hosts and process in ("agent", "sensors"):
         return None
     return None if isinstance(entry, Checkup) and entry.host == host and process == "agent" else entry
 

@@ -15,12 +15,12 @@ from linproof.policy.site import Floor, GpuPolicy, Learned, NodePolicy, Policy
 
 
 def said(report, kind):
-    [found] = [each.finding for each in report.blames if each.finding.id == kind]
+    [found] = [each.finding for each in report.findings if each.finding.id == kind]
     return f"{found.evidence} {found.fix}"
 
 
 def on(unit):
-    return lambda work: work.gpu == unit[1]
+    return lambda run: run.gpu == unit[1]
 
 
 @pytest.mark.parametrize(("gpus", "fleets"), [(8, 300), (64, 60), (1000, 4)])
@@ -52,7 +52,7 @@ def test_slow_units_do_not_hide_each_other():
 def test_a_suspect_is_run_again_before_it_is_condemned():
     fleet = Fleet(16)
     slow = fleet.units[3]
-    fleet.fault(on(slow), lambda work, _: {"rate": work.rate * (1 if work.rerun else 0.8)})
+    fleet.fault(on(slow), lambda run, _: {"rate": run.rate * (1 if run.rerun else 0.8)})
     unconfirmed = fleet.report(retries=0)
     assert (named(unconfirmed), named(unconfirmed, "warn")) == ([], [("slow-unit", *slow)])
     cleared = fleet.report()
@@ -81,11 +81,11 @@ def test_a_slow_gpu_is_joined_with_what_sets_it_apart(readings, kind, words, is_
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("repeats", "events"), [(5, ClockEvent.SW_THERMAL), (20, 0)])
 def test_a_decline_with_heat_is_cooling(seed, repeats, events):
-    def warming(work, number):
+    def warming(run, number):
         warmth = min(number / (repeats - 1), 1)
         speed = 1 - 0.14 * warmth
         changed = {"temperature": 62 + 24 * warmth, "clock_events": events * (warmth > 0.5)}
-        return changed | {"rate": work.rate * speed, "clock_mhz": work.clock_mhz * speed}
+        return changed | {"rate": run.rate * speed, "clock_mhz": run.clock_mhz * speed}
 
     fleet = Fleet(64, seed=seed)
     hot = fleet.units[40]
@@ -97,13 +97,13 @@ def test_a_decline_with_heat_is_cooling(seed, repeats, events):
 
 def test_the_small_decline_of_every_warming_gpu_is_no_fault():
     fleet = Fleet(64)
-    fleet.fault(lambda work: True, lambda work, n: {"temperature": 50 + n, "rate": work.rate * (1 - n / 800)})
-    assert fleet.report(20).blames == []
+    fleet.fault(lambda run: True, lambda run, n: {"temperature": 50 + n, "rate": run.rate * (1 - n / 800)})
+    assert fleet.report(20).findings == []
 
 
 def test_runs_that_keep_dipping_are_unsteady():
     fleet = Fleet(16)
-    fleet.fault(on(fleet.units[2]), lambda work, number: {"rate": work.rate * (0.6 if number % 4 == 1 else 1)})
+    fleet.fault(on(fleet.units[2]), lambda run, number: {"rate": run.rate * (0.6 if number % 4 == 1 else 1)})
     assert named(fleet.report(20)) == [("unsteady", *fleet.units[2])]
 
 
@@ -118,7 +118,7 @@ def test_where_all_runs_scatter_widely_no_unit_is_failed(gpus):
 
 def test_runs_beside_another_process_are_flagged_and_do_not_fail_the_board():
     fleet = Fleet(1)
-    fleet.fault(lambda work: True, lambda work, n: {"rate": work.rate / 2, "shared": True} if n >= 4 else {})
+    fleet.fault(lambda run: True, lambda run, n: {"rate": run.rate / 2, "shared": True} if n >= 4 else {})
     report = fleet.report(12)
     assert (report.verdict, named(report, "warn")) == ("passed", [("gpu-shared", *fleet.units[0])])
     assert len(report.units[fleet.units[0]].slow_runs) == 8
@@ -128,26 +128,26 @@ def test_runs_beside_another_process_are_flagged_and_do_not_fail_the_board():
 @pytest.mark.parametrize("change", [{"digest": f"{ORDER ^ 1:064x}"}, {"wrong": "a NaN", "residual": math.nan}])
 def test_one_wrong_run_is_silent_corruption(gpus, change):
     fleet = Fleet(gpus)
-    fleet.fault(on(fleet.units[-1]), lambda work, number: change if number == 3 else {})
+    fleet.fault(on(fleet.units[-1]), lambda run, number: change if number == 3 else {})
     assert named(fleet.report()) == [("silent-corruption", *fleet.units[-1])]
 
 
 def test_a_board_that_always_errs_alike_is_outvoted_and_explains_its_node():
     fleet = Fleet(16)
     host, key = fleet.units[9]
-    fleet.fault(lambda work: work.digest and host in work.hosts and work.gpu in (key, None), lambda *_: {"digest": "1"})
+    fleet.fault(lambda run: run.digest and host in run.hosts and run.gpu in (key, None), lambda *_: {"digest": "1"})
     assert named(fleet.report(joint_rounds=2)) == [("silent-corruption", host, key)]
 
 
 def test_wrong_answers_that_come_only_in_pairs_are_narrowed_to_their_common_node():
     fleet = Fleet(12, per_node=2)
-    fleet.fault(lambda work: work.load == "pair" and "node0003" in work.hosts, lambda *_: {"wrong": "a NaN"})
+    fleet.fault(lambda run: run.load == "pair" and "node0003" in run.hosts, lambda *_: {"wrong": "a NaN"})
     assert named(fleet.report(joint_rounds=3)) == [("silent-corruption", "node0003", "")]
 
 
 def test_digests_of_other_numerics_are_not_compared():
     fleet = Fleet(16)
-    fleet.fault(lambda work: work.hosts == ("node0002",), lambda *_: {"digest": "1", "numerics": "another cuBLAS"})
+    fleet.fault(lambda run: run.hosts == ("node0002",), lambda *_: {"digest": "1", "numerics": "another cuBLAS"})
     assert fleet.report().verdict == "passed"
 
 
@@ -156,8 +156,8 @@ def test_digests_of_other_numerics_are_not_compared():
 def test_a_bad_link_is_narrowed_to_one_node_and_port(nodes, change):
     fleet = Fleet(2 * nodes, per_node=2)
     bad = fleet.hosts[2]
-    fleet.fault(lambda work: bad in work.hosts and work.port == PORTS[1], lambda *_: change)
-    fleet.fault(lambda work: bad in work.hosts and work.load == "pair", lambda work, _: {"rate": 0.7 * work.rate})
+    fleet.fault(lambda run: bad in run.hosts and run.port == PORTS[1], lambda *_: change)
+    fleet.fault(lambda run: bad in run.hosts and run.load == "pair", lambda run, _: {"rate": 0.7 * run.rate})
     report = fleet.report(joint_rounds=1)
     assert (named(report), report.to_pull) == ([("bad-link", bad, "")], [])
     assert f"on {PORTS[1]}" in said(report, "bad-link")
@@ -165,13 +165,13 @@ def test_a_bad_link_is_narrowed_to_one_node_and_port(nodes, change):
 
 def test_a_node_that_is_slow_only_in_pairs_is_the_networks():
     fleet = Fleet(16, per_node=2)
-    fleet.fault(lambda work: "node0005" in work.hosts and work.load == "pair", lambda work, _: {"rate": work.rate / 2})
+    fleet.fault(lambda run: "node0005" in run.hosts and run.load == "pair", lambda run, _: {"rate": run.rate / 2})
     assert named(fleet.report(joint_rounds=1)) == [("bad-link", "node0005", "")]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_healthy_fabric_has_no_finding(seed):
-    assert Fleet(64, seed=seed, per_node=2).report(joint_rounds=3).blames == []
+    assert Fleet(64, seed=seed, per_node=2).report(joint_rounds=3).findings == []
 
 
 def test_a_fleet_that_is_slow_throughout_is_held_to_a_floor():
@@ -231,15 +231,15 @@ def test_a_board_is_followed_from_host_to_host():
     )
     report = Report([first, fleet.burn()])
     assert (named(report), len(report.units)) == ([("slow-unit", "node0002", slow[1])], 16)
-    moves = [each.finding.evidence for each in report.blames if each.finding.id == "board-moved"]
+    moves = [each.finding.evidence for each in report.findings if each.finding.id == "board-moved"]
     assert sorted("failed in both places" in each for each in moves) == [False, True]
     [history] = [each for each in report.boards if each[0].name == slow]
-    assert [(stay.tally.host, stay.tally.gpu) for stay in history] == [("node0001", 1), ("node0002", 4)]
+    assert [(each.summary.host, each.summary.gpu) for each in history] == [("node0001", 1), ("node0002", 4)]
 
 
 def test_a_replaced_board_no_longer_fails_the_fleet_but_one_that_erred_and_stayed_does():
     fleet = Fleet(8)
-    fleet.fault(on(fleet.units[0]), lambda work, number: {"digest": "1"} if number == 2 else {})
+    fleet.fault(on(fleet.units[0]), lambda run, number: {"digest": "1"} if number == 2 else {})
     first, fleet.faults = fleet.burn(), []
     assert named(Report([first, fleet.burn()])) == [("silent-corruption", *fleet.units[0])]
 
@@ -256,7 +256,7 @@ def test_another_load_or_an_unfinished_burn_clears_nothing():
     first = fleet.burn()
     fleet.speeds[fleet.units[0][1]] = 1
     fleet.begin(45)
-    fleet.work()
+    fleet.run_loads()
     unfinished = fleet.log
     for later in (unfinished, fleet.burn(command=("app",))):
         assert ("slow-unit", *fleet.units[0]) in named(Report([first, later]))

@@ -14,20 +14,20 @@ SOLVE = Linpack(options=RunOptions(size=200, device="cpu"), least_runs=2)
 
 
 def test_a_pool_inspects_its_nodes_and_runs_any_workload():
-    news, made = [], []
+    messages, made = [], []
     tasks = [
         Task(SOLVE),
         Task(HostMemory(seconds=0.1)),
         Task(SiteCommand(words=("true",)), starts=2),
         Task(SiteCommand(words=("false",)), starts=None),
     ]
-    with AgentPool(Place(hosts=("here",)), AgentConfig(device="cpu"), lambda *each: news.append(each)) as pool:
+    with AgentPool(Place(hosts=("here",)), AgentConfig(device="cpu"), lambda *each: messages.append(each)) as pool:
         pool.start_agents()
         pool.inspect()
         pool.wait(pool.start({"here": [(task, made.append) for task in tasks]}))
         pool.run_together([JointRun(("here",), SOLVE, made.append)])
 
-    assert [(host, type(each)) for host, each in news] == [("here", NodeReport)]
+    assert [(host, type(each)) for host, each in messages] == [("here", NodeReport)]
     assert sorted((each.test, bool(each.value), each.error) for each in made) == [
         ("command", False, "It ended with status 1."),
         *[("command", True, None)] * 2,

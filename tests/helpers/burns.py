@@ -16,7 +16,7 @@ def stored(folder="out"):
     return {str(path): path.read_text() for path in sorted(Path(folder).glob("sitting-*/*/[0-9]*.json"))}
 
 
-def works(folder="out", **wanted):
+def stored_runs(folder="out", **wanted):
     entries = map(json.loads, stored(folder).values())
     return [each for each in entries if each["kind"] == "work" and wanted.items() <= each.items()]
 

@@ -9,7 +9,7 @@ from linproof.burnin import pairing, store
 from linproof.burnin.analysis.judge import ending_of, suspects_of
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import Campaign, Checkup, Ending, Trace, Work
+from linproof.burnin.records import Campaign, Checkup, Ending, StoredRun, Trace
 from linproof.burnin.report.report import Report
 from linproof.cluster.records import Point
 from linproof.hardware.machine import Core, Gpu, Machine, Nic
@@ -61,7 +61,7 @@ class Fleet:
         # The UUIDs that CUDA_VISIBLE_DEVICES hides.
         self.hidden = set()
         self.speeds = {unit[1]: self.random.gauss(1, between_boards) for unit in self.units}
-        # Each is given every work with its number among that unit's, and returns it as it came out.
+        # Each is given every run with its number among that unit's, and returns it as it came out.
         self.faults = []
         self.policy = policy or Policy()
         # For each host: changes to its machine, and the results of its active tests.
@@ -89,7 +89,7 @@ class Fleet:
         ]
 
     def fault(self, concerns, change):
-        self.faults.append(lambda work, number: replace(work, **change(work, number)) if concerns(work) else work)
+        self.faults.append(lambda run, number: replace(run, **change(run, number)) if concerns(run) else run)
 
     def machine(self, host):
         nics = tuple(Nic(name, active=True, gigabits=400, link_layer="InfiniBand") for name in PORTS)
@@ -107,7 +107,7 @@ class Fleet:
         return replace(machine, **self.machines.get(host, {}))
 
     def add(self, entry):
-        if isinstance(entry, Work):
+        if isinstance(entry, StoredRun):
             number = next(self._counts.setdefault((entry.load, entry.hosts, entry.gpu, entry.port), count()))
             for fault in self.faults:
                 entry = fault(entry, number)
@@ -124,7 +124,7 @@ class Fleet:
         rate = RATE * gpus * speed * self.random.gauss(1, self.between_runs)
         state = {"temperature": round(self.random.gauss(64, 1.5)), "watts": 697.0, "clock_mhz": 1700 * speed}
         n = int(self.order * gpus**0.5)
-        blank = Work(
+        blank = StoredRun(
             Load(load), hosts, gpu, hardware=f"{gpus} x {MODEL}", n=n, seconds=self.seconds, rate=rate, rerun=rerun
         )
         self.add(replace(blank, residual=0.003, digest=f"{n:064x}", numerics=f"N={n}", **(state if gpu else {})))
@@ -135,14 +135,14 @@ class Fleet:
         for host, key in self.units:
             self._solve("gpu", (host,), key, 1, self.speeds[key], rerun)
         points = {}
-        for work in self.entries[first:]:
-            point = Point(work.gpu, work.temperature, work.watts, work.clock_mhz, 100, work.clock_events, 0, 0, 1)
-            points[work.hosts[0]] = (*points.get(work.hosts[0], ()), point)
+        for run in self.entries[first:]:
+            point = Point(run.gpu, run.temperature, run.watts, run.clock_mhz, 100, run.clock_events, 0, 0, 1)
+            points[run.hosts[0]] = (*points.get(run.hosts[0], ()), point)
         self.add(Trace(points))
 
     def load_hosts(self):
         for host in self.hosts:
-            self.add(Work(Load.MEMORY, (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
+            self.add(StoredRun(Load.MEMORY, (host,), memory_bytes=self.memory_bytes, seconds=SECONDS, rate=200))
 
     def solve_together(self, load, hosts, *, rerun=False):
         speeds = [self.speeds[gpu.key] for host in hosts for gpu in self.loaded(host)]
@@ -152,7 +152,9 @@ class Fleet:
         for hosts in pairs:
             for port in PORTS:
                 rate = 46 * self.random.gauss(1, self.between_runs)
-                link = Work(Load.LINK, hosts, port=port, hardware="400 Gb/s, over NCCL", nominal_rate=50, rerun=rerun)
+                link = StoredRun(
+                    Load.LINK, hosts, port=port, hardware="400 Gb/s, over NCCL", nominal_rate=50, rerun=rerun
+                )
                 self.add(replace(link, rate=rate, seconds=0.6))
             self.solve_together("pair", hosts, rerun=rerun)
 
@@ -165,12 +167,12 @@ class Fleet:
         self.resume()
 
     def resume(self):
-        """A new sitting. Without `end` before it, the last one was killed."""
+        """A new attempt. Without `end` before it, the last one was killed."""
         self.attempts.append(len(self.entries))
         self.log.begin_attempt()
         self.check("before")
 
-    def work(self, repeats=5, *, joint_rounds=0, retries=2):
+    def run_loads(self, repeats=5, *, joint_rounds=0, retries=2):
         """Suspects are tried again as a burn does it."""
         for _ in range(repeats):
             self.solve_alone()
@@ -181,7 +183,7 @@ class Fleet:
             self.pair_wave(pairing.round_robin(self.hosts, turn) if self.hosts[1:] else ())
             if self.hosts[2:]:
                 self.solve_together("all", self.hosts)
-        paired = {work.hosts for work in self.log.works if work.load == "pair"}
+        paired = {run.hosts for run in self.log.runs if run.load == "pair"}
         self.pair_wave(
             pairing.with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ()
         )
@@ -197,17 +199,17 @@ class Fleet:
 
     def burn(self, repeats=5, *, command=(), **options):
         self.begin(repeats * SECONDS, command)
-        self.work(repeats, **options)
+        self.run_loads(repeats, **options)
         return self.end()
 
     def _retry(self, suspects):
-        of_load = {load: {host for each, host in suspects if each == load} for load in ("gpu", "node", "pair")}
-        for _ in range(5 if of_load["gpu"] else 0):
+        by_load = {load: {host for each, host in suspects if each == load} for load in ("gpu", "node", "pair")}
+        for _ in range(5 if by_load["gpu"] else 0):
             self.solve_alone(rerun=True)
-        for host in self.hosts * (5 if of_load["node"] else 0):
+        for host in self.hosts * (5 if by_load["node"] else 0):
             self.solve_together("node", (host,), rerun=True)
-        tried = {work.hosts for work in self.log.works if work.load == "pair"}
-        self.pair_wave(pairing.with_new_partners(of_load["pair"], self.hosts, tried), rerun=True)
+        tried = {run.hosts for run in self.log.runs if run.load == "pair"}
+        self.pair_wave(pairing.with_new_partners(by_load["pair"], self.hosts, tried), rerun=True)
 
     def report(self, *arguments, **options):
         return Report([self.burn(*arguments, **options)])
@@ -215,7 +217,7 @@ class Fleet:
     def save(self, folder):
         """The latest burn, through the product's own store."""
         log = Log(self.log.campaign, folder)
-        with store.held(folder):
+        with store.locked(folder):
             for first, end in pairwise([*self.attempts, len(self.entries)]):
                 store.Attempt(log).store(self.entries[first:end])
                 log.entry_counts.append(end - first)
@@ -229,7 +231,7 @@ def unmet(report):
 
 def named(report, severity="fail"):
     """The id, first host and GPU of each finding."""
-    found = (each for each in report.blames if each.finding.severity == severity)
+    found = (each for each in report.findings if each.finding.severity == severity)
     return sorted((each.finding.id, next(iter(each.hosts), ""), each.gpu or "") for each in found)
 
 

@@ -1,4 +1,4 @@
-"""Beginning a campaign, or carrying on with one."""
+"""Starting a campaign, or resuming one."""
 
 import os
 import shlex
@@ -9,9 +9,8 @@ import uuid
 from msgspec.structs import replace
 
 from linproof.burnin import store
-from linproof.burnin.analysis.coverage import is_finished
 from linproof.burnin.log import Log
-from linproof.burnin.masking import whole_command, with_command
+from linproof.burnin.masking import unmasked_command, with_command
 from linproof.burnin.options import BurnOptions
 from linproof.burnin.records import Campaign
 from linproof.burnin.report.report import Report
@@ -50,16 +49,12 @@ def _resumed_campaign(options: BurnOptions) -> Campaign:
 
 
 def _command(options: BurnOptions, campaign: Campaign) -> tuple[str, ...]:
-    """With its credentials."""
-    if (command := options.command or whole_command(campaign)) is None:
+    """Return the site's command with its credentials."""
+    if (command := options.command or unmasked_command(campaign)) is None:
         evidence = "Its command has credentials, and the key to them is not in this user's state folder here."
         fix = f"Give the command again, with them filled in: -- {shlex.join(campaign.command)}"
         raise bad_usage(options.out, evidence, fix)
     return command
-
-
-def _seconds_of_policy(campaign: Campaign) -> float:
-    return 3600 * max(campaign.policy.for_host(host).hours_under_load or 0 for host in campaign.hosts)
 
 
 def _nodes(options: BurnOptions, campaign: Campaign) -> tuple[Place, Finding | None]:
@@ -78,8 +73,8 @@ def _nodes(options: BurnOptions, campaign: Campaign) -> tuple[Place, Finding | N
 
 
 def _nothing_left(log: Log, campaign: Campaign) -> Report | None:
-    """The report of a finished burn, if it has shown all that the `campaign`, with its policy as it now is, asks."""
-    if not is_finished(log) or campaign.duration > log.campaign.duration:
+    """Return the report of a finished burn, if it shows all that `campaign` asks for with its current policy."""
+    if not log.is_finished or campaign.duration > log.campaign.duration:
         return None
     before, log.campaign = log.campaign, replace(log.campaign, policy=campaign.policy)
     if (report := Report([log])).verdict == "incomplete":
@@ -100,7 +95,7 @@ def run_burn(options: BurnOptions, progress: OnProgress) -> Report:
     is_new = not store.holds_campaign(options.out)
     campaign = _new_campaign(options) if is_new else _resumed_campaign(options)
     found = _nodes(options, campaign) if is_new else None
-    with store.held(options.out):
+    with store.locked(options.out):
         if is_new and store.holds_campaign(options.out):
             raise bad_usage(options.out, "Another burn has just run in it.", "Name another folder.")
         log = Log(campaign, options.out) if is_new else store.load(options.out)
@@ -114,8 +109,9 @@ def run_burn(options: BurnOptions, progress: OnProgress) -> Report:
             on_note(note)
         hosts = tuple(dict.fromkeys((*campaign.hosts, *nodes.hosts)))
         campaign = replace(with_command(campaign, command), hosts=hosts, over_ssh=bool(nodes.target.hosts))
-        if options.duration is None and (asked := _seconds_of_policy(campaign)):
-            campaign = replace(campaign, duration=asked if is_new else max(asked, campaign.duration))
+        hours = max(campaign.policy.for_host(host).hours_under_load or 0 for host in hosts)
+        if options.duration is None and hours:
+            campaign = replace(campaign, duration=max(3600 * hours, 0 if is_new else campaign.duration))
         log.campaign = campaign
         attempt = store.Attempt(log)
         Burn(attempt, nodes, command, options.timeout, progress).run(options.stagger)

@@ -1,16 +1,17 @@
-"""All that a campaign has recorded, in memory."""
+"""Everything that a campaign has recorded, in memory."""
 
 import math
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from linproof.burnin.loads import Load
-from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, Trace, UnitName, Work
+from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, StoredRun, Trace, UnitName
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
 from linproof.core.text import name_hosts
@@ -19,25 +20,29 @@ from linproof.hardware.nvidia.visibility import board_of
 
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
+# Many runs have the same text in these fields, so it is kept once.
+_REPEATED = ("hardware", "digest", "numerics")
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 @dataclass
 class AttemptLog:
-    """What one sitting has recorded. Its times are the campaign's seconds of load."""
+    """What one attempt (a start or a resume) has recorded. Its times are the campaign's seconds under load."""
 
     start: float
     end: float
-    # Where its runs begin in the campaign's list.
-    first_work: int
+    # The index of its first run in `Log.runs`.
+    first_run: int
     before: dict[str, Checkup] = field(default_factory=dict)
     after: dict[str, Checkup] = field(default_factory=dict)
     ending: Ending | None = None
-    # Of each GPU that was traced: whether all its points had NVML's events watched, and its most uncorrectable errors.
+    # For each traced GPU: whether NVML's events were watched throughout, and its highest count of uncorrectable errors.
     xid_events: dict[UnitName, bool] = field(default_factory=dict)
     uncorrected_errors: dict[UnitName, int] = field(default_factory=dict)
 
     def units(self) -> Iterator[UnitName]:
-        """The nodes that took part, and the GPUs that they were to load."""
+        """Yield the nodes that took part, and the GPUs that they were to load."""
         for host, checkup in self.before.items():
             yield from ((host, key) for key in (None, *(gpu.key for gpu in checkup.gpus)))
 
@@ -47,11 +52,11 @@ class Log:
         self.campaign, self.folder = campaign, folder
         # Where the policy comes from, if that is not the campaign's own.
         self.policy_file: str | None = None
-        self.works: list[Work] = []
+        self.runs: list[StoredRun] = []
         self.checkups: list[Checkup] = []
         self.incidents: list[Incident] = []
         self.attempts: list[AttemptLog] = []
-        # Of each host: its first checkup, and its latest.
+        # The first and the latest checkup of each host.
         self.first: dict[str, Checkup] = {}
         self.latest: dict[str, Checkup] = {}
         self.gpus: dict[UnitName, Gpu] = {}
@@ -60,33 +65,40 @@ class Log:
         # The times of the points with a hardware thermal slowdown or a power brake.
         self.slowdowns: dict[UnitName, list[float]] = {}
         self.spent = 0.0
-        # Files that cannot be read, or that are absent from the sequence; and how many each sitting should have.
+        # Files that cannot be read, or that are missing from the sequence; and how many each attempt should have.
         self.damaged: list[str] = []
         self.entry_counts: list[int] = []
-        # Whether a new sitting has stored nothing yet.
+        # Whether a new attempt has stored nothing yet.
         self._is_between_attempts = True
 
     @property
     def ending(self) -> Ending | None:
         return self.attempts[-1].ending if self.attempts else None
 
+    @property
+    def is_finished(self) -> bool:
+        return self.ending is not None and self.ending.cut_by is None
+
+    def was_checked_after(self, host: str) -> bool:
+        return host in self.latest and self.latest[host].when == "after"
+
+    def skips(self, host: str, check: str) -> bool:
+        """Return whether the policy switches this check off on this host."""
+        return check in (self.campaign.policy.for_host(host).skip or ())
+
     def begin_attempt(self) -> None:
         self._is_between_attempts = True
 
     def add(self, entry: Entry) -> None:
         if self._is_between_attempts:
-            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.works)))
+            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.runs)))
         attempt, self._is_between_attempts = self.attempts[-1], False
         self.spent = attempt.end = max(self.spent, entry.at)
         attempt.ending = entry if isinstance(entry, Ending) else None
         match entry:
-            case Work():
-                shared = {
-                    name: sys.intern(text)
-                    for name in ("hardware", "digest", "numerics")
-                    if (text := getattr(entry, name))
-                }
-                self.works.append(replace(entry, hosts=tuple(map(sys.intern, entry.hosts)), **shared))
+            case StoredRun():
+                shared = {name: sys.intern(text) for name in _REPEATED if (text := getattr(entry, name))}
+                self.runs.append(replace(entry, hosts=tuple(map(sys.intern, entry.hosts)), **shared))
             case Checkup():
                 self.checkups.append(entry)
                 self.first.setdefault(entry.host, entry)
@@ -111,7 +123,7 @@ class Log:
             self.slowdowns.setdefault(unit, []).append(at)
 
     def seconds_under_load(self) -> dict[UnitName, float]:
-        """For each node and GPU, the length of the sittings that it took part in. A board has its MIG devices' time."""
+        """Return how long each node and GPU took part. A board has the time of its MIG devices."""
         seconds: dict[UnitName, float] = defaultdict(float)
         for attempt in self.attempts:
             for unit in {name for each in attempt.units() for name in (each, self.board_of(each))}:
@@ -119,20 +131,20 @@ class Log:
         return seconds
 
     def gpus_of(self, host: str) -> tuple[Gpu, ...]:
-        """Those that its latest sitting was to load."""
+        """Return the GPUs that a host was to load in its latest attempt."""
         return next((each.before[host].gpus for each in reversed(self.attempts) if host in each.before), ())
 
     def main_load(self, host: str) -> Load:
         """Return the load that has most of the time on this node, and by whose rate its units are compared."""
-        return Load.COMMAND if self.campaign.command else Load.GPU if self.gpus_of(host) else Load.CPU
+        return Load.COMMAND if self.campaign.command else Load.GPU.on_node(self.gpus_of(host))
 
     def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
-        """The times and the values of one of TRACED."""
+        """Return the times and the values of one of the TRACED quantities."""
         rows, width = self.traces.get(unit, array("f")), 1 + len(TRACED)
         return rows[::width], rows[1 + TRACED.index(name) :: width]
 
     def gpu(self, unit: UnitName) -> Gpu | None:
-        """Also one that took no part, such as the board of a MIG device."""
+        """Return a unit's GPU, even if it took no part, as the board of a MIG device does not."""
         if unit in self.gpus or unit[1] is None:
             return self.gpus.get(unit)
         seen = (checkups[unit[0]].machine for checkups in (self.first, self.latest) if unit[0] in checkups)
@@ -142,7 +154,7 @@ class Log:
         return (unit[0], board_of(self.first[unit[0]].machine, self.gpus[unit]).key) if unit in self.gpus else unit
 
     def share_a_machine(self, hosts: Iterable[str]) -> bool:
-        """As containers do, or one host under two names."""
+        """Return whether two of these hosts run on one kernel, as containers or aliases of one host do."""
         systems = (self.first[host].machine.system for host in set(hosts) if host in self.first)
         boots = [system.boot_id for system in systems if system and system.boot_id]
         return len(set(boots)) < len(boots)
@@ -152,12 +164,24 @@ class Log:
             return "the cluster"
         return sys.intern(describe_gpu(unit[0], gpu)) if (gpu := self.gpu(unit)) else unit[0]
 
-    def blame(self, unit: UnitName, kind: str, severity: Severity, evidence: str, fix: str = "") -> AttributedFinding:
+    def unit_finding(
+        self, unit: UnitName, kind: str, severity: Severity, evidence: str, fix: str = "", breaks: str = ""
+    ) -> AttributedFinding:
+        """Return a finding about a GPU or node. `breaks` names the requirement that fails if this is a failure."""
         finding = Finding(kind, severity, self.describe(unit), evidence, fix.replace("{gpu}", unit[1] or ""))
-        return AttributedFinding(finding, unit[:1], unit[1])
+        return AttributedFinding(finding, unit[:1], unit[1], breaks)
 
 
-def blame_hosts(
-    hosts: tuple[str, ...], kind: str, severity: Severity, evidence: str, fix: str = ""
+def hosts_finding(
+    hosts: tuple[str, ...], kind: str, severity: Severity, evidence: str, fix: str = "", breaks: str = ""
 ) -> AttributedFinding:
-    return AttributedFinding(Finding(kind, severity, name_hosts(hosts) or "the fleet", evidence, fix), hosts)
+    """Return a finding about these hosts, or about the whole fleet if there are none."""
+    finding = Finding(kind, severity, name_hosts(hosts) or "the fleet", evidence, fix)
+    return AttributedFinding(finding, hosts, None, breaks)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

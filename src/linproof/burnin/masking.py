@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from linproof.burnin.log import Log
 from linproof.burnin.records import Campaign
-from linproof.cluster.records import AttributedFinding
 from linproof.core.credentials.masking import credentials_in, masked, masked_command
 from linproof.health.state import shared_state_folder
 
@@ -24,14 +23,14 @@ def _xor(data: bytes, key: bytes) -> bytes:
 
 
 def with_command(campaign: Campaign, command: Sequence[str]) -> Campaign:
-    """The campaign with this command masked, and encrypted for a resume if it has credentials.
+    """Return the campaign with this command masked, and encrypted for a resume if it has credentials.
 
     The key is a one-time pad in a file that only the user can read, so neither that file nor the campaign's folder
     gives the credentials away. If the key cannot be saved, a resume needs the command again.
     """
     shown, encrypted = masked_command(command), ""
     if shown != tuple(command):
-        if campaign.encrypted_command and whole_command(campaign) == tuple(command):
+        if campaign.encrypted_command and unmasked_command(campaign) == tuple(command):
             return campaign
         plain = json.dumps(command).encode()
         encrypted = _xor(plain, key := os.urandom(len(plain))).hex()
@@ -46,8 +45,8 @@ def with_command(campaign: Campaign, command: Sequence[str]) -> Campaign:
     return replace(campaign, command=shown, encrypted_command=encrypted)
 
 
-def whole_command(campaign: Campaign) -> tuple[str, ...] | None:
-    """The command with its credentials. None if the key to them is not here."""
+def unmasked_command(campaign: Campaign) -> tuple[str, ...] | None:
+    """Return the command with its credentials, or None if the key to them is not on this machine."""
     if not campaign.encrypted_command:
         return campaign.command
     try:
@@ -61,10 +60,8 @@ def whole_command(campaign: Campaign) -> tuple[str, ...] | None:
 def mask_log(log: Log) -> None:
     """Mask what release 0.1.0 stored in the clear: the command, and what it printed as it failed."""
     known = credentials_in(log.campaign.command)
-
-    def cleaned(blame: AttributedFinding) -> AttributedFinding:
-        return replace(blame, finding=replace(blame.finding, evidence=masked(blame.finding.evidence, known)))
-
     log.campaign = replace(log.campaign, command=masked_command(log.campaign.command))
-    log.works = [replace(work, error=masked(work.error, known)) if work.error else work for work in log.works]
-    log.incidents = [replace(each, blame=cleaned(each.blame)) for each in log.incidents]
+    log.runs = [replace(run, error=masked(run.error, known)) if run.error else run for run in log.runs]
+    for index, incident in enumerate(log.incidents):
+        finding = replace(incident.attributed.finding, evidence=masked(incident.attributed.finding.evidence, known))
+        log.incidents[index] = replace(incident, attributed=replace(incident.attributed, finding=finding))

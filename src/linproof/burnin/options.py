@@ -9,6 +9,7 @@ from linproof.launch.options import DEVICE, Here, Hostfile, Hosts
 from linproof.launch.resources import DeviceChoice
 
 _LONGEST_SECONDS = 90 * 86400
+_time, _time_or_zero = seconds(_LONGEST_SECONDS), seconds(_LONGEST_SECONDS, allow_zero=True)
 HtmlFile = Annotated[str | None, Option("Also write the report as a web page.", "FILE", path)]
 
 
@@ -28,21 +29,12 @@ class BurnOptions(Options, frozen=True, kw_only=True):
     ] = ()
     out: Annotated[str, Option("The folder for the results.", "DIR", path)]
     duration: Annotated[
-        float | None,
-        Option(
-            "Total time under load: 30s, 8h. Default: the policy's hours, or 1h.", "TIME", seconds(_LONGEST_SECONDS)
-        ),
+        float | None, Option("Total time under load: 30s, 8h. Default: the policy's hours, or 1h.", "TIME", _time)
     ] = None
     resume: Annotated[bool, Option("Continue the burn that DIR holds.")] = False
-    stagger: Annotated[
-        float,
-        Option(
-            "Spread the start of the first load over this time.", "TIME", seconds(_LONGEST_SECONDS, allow_zero=True)
-        ),
-    ] = 0.0
+    stagger: Annotated[float, Option("Spread the start of the first load over this time.", "TIME", _time_or_zero)] = 0.0
     timeout: Annotated[
-        float,
-        Option("A node or load that is silent for this long has hung. Default: 2m.", "TIME", seconds(_LONGEST_SECONDS)),
+        float, Option("A node or load that is silent for this long has hung. Default: 2m.", "TIME", _time)
     ] = 120.0
     policy: PolicyFile = None
     html: HtmlFile = None

@@ -1,8 +1,8 @@
-"""A running burn as `Progress`: how far it is, its latest figures, and each failure at once."""
+"""Reporting a running burn to a `progress` callback: how far it is, its latest figures, and each new failure."""
 
 from collections.abc import Sequence
 
-from linproof.burnin.records import Campaign, Checkup, Entry, Incident, Trace, Work
+from linproof.burnin.records import Campaign, Checkup, Entry, Incident, StoredRun, Trace
 from linproof.core.finding import Finding
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_seconds
@@ -38,18 +38,18 @@ class BurnProgress:
     def _take(self, entry: Entry) -> list[Finding]:
         """Note an entry's figures, and return its findings."""
         match entry:
-            case Work():
+            case StoredRun():
                 self._runs += 1
                 if trouble := entry.error or (entry.wrong and f"It gave {entry.wrong}."):
                     where = name_hosts(entry.hosts) + (f", {entry.gpu}" if entry.gpu else "")
                     return [Finding("run-failed", "fail", where, f"{entry.load.label}: {trouble}")]
                 if entry.rate:
                     self._rate = f"last {entry.load.format_rate(entry.rate)}"
-            case Incident(blame=found):
+            case Incident(attributed=found):
                 return [found.finding]
             case Checkup(when="before"):
-                return [each.finding for each in entry.blames]
+                return [each.finding for each in entry.findings]
             case Trace(points=points):
-                degrees = [each.temperature for of_host in points.values() for each in of_host if each.temperature]
+                degrees = [each.temperature for own in points.values() for each in own if each.temperature]
                 self._heat = f"hottest {max(degrees):.0f} C" if degrees else ""
         return []

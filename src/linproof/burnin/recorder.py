@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import Checkup, Entry, Incident, Trace, Work
+from linproof.burnin.records import Checkup, Entry, Incident, StoredRun, Trace
 from linproof.burnin.store import Attempt
 from linproof.cluster.messages import Alert, NodeReport, Points
 from linproof.cluster.records import Point
@@ -34,12 +34,12 @@ class Recorder:
     def record(self, entry: Entry) -> None:
         self._unstored.append(replace(entry, at=round(self.spent, 3)))
 
-    def record_run(self, run: Work, made: Measurement) -> None:
+    def record_run(self, run: StoredRun, made: Measurement) -> None:
         self.record(run)
         self._measurements.append(made)
 
-    def on_news(self, host: str, news: NodeReport | Alert | Points) -> None:
-        match news:
+    def on_message(self, host: str, message: NodeReport | Alert | Points) -> None:
+        match message:
             case NodeReport(machine, findings, gpus, measurements, earlier_ids):
                 when: Literal["before", "after"] = "after" if host in self._inspected else "before"
                 self._inspected.add(host)
@@ -59,8 +59,8 @@ class Recorder:
         self._points, self._last_trace = {}, time.monotonic()
 
     def flush(self) -> tuple[list[Entry], list[Measurement]]:
-        """Store what has been recorded, and return it."""
-        if time.monotonic() > self._last_trace + self.log.campaign.seconds_a_point:
+        """Store what has been recorded since the last call. Return those entries and their measurements."""
+        if time.monotonic() > self._last_trace + self.log.campaign.seconds_per_point:
             self.record_trace()
         stored, self._unstored, self._measurements = (self._unstored, self._measurements), [], []
         if stored[0]:

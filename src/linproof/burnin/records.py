@@ -1,4 +1,4 @@
-"""What a campaign stores. Later releases must open it: add fields with defaults, and change none."""
+"""What a campaign stores. Later releases must read it, so add fields with defaults and change none."""
 
 import math
 from typing import Annotated, Literal, Self, TypeAlias
@@ -15,14 +15,14 @@ from linproof.workloads.measurement import Conditions, Measurement
 # A host, and the key of one of its GPUs or else None.
 UnitName: TypeAlias = tuple[str, str | None]
 CLUSTER: UnitName = ("", None)
-_POINTS, _LEAST_SECONDS_A_POINT = 240, 2
+_POINTS, _LEAST_SECONDS_PER_POINT = 240, 2
 
 
 class Size(msgspec.Struct, frozen=True):
     n: int
     nb: int
     ranks: int
-    # Whether it is as large as a burn makes that load, so that a floor of the policy applies.
+    # Whether it is the largest size that a burn gives this load. Only then does a floor of the policy apply.
     is_full: bool = False
 
 
@@ -37,27 +37,27 @@ class Campaign(msgspec.Struct, frozen=True):
     # With its credentials masked.
     command: tuple[str, ...] = ()
     policy: Policy = Policy()
-    # By load and hardware. Once chosen they stay, so that rates and digests can be compared.
+    # By load and hardware. A size is chosen once, so that rates and digests can be compared.
     sizes: dict[str, Size] = {}
     # Whether the hosts came from a host file.
     over_ssh: bool = False
     # The whole command, if it has credentials, encrypted with a key that stays in the user's state folder.
     encrypted_command: str = ""
-    # How many entries each sitting before the latest has stored, so that the loss of its last ones shows.
+    # How many entries each attempt before the latest has stored, so that the loss of its last ones is noticed.
     entry_counts: tuple[int, ...] = ()
 
     @property
-    def seconds_a_point(self) -> float:
-        """The stretch of time that one point of telemetry stands for."""
-        return max(self.duration / _POINTS, _LEAST_SECONDS_A_POINT)
+    def seconds_per_point(self) -> float:
+        """The time that one point of telemetry covers."""
+        return max(self.duration / _POINTS, _LEAST_SECONDS_PER_POINT)
 
     def covers(self, other: "Campaign") -> bool:
-        """Whether it loads a host with all that the other does."""
+        """Return whether this campaign gives a host all the loads that the other does."""
         return self.command == other.command and (self.device != "cpu" or other.device == "cpu")
 
 
 class _Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
-    # Seconds of load that the campaign had had. The coordinator counts them, so the nodes' clocks do not matter.
+    # The campaign's seconds under load so far. The coordinator counts them, so the nodes' clocks do not matter.
     at: float = 0.0
 
 
@@ -65,32 +65,32 @@ class Checkup(_Entry, frozen=True, tag="checkup"):
     host: str
     when: Literal["before", "after"]
     machine: Machine
-    # Those that the burn is answerable for: whole boards or MIG devices.
+    # The whole boards or MIG devices that the burn must test.
     gpus: tuple[Gpu, ...] = ()
-    blames: tuple[AttributedFinding, ...] = ()
-    # Of the active tests for which the policy has a floor.
+    findings: tuple[AttributedFinding, ...] = msgspec.field(default=(), name="blames")
+    # The results of the active tests for which the policy has a floor.
     measurements: tuple[Measurement, ...] = ()
     # The ids of the campaigns that this node remembers. They put campaigns in order whatever the clocks say.
     earlier_burns: tuple[str, ...] = ()
 
 
-class Work(_Entry, frozen=True, tag="work"):
+class StoredRun(_Entry, frozen=True, tag="work"):
     """A `Measurement` of one of the loads, in the layout in which campaigns store it."""
 
     load: Load
     hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     gpu: str | None = None
-    # Of a link: the adapter at both ends, or "" for the default route.
+    # For a link: the adapter at both ends, or "" for the default route.
     port: str | None = None
     hardware: str = ""
     n: int | None = None
     is_full_size: bool = False
-    # Of host memory: how much was tested.
+    # For host memory: how much was tested.
     memory_bytes: int | None = None
     # Seconds since 1970.
     started: float | None = None
     seconds: float = 0.0
-    # GFLOP/s; GB/s for memory and links; runs an hour for a command.
+    # In the unit of the load's workload.
     rate: float | None = None
     # What a link's port should carry.
     nominal_rate: float | None = None
@@ -100,9 +100,9 @@ class Work(_Entry, frozen=True, tag="work"):
     # What came out wrong, or why nothing came out.
     wrong: str | None = None
     error: str | None = None
-    # Whether it was run to try a suspect again.
+    # Whether it was run to test a suspect again.
     rerun: bool = False
-    # Of its one GPU meanwhile: the highest temperature, the means, all clock events, and whether it had company.
+    # The `Conditions` of its GPU, if it ran on one.
     temperature: Annotated[float, msgspec.Meta(ge=-(2**32), le=2**32)] | None = None
     watts: float | None = None
     clock_mhz: float | None = None
@@ -110,7 +110,7 @@ class Work(_Entry, frozen=True, tag="work"):
     shared: bool = False
 
     @classmethod
-    def of(cls, load: Load, made: Measurement, *, is_full_size: bool = False, rerun: bool = False) -> Self:
+    def from_measurement(cls, load: Load, made: Measurement, *, is_full_size: bool, rerun: bool) -> Self:
         return cls(
             load,
             made.hosts,
@@ -144,18 +144,18 @@ class Trace(_Entry, frozen=True, tag="trace"):
 
 
 class Incident(_Entry, frozen=True, tag="incident"):
-    """Something that happened under load. After a failure its GPU or node is loaded no more."""
+    """Something that happened under load. After a failure its GPU or node gets no more load."""
 
-    blame: AttributedFinding
+    attributed: AttributedFinding = msgspec.field(name="blame")
 
 
 class Ending(_Entry, frozen=True, tag="ending"):
     # Why the burn stopped before it was done.
     cut_by: str | None = None
-    # Some of the failures as they then stood. They count only if other entries are lost.
+    # Some of the failures known at that time. They count only if other entries are lost.
     failures: tuple[AttributedFinding, ...] = ()
-    # The hosts that had fallen silent before a signal came, and so were not stopped by it.
+    # The hosts that were already silent when the burn was stopped, and so had no clean stop.
     silent: tuple[str, ...] = ()
 
 
-Entry: TypeAlias = Checkup | Work | Trace | Incident | Ending
+Entry: TypeAlias = Checkup | StoredRun | Trace | Incident | Ending

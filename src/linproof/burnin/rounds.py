@@ -20,16 +20,16 @@ from linproof.launch.targets import Place
 from linproof.workloads.measurement import OnProgress
 
 _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS = 3, 1200
-# A suspect pair takes two new pairings.
+# Two new pairings are needed to find the faulty node of a suspect pair.
 _PASSES_OVER_SUSPECTS = 2
-# Left before the job's time limit, to halt the loads and check health: a tenth of the time, within these bounds.
+# A tenth of the job's time, within these bounds, is kept for halting the loads and checking health.
 _MARGIN_SECONDS = (15, 180)
-# The rest are left for what the job ran before.
-_OF_STEP_LIMIT = 0.95
+# The share of Slurm's limit on steps that a burn may use. Beyond the limit every pair would fail.
+_SHARE_OF_STEPS = 0.95
 
 
 class _AtLimit(Exception):
-    """Its text names the limit."""
+    """A limit of the job is near. The exception's text names it."""
 
 
 def _deadline(nodes: Place) -> float:
@@ -39,20 +39,20 @@ def _deadline(nodes: Place) -> float:
 
 
 def _most_steps(nodes: Place) -> float:
-    """Past Slurm's limit every pair would fail. One wave of them takes fewer steps than there are nodes."""
+    """Return how many steps may be started. One wave of pairs takes fewer steps than there are nodes."""
     limit = slurm_step_limit() if nodes.target.slurm_nodes else None
-    return _OF_STEP_LIMIT * limit - len(nodes.hosts) if limit else math.inf
+    return _SHARE_OF_STEPS * limit - len(nodes.hosts) if limit else math.inf
 
 
 class Burn:
     def __init__(
         self, attempt: Attempt, nodes: Place, command: tuple[str, ...], timeout: float, progress: OnProgress
     ) -> None:
-        """`command` is the site's, with its credentials."""
+        """`command` is the site's command, with its credentials."""
         campaign = attempt.log.campaign
-        config = AgentConfig(campaign.policy, campaign.device, timeout, campaign.seconds_a_point, campaign.id)
+        config = AgentConfig(campaign.policy, campaign.device, timeout, campaign.seconds_per_point, campaign.id)
         self._log, self._recorder, self._duration = attempt.log, Recorder(attempt), campaign.duration
-        self._pool = AgentPool(nodes, config, self._recorder.on_news, self._tick)
+        self._pool = AgentPool(nodes, config, self._recorder.on_message, self._tick)
         self._phases = Phases(self._pool, self._recorder, command)
         self._progress = BurnProgress(campaign, progress)
         self._round_seconds = min(campaign.duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS)
@@ -88,18 +88,18 @@ class Burn:
                 raise
 
     def _run_phase(self, load: Load, turn: Turn, stage: str = "") -> None:
-        self._stage = stage or (Load.CPU if load is Load.GPU and not self._log.gpus else load).label
+        self._stage = stage or load.on_node(self._log.gpus).label
         self._phases.run(load, turn)
         self._tick()
 
     def _load(self, stagger: float) -> str | None:
-        """What cut it short, if anything did."""
+        """Run all the loads. Return the limit that stopped them early, if one did."""
         log = self._log
-        # A node or GPU that has joined late is owed the whole duration too.
+        # A node or GPU that has joined late must get the whole duration too.
         had = log.seconds_under_load()
         least = min((had[unit] for unit in log.attempts[-1].units()), default=0) if log.attempts else 0
         self._duration += max(self._recorder.spent - least, 0)
-        loads_done = {work.load for work in log.works} - loads_left(log) if log.works else set()
+        loads_done = {run.load for run in log.runs} - loads_left(log) if log.runs else set()
         self._is_loading = True
         self._recorder.run_clock(True)
         try:
@@ -114,15 +114,15 @@ class Burn:
         return None
 
     def _shares(self) -> dict[Load, float]:
-        """Seconds of one round."""
+        """Return the seconds that each load has in one round."""
         if self._log.campaign.command:
-            return {Load.COMMAND: self._duration} if self._phases.has_work(Load.COMMAND) else {}
-        weights = {load: load.weight for load in Load if load.weight and self._phases.has_work(load)}
+            return {Load.COMMAND: self._duration} if self._phases.can_run(Load.COMMAND) else {}
+        weights = {load: load.weight for load in Load if load.weight and self._phases.can_run(load)}
         return {phase: self._round_seconds * weight / sum(weights.values()) for phase, weight in weights.items()}
 
     def _rounds(self, stagger: float, had: set[Load]) -> None:
-        """Every load that the campaign has not `had` gets at least one turn, however short the duration."""
-        # So that a later sitting does not begin with the same pairs.
+        """Run rounds until the time is up. Every load that the campaign has not `had` runs at least once."""
+        # A resume continues the count, so that it does not begin with the same pairs.
         number = int(self._recorder.spent / self._round_seconds)
         while shares := self._shares():
             for phase, seconds in shares.items():
@@ -136,7 +136,7 @@ class Burn:
                 return
 
     def _top_up(self) -> None:
-        """However short the duration, each unit gets enough runs to be judged by."""
+        """Give each unit enough runs to be judged, however short the duration is."""
         fewest = None if self._log.campaign.command else self._phases.fewest_runs()
         if fewest is not None and fewest < LEAST_RUNS:
             self._run_phase(Load.GPU, Turn(0, least_runs=LEAST_RUNS - fewest))
@@ -145,10 +145,6 @@ class Burn:
         for _ in range(_PASSES_OVER_SUSPECTS):
             suspects, shares = suspects_of(self._log), self._shares()
             for phase, seconds in shares.items():
-                # A node without GPUs has its CPUs loaded in the GPUs' phase.
-                loads = {
-                    host: Load.CPU if phase is Load.GPU and not each.gpus else phase
-                    for host, each in self._pool.members.items()
-                }
+                loads = {host: phase.on_node(each.gpus) for host, each in self._pool.members.items()}
                 if hosts := {host for load, host in suspects if loads.get(host) == load}:
                     self._run_phase(phase, Turn(seconds, suspects=hosts), "Trying suspects again")

@@ -1,6 +1,6 @@
-"""A campaign's folder: campaign.json, and a folder for each sitting with a numbered file for each entry.
+"""A campaign's folder: campaign.json, and a folder for each attempt with a numbered file for each entry.
 
-No file but campaign.json is written twice, none is appended to, and no two sittings share a folder. So neither a
+No file but campaign.json is ever changed, none is appended to, and no two attempts share a folder. So neither a
 kill nor a shared file system can leave half an entry, or count one twice.
 """
 
@@ -23,7 +23,7 @@ from linproof.core.files import FORMAT, document, is_taken, read_stored, stored_
 from linproof.core.finding import Finding
 
 _CAMPAIGN = "campaign.json"
-_A_FOLDER = 1000
+_ENTRIES_PER_FOLDER = 1000
 _WRITERS = 16
 
 
@@ -47,13 +47,9 @@ def read_campaign(folder: str) -> Campaign:
 
 
 def _numbered(folder: str, pattern: str) -> list[tuple[int, str]]:
-    """Drafts, copies and whatever else people leave there have other names."""
+    """Return the number and path of each name that fits the pattern. Drafts and people's copies do not."""
     found = ((re.fullmatch(pattern, name), name) for name in os.listdir(folder))
     return sorted((int(match[1]), os.path.join(folder, name)) for match, name in found if match)
-
-
-def _attempts(folder: str) -> list[tuple[int, str]]:
-    return _numbered(folder, r"sitting-([0-9]{1,5})")
 
 
 def _absent(attempt: str, first: int, end: int) -> list[str]:
@@ -81,14 +77,16 @@ def load(folder: str) -> Log:
     log = Log(read_campaign(folder), folder)
     counts = log.campaign.entry_counts
     try:
-        found = dict(_attempts(folder))
+        found = dict(_numbered(folder, r"sitting-([0-9]{1,5})"))
         last = max(len(counts) + bool(counts), *found, 0)
         for number in range(1, last + 1):
             attempt = found.get(number, os.path.join(folder, f"sitting-{number}"))
             least = counts[number - 1] if number <= len(counts) else 0 if number in found else 1
             log.entry_counts.append(_read_attempt(attempt, least, log))
     except OSError as error:
-        raise bad_usage(str(error.filename), f"It cannot be read: {error.strerror}.", "Check its permissions.") from None
+        raise bad_usage(
+            str(error.filename), f"It cannot be read: {error.strerror}.", "Check its permissions."
+        ) from None
     mask_log(log)
     return log
 
@@ -100,13 +98,13 @@ def _writing_to(folder: Path) -> Iterator[None]:
     except OSError as error:
         kept = " What is stored there is whole." if holds_campaign(str(folder)) else ""
         evidence = f"It cannot be written: {error.strerror}.{kept}"
-        fix = "Make room, or name a folder that you may write to. --resume carries on with a burn that has begun."
+        fix = "Make room, or name a folder that you may write to. --resume continues a burn that has begun."
         raise LinproofError(Finding("write-failed", "fail", str(folder), evidence, fix)) from None
 
 
 @contextlib.contextmanager
-def held(folder: str) -> Iterator[None]:
-    """Against a second burn in the same folder, where the file system has locks."""
+def locked(folder: str) -> Iterator[None]:
+    """Lock the folder against a second burn, if the file system has locks."""
     with contextlib.ExitStack() as closing:
         with _writing_to(Path(folder)):
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -117,7 +115,7 @@ def held(folder: str) -> Iterator[None]:
 
 
 def _encoded(entry: Entry) -> bytes:
-    """A million entries need msgspec's decoder, which takes only valid Unicode."""
+    """Encode an entry as valid Unicode, since msgspec's decoder takes nothing else and a large burn needs its speed."""
     return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, as_unicode=True)}\n".encode()
 
 
@@ -128,12 +126,12 @@ def save_campaign(log: Log, campaign: Campaign) -> None:
 
 
 class Attempt:
-    """One life of the coordinator. What it stores is in `log` too."""
+    """One start or resume of a burn. What it stores is added to `log` too."""
 
     def __init__(self, log: Log) -> None:
         self.log, self._folder, self._numbers = log, Path(log.folder), count()
         self._own = self._folder / f"sitting-{len(log.entry_counts) + 1}"
-        # The folder is there before campaign.json counts on it.
+        # The attempt's folder must exist before campaign.json counts it.
         save_campaign(log, log.campaign)
         with _writing_to(self._folder):
             self._own.mkdir()
@@ -141,12 +139,12 @@ class Attempt:
         log.begin_attempt()
 
     def _write(self, number: int, entry: Entry) -> None:
-        path = self._own / f"{number // _A_FOLDER:04}" / f"{number:07}.json"
+        path = self._own / f"{number // _ENTRIES_PER_FOLDER:04}" / f"{number:07}.json"
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, _encoded(entry))
 
     def store(self, entries: Sequence[Entry]) -> None:
-        """Several at once, since a shared file system takes long over each."""
+        """Write the entries in parallel, since a shared file system is slow for each file."""
         with _writing_to(self._folder), ThreadPoolExecutor(_WRITERS) as writers:
             list(writers.map(self._write, [next(self._numbers) for _ in entries], entries))
         for entry in entries:

@@ -13,7 +13,7 @@ from linproof.core.errors import Interrupted
 from linproof.core.text import printable
 from linproof.workloads.measurement import Progress
 
-_LINES_A_BURN = 100
+_LINES_PER_BURN = 100
 _MOST_OF_A_KIND = 5
 
 
@@ -35,7 +35,7 @@ class BurnDisplay(ProgressDisplay):
                 say(finding)
         if progress.done is not None:
             is_news, self._stage = progress.stage != self._stage, progress.stage
-            pause = (progress.total_seconds or 0) / _LINES_A_BURN
+            pause = (progress.total_seconds or 0) / _LINES_PER_BURN
             self.show_state(progress.stage, progress.done, progress.detail, pause, is_news=is_news)
 
 
@@ -47,7 +47,7 @@ def burn(options: BurnOptions) -> int:
         answer = api.burn.with_options(options, display)
     except Interrupted as interruption:
         display.clear()
-        say(interruption.finding("the burn", f"Carry on with: linproof burn --resume --out {shlex.quote(options.out)}"))
+        say(interruption.finding("the burn", f"Continue with: linproof burn --resume --out {shlex.quote(options.out)}"))
         raise
     finally:
         display.clear()

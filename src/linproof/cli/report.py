@@ -19,13 +19,13 @@ from linproof.core.units import format_rate
 from linproof.policy.site import Learned
 
 _MOST_OF_A_KIND = 5
-# So many units are listed even if all is well.
+# Up to this many units are listed one by one.
 _FEW_UNITS = 16
 
 
 def _findings(report: Report) -> str:
     seen, lines = Counter[tuple[str, str]](), []
-    for finding in (blame.finding for blame in report.blames):
+    for finding in (each.finding for each in report.findings):
         seen[finding.id, finding.severity] += 1
         lines += [finding_text(finding)] if seen[finding.id, finding.severity] <= _MOST_OF_A_KIND else []
     more = [f"{count - _MOST_OF_A_KIND:,} more {kind}" for (kind, _), count in seen.items() if count > _MOST_OF_A_KIND]
@@ -37,13 +37,13 @@ def report_text(report: Report) -> str:
     if report.waived:
         parts.append(f"The policy switches off: {printable(', '.join(report.waived))}.\n")
     if report.to_pull:
-        parts.append("Boards to pull:\n" + table(*tables.of_pulls(report.to_pull)))
+        parts.append("Boards to pull:\n" + table(*tables.pull_table(report.to_pull)))
     parts.append(_findings(report))
     if len(report.units) <= _FEW_UNITS:
-        parts.append(table(*tables.of_units(report.units.values())))
-    for chapter in report.chapters:
-        title = f"{printable(chapter.log.folder)}, {chapter.began}:\n" if len(report.chapters) > 1 else ""
-        parts += [title + table(*tables.of_loads(chapter.loads))] if chapter.loads else []
+        parts.append(table(*tables.unit_table(report.units.values())))
+    for burn in report.burns:
+        title = f"{printable(burn.log.folder)}, {burn.began}:\n" if len(report.burns) > 1 else ""
+        parts += [title + table(*tables.load_table(burn.loads))] if burn.loads else []
     return "\n".join(filter(None, parts))
 
 
@@ -52,14 +52,12 @@ def learned_text(path: str, limits: Sequence[tuple[Learned, bool]]) -> str:
         (
             each.hardware,
             f"{each.n:,}",
-            *(
-                rate and format_rate(rate)
-                for rate in (each.median_gflops, each.linpack_gflops.warn, each.linpack_gflops.fail)
-            ),
+            *(rate and format_rate(rate) for rate in (each.median_gflops, floor.warn, floor.fail)),
             each.warn_temperature and f"{each.warn_temperature:g} C",
             "written" if changed else "kept, since it is tighter or the same",
         )
         for each, changed in limits
+        for floor in [each.linpack_gflops]
     ]
     heading = ("hardware", "from N", "median", "warn below", "fail below", "warn from", "limit")
     return f"\nLimits in {printable(path)}:\n" + table(heading, rows)

@@ -1,4 +1,4 @@
-"""An agent, or one of its children: the first line on stdin says which."""
+"""The program of an agent and of its own children. The first line on stdin says which of them to be."""
 
 import contextlib
 import os
@@ -30,5 +30,5 @@ def main() -> None:
 
 with contextlib.suppress(BrokenPipeError):
     main()
-# Without a flush: whoever listened may have gone.
+# Exit without flushing stdout, since its reader may have gone.
 os._exit(0)

@@ -9,7 +9,7 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from linproof.cluster.checkup import TESTS_SECONDS, driver_patience
+from linproof.cluster.checkup import TESTS_SECONDS
 from linproof.cluster.messages import (
     AgentConfig,
     Alert,
@@ -39,7 +39,7 @@ _LEAST_SECONDS_BETWEEN_STARTS = 1
 class Agent:
     def __init__(self, config: AgentConfig) -> None:
         self._config, self._children, self._samples = config, Children(), Samples()
-        # What Hydra told the agent of its own rank is not for its children.
+        # Hydra's variables describe the agent's own rank, and would mislead its children.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MPI_LOCAL")}
         self._here = Place(hosts=(config.host,), environment=environment)
         self._first_report: NodeReport | None = None
@@ -47,7 +47,7 @@ class Agent:
         # A report that waits for the sensors to start, since the workloads begin once it is sent.
         self._unsent: NodeReport | None = None
         self._last_point = time.time()
-        # The number of the current `Start`, its tasks that are yet to begin with their times, and those that have.
+        # The current `Start`: its number, its waiting tasks with their start times and indices, and its running tasks.
         self._number: int | None = None
         self._waiting: list[tuple[float, int, Task]] = []
         self._running: list[tuple[Task, Child]] = []
@@ -74,7 +74,7 @@ class Agent:
             self._sensors.tick()
         report = self._unsent if self._sensors is None or self._sensors.is_ready else None
         now = time.time()
-        if report or not self._last_point <= now < self._last_point + self._config.seconds_a_point:
+        if report or not self._last_point <= now < self._last_point + self._config.seconds_per_point:
             send(Points(self._samples.between(self._last_point, now)))
             self._last_point = now
         if report:
@@ -89,7 +89,7 @@ class Agent:
             self._waiting = [(time.monotonic() + task.delay, index, task) for index, task in enumerate(order.tasks)]
         elif isinstance(order, Inspect):
             # The snapshot, and then CUDA's order of the GPUs, may each take the driver's timeout.
-            timeout = config.timeout + 2 * driver_patience(config)
+            timeout = config.timeout + 2 * config.driver_timeout
             timeout += TESTS_SECONDS if first is None and config.policy.has_bandwidth_floor else 0
             child = Child(NodeReport, self._on_report, self._on_inspection_exit, timeout)
             self._start_own(Inspect(config, first.machine if first else None), child)

@@ -1,4 +1,4 @@
-"""A node's health before and after its loads, and which of its GPUs may have any."""
+"""Checking a node's health before and after its loads, and deciding which of its GPUs are fit for load."""
 
 import dataclasses
 import os
@@ -25,17 +25,12 @@ from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import choose_device
 from linproof.launch.gpu_access import gpu_obstacle
 from linproof.launch.resources import RankResources, own_resources
-from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS
 from linproof.workloads.measurement import Measurement
 
 _TRIAL_ORDER, _TRIAL_SECONDS = 1536, 0.3
-# The most that all active tests of a node may take.
+# The time limit for all active tests of a node.
 TESTS_SECONDS = 300
 _LANES = 16
-
-
-def driver_patience(config: AgentConfig) -> float:
-    return config.policy.for_host(config.host).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
 
 
 def blames_of(host: str, verdicts: Iterable[Verdict]) -> list[AttributedFinding]:
@@ -47,7 +42,7 @@ def blames_of(host: str, verdicts: Iterable[Verdict]) -> list[AttributedFinding]
 
 
 def _slim(gpu: Gpu) -> Gpu:
-    """Without what no rule of a report reads, since a large fleet stores thousands."""
+    """Return the GPU without the fields that no rule reads later, since a large fleet stores thousands."""
     readings = gpu.readings
     if readings:
         readings = replace(readings, unread={name: why for name, why in readings.unread.items() if not is_lacking(why)})
@@ -55,7 +50,7 @@ def _slim(gpu: Gpu) -> Gpu:
 
 
 def _stored(machine: Machine) -> Machine:
-    """With all that a report needs to judge it by another policy."""
+    """Return the machine with only what is needed to judge it again by another policy."""
     system = machine.system and replace(machine.system, device_nodes=None)
     if system and system.pci:
         wide = {each.address for each in system.pci if each.kind == "bridge" and (each.width or _LANES) >= _LANES}
@@ -72,16 +67,16 @@ def _measure_floors(node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int]
 
 
 def _obstacles(resources: RankResources) -> Iterator[AttributedFinding]:
-    if finding := gpu_obstacle(resources, "To burn only the CPUs, pass --device cpu."):
+    if finding := gpu_obstacle(resources, "To use only the CPUs, pass --device cpu."):
         yield AttributedFinding(finding, (resources.host,))
     for gpu in resources.gpus:
         if sign := not gpu.is_mig_device and in_use(gpu):
-            finding = Finding("gpu-in-use", "fail", describe_gpu(resources.host, gpu), sign, "End it, and burn again.")
+            finding = Finding("gpu-in-use", "fail", describe_gpu(resources.host, gpu), sign, "End it, and try again.")
             yield AttributedFinding(finding, (resources.host,), gpu.key)
 
 
 def _with_measured_speed(resources: RankResources) -> RankResources:
-    """A clock and a vector width say too little of a shared or virtual CPU to size a solve by."""
+    """Add the CPUs' measured speed. Their clock and vector width overstate a shared or virtual CPU."""
     import numpy as np
 
     matrix, product = np.ones((2, _TRIAL_ORDER, _TRIAL_ORDER))
@@ -96,13 +91,13 @@ def _with_measured_speed(resources: RankResources) -> RankResources:
 
 def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
     """Check this node's health. `since` is the machine of its first report, if this is a later one."""
-    host, seconds = config.host, driver_patience(config)
+    host, seconds = config.host, config.driver_timeout
     seen = passive.look(config.policy, Wanted(seconds, peers=since is None), since)
     machine = replace(seen.machine, host=host)
     node = NodeView(machine, config.policy, is_live=True, history=seen.history, repaired=seen.repaired)
-    blames = [each for each in blames_of(host, judge(node)) if each.finding.severity != "info"]
+    findings = [each for each in blames_of(host, judge(node)) if each.finding.severity != "info"]
     if since:
-        return NodeReport(_stored(machine), tuple(blames))
+        return NodeReport(_stored(machine), tuple(findings))
 
     is_sound = not (machine.stuck or any(gpu.error for gpu in machine.gpus))
     resources = replace(
@@ -110,12 +105,12 @@ def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
     )
     on_gpus = choose_device(RunOptions(device=config.device), [resources]) == "gpu"
     obstacles = list(_obstacles(resources)) if on_gpus else []
-    blames += (each for each in obstacles if all(each.finding.id != other.finding.id for other in blames))
+    findings += (each for each in obstacles if all(each.finding.id != other.finding.id for other in findings))
     gpus = resources.gpus if on_gpus else ()
     earlier = note_burn(config.remember_as) if config.remember_as else ()
-    report = NodeReport(_stored(machine), tuple(blames), tuple(map(_slim, gpus)), earlier_ids=earlier)
+    report = NodeReport(_stored(machine), tuple(findings), tuple(map(_slim, gpus)), earlier_ids=earlier)
 
-    barred = {each.gpu for each in obstacles} | {each.gpu for each in blames if each.gpu and drains(each.finding)}
+    barred = {each.gpu for each in obstacles} | {each.gpu for each in findings if each.gpu and drains(each.finding)}
     if None in barred or machine.stuck:
         return report
     fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))

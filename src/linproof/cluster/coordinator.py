@@ -33,7 +33,7 @@ from linproof.launch.targets import Place
 from linproof.workloads.base import Workload
 from linproof.workloads.measurement import Measurement, OnMeasurement
 
-# When a whole job is cancelled, its agents may end before the signal reaches the coordinator. That is not their fault.
+# When a whole job is cancelled, its agents may end before the coordinator gets the signal. So a loss is reported late.
 _BEFORE_LOST_SECONDS = 3
 # However short the timeout is, an agent needs this long to start on a busy node.
 _START_SECONDS = 30
@@ -55,7 +55,7 @@ class Member:
 
     host: str
     agent: Child = field(default_factory=Child)
-    # With only the GPUs that may still be loaded. None while the node is to have no load.
+    # These have only the GPUs that are still fit for load. They are None while the node is to have no load.
     resources: RankResources | None = None
     # All of its GPUs, fit or not.
     gpus: tuple[Gpu, ...] = ()
@@ -86,7 +86,7 @@ class Member:
 class AgentPool:
     """The agents of some nodes. Leaving its `with` block ends them.
 
-    `on_news` gets a host and each report, alert or set of points from it. While the pool waits, it calls `on_tick`
+    `on_message` gets a host and each report, alert or set of points from it. While the pool waits, it calls `on_tick`
     several times a second.
     """
 
@@ -94,12 +94,12 @@ class AgentPool:
         self,
         nodes: Place,
         config: AgentConfig,
-        on_news: Callable[[str, NodeReport | Alert | Points], None] = lambda host, news: None,
+        on_message: Callable[[str, NodeReport | Alert | Points], None] = lambda host, message: None,
         on_tick: Callable[[], None] = lambda: None,
     ) -> None:
         self.nodes, self.config, self.children = nodes, config, Children()
         self.members = {host: Member(host) for host in nodes.hosts}
-        self._on_news, self.tick = on_news, on_tick
+        self._on_message, self.tick = on_message, on_tick
         # Agents that have ended, each with the time at which that is reported.
         self._lost: list[tuple[float, str, Alert]] = []
         self._number = 0
@@ -137,7 +137,7 @@ class AgentPool:
                 if found.finding.id == "node-lost":
                     member.agent.stop()
         if isinstance(answer, NodeReport | Alert) or (isinstance(answer, Points) and answer.points):
-            self._on_news(member.host, answer)
+            self._on_message(member.host, answer)
 
     def _on_exit(self, member: Member, ending: Exit) -> None:
         member.resources, cause = None, ending.error or "Its agent ended."
@@ -152,7 +152,7 @@ class AgentPool:
         while not is_over():
             self.children.serve()
             while self._lost and self._lost[0][0] < time.monotonic():
-                self._on_news(*self._lost.pop(0)[1:])
+                self._on_message(*self._lost.pop(0)[1:])
             self.tick()
 
     def report_lost_nodes(self) -> None:
@@ -166,7 +166,7 @@ class AgentPool:
         return all(self.members[host].is_whole for host in hosts)
 
     def silent_hosts(self) -> tuple[str, ...]:
-        """Return those that have missed several heartbeats, though the timeout may not have run out yet."""
+        """Return the hosts that have missed several heartbeats, though the timeout may not have run out yet."""
         return tuple(host for host, member in self.members.items() if member.agent.silent_seconds > _SILENT_SECONDS)
 
     def inspect(self) -> None:
@@ -177,7 +177,7 @@ class AgentPool:
         self.wait(lambda: all(member.reports > before[member.host] for member in self.alive()))
 
     def start(self, tasks: Mapping[str, Sequence[tuple[Task, OnMeasurement]]]) -> Callable[[], bool]:
-        """Give each host its tasks, and stop what the others run. Return a test of whether all are done or lost."""
+        """Give each host its tasks, and stop what the others run. Return a function that says if all have ended."""
         number = self._number = self._number + 1
         for member in self.alive():
             own = tasks.get(member.host, ())

@@ -7,7 +7,7 @@ import msgspec
 from linproof.cluster.records import AttributedFinding, Point
 from linproof.hardware.machine import Gpu, Machine
 from linproof.launch.resources import DeviceChoice, RankResources
-from linproof.policy.site import Policy
+from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
 from linproof.workloads.measurement import Measurement
 from linproof.workloads.registry import AnyWorkload
 
@@ -19,12 +19,16 @@ class AgentConfig(msgspec.Struct, frozen=True, tag=True):
     device: DeviceChoice = "auto"
     # An agent or a workload that is silent for this many seconds has hung.
     timeout: float = 120.0
-    # The stretch of time that one point of telemetry covers.
-    seconds_a_point: float = 2.0
+    # The time that one point of telemetry covers.
+    seconds_per_point: float = 2.0
     # An id for the node to remember. Its first report lists the ids that it was given before.
     remember_as: str | None = None
-    # The coordinator fills in each agent's own.
+    # The coordinator fills in each agent's own host.
     host: str = ""
+
+    @property
+    def driver_timeout(self) -> float:
+        return self.policy.for_host(self.host).timeout_seconds or DEFAULT_TIMEOUT_SECONDS
 
 
 class Inspect(msgspec.Struct, frozen=True, tag=True):
@@ -38,7 +42,7 @@ class Task(msgspec.Struct, frozen=True):
     """A workload for an agent to run on its node."""
 
     workload: AnyWorkload
-    # The keys of the GPUs that it is confined to, if it is.
+    # The keys of the GPUs that it may use. With none, it has the whole node.
     gpus: tuple[str, ...] = ()
     # Seconds before it starts.
     delay: float = 0.0
@@ -70,7 +74,7 @@ class NodeReport(msgspec.Struct, frozen=True, tag=True):
     findings: tuple[AttributedFinding, ...]
     # Only a node's first report has the rest. These are the whole boards or MIG devices that it was given.
     gpus: tuple[Gpu, ...] = ()
-    # Of the workloads for which the policy has a floor.
+    # The results of the workloads for which the policy has a floor.
     measurements: tuple[Measurement, ...] = ()
     earlier_ids: tuple[str, ...] = ()
     # With only the GPUs that are fit to be loaded. None if the node is to have no load.
@@ -97,7 +101,7 @@ class TaskMeasured(msgspec.Struct, frozen=True, tag=True):
 
 
 class Alert(msgspec.Struct, frozen=True, tag=True):
-    """Something has happened to a node or GPU. After a failure it is loaded no more."""
+    """Something has happened to a node or GPU. After a failure it gets no more load."""
 
     finding: AttributedFinding
 

@@ -1,4 +1,4 @@
-"""What agents report of their nodes. Campaigns store these records, so a new field needs a default."""
+"""What agents report about their nodes. These records are stored, so a new field needs a default."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ LONGEST_UNWATCHED_SECONDS = 10
 
 
 class AttributedFinding(msgspec.Struct, frozen=True):
-    """A finding, and whom it is about. One about the fleet as a whole has no hosts."""
+    """A finding, with the hosts and the GPU that it is about. One about the whole fleet has no hosts."""
 
     finding: Finding
     hosts: tuple[str, ...] = ()
@@ -20,7 +20,7 @@ class AttributedFinding(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if self.gpu and not self.hosts:
-            raise ValueError("a GPU is blamed on no host")
+            raise ValueError("a finding names a GPU but no host")
 
 
 class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -40,6 +40,4 @@ class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
 
 DANGEROUS_EVENTS = int(ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE)
-
-
 BMC_FIX = "Look in its BMC's event log and its kernel's log for a crash, a power loss or an out-of-memory kill."

@@ -10,7 +10,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from linproof.cluster.checkup import driver_patience
 from linproof.cluster.messages import Alert, Points, Watch
 from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, Point
 from linproof.core.children import Child, Exit
@@ -18,8 +17,9 @@ from linproof.core.finding import Finding
 from linproof.hardware.machine import describe_gpu
 from linproof.workloads.measurement import Conditions, Measurement
 
-# An hour's, which is longer than any solve and any stretch of the trace.
+# The samples of one hour, which is longer than any solve and any point of telemetry.
 _MOST_SAMPLES = 3600
+_MOST_STARTS = 10
 
 
 def _mean(values: list[float]) -> float:
@@ -46,17 +46,17 @@ def _merged(gpu: str, points: Sequence[Point]) -> Point:
 
 class Samples:
     def __init__(self) -> None:
-        self._of_gpu: dict[str, deque[tuple[float, Point]]] = defaultdict(partial(deque, maxlen=_MOST_SAMPLES))
+        self._by_gpu: dict[str, deque[tuple[float, Point]]] = defaultdict(partial(deque, maxlen=_MOST_SAMPLES))
 
     def add(self, point: Point) -> None:
-        self._of_gpu[point.gpu].append((time.time(), point))
+        self._by_gpu[point.gpu].append((time.time(), point))
 
     def _between(self, gpu: str, first: float, last: float) -> list[Point]:
-        return [point for moment, point in self._of_gpu[gpu] if first < moment <= last]
+        return [point for moment, point in self._by_gpu[gpu] if first < moment <= last]
 
     def between(self, first: float, last: float) -> tuple[Point, ...]:
-        """One for each GPU that has answered meanwhile."""
-        return tuple(_merged(gpu, points) for gpu in self._of_gpu if (points := self._between(gpu, first, last)))
+        """Return one merged point for each GPU that gave samples between these Unix times."""
+        return tuple(_merged(gpu, points) for gpu in self._by_gpu if (points := self._between(gpu, first, last)))
 
     def with_conditions(self, made: Measurement) -> Measurement:
         """Add the state of its GPU during the run, if it ran on one."""
@@ -71,9 +71,6 @@ class Samples:
         return replace(made, conditions=conditions)
 
 
-_MOST_STARTS = 10
-
-
 class SensorSupervisor:
     def __init__(
         self,
@@ -84,32 +81,34 @@ class SensorSupervisor:
     ) -> None:
         self._order, self._samples, self._start, self._on_alert = order, samples, start, on_alert
         self._began = self._ticked = time.monotonic()
-        # Of each GPU that has given a sample: the seconds since its last one.
+        # For each GPU that has given a sample: the seconds since its last one.
         self._silent: dict[str, float] = {}
-        self._starts, self._told = 0, set[str]()
+        self._starts, self._reported = 0, set[str]()
         self._start_sensors()
 
     @property
     def is_ready(self) -> bool:
         """Whether the loads may begin: every GPU is being watched, or it is no use to wait."""
-        is_late = time.monotonic() > self._began + driver_patience(self._order.config)
+        is_late = time.monotonic() > self._began + self._order.config.driver_timeout
         return len(self._silent) == len(self._order.gpus) or self._starts > 1 or is_late
 
     def tick(self) -> None:
-        """A second at most counts for each call, so that a job that was suspended is not taken for unwatched."""
+        """Warn of silent GPUs. Each call counts at most a second, so that a suspended job does not seem unwatched."""
         now = time.monotonic()
         seconds, self._ticked = min(now - self._ticked, 1), now
         for key in self._silent:
             self._silent[key] += seconds
-            if self._silent[key] > LONGEST_UNWATCHED_SECONDS and key not in self._told:
-                self._told.add(key)
+            if self._silent[key] > LONGEST_UNWATCHED_SECONDS and key not in self._reported:
+                self._reported.add(key)
                 self._warn("sensors-silent", f"Its sensors gave nothing for over {LONGEST_UNWATCHED_SECONDS} s.", key)
 
     def _start_sensors(self) -> None:
         self._starts += 1
-        self._start(self._order, Child(Points | Alert, self._hear, self._ended, driver_patience(self._order.config)))
+        self._start(
+            self._order, Child(Points | Alert, self._on_message, self._on_exit, self._order.config.driver_timeout)
+        )
 
-    def _hear(self, message: Points | Alert) -> None:
+    def _on_message(self, message: Points | Alert) -> None:
         if isinstance(message, Alert):
             self._on_alert(message)
             return
@@ -118,7 +117,7 @@ class SensorSupervisor:
             has_answered = (point.temperature, point.clock_events) != (None, None)
             self._silent[point.gpu] = 0 if has_answered else self._silent.get(point.gpu, 0)
 
-    def _ended(self, ending: Exit) -> None:
+    def _on_exit(self, ending: Exit) -> None:
         self._warn("sensors-ended", f"The process that reads its sensors ended. {ending.error or ''}".strip())
         if self._starts < _MOST_STARTS:
             self._start_sensors()

@@ -1,1 +1,1 @@
-"""Pure rules from what a campaign recorded to its culprits."""
+"""Pure rules that find the faulty hardware from what a campaign has recorded."""

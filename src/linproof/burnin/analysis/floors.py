@@ -1,27 +1,23 @@
-"""Linpack's rates against absolute floors: those of a GPU, a node and the cluster."""
+"""Linpack's rates against the absolute floors of a GPU, a node and the cluster."""
 
 import math
 import shlex
 from collections.abc import Collection, Iterator
 from statistics import median_high
 
-from linproof.burnin.analysis.causes import Causes
 from linproof.burnin.analysis.outcomes import (
     NODE_SCALING,
     Asked,
     Found,
     Judged,
     Suspect,
-    breaking,
-    is_switched_off,
     linpack_command,
-    resume_command,
 )
 from linproof.burnin.analysis.outliers import level
-from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Peers, Unit
+from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Causes, Peers, Unit
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log, blame_hosts
-from linproof.burnin.records import CLUSTER, UnitName, Work
+from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.records import CLUSTER, StoredRun, UnitName
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_rate
@@ -29,12 +25,13 @@ from linproof.hardware.machine import Gpu
 from linproof.policy.floors import Expectation, default_expectation, with_default
 from linproof.policy.requirement import Status
 from linproof.policy.site import Floor, highest_floor, stated
+from linproof.workloads.linpack import Linpack
 
 CLUSTER_NODES = "cluster-nodes"
 # A run is also of full size if its matrix fills this much of the GPUs' memory, or if it takes this long.
 _FULL_SHARE, _FULL_SECONDS = 0.6, 30
-# Of the sum of its GPUs' rates. A node is held to that from this order for each GPU, below which messages weigh most.
-_OF_THE_SUM, _LEAST_ORDER_A_GPU = Floor(warn=0.7, fail=0.5), 32_768
+# A node's floor as a share of its GPUs' summed rates, and the N per GPU below which messages dominate.
+_SHARE_OF_SUM, _LEAST_ORDER_PER_GPU = Floor(warn=0.7, fail=0.5), 32_768
 # A solve of a smaller order is far from the data sheet's peak, even if no larger one fits.
 _LEAST_ORDER_FOR_A_PEAK = 8192
 _FLEET_FIX = "Look for what they have in common: a power cap, locked clocks, the BIOS profile, the driver, the cooling."
@@ -42,33 +39,33 @@ _NODE_FIX = "Check NVLink, the Fabric Manager, ACS and the IOMMU: linproof check
 FABRIC_FIX = "Check GPUDirect RDMA and ACS (linproof config), and the routes that NCCL_DEBUG=INFO shows."
 
 
-def _gpus_of(log: Log, work: Work) -> list[Gpu]:
-    if work.gpu:
-        return [gpu] if (gpu := log.gpus.get((work.hosts[0], work.gpu))) else []
-    return [gpu for host in work.hosts for gpu in log.gpus_of(host) if work.load.scope is not Scope.HOST]
+def _gpus_of(log: Log, run: StoredRun) -> list[Gpu]:
+    if run.gpu:
+        return [gpu] if (gpu := log.gpus.get((run.hosts[0], run.gpu))) else []
+    return [gpu for host in run.hosts for gpu in log.gpus_of(host) if run.load.scope is not Scope.HOST]
 
 
-def _is_full_size(log: Log, work: Work) -> bool:
-    memory = sum(gpu.memory_bytes or 0 for gpu in _gpus_of(log, work))
-    return work.is_full_size or 8 * (work.n or 0) ** 2 >= _FULL_SHARE * memory > 0 or work.seconds >= _FULL_SECONDS
+def _is_full_size(log: Log, run: StoredRun) -> bool:
+    memory = sum(gpu.memory_bytes or 0 for gpu in _gpus_of(log, run))
+    return run.is_full_size or 8 * (run.n or 0) ** 2 >= _FULL_SHARE * memory > 0 or run.seconds >= _FULL_SECONDS
 
 
 def _whole_node_load(log: Log, host: str) -> Load | None:
-    """The load whose rate is that of the node. None where only the CPUs of a node with GPUs were loaded."""
+    """Return the load that gives the node's rate, or None if only the CPUs of a node with GPUs were loaded."""
     if gpus := log.gpus_of(host):
         return Load.NODE if gpus[1:] else Load.GPU
     return None if host in log.first and log.first[host].machine.gpus else Load.CPU
 
 
-def expectation_of(log: Log, work: Work, own: Floor | None = None) -> Expectation | None:
-    """What such a run should give, by the site's `own` floor at full size, a learned limit or the default."""
-    if work.n is None:
+def expectation_of(log: Log, run: StoredRun, own: Floor | None = None) -> Expectation | None:
+    """Return the rate expected of a solve: the site's `own` floor at full size, a learned limit or the default."""
+    if run.load.workload is not Linpack or run.n is None:
         return None
-    site, gpus, is_full_size = log.campaign.policy, _gpus_of(log, work), _is_full_size(log, work)
-    if work.gpu and gpus and own is None:
+    site, gpus, is_full_size = log.campaign.policy, _gpus_of(log, run), _is_full_size(log, run)
+    if run.gpu and gpus and own is None:
         own = site.for_gpu(gpus[0]).linpack_gflops
-    default = default_expectation(site, gpus, work.n, is_full_size=is_full_size and work.n >= _LEAST_ORDER_FOR_A_PEAK)
-    return with_default(own if is_full_size else None, site.learned_for(work.hardware, work.n), default)
+    default = default_expectation(site, gpus, run.n, is_full_size=is_full_size and run.n >= _LEAST_ORDER_FOR_A_PEAK)
+    return with_default(own if is_full_size else None, site.learned_for(run.hardware, run.n), default)
 
 
 def below_floor(rate: float, expected: Expectation | None) -> tuple[Severity, str] | None:
@@ -77,15 +74,15 @@ def below_floor(rate: float, expected: Expectation | None) -> tuple[Severity, st
     return None
 
 
-def _held_to(log: Log, runs: list[Work], own: Floor | None) -> Expectation | None:
-    """None for runs that are too short to be timed."""
+def _held_to(log: Log, runs: list[StoredRun], own: Floor | None) -> Expectation | None:
+    """Return the rate expected of these runs, or None if they are too short to be timed."""
     return expectation_of(log, runs[0], own) if runs[0].seconds >= SHORTEST_SECONDS else None
 
 
 def _against(
-    log: Log, name: str, unit: UnitName, runs: list[Work], own: Floor | None, expected: Expectation | None
+    log: Log, name: str, unit: UnitName, runs: list[StoredRun], own: Floor | None, expected: Expectation | None
 ) -> Iterator[Found]:
-    """The outcome of these like runs, if a floor applies. `own` is the policy's floor."""
+    """Yield the outcome of these like runs, if a floor applies. `own` is the policy's floor."""
     sample, rate = runs[0], level([run.rate or 0 for run in runs])
     limits = log.campaign.policy.learned if len(sample.hosts) == 1 else ()
     learned = sorted((each for each in limits if each.hardware == sample.hardware), key=lambda each: each.n)
@@ -96,16 +93,16 @@ def _against(
         unreached = highest_floor(unreached, learned[0].linpack_gflops)
     has_failed = expected is not None and rate < (expected.floor.fail or 0)
     if unreached and not has_failed:
-        asked = Asked(name, unreached.words(format_rate), by_policy=True)
+        asked = Asked(log, name, unreached.words(format_rate), by_policy=True)
         if rate >= (unreached.fail or unreached.warn or 0):
-            yield asked.judged(log, unit, "met", measured, evidence, rate)
+            yield asked.judged(unit, "met", measured, evidence, rate)
         else:
             reason = "Its runs were too small to be held to this floor."
-            yield asked.not_shown(log, unit, reason, resume_command(log), f"{measured} at N = {sample.n or 0:,}")
+            yield asked.not_shown(unit, reason, measured=f"{measured} at N = {sample.n or 0:,}")
     elif expected:
-        asked = Asked(name, expected.floor.words(format_rate), by_policy=bool(own or learned))
+        asked = Asked(log, name, expected.floor.words(format_rate), by_policy=bool(own or learned))
         evidence += f" The floor is from {expected.source}."
-        yield asked.judged(log, unit, "failed" if has_failed else "met", measured, evidence, rate)
+        yield asked.judged(unit, "failed" if has_failed else "met", measured, evidence, rate)
 
 
 def _gpu_floor(log: Log, unit: UnitName) -> Floor | None:
@@ -117,29 +114,29 @@ def _node_floor(log: Log, host: str) -> Floor | None:
 
 
 def unmeasured_floors(log: Log) -> Iterator[Judged]:
-    """Every floor that the policy states, as not shown. The outcomes of runs take their place."""
+    """Yield every floor of the policy as not shown. The outcomes of runs replace these."""
     for host, checkup in log.first.items():
         units = [(host, gpu.key) for gpu in log.gpus_of(host) or checkup.machine.gpus]
-        of_gpus = [(Load.GPU.floor, unit, _gpu_floor(log, unit)) for unit in units]
-        for name, unit, floor in (*of_gpus, (Load.NODE.floor, (host, None), _node_floor(log, host))):
+        gpu_floors = [(Load.GPU.floor, unit, _gpu_floor(log, unit)) for unit in units]
+        for name, unit, floor in (*gpu_floors, (Load.NODE.floor, (host, None), _node_floor(log, host))):
             if floor:
-                asked = Asked(name, floor.words(format_rate), by_policy=True)
-                yield asked.not_shown(log, unit, "No such run of Linpack is on record.", linpack_command(log))
+                asked = Asked(log, name, floor.words(format_rate), by_policy=True)
+                yield asked.not_shown(unit, "No such run of Linpack is on record.", linpack_command(log))
 
 
 def _floors_of(log: Log, load: Load, unit: UnitName) -> Iterator[tuple[str, UnitName, Floor | None]]:
-    """The requirements that this unit's runs of this load answer to, each with the policy's own floor."""
-    is_whole_node, of_node = _whole_node_load(log, unit[0]) == load, _node_floor(log, unit[0])
+    """Yield the requirements that apply to a unit's runs of this load, each with the policy's floor."""
+    is_whole_node, node_floor = _whole_node_load(log, unit[0]) == load, _node_floor(log, unit[0])
     if load is Load.GPU:
         yield Load.GPU.floor, unit, _gpu_floor(log, unit)
-    if load is Load.NODE or (is_whole_node and of_node):
-        yield Load.NODE.floor, (unit[0], None), of_node
+    if load is Load.NODE or (is_whole_node and node_floor):
+        yield Load.NODE.floor, (unit[0], None), node_floor
     elif load is Load.CPU:
         yield Load.CPU.floor, unit, None
 
 
-def of_units(log: Log, peers: Peers) -> Iterator[Found]:
-    """Where most are below a floor, that is one finding about all of them."""
+def unit_floors(log: Log, peers: Peers) -> Iterator[Found]:
+    """Judge each unit's rate. If most are below a floor, one finding names them all."""
     lows: dict[tuple[str, Severity], list[tuple[Unit, str]]] = {}
     for unit in peers.units:
         for name, whose, own in _floors_of(log, peers.load, unit.name):
@@ -154,73 +151,62 @@ def of_units(log: Log, peers: Peers) -> Iterator[Found]:
             rate = format_rate(median_high(unit.level for unit, _ in found))
             evidence = f"{title} ({peers.title}) gave {rate} as the median of {len(found):,}, {found[0][1]}."
             hosts = tuple(dict.fromkeys(unit.name[0] for unit, _ in found))
-            yield from breaking(name, [blame_hosts(hosts, "fleet-slow", severity, evidence, _FLEET_FIX)])
+            yield hosts_finding(hosts, "fleet-slow", severity, evidence, _FLEET_FIX, name)
             continue
         for unit, how in found:
-            cause, whose = causes.of(unit), unit.name if name == Load.GPU.floor else (unit.name[0], None)
+            cause, whose = causes.explain(unit), unit.name if name == Load.GPU.floor else (unit.name[0], None)
             runs = count_of(len(unit.rates), "run")
             evidence = f"{title} gave {format_rate(unit.level)} over {runs}, {how}.{cause.evidence}"
-            yield from breaking(name, [log.blame(whose, cause.id, severity, evidence, cause.fix)])
+            yield log.unit_finding(whose, cause.id, severity, evidence, cause.fix, name)
             if not unit.reruns:
                 yield Suspect(peers.load, unit.name[0])
 
 
 def node_scaling(log: Log, groups: list[Peers]) -> Iterator[Found]:
-    """Peers cannot show a fault that every node has between its GPUs. The sum of its own GPUs' rates does."""
+    """Compare each node with the sum of its GPUs. That shows a fault between GPUs even if all nodes have it."""
     alone = {unit.name: unit.level for peers in groups if peers.load is Load.GPU for unit in peers.units}
-    asked = Asked(NODE_SCALING, _OF_THE_SUM.words(lambda share: f"{share:.0%} of its GPUs' sum"))
+    asked = Asked(log, NODE_SCALING, _SHARE_OF_SUM.words(lambda share: f"{share:.0%} of its GPUs' sum"))
     lows: dict[Severity, dict[str, float]] = {}
     for unit in (unit for peers in groups if peers.load is Load.NODE for unit in peers.units):
         host, sample = unit.name[0], unit.runs[0]
         rates = [alone.get((host, gpu.key), 0) for gpu in log.gpus_of(host)]
-        is_large = (sample.n or 0) >= _LEAST_ORDER_A_GPU * math.sqrt(len(rates)) and sample.seconds >= SHORTEST_SECONDS
-        if is_large and rates and all(rates) and not is_switched_off(log, host, NODE_SCALING):
-            low = _OF_THE_SUM.missed_by(share := unit.level / sum(rates))
+        is_large = (sample.n or 0) >= _LEAST_ORDER_PER_GPU * math.sqrt(
+            len(rates)
+        ) and sample.seconds >= SHORTEST_SECONDS
+        if is_large and rates and all(rates) and not log.skips(host, NODE_SCALING):
+            low = _SHARE_OF_SUM.missed_by(share := unit.level / sum(rates))
             status: Status = "failed" if low and low[0] == "fail" else "met"
             yield asked.judged(
-                log, unit.name, status, f"{share:.0%}", "From Linpack on the node and on each GPU alone.", share
+                unit.name, status, f"{share:.0%}", "From Linpack on the node and on each GPU alone.", share
             )
             if low:
                 lows.setdefault(low[0], {})[host] = share
     for severity, shares in lows.items():
         evidence = f"{Load.NODE.label} gave {median_high(shares.values()):.0%} of what its GPUs give alone."
-        yield from breaking(
-            NODE_SCALING, [blame_hosts(tuple(shares), "node-scales-poorly", severity, evidence, _NODE_FIX)]
-        )
+        yield hosts_finding(tuple(shares), "node-scales-poorly", severity, evidence, _NODE_FIX, NODE_SCALING)
 
 
-def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterator[Found]:
+def cluster_floors(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterator[Found]:
     """Judge the cluster's size and its Linpack. `fleet_nodes` counts the nodes of all burns of the report.
 
     Unless the policy has a floor, a run with an `explained` host is passed over.
     """
     policy, hosts = log.campaign.policy.cluster, log.campaign.hosts
     if policy.nodes:
-        asked = Asked(CLUSTER_NODES, f"{policy.nodes:,}", by_policy=True)
+        asked = Asked(log, CLUSTER_NODES, f"{policy.nodes:,}", by_policy=True)
         if fleet_nodes >= policy.nodes:
-            yield asked.judged(log, CLUSTER, "met", f"{fleet_nodes:,}", "From the hosts of the burns.")
+            yield asked.judged(CLUSTER, "met", f"{fleet_nodes:,}", "From the hosts of the burns.")
         else:
             command = f"Burn the other nodes into NEW, and then: linproof report {shlex.quote(log.folder)} NEW"
-            yield asked.not_shown(log, CLUSTER, "Not all nodes were burnt.", command, f"{fleet_nodes:,}")
+            yield asked.not_shown(CLUSTER, "Not all nodes were burnt.", command, f"{fleet_nodes:,}")
     own, needed = stated(policy.linpack_gflops), policy.nodes or fleet_nodes
     if own:
         reason = f"No run of Linpack on all {count_of(needed, 'node')} is on record."
         command = linpack_command(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
-        yield Asked(Load.ALL.floor, own.words(format_rate), by_policy=True).not_shown(log, CLUSTER, reason, command)
-    load = (
-        Load.ALL
-        if len(hosts) > 2
-        else Load.PAIR
-        if len(hosts) == 2
-        else _whole_node_load(log, hosts[0])
-        if hosts
-        else None
-    )
-    groups: dict[tuple[int, int, tuple[str, ...]], list[Work]] = {}
-    for work in log.works:
-        if work.load == load and work.is_good and (own or load is Load.ALL):
-            groups.setdefault((len(work.hosts), work.n or 0, work.hosts), []).append(work)
-    for (count, _, used), runs in sorted(groups.items()):
+        yield Asked(log, Load.ALL.floor, own.words(format_rate), by_policy=True).not_shown(CLUSTER, reason, command)
+    load = Load.ALL if hosts[2:] else Load.PAIR if hosts[1:] else _whole_node_load(log, hosts[0]) if hosts else None
+    solves = (run for run in log.runs if run.load == load and run.is_good and (own or load is Load.ALL))
+    for (count, _, used), runs in sorted(grouped(solves, lambda run: (len(run.hosts), run.n or 0, run.hosts)).items()):
         is_whole = count >= needed and all(_whole_node_load(log, host) for host in used)
         if (own and not is_whole) or (not own and any(host in explained for host in used)):
             continue
@@ -228,4 +214,4 @@ def of_cluster(log: Log, fleet_nodes: int, explained: Collection[str]) -> Iterat
         yield from _against(log, Load.ALL.floor, CLUSTER, runs, own, expected)
         if low := below_floor(rate := level([run.rate or 0 for run in runs]), expected):
             evidence = f"{Load.ALL.label} gave {format_rate(rate)}, {low[1]}."
-            yield from breaking(Load.ALL.floor, [blame_hosts((), "fabric-slow", low[0], evidence, FABRIC_FIX)])
+            yield hosts_finding((), "fabric-slow", low[0], evidence, FABRIC_FIX, Load.ALL.floor)

@@ -1,84 +1,90 @@
-"""Each node's health: what was found during the burn, and its stored checkups under the policy as it now is."""
+"""Each node's health: its checkups against the current policy, against its peers' and against its own earlier ones."""
 
 import dataclasses
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
 
-from linproof.burnin.analysis.coverage import was_checked_after
-from linproof.burnin.analysis.interruptions import STAYS_UP
+from linproof.burnin.analysis.interruptions import STAYS_UP, has_restarted
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, resume_command
 from linproof.burnin.analysis.telemetry import SENSORS, XIDS
-from linproof.burnin.log import AttemptLog, Log
+from linproof.burnin.log import AttemptLog, Log, hosts_finding
 from linproof.burnin.records import CLUSTER, Checkup, UnitName
-from linproof.cluster.records import AttributedFinding
-from linproof.hardware.machine import Gpu
+from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding
+from linproof.core.finding import Severity
+from linproof.core.text import count_of
+from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.health.history import Acknowledgement, History, after_seeing, samples_of
 from linproof.health.rules import settings
+from linproof.health.rules.heat import COOLING, POWER
 from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge, judge_measurements
 from linproof.health.rules.measured import workloads_with_floors
+from linproof.health.rules.ports import CABLE
 from linproof.health.rules.views import GpuView, NodeView
 from linproof.health.verdicts import Verdict
 from linproof.workloads.measurement import Measurement
 
 HEALTH, GPU_COUNT, MODEL_TABLES = "health", "gpu-count", "model-tables"
-_ASKED = Asked(HEALTH, "no failure before or after the load")
+_REQUIRED = "no failure before or after the load"
 # The kernel's log was judged on the node, which alone knows what has been acknowledged.
 _NODE_RULES = {name: rule for name, rule in NODE_RULES.items() if (rule.required or rule.keys) and name != "kernel-log"}
 _GPU_RULES = {name: rule for name, rule in GPU_RULES.items() if rule.required or rule.keys}
-# For all but a node's last checkup, since what else those show was found on the node.
-_OF_SETTINGS = {name: rule for name, rule in GPU_RULES.items() if rule.keys}
-# Their findings depend on the policy, so the stored ones give way to new ones.
-_BY_POLICY = {"rdma-like-ports", *_OF_SETTINGS, *(name for name, rule in NODE_RULES.items() if rule.keys)}
+# Earlier checkups are judged again only by these, since the node has already reported their other findings.
+_SETTINGS_RULES = {name: rule for name, rule in GPU_RULES.items() if rule.keys}
+# Their findings depend on the policy, so new findings replace the stored ones.
+_BY_POLICY = {"rdma-like-ports", *_SETTINGS_RULES, *(name for name, rule in NODE_RULES.items() if rule.keys)}
 _WHICH = re.compile(r"(?:Xid|[Pp]ort|adapter) (?:on )?(\S+)")
 _SEVERITIES = ("info", "warn", "fail")
+# Fewer errors on the wire during a burn are within what InfiniBand allows.
+_MANY_PORT_ERRORS = 10
 
 
-def requirement_of(blame: AttributedFinding) -> str:
-    """Of a stored blame."""
-    kind = blame.finding.id
+def requirement_of(attributed: AttributedFinding) -> str:
+    """Return the name of the requirement that a stored finding breaks."""
+    kind = attributed.finding.id
     if kind.startswith(("xid", "sxid")):
         return XIDS
     return {"node-lost": STAYS_UP, "gpu-throttled": SENSORS, "gpus-missing": GPU_COUNT}.get(kind, HEALTH)
 
 
-def stored_blames(log: Log) -> Iterator[AttributedFinding]:
+def stored_findings(log: Log) -> Iterator[AttributedFinding]:
     for checkup in log.checkups:
-        skipped = log.campaign.policy.for_host(checkup.host).skip or ()
-        for blame in checkup.blames:
+        for attributed in checkup.findings:
             # That a board has left the bus may be known only from an earlier check on the node.
-            is_judged_again = blame.requirement in _BY_POLICY and not (blame.requirement == GPU_COUNT and blame.gpu)
-            if not (is_judged_again or blame.requirement in skipped):
-                yield replace(blame, requirement=requirement_of(blame))
-    yield from (replace(each.blame, requirement=requirement_of(each.blame)) for each in log.incidents)
+            is_judged_again = attributed.requirement in _BY_POLICY and not (
+                attributed.requirement == GPU_COUNT and attributed.gpu
+            )
+            if not (is_judged_again or log.skips(checkup.host, attributed.requirement)):
+                yield replace(attributed, requirement=requirement_of(attributed))
+    yield from (replace(each.attributed, requirement=requirement_of(each.attributed)) for each in log.incidents)
 
 
-def once_each(blames: Iterable[AttributedFinding]) -> list[AttributedFinding]:
-    """Each kind of fault once for a GPU or node: at its worst, and then as it was last seen."""
+def once_each(findings: Iterable[AttributedFinding]) -> list[AttributedFinding]:
+    """Keep one finding of each kind for each GPU or node: the most severe, and of those the latest."""
     worst: dict[object, AttributedFinding] = {}
-    for blame in sorted(blames, key=lambda blame: _SEVERITIES.index(blame.finding.severity)):
-        finding = blame.finding
+    for attributed in sorted(findings, key=lambda attributed: _SEVERITIES.index(attributed.finding.severity)):
+        finding = attributed.finding
         detail = _WHICH.findall(finding.evidence)[:1] if finding.id.startswith(("xid", "sxid", "port", "nic")) else ()
-        worst[blame.hosts, blame.gpu, finding.id, *detail] = blame
+        worst[attributed.hosts, attributed.gpu, finding.id, *detail] = attributed
     return list(worst.values())
 
 
 def _view(log: Log, checkup: Checkup, before: Checkup) -> NodeView:
-    """Errors from before the load were judged on the node. Here only their growth counts."""
+    """Return a checkup for judging. Errors from before the load were judged on the node, so only new ones count."""
     has_grown = checkup is not before and before.machine.system
     history = after_seeing(History(None), before.machine) if has_grown else None
     machine = replace(checkup.machine, host=checkup.host)
-    return NodeView(
-        machine, log.campaign.policy, True, history, Acknowledgement(None, samples=samples_of(before.machine))
-    )
+    known = Acknowledgement(None, samples=samples_of(before.machine))
+    return NodeView(machine, log.campaign.policy, True, history, known)
 
 
 def _locked_clocks(log: Log, node: NodeView) -> Iterator[Verdict]:
-    """An idle GPU does not show to what its clock is locked, and one under load does."""
+    """Judge locked clocks by the trace, since an idle GPU does not show the clock that it is locked to."""
     for gpu in log.gpus_of(node.host):
         view = GpuView(node, gpu)
         clocks = [each for each in log.series((node.host, gpu.key), "clock_mhz")[1] if each > 0]
@@ -88,7 +94,7 @@ def _locked_clocks(log: Log, node: NodeView) -> Iterator[Verdict]:
 
 
 def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Verdict]:
-    """Each floor of the policy against every measurement that was made, or else against the want of one."""
+    """Judge each measurement against the policy's floor. A floor with no measurement is not shown."""
     loaded = {board_of(node.machine, gpu).key for gpu in log.gpus_of(node.host)}
     gpus = [gpu for gpu in node.machine.gpus if gpu.key in loaded] or node.machine.gpus
     stored = [each for attempt in attempts for each in attempt.before[node.host].measurements]
@@ -96,7 +102,7 @@ def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Ve
         for workload in workloads_with_floors(GpuView(node, gpu)):
             test, is_collective = workload.name, workload.is_collective
             own = [each for each in stored if each.test == test and (each.gpus[0] == gpu.key or is_collective)]
-            # One that was skipped counts only until a later sitting has made it.
+            # One that was skipped counts only until a later attempt has made it.
             latest = {(each.gpus, each.detail): each for each in own}
             has_run = any(not each.skipped for each in own) and is_collective
             own = [each for each in own if not each.skipped or (latest[each.gpus, each.detail] is each and not has_run)]
@@ -104,31 +110,26 @@ def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Ve
             yield from judge_measurements(node, own, resume_command(log))
 
 
-def _of_host(log: Log, host: str) -> Iterator[Found]:
+def _judge_host(log: Log, host: str) -> Iterator[Found]:
     attempts = [attempt for attempt in log.attempts if host in attempt.before]
     views = [
         _view(log, checkup, attempt.before[host])
         for attempt in attempts
         for checkup in filter(None, (attempt.before[host], attempt.after.get(host)))
     ]
-    verdicts = [
-        list(judge(node, None, _NODE_RULES, _GPU_RULES if node is views[-1] else _OF_SETTINGS)) for node in views
-    ]
-    if under_load := [*_locked_clocks(log, views[-1])]:
-        shown = {each.subject for each in under_load}
-        verdicts[-1] = [
-            each for each in verdicts[-1] if each.finding or each.check != "clocks" or each.subject not in shown
-        ]
-    verdicts[-1] += (*under_load, *_floors(log, views[-1], attempts))
+    earlier = [each for node in views[:-1] for each in judge(node, None, _NODE_RULES, _SETTINGS_RULES) if each.finding]
+    under_load, last = list(_locked_clocks(log, views[-1])), judge(views[-1], None, _NODE_RULES, _GPU_RULES)
+    shown = {each.subject for each in under_load}
+    kept = (each for each in last if each.finding or each.check != "clocks" or each.subject not in shown)
 
     defaults: dict[UnitName, list[Verdict]] = {(host, None): []}
-    # A failure counts whenever it was seen. That a requirement is met goes by the last checkup.
-    for each in (each for found in verdicts for each in found if each.finding or found is verdicts[-1]):
+    # A failure counts whenever it was seen. Only the last checkup can meet a requirement.
+    for each in (*earlier, *kept, *under_load, *_floors(log, views[-1], attempts)):
         unit, outcome = (host, each.gpu.key if each.gpu else None), each.outcome
         has_own_row = bool(outcome and outcome.by_policy)
         if each.finding and each.finding.severity != "info":
-            blame = AttributedFinding(each.finding, unit[:1], unit[1])
-            yield replace(blame, requirement=each.check if has_own_row else requirement_of(blame))
+            attributed = AttributedFinding(each.finding, unit[:1], unit[1])
+            yield replace(attributed, requirement=each.check if has_own_row else requirement_of(attributed))
         if outcome and has_own_row:
             yield Judged(unit, replace(outcome, command=outcome.command and resume_command(log)))
         elif outcome:
@@ -137,28 +138,154 @@ def _of_host(log: Log, host: str) -> Iterator[Found]:
 
 
 def _by_default(log: Log, unit: UnitName, verdicts: list[Verdict]) -> Judged:
-    """All the default checks of a GPU or node, as one requirement. A failure comes with a blame of its own."""
-    if not was_checked_after(log, unit[0]):
-        return _ASKED.not_shown(log, unit, "It was not checked after the load.", resume_command(log))
+    """Judge all default checks of a GPU or node as one requirement. A failure has a finding of its own."""
+    asked = Asked(log, HEALTH, _REQUIRED)
+    if not log.was_checked_after(unit[0]):
+        return asked.not_shown(unit, "It was not checked after the load.")
     if gap := next((each.outcome for each in verdicts if each.outcome and each.outcome.status == "not-shown"), None):
-        return _ASKED.not_shown(log, unit, f"{gap.name}: {gap.evidence}", resume_command(log))
-    return _ASKED.judged(log, unit, "met", "none", "From the health checks before and after the load.")
+        return asked.not_shown(unit, f"{gap.name}: {gap.evidence}")
+    return asked.judged(unit, "met", "none", "From the health checks before and after the load.")
 
 
 def health(log: Log) -> Iterator[Found]:
     for host in log.campaign.hosts:
         if any(host in attempt.before for attempt in log.attempts):
-            yield from _of_host(log, host)
+            yield from _judge_host(log, host)
         else:
-            yield _ASKED.not_shown(log, (host, None), "It was not checked before the load.", resume_command(log))
+            yield Asked(log, HEALTH, _REQUIRED).not_shown((host, None), "It was not checked before the load.")
 
 
 def model_tables(log: Log, models: Iterable[Gpu]) -> Iterator[Judged]:
-    """A table that matches none of the fleet's `models` would leave what it states unjudged."""
-    asked, policy = Asked(MODEL_TABLES, "each matches a GPU", by_policy=True), log.campaign.policy
+    """Judge whether each model table of the policy matches a GPU. One that does not would be silently ignored."""
+    asked, policy = Asked(log, MODEL_TABLES, "each matches a GPU", by_policy=True), log.campaign.policy
     if unmatched := policy.unmatched_models(models):
         reason = f"No GPU matches the policy's table for {', '.join(unmatched)}, so what that states is not judged."
         command = f"Correct or remove that table, and then: linproof report {shlex.quote(log.folder)} --policy FILE"
-        yield asked.not_shown(log, CLUSTER, reason, command, f"{len(unmatched)} matching none")
+        yield asked.not_shown(CLUSTER, reason, command, f"{len(unmatched)} matching none")
     elif policy.model:
-        yield asked.judged(log, CLUSTER, "met", "all match", "From the names of the GPUs.")
+        yield asked.judged(CLUSTER, "met", "all match", "From the names of the GPUs.")
+
+
+def _like_nodes(log: Log) -> Iterator[list[Checkup]]:
+    """Group nodes by CPU and GPU model. A node with no GPU joins the largest group with its CPU model."""
+    groups: dict[str | None, dict[str | None, list[Checkup]]] = {}
+    for checkup in log.first.values():
+        model = next((gpu.name for gpu in checkup.machine.gpus if gpu.name), None)
+        groups.setdefault(checkup.machine.cpu_model, {}).setdefault(model, []).append(checkup)
+    for by_model in groups.values():
+        without, like = by_model.pop(None, []), sorted(by_model.values(), key=len, reverse=True) or [[]]
+        yield like[0] + without
+        yield from like[1:]
+
+
+def boards_loaded(log: Log, host: str) -> int:
+    """Return how many boards of a host had load. The MIG devices of one board count once."""
+    return len({gpu.index for gpu in log.gpus_of(host)})
+
+
+def _gpu_counts(log: Log, like: list[Checkup]) -> Iterator[Found]:
+    """Judge the number of GPUs. If the policy gives it, `health` counts those present, and this those loaded."""
+    stated = {each.host: log.campaign.policy.for_host(each.host).gpus for each in like}
+    # A few nodes that the policy gives another number are not compared with the rest.
+    by_number = Counter(stated.values())
+    usual = [each for each in like if stated[each.host] is None or 2 * by_number[stated[each.host]] >= len(like)]
+    most = max((len(each.machine.gpus) for each in usual), default=0)
+    most_loaded = max((boards_loaded(log, each.host) for each in usual), default=0)
+    by_default = "as many as like nodes" if like[1:] else "as many as at the start"
+    for each in (each for each in like if not log.skips(each.host, GPU_COUNT)):
+        host, number, shown = each.host, stated[each.host], len(each.machine.gpus)
+        asked = Asked(log, GPU_COUNT, by_default if number is None else f"{number}", number is not None)
+        if (loaded := boards_loaded(log, host)) < (most_loaded if number is None else number):
+            why = f"Only {count_of(loaded, 'GPU')} had load. A job, a container or CUDA_VISIBLE_DEVICES may hide some."
+            command = f"With all GPUs visible: {resume_command(log)}"
+            yield asked.not_shown((host, None), why, command, f"{loaded} loaded")
+        elif number is None and most:
+            yield asked.judged((host, None), "met", f"{shown}", "From NVML.", shown)
+        if number is None and shown < most:
+            evidence = f"It shows {count_of(shown, 'GPU')}, and like nodes show {most}."
+            fix = f'Compare `linproof inventory` with another node. If this is intended, set gpus in [host."{host}"].'
+            yield hosts_finding((host,), "gpus-missing", "fail", evidence, fix, GPU_COUNT)
+
+
+def is_hidden(gpu: Gpu, machine: Machine) -> bool:
+    """Return whether the GPU's slot still holds a board that is hidden from this job or container."""
+    is_confined = machine.in_container or (machine.system and machine.system.gpus_denied)
+    return bool(is_confined) and gpu.pci_address in set(machine.pci_gpus) - {each.pci_address for each in machine.gpus}
+
+
+def _departures(log: Log) -> Iterator[tuple[UnitName, Gpu, Machine]]:
+    """Yield each board that one checkup shows and a later one does not, with that later machine."""
+    seen: dict[str, dict[str, Gpu]] = {}
+    for checkup in log.checkups:
+        known, now = seen.setdefault(checkup.host, {}), checkup.machine.gpus
+        # One that is out of order has failed already, and may not give its UUID.
+        keys, out_of_order = {gpu.key for gpu in now}, {gpu.index for gpu in now if gpu.error}
+        for key, gpu in known.items():
+            if key not in keys and gpu.index not in out_of_order and not checkup.machine.stuck:
+                yield (checkup.host, key), gpu, checkup.machine
+        known |= {gpu.key: gpu for gpu in now if gpu.uuid}
+
+
+def replaced_boards(log: Log) -> set[UnitName]:
+    """Return the boards that were replaced by others between two attempts."""
+    known = {host: {gpu.key for gpu in checkup.machine.gpus} for host, checkup in log.first.items()}
+    return {
+        unit
+        for unit, gpu, machine in _departures(log)
+        if machine is log.latest[unit[0]].machine
+        and any(each.pci_address == gpu.pci_address and each.key not in known[unit[0]] for each in machine.gpus)
+    }
+
+
+def lacking_hardware(log: Log) -> Iterator[Found]:
+    replaced = replaced_boards(log)
+    for unit, gpu, machine in _departures(log):
+        if unit not in replaced and not is_hidden(gpu, machine):
+            evidence = "It was there earlier in the burn, and a later health check did not find it."
+            fix = "Inspect the board's power and seating, and look for an Xid in the log of that boot."
+            yield log.unit_finding(unit, "gpus-missing", "fail", evidence, fix, GPU_COUNT)
+    for like in _like_nodes(log):
+        if log.campaign.device != "cpu":
+            yield from _gpu_counts(log, like)
+        active = {each.host: {nic.name for nic in each.machine.nics if nic.active} for each in like}
+        counts = Counter(name for names in active.values() for name in names)
+        usual = {name for name, count in counts.items() if 2 * count >= len(like)}
+        for host, names in active.items():
+            if (lacking := sorted(usual - names)) and log.campaign.policy.for_host(host).rdma_ports is None:
+                evidence = f"It has no active port on {', '.join(lacking)}, as like nodes have."
+                # If it has as many active ports as they have, its adapters are only numbered differently.
+                severity: Severity = "fail" if len(names) < len(usual) else "info"
+                yield hosts_finding((host,), "port-down", severity, evidence, CABLE, HEALTH)
+
+
+def _rises(log: Log) -> dict[tuple[str, str], Counter[str]]:
+    """Return how far each GPU's and port's counters rose from an attempt's first checkup to the next of that boot."""
+    before, rises = dict[str, Checkup](), dict[tuple[str, str], Counter[str]]()
+    for checkup in log.checkups:
+        if (first := before.pop(checkup.host, None)) and not has_restarted(first, checkup):
+            earlier = samples_of(first.machine)
+            for key, sample in samples_of(checkup.machine).items():
+                known = earlier[key].counters if key in earlier else {}
+                if moved := {name: n - known[name] for name, n in sample.counters.items() if n > known.get(name, n)}:
+                    rises.setdefault((checkup.host, key), Counter()).update(moved)
+        if checkup.when == "before":
+            before[checkup.host] = checkup
+    return rises
+
+
+def moved_counters(log: Log) -> Iterator[Found]:
+    """Judge the counters of ports, and throttling. A GPU's errors are only listed, since `health` judges them."""
+    for (host, key), rises in _rises(log).items():
+        listed = ", ".join(f"{name.replace('_', ' ')} by {count:,}" for name, count in rises.items())
+        if log.gpu((host, key)) is None:
+            evidence = f"Under load the counters of port {key} rose: {listed}."
+            mild: Severity = "warn" if rises.total() >= _MANY_PORT_ERRORS else "info"
+            yield hosts_finding(
+                (host,), "port-errors", "fail" if rises["times_down"] else mild, evidence, CABLE, HEALTH
+            )
+            continue
+        yield log.unit_finding((host, key), "counters-rose", "info", f"Under load its counters rose: {listed}.")
+        seconds = max(rises["hw_thermal_ns"], rises["power_brake_ns"]) / 1e9
+        if seconds >= LONGEST_UNWATCHED_SECONDS and not log.skips(host, "clock-events"):
+            evidence = f"By the driver's count, heat or the power brake held its clocks down for {seconds:,.0f} s."
+            yield log.unit_finding((host, key), "gpu-throttled", "fail", evidence, f"{COOLING} {POWER}", SENSORS)

@@ -1,4 +1,4 @@
-"""All the rules over one campaign: the outcome of each requirement, and each fault named once."""
+"""Applying all the rules to one campaign, to get the outcome of each requirement and one finding for each fault."""
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,44 +9,38 @@ from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from linproof.burnin.analysis import answers, coverage, floors, health, interruptions, network, nodes, telemetry
-from linproof.burnin.analysis.outcomes import (
-    LOAD_OF,
-    Found,
-    Judged,
-    Key,
-    Suspect,
-    breaking,
-    only,
-    resume_command,
-)
+from linproof.burnin.analysis import answers, coverage, floors, health, interruptions, network, telemetry
+from linproof.burnin.analysis.outcomes import LOAD_OF, Found, Judged, Key, Suspect, breaking, only, resume_command
 from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
-from linproof.burnin.analysis.speed import NOT_RERUN, slow_units
-from linproof.burnin.analysis.steadiness import slowing_as_it_warms, unsteadiness
+from linproof.burnin.analysis.speed import NOT_RERUN, slow_units, slowing_as_it_warms, unsteadiness
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log, blame_hosts
+from linproof.burnin.log import Log, grouped, hosts_finding
 from linproof.burnin.records import CLUSTER, Ending, UnitName
 from linproof.cluster.records import AttributedFinding
+from linproof.core.finding import Severity
 from linproof.policy.requirement import WORST_FIRST, Outcome, Status
 from linproof.workloads.linpack import Linpack
 
 State: TypeAlias = Literal["failed", "not tested", "warning", "passed"]
 # A unit gets one of these at most.
 _SLOW = ("slow-unit", "slow-by-setting", "cooling", "unsteady")
-OF_SPEED = (*_SLOW, "gpu-shared", "gpu-throttled")
+SPEED_FINDINGS = (*_SLOW, "gpu-shared", "gpu-throttled")
 _MOST_STORED_FAILURES = 100
 
 
+def _failures(found: Iterable[Found]) -> list[AttributedFinding]:
+    return [each for each in only(AttributedFinding, found) if each.finding.severity == "fail"]
+
+
 def _failed_hosts(found: Iterable[Found], kinds: Collection[str] | None = None) -> set[str]:
-    failures = (each for each in only(AttributedFinding, found) if each.finding.severity == "fail")
-    return {host for each in failures if kinds is None or each.finding.id in kinds for host in each.hosts}
+    return {host for each in _failures(found) if kinds is None or each.finding.id in kinds for host in each.hosts}
 
 
-def _of_group(log: Log, peers: Peers) -> Iterator[Found]:
-    """Slowing as it warms explains a low rate, and either explains an unsteady one."""
+def _judge_peers(log: Log, peers: Peers) -> Iterator[Found]:
+    """Judge one group of peers. A unit gets one finding for being slow: heat first, then its rate, then its dips."""
     warming = [each for unit in peers.units if peers.is_timed for each in slowing_as_it_warms(log, peers, unit)]
     found = list(breaking(peers.load.speed, (*warming, *slow_units(log, peers))))
-    found += floors.of_units(log, peers) if peers.load.workload is Linpack else ()
+    found += floors.unit_floors(log, peers) if peers.load.workload is Linpack else ()
     found += breaking(peers.load.speed, (each for unit in peers.units for each in unsteadiness(log, peers, unit)))
     slow: dict[object, AttributedFinding] = {}
     for each in found:
@@ -58,107 +52,94 @@ def _of_group(log: Log, peers: Peers) -> Iterator[Found]:
 
 
 def _is_explained(found: Found, hosts: set[str]) -> bool:
-    """A floor of the policy is missed all the same."""
+    """Return whether the faults of these hosts explain a result. They never excuse a floor of the policy."""
     if isinstance(found, Judged):
         return found.unit[0] in hosts and not found.outcome.by_policy
     return found.host in hosts if isinstance(found, Suspect) else bool(found.hosts) and hosts.issuperset(found.hosts)
 
 
-def _of_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
-    """Slow GPUs explain their slow node, and slow nodes their slow pairs."""
+def _judge_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
+    """Judge all rates. Slow GPUs explain their slow node, and slow nodes explain their slow pairs."""
     found: list[Found] = [*floors.unmeasured_floors(log)]
-    found += (each for peers in groups if peers.load.scope is Scope.GPU for each in _of_group(log, peers))
-    explained = _failed_hosts(found, (*OF_SPEED, "fleet-slow"))
-    of_nodes = (each for peers in groups if peers.load is Load.NODE for each in _of_group(log, peers))
-    found += (each for each in of_nodes if not _is_explained(each, explained))
+
+    def judged_at(scope: Scope) -> Iterator[Found]:
+        return (each for peers in groups if peers.load.scope is scope for each in _judge_peers(log, peers))
+
+    found += judged_at(Scope.GPU)
+    explained = _failed_hosts(found, (*SPEED_FINDINGS, "fleet-slow"))
+    found += (each for each in judged_at(Scope.NODE) if not _is_explained(each, explained))
     explained |= _failed_hosts(found, _SLOW)
     found += (each for each in floors.node_scaling(log, groups) if not _is_explained(each, explained))
-    found += (
-        each
-        for peers in groups
-        if peers.load.scope is not Scope.GPU and peers.load is not Load.NODE
-        for each in _of_group(log, peers)
-    )
-
-    # A GPU node's CPUs take no part in its pairs, but a node that is slow in any way is no witness.
-    slow_alone = _failed_hosts((*found, *health.stored_blames(log)), OF_SPEED)
+    found += judged_at(Scope.HOST)
+    # A GPU node's CPUs take no part in its pairs. Still, a node that is slow in any way says nothing about its links.
+    slow_alone = _failed_hosts((*found, *health.stored_findings(log)), SPEED_FINDINGS)
     is_fleet_slow = bool(_failed_hosts(found, ("fleet-slow", "node-scales-poorly")))
     found += network.bad_links(log, slow_alone, is_fleet_slow)
-    return [*found, *floors.of_cluster(log, fleet_nodes, slow_alone | _failed_hosts(found))]
+    return [*found, *floors.cluster_floors(log, fleet_nodes, slow_alone | _failed_hosts(found))]
 
 
-def _of_all_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
-    """A resume is no retest. So each earlier sitting is also judged alone, where no later run averages it away."""
-    found = _of_rates(log, groups, fleet_nodes)
+def _judge_all_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]:
+    """Judge the rates of the whole burn and of each earlier attempt, so that a resume cannot hide a failure."""
+    found = _judge_rates(log, groups, fleet_nodes)
 
-    def broken(blame: AttributedFinding) -> set[tuple[str, str, str | None]]:
-        hosts = (blame.hosts or ("",)) if blame.finding.severity == "fail" else ()
-        return {(blame.requirement, host, blame.gpu) for host in hosts}
+    def broken(failure: AttributedFinding) -> set[tuple[str, str, str | None]]:
+        return {(failure.requirement, host, failure.gpu) for host in failure.hosts or ("",)}
 
-    known = {key for each in only(AttributedFinding, found) for key in broken(each)}
+    known = {key for each in _failures(found) for key in broken(each)}
     for attempt, following in pairwise(log.attempts):
         part = copy.copy(log)
-        part.works = log.works[attempt.first_work : following.first_work]
-        earlier = _of_rates(part, peer_groups(part), fleet_nodes)
-        if new := [each for each in only(AttributedFinding, earlier) if broken(each) - known]:
+        part.runs = log.runs[attempt.first_run : following.first_run]
+        earlier = _judge_rates(part, peer_groups(part), fleet_nodes)
+        if new := [each for each in _failures(earlier) if broken(each) - known]:
             found += (*new, *(each for each in only(Judged, earlier) if each.outcome.status == "failed"))
             known.update(*map(broken, new))
     return found
 
 
 def _mixed_configurations(log: Log) -> Iterator[AttributedFinding]:
-    models: dict[str | None, list[str]] = {}
-    for unit, gpu in log.gpus.items():
-        models.setdefault(gpu.name, []).append(configuration_of(log, unit))
-    for kinds in map(common_kinds, models.values()):
-        if len(kinds) > 1:
+    for units in grouped(log.gpus, lambda unit: log.gpus[unit].name).values():
+        if len(kinds := common_kinds(configuration_of(log, unit) for unit in units)) > 1:
             evidence = f"Like GPUs have different settings: {'; '.join(kinds)}."
-            yield blame_hosts((), "mixed-configurations", "warn", evidence, "Set one in the policy: linproof config")
+            yield hosts_finding((), "mixed-configurations", "warn", evidence, "Set one in the policy: linproof config")
 
 
-def _units_with(blames: Iterable[AttributedFinding], severity: str) -> set[UnitName]:
-    return {(host, each.gpu) for each in blames if each.finding.severity == severity for host in each.hosts}
+def _units_with(severity: Severity, found: Iterable[Found]) -> set[UnitName]:
+    """Return the GPUs and nodes that have a finding of this severity."""
+    findings = (each for each in only(AttributedFinding, found) if each.finding.severity == severity)
+    return {(host, each.gpu) for each in findings for host in each.hosts}
 
 
 def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found]:
-    found = _of_all_rates(log, groups, len({host for each in fleet for host in each.campaign.hosts}))
-    of_health = [
-        *health.health(log),
-        *nodes.lacking_hardware(log),
-        *nodes.moved_counters(log),
-        *telemetry.traced_faults(log),
-    ]
-    # Of equal findings the last is kept, and those made on the node say most.
+    found = _judge_all_rates(log, groups, len({host for each in fleet for host in each.campaign.hosts}))
+    checks = [*health.health(log), *health.lacking_hardware(log), *health.moved_counters(log)]
+    checks += telemetry.traced_faults(log)
+    # Of equal findings the last is kept, and those that were made on the node have the most detail.
     found += (
-        *only(Judged, of_health),
-        *health.once_each((*only(AttributedFinding, of_health), *health.stored_blames(log))),
+        *only(Judged, checks),
+        *health.once_each((*only(AttributedFinding, checks), *health.stored_findings(log))),
     )
     found += (*answers.wrong_answers(log), *interruptions.staying_up(log), *telemetry.watching(log))
     found += answers.failed_runs(log, _failed_hosts(found))
-    found += coverage.loads(log, _units_with(only(AttributedFinding, found), "fail"))
+    found += coverage.loads(log, _units_with("fail", found))
     if log.campaign.command:
         found += interruptions.hung_commands(log, _failed_hosts(found))
     if log.damaged:
-        known = {
-            (each.finding.id, each.hosts, each.gpu)
-            for each in only(AttributedFinding, found)
-            if each.finding.severity == "fail"
-        }
-        stored = (blame for each in log.attempts if each.ending for blame in each.ending.failures)
+        known = {(each.finding.id, each.hosts, each.gpu) for each in _failures(found)}
+        stored = (attributed for each in log.attempts if each.ending for attributed in each.ending.failures)
         found += health.once_each(each for each in stored if (each.finding.id, each.hosts, each.gpu) not in known)
-    failed = _units_with(only(AttributedFinding, found), "fail")
+    failed = _units_with("fail", found)
     models = (gpu for each in fleet for checkup in each.checkups for gpu in checkup.machine.gpus)
     found += (*coverage.time_under_load(log, failed), *coverage.records(log), *health.model_tables(log, models))
     return [*found, *_mixed_configurations(log)]
 
 
 def _outcomes(log: Log, found: list[Found]) -> dict[Key, Judged]:
-    """One for each requirement and unit: its first failure, or else the last word on it."""
+    """Return one outcome for each requirement and unit: its first failure, or else its latest outcome."""
     outcomes: dict[Key, Judged] = {}
     for each in only(Judged, found):
         if each.key not in outcomes or outcomes[each.key].outcome.status != "failed":
             outcomes[each.key] = each
-    # What is yet to be run again has not shown its speed, whatever its mean is.
+    # A suspect that has not been run again has not shown its speed, whatever its mean rate is.
     doubted = (each for each in only(AttributedFinding, found) if each.finding.evidence.endswith(NOT_RERUN))
     for key in ((each.requirement, (each.hosts[0], each.gpu)) for each in doubted):
         if key in outcomes and (outcome := outcomes[key].outcome).status == "met":
@@ -167,21 +148,20 @@ def _outcomes(log: Log, found: list[Found]) -> dict[Key, Judged]:
     return outcomes
 
 
-def _fail(log: Log, outcomes: dict[Key, Judged], blames: list[AttributedFinding]) -> dict[AttributedFinding, list[Key]]:
-    """Mark what each failure breaks as failed, and return that. So no failure is missing from the table."""
-    already: dict[str, list[Key]] = {}
-    for key, each in outcomes.items():
-        if each.outcome.status == "failed":
-            already.setdefault(key[0], []).append(key)
+def _mark_failed(
+    log: Log, outcomes: dict[Key, Judged], findings: list[AttributedFinding]
+) -> dict[AttributedFinding, list[Key]]:
+    """Mark the outcomes that each failure breaks as failed, adding any that are missing. Return their keys."""
+    already = grouped((key for key, each in outcomes.items() if each.outcome.status == "failed"), lambda key: key[0])
     broken: dict[AttributedFinding, list[Key]] = {}
-    for blame in (each for each in blames if each.finding.severity == "fail"):
-        name, finding, hosts = blame.requirement or health.HEALTH, blame.finding, set(blame.hosts)
-        keys = [] if blame.gpu else [key for key in already.get(name, ()) if not hosts or key[1][0] in hosts]
-        broken[blame] = keys or [(name, (host, blame.gpu)) for host in blame.hosts] or [(name, CLUSTER)]
-        for key in broken[blame]:
+    for failure in _failures(findings):
+        name, finding, hosts = failure.requirement or health.HEALTH, failure.finding, set(failure.hosts)
+        keys = [] if failure.gpu else [key for key in already.get(name, ()) if not hosts or key[1][0] in hosts]
+        broken[failure] = keys or [(name, (host, failure.gpu)) for host in failure.hosts] or [(name, CLUSTER)]
+        for key in broken[failure]:
             if key not in outcomes:
                 like = next((each.outcome for each in outcomes.values() if each.outcome.name == name), None)
-                subject = finding.subject if blame.gpu else log.describe(key[1])
+                subject = finding.subject if failure.gpu else log.describe(key[1])
                 required, by_policy = (like.required, like.by_policy) if like else ("no fault", False)
                 outcomes[key] = Judged(key[1], Outcome(name, subject, "not-shown", required, by_policy=by_policy))
             if (outcome := outcomes[key].outcome).status != "failed":
@@ -192,9 +172,10 @@ def _fail(log: Log, outcomes: dict[Key, Judged], blames: list[AttributedFinding]
 
 
 def states_of(
-    log: Log, units: Iterable[UnitName], outcomes: Iterable[Judged], warned: Collection[UnitName]
+    log: Log, units: Iterable[UnitName], outcomes: Iterable[Judged], findings: Iterable[AttributedFinding]
 ) -> dict[UnitName, State]:
-    """A GPU does not pass in a node that has not: its part may be untested, or the cause."""
+    """Return each unit's state. A GPU passes only if its node does, since it may be untested or the cause."""
+    warned = _units_with("warn", findings)
     having: dict[Status, set[UnitName]] = {status: set() for status in WORST_FIRST}
     for each in outcomes:
         having[each.outcome.status].add(each.unit)
@@ -213,32 +194,30 @@ def states_of(
 class Assessment:
     log: Log
     groups: list[Peers]
-    blames: list[AttributedFinding]
+    findings: list[AttributedFinding]
     outcomes: dict[Key, Judged]
     # The outcomes that each failure has broken.
     broken: dict[AttributedFinding, list[Key]]
 
     @cached_property
     def states(self) -> dict[UnitName, State]:
-        return states_of(
-            self.log, coverage.units_of(self.log), self.outcomes.values(), _units_with(self.blames, "warn")
-        )
+        return states_of(self.log, coverage.units_of(self.log), self.outcomes.values(), self.findings)
 
 
 def assess(log: Log, fleet: Sequence[Log] = ()) -> Assessment:
-    """`fleet` holds all campaigns that are judged together, of which this one may cover only a part."""
+    """Judge a campaign. `fleet` holds all campaigns of the report, and this one may cover only some of their nodes."""
     groups = peer_groups(log)
     found = _findings(log, groups, fleet or [log])
-    outcomes, blames = _outcomes(log, found), only(AttributedFinding, found)
-    return Assessment(log, groups, blames, outcomes, _fail(log, outcomes, blames))
+    outcomes, findings = _outcomes(log, found), only(AttributedFinding, found)
+    return Assessment(log, groups, findings, outcomes, _mark_failed(log, outcomes, findings))
 
 
 def suspects_of(log: Log) -> set[Suspect]:
-    return set(only(Suspect, _of_rates(log, peer_groups(log), len(log.campaign.hosts))))
+    return set(only(Suspect, _judge_rates(log, peer_groups(log), len(log.campaign.hosts))))
 
 
 def loads_left(log: Log) -> set[Load]:
-    """The loads that a resume must run again, since a requirement on them is not shown."""
+    """Return the loads that a resume must run again, because one of their requirements is not shown."""
     gaps = {name for (name, _), each in assess(log).outcomes.items() if each.outcome.status == "not-shown"}
     left = {LOAD_OF[name] for name in gaps if name in LOAD_OF}
     if gaps & {Load.NODE.floor, Load.ALL.floor}:
@@ -253,5 +232,5 @@ def loads_left(log: Log) -> set[Load]:
 
 
 def ending_of(log: Log, cut_by: str | None = None) -> Ending:
-    """The last entry of a sitting. It repeats the failures, so that the loss of one entry cannot take one away."""
+    """Return an attempt's last entry. It repeats the failures, so that the loss of one entry cannot hide one."""
     return Ending(cut_by, tuple(assess(log).broken)[:_MOST_STORED_FAILURES])

@@ -1,4 +1,4 @@
-"""A burn's requirements by name, and how its rules say what became of one."""
+"""The results that a burn's rules give, and the commands that can show what is not yet shown."""
 
 import math
 import shlex
@@ -22,11 +22,11 @@ Key: TypeAlias = tuple[str, UnitName]
 
 
 class Judged(NamedTuple):
-    """An outcome, and whose it is."""
+    """The outcome of one requirement for one unit."""
 
     unit: UnitName
     outcome: Outcome
-    # The rate that it has, and the least that a retest must show to clear a failure.
+    # Its rate, and the least rate that a retest must show to clear a failure.
     rate: float | None = None
     least_rate: float | None = None
 
@@ -36,31 +36,29 @@ class Judged(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """A requirement that is yet to be judged."""
+    """A requirement that is yet to be judged in one campaign."""
 
+    log: Log
     name: str
     required: str
     by_policy: bool = False
 
-    def judged(
-        self, log: Log, unit: UnitName, status: Status, measured: str, evidence: str, value: float | None = None
-    ) -> Judged:
-        return Judged(
-            unit,
-            Outcome(self.name, log.describe(unit), status, self.required, measured, evidence, value, self.by_policy),
-        )
+    def judged(self, unit: UnitName, status: Status, measured: str, source: str, value: float | None = None) -> Judged:
+        subject = self.log.describe(unit)
+        return Judged(unit, Outcome(self.name, subject, status, self.required, measured, source, value, self.by_policy))
 
-    def not_shown(self, log: Log, unit: UnitName, reason: str, command: str, measured: str = NOTHING) -> Judged:
-        outcome = self.judged(log, unit, "not-shown", measured, reason).outcome
-        return Judged(unit, replace(outcome, command=command))
+    def not_shown(self, unit: UnitName, reason: str, command: str = "", measured: str = NOTHING) -> Judged:
+        """`command` is the one that would show it. By default that is a resume."""
+        outcome = self.judged(unit, "not-shown", measured, reason).outcome
+        return Judged(unit, replace(outcome, command=command or resume_command(self.log)))
 
 
-def right_answers(load: Load) -> Asked:
-    return Asked(load.answers, "every run ends well" if load is Load.COMMAND else "every run right")
+def right_answers(log: Log, load: Load) -> Asked:
+    return Asked(log, load.answers, "every run ends well" if load is Load.COMMAND else "every run right")
 
 
 class Suspect(NamedTuple):
-    """To be run again before it is condemned."""
+    """A host that must run a load again before it is failed."""
 
     load: Load
     host: str
@@ -75,12 +73,8 @@ def only(kind: type[Kind], found: Iterable[Found]) -> list[Kind]:
 
 
 def breaking(requirement: str, found: Iterable[Found]) -> Iterator[Found]:
-    """The same, with each blame set against this requirement."""
+    """Yield the same results, with each finding marked as breaking this requirement."""
     return (replace(each, requirement=requirement) if isinstance(each, AttributedFinding) else each for each in found)
-
-
-def is_switched_off(log: Log, host: str, check: str) -> bool:
-    return check in (log.campaign.policy.for_host(host).skip or ())
 
 
 def resume_command(log: Log, *options: str) -> str:
@@ -89,12 +83,12 @@ def resume_command(log: Log, *options: str) -> str:
 
 
 def linpack_command(log: Log) -> str:
-    """For what takes Linpack on the GPUs, which this campaign may not have as its load."""
+    """Return the command that runs Linpack on the GPUs, which this campaign may not have as its load."""
     has_another_load = log.campaign.command or log.campaign.device == "cpu"
     return "linproof burn --policy FILE --out NEW" if has_another_load else resume_command(log)
 
 
 def new_burn_command(log: Log) -> str:
-    """For what only a burn of the same length can make up for."""
+    """Return the commands for a new burn of the same length, for what a resume cannot show."""
     burn = f"linproof burn --duration {math.ceil(log.campaign.duration)}s --out NEW"
     return f"{burn}, with the same load; then: linproof report {shlex.quote(log.folder)} NEW"

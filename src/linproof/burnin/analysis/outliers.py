@@ -1,16 +1,16 @@
-"""Telling a slow unit from the scatter of sound ones, for 2 units or 10,000."""
+"""Statistics that separate a slow unit from the scatter of good ones, for 2 units or 10,000."""
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import NormalDist, fmean, median, median_high
 
-# Shares of the median. Less is no matter, however sure; more is slow, whatever the scatter.
+# Shares of the median. A gap below GAP never counts, and one above GROSS always does, whatever the scatter.
 GAP, GROSS = 0.06, 0.16
 # The chance, at most, that a fleet with normal scatter has any unit called slow.
 _FALSE_ALARM = 0.016
 _LEAST_PEERS = 3
-# Among 4 to 6 units Student's cut is out of reach. There a wider gap bars the false alarms.
+# Among 4 to 6 units no gap reaches Student's cut. There the cut is capped, and a wider gap prevents false alarms.
 _WIDE_GAP, _HIGHEST_CUT = 0.08, 5.5
 # A run this far from its unit's median, or a unit this far above the others', is not averaged in.
 _FAR = 0.1
@@ -18,33 +18,34 @@ _MAD_TO_SIGMA = 1.4826
 
 
 def level(rates: Sequence[float]) -> float:
+    """Return the mean of the rates that are near their median."""
     middle = median(rates)
     return fmean([rate for rate in rates if abs(rate - middle) <= _FAR * middle] or [middle])
 
 
 def spread(values: Sequence[float]) -> float:
-    """The standard deviation as a share of the median, from the middle half."""
+    """Return the standard deviation as a share of the median, estimated from the median absolute deviation."""
     middle = median(values)
     return _MAD_TO_SIGMA * median(abs(value - middle) for value in values) / middle
 
 
 def run_scatter(series: Sequence[Sequence[float]]) -> float:
-    """Between one unit's runs, over all units. It goes by successive runs, so a step or a drift does not add to it."""
+    """Return the relative scatter of a unit's runs. It compares successive runs, so a drift does not add to it."""
     steps = [abs(math.log(after / before)) for rates in series for before, after in pairwise(rates)]
     return _MAD_TO_SIGMA * median(steps) / math.sqrt(2) if steps else 0.0
 
 
 def t_cut(chance: float, freedom: int) -> float:
-    """What Student's t exceeds with this chance, by Wallace's approximation (1959)."""
+    """Return the value that Student's t exceeds with this probability, by Wallace's approximation (1959)."""
     z = -NormalDist().inv_cdf(chance) * (8 * freedom + 3) / (8 * freedom + 1)
     return math.sqrt(freedom * math.expm1(z * z / freedom))
 
 
 def slow_levels(levels: Sequence[float]) -> list[int]:
-    """Their places. Each of the slowest is held against all that are faster (Rosner), so none hides another."""
+    """Return the indices of the slow levels. Each is tested against all faster ones (Rosner), so none is masked."""
     order, typical = sorted(range(len(levels)), key=levels.__getitem__), median_high(levels)
     offsets = [min(levels[place] / typical - 1, _FAR) for place in order]
-    # Over the fastest one, two, three and so on.
+    # Running sums, from the fastest unit down.
     sums, squares = (list(accumulate(offset**power for offset in reversed(offsets))) for power in (1, 2))
     for slowest in range(sum(offset <= -GAP for offset in offsets), 0, -1):
         offset, peers = offsets[slowest - 1], len(offsets) - slowest

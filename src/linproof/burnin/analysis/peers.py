@@ -1,35 +1,57 @@
-"""Like with like: the units that ran the same load, on the same hardware, at the same size."""
+"""Peers are units that ran the same load on the same hardware at the same size. How a slow one differs shows why."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median, median_high
+from typing import Any, NamedTuple
 
 from linproof.burnin.analysis.outliers import level, run_scatter
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log
-from linproof.burnin.records import UnitName, Work
-from linproof.hardware.readings import Readings
+from linproof.burnin.log import Log, grouped
+from linproof.burnin.records import StoredRun, UnitName
+from linproof.hardware.machine import RESEAT
+from linproof.hardware.readings import ClockEvent, Readings
+from linproof.health.rules.heat import COOLING, POWER
+from linproof.health.rules.settings import CONFIG
 
 # The rate of a shorter run says more about the operating system than about the hardware.
 SHORTEST_SECONDS = 0.5
 LEAST_RUNS = 3
-# Those whose units are compared, from the narrowest scope up.
+# The loads whose units are compared, from the narrowest scope up.
 _LOADS = sorted((load for load in Load if load.if_slow), key=lambda load: load.scope.value)
-# So many with other settings are a second configuration. Fewer are held against the rest, with that as the cause.
+# This many units with other settings form a group of their own. Fewer are compared with the rest.
 _LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION = 4, 0.25
+CONDITIONS = ("temperature", "watts", "clock_mhz")
+THERMAL = ClockEvent.SW_THERMAL | ClockEvent.HW_THERMAL
+_HOTTER_DEGREES = 8
+_LOWER = 0.97
+_SAME = f"Give it the settings of its peers. With those in the policy, {CONFIG}"
+# The reading, its name and unit, the id of the finding for a lower value, and the fix.
+_COMPARED = (
+    ("power_limit_watts", "power limit", " W", "slow-by-setting", _SAME),
+    ("max_memory_clock_mhz", "greatest memory clock", " MHz", "slow-unit", ""),
+    ("pcie_width", "PCIe width", "", "slow-unit", RESEAT),
+    ("pcie_max_generation", "PCIe generation", "", "slow-unit", RESEAT),
+    ("nvlinks_up", "count of NVLinks", "", "slow-unit", RESEAT),
+)
+
+
+def _known_median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 @dataclass(eq=False)
 class Unit:
     name: UnitName
-    # Those with a right answer, in order.
-    runs: list[Work]
+    # Its runs that gave a right answer, in order.
+    runs: list[StoredRun]
 
     @cached_property
-    def own_runs(self) -> list[Work]:
-        """Without those in which another process had the GPU too."""
+    def own_runs(self) -> list[StoredRun]:
+        """The runs in which no other process used the GPU, or all runs if there are none such."""
         return [run for run in self.runs if not run.shared] or self.runs
 
     @cached_property
@@ -45,8 +67,7 @@ class Unit:
         return [run.rate for run in self.own_runs if run.rerun and run.rate]
 
     def typical(self, condition: str) -> float | None:
-        values = [value for run in self.own_runs if (value := getattr(run, condition)) is not None]
-        return median(values) if values else None
+        return _known_median(getattr(run, condition) for run in self.own_runs)
 
 
 @dataclass(eq=False)
@@ -55,9 +76,9 @@ class Peers:
     hardware: str
     n: int | None
     units: list[Unit]
-    # Their power, where like hardware has more than one.
+    # Their power class, if like hardware has more than one.
     configuration: str = ""
-    # Whether they take turns on the same CPUs.
+    # Whether they share the same CPUs.
     overlap: bool = False
 
     @cached_property
@@ -66,7 +87,7 @@ class Peers:
 
     @cached_property
     def rerun_level(self) -> float:
-        """All run again beside a suspect, and so meet the same conditions."""
+        """The median rate of the reruns. All peers run again beside a suspect, under the same conditions."""
         levels = [level(unit.reruns) for unit in self.units if unit.reruns]
         return median_high(levels) if 2 * len(levels) > len(self.units) else self.level
 
@@ -80,11 +101,7 @@ class Peers:
 
     @cached_property
     def conditions(self) -> dict[str, float | None]:
-        def typical(name: str) -> float | None:
-            values = [value for unit in self.units if (value := unit.typical(name)) is not None]
-            return median(values) if values else None
-
-        return {name: typical(name) for name in ("temperature", "watts", "clock_mhz")}
+        return {name: _known_median(unit.typical(name) for unit in self.units) for name in CONDITIONS}
 
     @property
     def title(self) -> str:
@@ -96,7 +113,7 @@ def readings_of(log: Log, unit: UnitName) -> Readings:
 
 
 def configuration_of(log: Log, unit: UnitName) -> str:
-    """Of a node, it is that of its first GPU."""
+    """Return a GPU's power limit, ECC mode and driver in words. A node has those of its first GPU."""
     checkup = log.first.get(unit[0])
     gpu = log.gpus.get(unit) or next(iter(checkup.gpus if checkup else ()), None)
     if not (checkup and gpu and gpu.readings):
@@ -106,14 +123,14 @@ def configuration_of(log: Log, unit: UnitName) -> str:
 
 
 def common_kinds(kinds: Iterable[str]) -> list[str]:
-    """Those that enough units have to be a group of their own, the commonest first."""
+    """Return the kinds that enough units have to form a group of their own, the most common first."""
     counts = Counter(kinds)
     least = max(_LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION * counts.total())
     return [kind for kind, count in counts.most_common() if count >= least]
 
 
 def _power_class(log: Log, unit: UnitName) -> str:
-    """Boards of one name may be built for different power. A limit below the default makes no class: it is a fault."""
+    """Return the power that a board is built or set for. A limit below the default is a fault, not a class."""
     gpu = log.gpus.get(unit) or next(iter(log.gpus_of(unit[0])), None)
     readings = (gpu.readings if gpu else None) or Readings()
     default = readings.default_power_limit_watts
@@ -131,24 +148,84 @@ def _by_power(log: Log, peers: Peers) -> list[Peers]:
     return [Peers(peers.load, peers.hardware, peers.n, units, kind) for kind, units in groups.items()]
 
 
-def _hardware(log: Log, work: Work) -> str:
-    """A command does not say on what it ran."""
-    if work.load is not Load.COMMAND or (checkup := log.first.get(work.hosts[0])) is None:
-        return work.hardware
+def _hardware(log: Log, run: StoredRun) -> str:
+    """Return the hardware of a run. The site's command does not name it, so it comes from the checkup."""
+    if run.load is not Load.COMMAND or (checkup := log.first.get(run.hosts[0])) is None:
+        return run.hardware
     gpus = Counter(gpu.name for gpu in checkup.gpus)
     return ", ".join(f"{count} x {name}" for name, count in gpus.items()) or checkup.machine.cpu_model or ""
 
 
 def peer_groups(log: Log) -> list[Peers]:
-    groups: dict[tuple[Load, str, int | None], dict[UnitName, list[Work]]] = {}
-    for work in log.works:
-        if work.load in _LOADS and work.is_good:
-            runs = groups.setdefault((work.load, _hardware(log, work), work.n), {})
-            runs.setdefault((work.hosts[0], work.gpu), []).append(work)
-    found = []
-    for (load, hardware, n), runs in sorted(
-        groups.items(), key=lambda group: (_LOADS.index(group[0][0]), group[0][2] or 0)
-    ):
+    good = (run for run in log.runs if run.load.if_slow and run.is_good)
+    groups, found = grouped(good, lambda run: (run.load, _hardware(log, run), run.n)), []
+    for load, hardware, n in sorted(groups, key=lambda key: (_LOADS.index(key[0]), key[2] or 0)):
+        runs = grouped(groups[load, hardware, n], lambda run: (run.hosts[0], run.gpu))
         overlap = load.scope is Scope.HOST and log.share_a_machine(host for host, _ in runs)
         found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap))
     return found
+
+
+class Cause(NamedTuple):
+    id: str
+    evidence: str
+    fix: str = ""
+
+
+def has_events(unit: Unit, events: int) -> bool:
+    """Return whether it had any of these clock events in at least a third of its runs."""
+    return 3 * sum(bool(run.clock_events & events) for run in unit.own_runs) >= len(unit.own_runs)
+
+
+class Causes:
+    """Explains why a unit is slow, by how its settings, links and state under load differ from its peers'."""
+
+    def __init__(self, log: Log, peers: Peers) -> None:
+        self._log, self._peers = log, peers
+
+    def _facts(self, unit: UnitName) -> dict[str, Any]:
+        """Return a unit's settings. A node has the lowest value of any of its GPUs."""
+        checkup = self._log.first.get(unit[0])
+        keys = [gpu.key for gpu in checkup.gpus] if checkup and self._peers.load.scope is not Scope.HOST else []
+        readings = [readings_of(self._log, (unit[0], key)) for key in ([unit[1]] if unit[1] else keys)]
+        names = (*(each[0] for each in _COMPARED), "vbios", "ecc")
+        facts = {
+            name: min((v for each in readings if (v := getattr(each, name)) is not None), default=None)
+            for name in names
+        }
+        return facts | {"driver": checkup.machine.driver_version if checkup and readings else None}
+
+    @cached_property
+    def _usual(self) -> dict[str, Any]:
+        """The most common value of each setting. In a tie it is that of the fastest unit."""
+        facts = [self._facts(unit.name) for unit in sorted(self._peers.units, key=lambda unit: -unit.level)]
+        return {name: Counter(each[name] for each in facts).most_common(1)[0][0] for name in facts[0]}
+
+    def _all(self, unit: Unit) -> Iterator[Cause]:
+        own, usual, theirs = self._facts(unit.name), self._usual, self._peers.conditions
+        degrees, usual_degrees = unit.typical("temperature"), theirs["temperature"]
+        against = f" at {degrees:.0f} C, against {usual_degrees:.0f} C" if degrees and usual_degrees else ""
+        if is_throttled := has_events(unit, THERMAL):
+            yield Cause("cooling", f"Heat held its clocks down{against}.", COOLING)
+        if has_events(unit, ClockEvent.HW_POWER_BRAKE):
+            yield Cause("slow-unit", "The server's power brake held its clocks down.", POWER)
+        for name, title, suffix, kind, fix in _COMPARED:
+            if own[name] is not None and usual[name] is not None and own[name] < usual[name]:
+                yield Cause(kind, f"Its {title} is {own[name]:g}{suffix}, against {usual[name]:g}{suffix}.", fix)
+        if has_events(unit, ClockEvent.APPLICATION_CLOCKS):
+            yield Cause("slow-by-setting", "A setting held its clocks down.", "Unlock them: nvidia-smi -i {gpu} -rgc")
+        if not is_throttled and degrees and usual_degrees and degrees >= usual_degrees + _HOTTER_DEGREES:
+            yield Cause("cooling", f"It ran{against}.", COOLING)
+        for name, title in (("vbios", "VBIOS"), ("driver", "driver"), ("ecc", "ECC mode")):
+            if None not in (own[name], usual[name]) and own[name] != usual[name]:
+                mine, others = ({True: "on", False: "off"}.get(each[name], each[name]) for each in (own, usual))
+                yield Cause("slow-unit", f"Its {title} is {mine}, against {others}.")
+        for name, words in (("clock_mhz", "ran at {:,.0f} MHz"), ("watts", "drew {:,.0f} W")):
+            if (value := unit.typical(name)) and (typical := theirs[name]) and value < _LOWER * typical:
+                yield Cause("slow-unit", f"It {words.format(value)}, against {typical:,.0f}.")
+
+    def explain(self, unit: Unit) -> Cause:
+        """Return the id and the fix of the most likely cause, with the evidence of all causes."""
+        causes = list(self._all(unit))
+        likeliest = next((cause for cause in causes if cause.fix), Cause("slow-unit", "", self._peers.load.if_slow))
+        return likeliest._replace(evidence="".join(f" {cause.evidence}" for cause in causes))

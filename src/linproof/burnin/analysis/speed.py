@@ -1,25 +1,38 @@
-"""Units that are slow against their peers."""
+"""Units that are slower than their peers, that slow down as they warm, or whose runs are unsteady."""
 
 import math
 from collections.abc import Iterator
+from statistics import fmean, median_high
 
-from linproof.burnin.analysis.causes import Causes
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, resume_command
 from linproof.burnin.analysis.outliers import GAP, level, slow_levels
-from linproof.burnin.analysis.peers import LEAST_RUNS, SHORTEST_SECONDS, Peers, Unit
+from linproof.burnin.analysis.peers import LEAST_RUNS, SHORTEST_SECONDS, THERMAL, Causes, Peers, Unit
 from linproof.burnin.loads import Load
-from linproof.burnin.log import Log, blame_hosts
+from linproof.burnin.log import Log, hosts_finding
+from linproof.burnin.records import StoredRun
+from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
+from linproof.core.units import format_seconds
+from linproof.health.rules.heat import COOLING
 
-# A unit that is so far below the median fails, however much its peers differ among themselves.
+# A unit that is this far below the median fails, however much its peers differ among themselves.
 DEFAULT_SLOW_PERCENT = 8
-# Among fewer, scatter cannot be told from a fault, and a unit that is past the gap is a warning.
+# Among fewer units, scatter looks like a fault. There a unit that is beyond the gap gets a warning.
 _FEW_UNITS = 10
-# A gap within this many is one that the scatter between runs could give.
+# The scatter between runs could cause a gap of up to this many standard errors.
 _STANDARD_ERRORS = 6
-# Of so many runs, the later half confirms a gap as well as reruns do.
+# With this many runs, the later half confirms a gap as well as reruns do.
 _MANY_RUNS = 10
 NOT_RERUN = " It has not been run again, so it is only a suspect."
+_LEAST_DEGREES = 5
+# A good GPU at its power limit loses 2 or 3% as it warms, since more current leaks.
+_LEAST_DECLINE = 0.06
+# The standard errors of a decline that make a unit a suspect, and that make it certain among 10,000 units.
+_SUSPECT_SIGMAS, _SURE_SIGMAS = 2.5, 5
+# A dip is this many times the scatter between runs, within these shares of the rate.
+_DIP_SIGMAS, _DIP = 7, (0.1, 0.25)
+_LEAST_DIPS, _SHARE_OF_DIPS = 3, 0.1
+_MOST_TIMES = 5
 
 
 def _unjudged(peers: Peers) -> str | None:
@@ -33,22 +46,19 @@ def _unjudged(peers: Peers) -> str | None:
 
 
 def _without_judging(log: Log, peers: Peers, asked: Asked, reason: str) -> Iterator[Found]:
-    """Only the speed of a unit's main load is required, unless the policy sets the gap."""
+    """Yield why speed is not judged. It is required of a main load: of a command, only if the policy asks."""
     fix = "Give each machine once." if peers.overlap else "Burn for longer."
     evidence = f"{peers.load.label} ({peers.title}): {reason}, so speed is not judged."
-    yield blame_hosts((), "rates-not-judged", "info", evidence, fix)
-    command = (
-        resume_command(log)
-        if peers.is_timed and peers.load is not Load.COMMAND
-        else "linproof burn --duration 1h --out NEW"
-    )
+    yield hosts_finding((), "rates-not-judged", "info", evidence, fix)
+    is_command = peers.load is Load.COMMAND
+    command = "linproof burn --duration 1h --out NEW" if is_command or not peers.is_timed else resume_command(log)
     for unit in peers.units if peers.units[1:] and not peers.overlap else ():
-        if peers.load is log.main_load(unit.name[0]) and (asked.by_policy or peers.load is not Load.COMMAND):
-            yield asked.not_shown(log, unit.name, f"{reason}.", command)
+        if peers.load is log.main_load(unit.name[0]) and (asked.by_policy or not is_command):
+            yield asked.not_shown(unit.name, f"{reason}.", command)
 
 
 def _repeated_share(peers: Peers, unit: Unit) -> float | None:
-    """Its share of the median when it was run again, if it was."""
+    """Return a unit's share of the median in its reruns, or None if it has not been run again."""
     if unit.reruns:
         return level(unit.reruns) / peers.rerun_level
     return level(unit.rates[len(unit.rates) // 2 :]) / peers.level if len(unit.rates) >= _MANY_RUNS else None
@@ -57,7 +67,7 @@ def _repeated_share(peers: Peers, unit: Unit) -> float | None:
 def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
     percent = log.campaign.policy.cluster.slow_percent
     limit = (percent or DEFAULT_SLOW_PERCENT) / 100
-    asked = Asked(peers.load.speed, f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
+    asked = Asked(log, peers.load.speed, f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
     if reason := _unjudged(peers):
         yield from _without_judging(log, peers, asked, reason)
         return
@@ -67,35 +77,100 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
     for place, unit in enumerate(units):
         share, again = unit.level / peers.level, _repeated_share(peers, unit)
         behind, measured = 1 - share, f"{share:.1%}" if units[1:] else "no peers"
-        judged = asked.judged(log, unit.name, "met", measured, source, share)
+        judged = asked.judged(unit.name, "met", measured, source, share)
         is_past_limit = behind >= limit
         is_slow = is_past_limit or place in outliers
         is_sure = behind > _STANDARD_ERRORS * peers.scatter / math.sqrt(len(unit.rates))
         is_confirmed = again is not None and again < 1 - gap / 2
-        if (is_slow and again is None) or (is_past_limit and not (is_sure and is_confirmed)):
-            reason = (
-                "It is slow, and has not been run again."
-                if again is None
-                else "It is slow, but its runs differ too much to be sure."
+        if is_slow and again is None:
+            judged = asked.not_shown(unit.name, "It is slow, and has not been run again.", measured=measured)
+        elif is_past_limit and not (is_sure and is_confirmed):
+            longer = resume_command(log, "--duration", f"{2 * log.spent:.0f}s")
+            judged = asked.not_shown(
+                unit.name, "It is slow, but its runs differ too much to be sure.", longer, measured
             )
-            longer = resume_command(log, *(() if again is None else ("--duration", f"{2 * log.spent:.0f}s")))
-            judged = asked.not_shown(log, unit.name, reason, longer, measured)
         yield Judged(unit.name, judged.outcome, unit.level, peers.level * (1 - gap))
         if behind >= gap and not unit.reruns:
             yield Suspect(peers.load, unit.name[0])
         if not (is_slow or (behind >= gap and len(units) < _FEW_UNITS)):
             continue
-        cause = causes.of(unit)
-        evidence = f"{peers.load.label} gave {peers.load.format_rate(unit.level)}"
-        evidence += (
-            f" over {count_of(len(unit.rates), 'run')}, {behind:.1%} below the median of {len(units):,} like units"
-        )
+        cause, runs = causes.explain(unit), count_of(len(unit.rates), "run")
+        evidence = f"{peers.load.label} gave {peers.load.format_rate(unit.level)} over {runs}"
+        evidence += f", {behind:.1%} below the median of {len(units):,} like units"
         evidence += "" if is_slow and is_sure else f", which are too {'unsteady' if is_slow else 'few'} to be sure"
         evidence += f".{cause.evidence}"
         if again is None:
-            yield log.blame(unit.name, cause.id, "warn", evidence + NOT_RERUN, cause.fix)
+            yield log.unit_finding(unit.name, cause.id, "warn", evidence + NOT_RERUN, cause.fix)
         elif not is_confirmed:
             evidence += f" Run again, it gave {again:.1%} of the median."
-            yield log.blame(unit.name, "unsteady", "warn", evidence, "Burn it for longer.")
+            yield log.unit_finding(unit.name, "unsteady", "warn", evidence, "Burn it for longer.")
         else:
-            yield log.blame(unit.name, cause.id, "fail" if is_slow and is_sure else "warn", evidence, cause.fix)
+            yield log.unit_finding(unit.name, cause.id, "fail" if is_slow and is_sure else "warn", evidence, cause.fix)
+
+
+def slowing_as_it_warms(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
+    runs = [(run.temperature, run.rate, run) for run in unit.own_runs if run.temperature is not None and run.rate]
+    if len(runs) < LEAST_RUNS:
+        return
+    (coolest, _, cool), (hottest, _, hot) = (end(runs, key=lambda run: run[0]) for end in (min, max))
+    if hottest - coolest < _LEAST_DEGREES:
+        return
+    centre = fmean(degrees for degrees, _, _ in runs)
+    squares = sum((degrees - centre) ** 2 for degrees, _, _ in runs)
+    slope = sum((degrees - centre) * math.log(rate) for degrees, rate, _ in runs) / squares
+    decline, sigmas = -math.expm1(slope * (hottest - coolest)), -slope * math.sqrt(squares) / (peers.scatter or 1e-9)
+    # Heat lowers the clocks. Another process slows a GPU too, but leaves its clocks high.
+    fell = not (cool.clock_mhz and hot.clock_mhz) or hot.clock_mhz < cool.clock_mhz * (1 - _LEAST_DECLINE / 2)
+    is_throttled = bool(hot.clock_events & THERMAL)
+    if decline < _LEAST_DECLINE or sigmas < _SUSPECT_SIGMAS or not (fell or is_throttled):
+        return
+    evidence = f"Its rate fell by {decline:.0%} as it warmed from {coolest:.0f} to {hottest:.0f} C"
+    if cool.clock_mhz and hot.clock_mhz:
+        evidence += f", and its clock from {cool.clock_mhz:,.0f} to {hot.clock_mhz:,.0f} MHz"
+    evidence += ". The driver gives heat as the reason." if is_throttled else "."
+    if not unit.reruns:
+        yield Suspect(peers.load, unit.name[0])
+        evidence += NOT_RERUN
+    if is_throttled or sigmas >= _SURE_SIGMAS:
+        yield log.unit_finding(unit.name, "cooling", "fail" if unit.reruns else "warn", evidence, COOLING)
+
+
+def _usual_rate(unit: Unit) -> float:
+    """Return the upper quartile of its rates, so that a unit that was mostly slow is compared with its good runs."""
+    rates = sorted(unit.rates)
+    return median_high(rates[len(rates) // 2 :]) if len(rates) > 2 * LEAST_RUNS else median_high(rates)
+
+
+def slow_runs(peers: Peers, unit: Unit) -> list[StoredRun]:
+    if not peers.is_timed or len(unit.runs) < LEAST_RUNS:
+        return []
+    least = _usual_rate(unit) * (1 - min(max(_DIP_SIGMAS * peers.scatter, _DIP[0]), _DIP[1]))
+    return [run for run in unit.runs if (run.rate or 0) < least]
+
+
+def _when(runs: list[StoredRun]) -> str:
+    times = ", ".join(format_seconds(run.at) for run in runs[:_MOST_TIMES])
+    return f"ending at {times}" + (" and later" if len(runs) > _MOST_TIMES else "")
+
+
+def unsteadiness(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
+    dips = slow_runs(peers, unit)
+    if shared := [run for run in unit.runs if run.shared]:
+        slow = [run for run in dips if run.shared]
+        evidence = f"Another process was on it during {len(shared):,} of {count_of(len(unit.runs), 'run')}"
+        evidence += f", and {len(slow):,} of those were slow, {_when(slow)}." if slow else "."
+        fix = "Keep other work off the GPUs during a burn. Those runs do not count for its rate."
+        yield log.unit_finding(unit.name, "gpu-shared", "warn", evidence, fix)
+    if not (dips := [run for run in dips if not run.shared]):
+        return
+    usual, worst = _usual_rate(unit), min(run.rate or 0 for run in dips)
+    evidence = f"{len(dips):,} of {count_of(len(unit.runs), 'run')} fell from its usual"
+    evidence += f" {peers.load.format_rate(usual)} to as low as {peers.load.format_rate(worst)}, {_when(dips)}."
+    fix = "Look for other work on the node, and in the BMC's log for power or thermal events at those times."
+    # If the runs of all units scatter widely, no single unit is at fault.
+    are_peers_steady = _DIP_SIGMAS * peers.scatter < _DIP[1]
+    is_frequent = are_peers_steady and len(dips) >= max(_LEAST_DIPS, _SHARE_OF_DIPS * len(unit.runs))
+    if is_frequent and not unit.reruns:
+        yield Suspect(peers.load, unit.name[0])
+    is_sure = is_frequent and any(run.rerun for run in dips)
+    yield log.unit_finding(unit.name, "unsteady", "fail" if is_sure else "warn", evidence, fix)

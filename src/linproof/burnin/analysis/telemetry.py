@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from linproof.burnin.analysis.outcomes import Asked, Found, Judged, breaking, is_switched_off, new_burn_command
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, new_burn_command
 from linproof.burnin.log import AttemptLog, Log
 from linproof.burnin.records import UnitName
 from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS
@@ -16,12 +16,12 @@ from linproof.health.rules.heat import COOLING, POWER
 SENSORS, XIDS = "sensors", "xids"
 # A point is stored up to an interval after it was taken, and a second or two more on a busy node.
 _POINTS_APART, _LATE_SECONDS = 2.5, LONGEST_UNWATCHED_SECONDS - 2
-# So many points with a slowdown span the time after which one fails, or show that it keeps coming back.
+# With this many points, a slowdown has lasted long enough to fail, or it keeps coming back.
 _LASTING_POINTS = 5
 
 
 def _longest_gap(times: list[float], attempt: AttemptLog, interval: float) -> float:
-    """Of the stretches of a sitting that have no point. Points that a busy coordinator stored late count as on time."""
+    """Return an attempt's longest time without a point. Points that a busy coordinator stored late count as on time."""
     since, longest = attempt.end, 0.0
     for moment in reversed([each for each in times if attempt.start <= each <= attempt.end]):
         longest, since = max(longest, since - moment + interval), min(moment, since) - interval
@@ -29,29 +29,28 @@ def _longest_gap(times: list[float], attempt: AttemptLog, interval: float) -> fl
 
 
 def _sensors(log: Log, unit: UnitName, attempts: list[AttemptLog], is_silent: bool) -> Judged:
-    asked, interval = Asked(SENSORS, "watched throughout, with no lasting slowdown"), log.campaign.seconds_a_point
+    asked, interval = (
+        Asked(log, SENSORS, "watched throughout, with no lasting slowdown"),
+        log.campaign.seconds_per_point,
+    )
     times, degrees = log.series(unit, "temperature")
     read = [moment for moment, value in zip(times, degrees, strict=True) if not math.isnan(value)]
     gap = max(_longest_gap(read, attempt, interval) for attempt in attempts)
     if is_silent or not read or gap > _POINTS_APART * interval + _LATE_SECONDS:
         reason = f"Its sensors were not read for over {LONGEST_UNWATCHED_SECONDS} s of the load."
-        return asked.not_shown(
-            log, unit, reason if read else "Its sensors were never read.", new_burn_command(log), "a gap"
-        )
+        return asked.not_shown(unit, reason if read else "Its sensors were never read.", new_burn_command(log), "a gap")
     hottest = max(value for value in degrees if not math.isnan(value))
-    return asked.judged(
-        log, unit, "met", f"{hottest:.0f} C", "From NVML, every second; the figure is the hottest.", hottest
-    )
+    return asked.judged(unit, "met", f"{hottest:.0f} C", "From NVML, every second; the figure is the hottest.", hottest)
 
 
 def _xids(log: Log, unit: UnitName, attempts: list[AttemptLog], has_gap: bool) -> Judged:
-    """The kernel's log keeps an Xid until it is read, and NVML's events only reach a process that is running."""
-    asked, host = Asked(XIDS, "no hardware Xid under load"), unit[0]
+    """Judge the watch for Xids. The kernel's log keeps them, but NVML's events reach only a process that is running."""
+    asked, host = Asked(log, XIDS, "no hardware Xid under load"), unit[0]
     without_log = [each for each in attempts if each.before[host].machine.kernel_log is None]
     if without_log and (has_gap or not all(each.xid_events.get(unit) for each in without_log)):
         reason = "The kernel's log could not be read, and NVML's events were not watched throughout."
-        return asked.not_shown(log, unit, reason, f"As root or in the group systemd-journal: {new_burn_command(log)}")
-    return asked.judged(log, unit, "met", "none", "From NVML's events." if without_log else "From the kernel's log.")
+        return asked.not_shown(unit, reason, f"As root or in the group systemd-journal: {new_burn_command(log)}")
+    return asked.judged(unit, "met", "none", "From NVML's events." if without_log else "From the kernel's log.")
 
 
 def watching(log: Log) -> Iterator[Judged]:
@@ -59,30 +58,29 @@ def watching(log: Log) -> Iterator[Judged]:
     for attempt in log.attempts:
         for unit in filter(log.gpus.__contains__, attempt.units()):
             taking_part.setdefault(unit, []).append(attempt)
-    told = {(each.blame.finding.id, *each.blame.hosts, each.blame.gpu) for each in log.incidents}
+    incidents = {(each.attributed.finding.id, *each.attributed.hosts, each.attributed.gpu) for each in log.incidents}
     for unit, attempts in taking_part.items():
-        sensors = _sensors(log, unit, attempts, ("sensors-silent", *unit) in told)
-        if not is_switched_off(log, unit[0], SENSORS):
+        sensors = _sensors(log, unit, attempts, ("sensors-silent", *unit) in incidents)
+        if not log.skips(unit[0], SENSORS):
             yield sensors
-        if not is_switched_off(log, unit[0], "kernel-log"):
-            yield _xids(
-                log, unit, attempts, sensors.outcome.status != "met" or ("sensors-ended", unit[0], None) in told
-            )
+        if not log.skips(unit[0], "kernel-log"):
+            has_gap = sensors.outcome.status != "met" or ("sensors-ended", unit[0], None) in incidents
+            yield _xids(log, unit, attempts, has_gap)
 
 
 def traced_faults(log: Log) -> Iterator[Found]:
-    """A restart wipes a GPU's counters, and then only the trace has its errors."""
+    """Yield the faults that the trace shows. A restart clears a GPU's counters, and then only the trace has them."""
     for attempt in log.attempts:
         for unit, count in attempt.uncorrected_errors.items():
             gpus = attempt.before[unit[0]].gpus if unit[0] in attempt.before else ()
             before = next((gpu.readings.uncorrected_errors for gpu in gpus if gpu.key == unit[1] and gpu.readings), 0)
-            if count > (before or 0) and not is_switched_off(log, unit[0], "ecc-uncorrected"):
+            if count > (before or 0) and not log.skips(unit[0], "ecc-uncorrected"):
                 evidence = f"Under load it had {count_of(count - (before or 0), 'uncorrectable ECC error')}."
                 fix = f"{RESET} Replace it if they come back."
-                yield from breaking(SENSORS, [log.blame(log.board_of(unit), "ecc-uncorrected", "fail", evidence, fix)])
+                yield log.unit_finding(log.board_of(unit), "ecc-uncorrected", "fail", evidence, fix, SENSORS)
     for unit, times in log.slowdowns.items():
-        if not is_switched_off(log, unit[0], "clock-events"):
+        if not log.skips(unit[0], "clock-events"):
             evidence = f"Heat or the power brake held its clocks down at {count_of(len(times), 'point')} of its trace"
             evidence += f", first at {format_seconds(times[0])}."
             severity: Severity = "fail" if len(times) >= _LASTING_POINTS else "warn"
-            yield from breaking(SENSORS, [log.blame(unit, "gpu-throttled", severity, evidence, f"{COOLING} {POWER}")])
+            yield log.unit_finding(unit, "gpu-throttled", severity, evidence, f"{COOLING} {POWER}", SENSORS)

@@ -1,1 +1,1 @@
-"""One verdict over any number of campaigns, and the limits that they teach."""
+"""One verdict over any number of campaigns, as text, JSON or HTML, and the limits that are learned from them."""

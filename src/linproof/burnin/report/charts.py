@@ -1,9 +1,10 @@
-"""The page's charts, as SVG. However large the fleet, only the units that need a look are named."""
+"""The page's charts, as SVG. However large the fleet is, only the units that need attention are named."""
 
 import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,10 +16,10 @@ from matplotlib.figure import Figure
 from linproof.burnin.analysis.floors import expectation_of
 from linproof.burnin.analysis.judge import State
 from linproof.burnin.analysis.peers import Peers
-from linproof.burnin.analysis.steadiness import slow_runs
+from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.records import UnitName
-from linproof.burnin.report.chapter import CampaignReport
+from linproof.burnin.report.summaries import CampaignReport
 
 _STYLE: dict[Any, object] = {
     # Names stay text: they are neither drawn as outlines nor read as formulas.
@@ -34,11 +35,12 @@ _STYLE: dict[Any, object] = {
     "figure.constrained_layout.use": True,
 }
 _FLEET, _BAND = "#46627f", "#c9d6e3"
-_OF_STATE: dict[State, str] = {"passed": _FLEET, "not tested": "#999999", "warning": "#b87400", "failed": "#c62828"}
+_COLOURS: dict[State, str] = {"passed": _FLEET, "not tested": "#999999", "warning": "#b87400", "failed": "#c62828"}
 _LINES = ("#c62828", "#e08600", "#6a3d9a", "#00838f", "#2e7d32", "#c2569c", "#795548", "#1565c0")
 _MOST_TICKS, _MOST_SPANS, _LONGEST_LABEL = 24, 128, 28
 _STRETCHES = 120
 _WIDTH = 10.5
+_TRACED = {"Temperature, °C": "temperature", "Power, W": "watts", "Clock, MHz": "clock_mhz"}
 
 Series = tuple[Sequence[float], Sequence[float]]
 
@@ -67,70 +69,65 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _label(chapter: CampaignReport, name: UnitName) -> str:
+def _label(burn: CampaignReport, name: UnitName) -> str:
     host = "".join(letter if letter.isprintable() else "?" for letter in name[0])
-    gpu = chapter.log.gpu(name)
+    gpu = burn.log.gpu(name)
     return (host if len(host) <= _LONGEST_LABEL else f"{host[:_LONGEST_LABEL]}…") + (f" GPU {gpu.index}" if gpu else "")
 
 
 def _rate_scale(peers: Peers) -> _Scale:
     if peers.load is Load.COMMAND:
         return _Scale("runs an hour", 1)
-    return _Scale("TFLOP/s", 1e3) if peers.level >= 1e3 else _Scale("GFLOP/s", 1)
+    unit = peers.load.workload.unit
+    return _Scale("TFLOP/s", 1e3) if unit == "GFLOP/s" and peers.level >= 1e3 else _Scale(unit, 1)
 
 
-def _states(chapter: CampaignReport, names: Sequence[UnitName]) -> list[State]:
-    """That of a node with GPUs is the worst of theirs."""
-    states = dict(chapter.assessment.states)
-    for (host, _), state in sorted(states.items(), key=lambda each: list(_OF_STATE).index(each[1])):
+def _states(burn: CampaignReport, names: Sequence[UnitName]) -> list[State]:
+    """Return the state of each unit. A node with GPUs has the worst state of any of them."""
+    states = dict(burn.assessment.states)
+    for (host, _), state in sorted(states.items(), key=lambda each: list(_COLOURS).index(each[1])):
         states[host, None] = state
     return [states.get(name, "passed") for name in names]
 
 
-def _named(chapter: CampaignReport, names: Sequence[UnitName]) -> list[UnitName]:
-    """A few of those that are blamed, the worst first. Among nodes, a GPU's blame is its node's."""
+def _named(burn: CampaignReport, names: Sequence[UnitName]) -> list[UnitName]:
+    """Return a few units that have findings, the worst first. In a chart of nodes, a GPU's finding names its node."""
     known = set(names)
-    blames = [each for each in chapter.assessment.blames if each.finding.severity != "info" and len(each.hosts) == 1]
-    blames.sort(key=lambda each: (each.finding.severity != "fail", each.gpu is None))
-    found = (name for each in blames for name in ((each.hosts[0], each.gpu), (each.hosts[0], None)) if name in known)
+    findings = [each for each in burn.assessment.findings if each.finding.severity != "info" and len(each.hosts) == 1]
+    findings.sort(key=lambda each: (each.finding.severity != "fail", each.gpu is None))
+    found = (name for each in findings for name in ((each.hosts[0], each.gpu), (each.hosts[0], None)) if name in known)
     return list(dict.fromkeys(found))[: len(_LINES)]
 
 
-def _against_the_fleet(chapter: CampaignReport, peers: Peers) -> str:
+def _against_the_fleet(burn: CampaignReport, peers: Peers) -> str:
     figure, scale = Figure((_WIDTH, 3)), _rate_scale(peers)
-    order = {name: place for place, name in enumerate(chapter.log.campaign.hosts)}
-    units = sorted(peers.units, key=lambda unit: (order.get(unit.name[0], 0), _label(chapter, unit.name)))
+    order = {name: place for place, name in enumerate(burn.log.campaign.hosts)}
+    units = sorted(peers.units, key=lambda unit: (order.get(unit.name[0], 0), _label(burn, unit.name)))
     axes, places = figure.subplots(), np.arange(len(units))
-    levels, states = (
-        np.array([unit.level for unit in units]) / scale.size,
-        _states(chapter, [unit.name for unit in units]),
-    )
+    names = [unit.name for unit in units]
+    levels, states = np.array([unit.level for unit in units]) / scale.size, _states(burn, names)
     if len(units) <= _MOST_SPANS:
         lows, highs = ([end(unit.rates) / scale.size for unit in units] for end in (min, max))
         axes.vlines(places, lows, highs, color=_BAND, linewidth=3, label="slowest to fastest run")
-    for state, colour in _OF_STATE.items():
+    for state, colour in _COLOURS.items():
         if chosen := [place for place, each in enumerate(states) if each == state]:
             size = 1.5 if len(chosen) > _MOST_SPANS else 6
             axes.plot(chosen, levels[chosen], "o", color=colour, markersize=size, label=f"{state} ({len(chosen):,})")
     axes.axhline(peers.level / scale.size, color="#222222", linewidth=0.8, label="median")
-    expected = expectation_of(chapter.log, units[0].runs[0])
+    expected = expectation_of(burn.log, units[0].runs[0])
     if floor := expected and (expected.floor.fail or expected.floor.warn):
-        axes.axhline(floor / scale.size, color=_OF_STATE["failed"], linewidth=0.8, linestyle="--", label="floor")
+        axes.axhline(floor / scale.size, color=_COLOURS["failed"], linewidth=0.8, linestyle="--", label="floor")
 
     ticks = places[:: -(-len(units) // _MOST_TICKS)]
     is_slanted = len(ticks) > 6
-    labels = [
-        _label(chapter, units[place].name if len(ticks) == len(units) else (units[place].name[0], None))
-        for place in ticks
-    ]
+    labels = [_label(burn, names[place] if len(ticks) == len(units) else (names[place][0], None)) for place in ticks]
     axes.set_xticks(ticks, labels, rotation=35 * is_slanted, ha="right" if is_slanted else "center")
     if len(ticks) < len(units):
-        place_of = {unit.name: place for place, unit in enumerate(units)}
-        for name in _named(chapter, list(place_of)):
-            place, side = place_of[name], 1 if place_of[name] < 0.8 * len(units) else -1
+        for name in _named(burn, names):
+            side = 1 if (place := names.index(name)) < 0.8 * len(units) else -1
             where = {"xytext": (6 * side, 0), "textcoords": "offset points", "ha": "left" if side > 0 else "right"}
             patch = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
-            axes.annotate(_label(chapter, name), (place, levels[place]), va="center", bbox=patch, **where)  # type: ignore[arg-type]
+            axes.annotate(_label(burn, name), (place, levels[place]), va="center", bbox=patch, **where)  # type: ignore[arg-type]
     axes.set(ylabel=scale.unit, xlim=(-0.7 - len(units) / 100, len(units) * 1.01 - 0.3))
     _widen(axes, 0.1)
     figure.legend(loc="outside right upper")
@@ -138,7 +135,7 @@ def _against_the_fleet(chapter: CampaignReport, peers: Peers) -> str:
 
 
 def _widen(axes: Axes, share: float) -> None:
-    """So that noise does not fill a chart and look like a fault."""
+    """Make the y axis span at least this share of its top value, so that noise does not look like a fault."""
     low, high = axes.get_ylim()
     if (lacking := share * abs(high) - (high - low)) > 0:
         axes.set_ylim(low - lacking / 2, high + lacking / 2)
@@ -158,8 +155,8 @@ def _band(axes: Axes, series: Sequence[Series], time: _Scale) -> None:
     axes.plot(middles, middle, color=_FLEET, linewidth=1.2, label="their median")
 
 
-def _over_time(chapter: CampaignReport, peers: Peers | None, gpus: Sequence[UnitName]) -> str:
-    log, scale = chapter.log, _rate_scale(peers) if peers else _Scale("", 1)
+def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitName]) -> str:
+    log, scale = burn.log, _rate_scale(peers) if peers else _Scale("", 1)
     time = _Scale("s", 1) if log.spent < 600 else _Scale("min", 60) if log.spent < 7200 else _Scale("h", 3600)
     units = {unit.name: unit for unit in peers.units} if peers else {}
 
@@ -167,33 +164,24 @@ def _over_time(chapter: CampaignReport, peers: Peers | None, gpus: Sequence[Unit
         runs = units[name].runs if name in units else []
         return [run.at for run in runs], [(run.rate or 0) / scale.size for run in runs]
 
-    def traced(quantity: str) -> Callable[[UnitName], Series]:
-        return lambda name: log.series(name, quantity)
-
-    sources = {
-        f"Rate, {scale.unit}": rates,
-        "Temperature, °C": traced("temperature"),
-        "Power, W": traced("watts"),
-        "Clock, MHz": traced("clock_mhz"),
-    }
+    sources: dict[str, Callable[[UnitName], Series]] = {f"Rate, {scale.unit}": rates}
+    sources |= {title: partial(log.series, name=quantity) for title, quantity in _TRACED.items()}
     names = list(dict.fromkeys((*units, *gpus)))
-    panels = {title: of for title, of in sources.items() if any(np.isfinite(of(name)[1]).any() for name in names)}
-    named = names if len(names) <= len(_LINES) else _named(chapter, names)
+    panels = {title: get for title, get in sources.items() if any(np.isfinite(get(name)[1]).any() for name in names)}
+    named = names if len(names) <= len(_LINES) else _named(burn, names)
     colours = (_FLEET,) if len(names) == 1 else _LINES
     figure, keys = Figure((_WIDTH, 0.6 + 1.5 * len(panels))), dict[str, Artist]()
-    for axes, (title, of) in zip(
-        figure.subplots(len(panels), sharex=True, squeeze=False).flat, panels.items(), strict=True
-    ):
+    all_axes = figure.subplots(len(panels), sharex=True, squeeze=False).flat
+    for axes, (title, get) in zip(all_axes, panels.items(), strict=True):
         if len(names) > len(_LINES):
-            _band(axes, [of(name) for name in names if name not in named], time)
+            _band(axes, [get(name) for name in names if name not in named], time)
             keys |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
         for name, colour in zip(named, colours, strict=False):
-            times, values = of(name)
-            style = ".-" if of is rates else "-"
-            [keys[_label(chapter, name)]] = axes.plot(
-                np.divide(times, time.size), values, style, color=colour, linewidth=1, markersize=3
-            )
-            if of is rates and peers and name in units and (slow := slow_runs(peers, units[name])):
+            times, values = get(name)
+            style = ".-" if get is rates else "-"
+            line = axes.plot(np.divide(times, time.size), values, style, color=colour, linewidth=1, markersize=3)
+            keys[_label(burn, name)] = line[0]
+            if get is rates and peers and name in units and (slow := slow_runs(peers, units[name])):
                 points = [run.at / time.size for run in slow], [(run.rate or 0) / scale.size for run in slow]
                 [keys["a slow run"]] = axes.plot(*points, "x", color="#222222", markersize=5)
         axes.set_title(title)
@@ -204,26 +192,26 @@ def _over_time(chapter: CampaignReport, peers: Peers | None, gpus: Sequence[Unit
     return _svg(figure)
 
 
-def _gpus_of(chapter: CampaignReport, peers: Peers) -> list[UnitName]:
+def _gpus_of(burn: CampaignReport, peers: Peers) -> list[UnitName]:
     if peers.load.scope is Scope.GPU:
         return [unit.name for unit in peers.units]
     hosts = {unit.name[0] for unit in peers.units} if peers.load is Load.COMMAND else ()
-    return [name for name in chapter.log.gpus if name[0] in hosts]
+    return [name for name in burn.log.gpus if name[0] in hosts]
 
 
 def _title(peers: Peers) -> str:
     return f"{peers.load.label}: {peers.title}"
 
 
-def charts_of(chapter: CampaignReport) -> Mapping[str, list[Chart]]:
-    """Over time it shows each unit's main load. A GPU that finished no run is shown apart."""
-    groups, main = chapter.assessment.groups, {tally.load for tally in chapter.units.values()} | {Load.COMMAND}
+def charts_of(burn: CampaignReport) -> Mapping[str, list[Chart]]:
+    """Draw a campaign's charts. Those over time show each unit's main load, and apart the GPUs with no run."""
+    groups, main = burn.assessment.groups, {summary.load for summary in burn.units.values()} | {Load.COMMAND}
     with _drawing():
-        compared = (each for each in groups if each.units[1:] or expectation_of(chapter.log, each.units[0].runs[0]))
-        against = [Chart(_title(each), _against_the_fleet(chapter, each)) for each in compared]
-        gpus = {each: _gpus_of(chapter, each) for each in groups if each.load in main}
-        over = [Chart(_title(each), _over_time(chapter, each, own)) for each, own in gpus.items()]
-        unshown = sorted(set(chapter.log.gpus).difference(*gpus.values()))
-        if rest := [name for name in unshown if np.isfinite(chapter.log.series(name, "temperature")[1]).any()]:
-            over.append(Chart("GPUs that finished no run", _over_time(chapter, None, rest)))
+        compared = (each for each in groups if each.units[1:] or expectation_of(burn.log, each.units[0].runs[0]))
+        against = [Chart(_title(each), _against_the_fleet(burn, each)) for each in compared]
+        gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main}
+        over = [Chart(_title(each), _over_time(burn, each, own)) for each, own in gpus.items()]
+        unshown = sorted(set(burn.log.gpus).difference(*gpus.values()))
+        if rest := [name for name in unshown if np.isfinite(burn.log.series(name, "temperature")[1]).any()]:
+            over.append(Chart("GPUs that finished no run", _over_time(burn, None, rest)))
     return {"against": against, "over_time": over}

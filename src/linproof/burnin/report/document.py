@@ -3,13 +3,11 @@
 import msgspec
 from msgspec.structs import asdict
 
-from linproof.burnin.analysis.coverage import is_finished
 from linproof.burnin.analysis.interruptions import Interruption, interruptions_of
 from linproof.burnin.analysis.judge import State
 from linproof.burnin.report.boards import Board
-from linproof.burnin.report.chapter import CampaignReport
-from linproof.burnin.report.report import Report
-from linproof.burnin.report.tallies import Configuration, LoadTally, UnitTally
+from linproof.burnin.report.report import BoardToPull, Report
+from linproof.burnin.report.summaries import CampaignReport, Configuration, LoadSummary, UnitSummary
 from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.policy.requirement import FinalVerdict, Requirement
@@ -22,28 +20,17 @@ class BurnFinding(Finding, frozen=True, kw_only=True):
     uuid: str | None
 
 
-class BoardToPull(msgspec.Struct, frozen=True):
-    host: str
-    gpu: int | None
-    model: str | None
-    serial: str | None
-    uuid: str | None
-    pci_address: str | None
-    # The ids of the findings.
-    reasons: tuple[str, ...]
-
-
 class CampaignSummary(msgspec.Struct, frozen=True):
     id: str
     folder: str
     started: float
     duration: float
-    # Under load.
+    # The time under load.
     seconds: float
     finished: bool
     command: tuple[str, ...]
     runs: int
-    loads: tuple[LoadTally, ...]
+    loads: tuple[LoadSummary, ...]
     configurations: tuple[Configuration, ...]
     interruptions: tuple[Interruption, ...] = ()
 
@@ -72,54 +59,44 @@ class ReportDocument(Document, frozen=True, kw_only=True):
     pull: tuple[BoardToPull, ...]
     findings: tuple[BurnFinding, ...]
     campaigns: tuple[CampaignSummary, ...]
-    units: tuple[UnitTally, ...]
+    units: tuple[UnitSummary, ...]
     boards: tuple[BoardHistory, ...]
 
 
-def _summary(chapter: CampaignReport) -> CampaignSummary:
-    log, campaign = chapter.log, chapter.log.campaign
+def _summary(burn: CampaignReport) -> CampaignSummary:
+    log, campaign = burn.log, burn.log.campaign
     return CampaignSummary(
         campaign.id,
         log.folder,
         campaign.started,
         campaign.duration,
         log.spent,
-        is_finished(log),
+        log.is_finished,
         campaign.command,
-        len(log.works),
-        tuple(chapter.loads),
-        tuple(chapter.configurations),
+        len(log.runs),
+        tuple(burn.loads),
+        tuple(burn.configurations),
         tuple(interruptions_of(log)),
     )
 
 
 def _history(board: Board) -> BoardHistory:
     history = tuple(
-        BoardInCampaign(stay.chapter.log.campaign.id, unit.host, unit.gpu, unit.state, unit.n, unit.rate)
-        for stay in board
-        for unit in [stay.tally]
+        BoardInCampaign(appearance.burn.log.campaign.id, unit.host, unit.gpu, unit.state, unit.n, unit.rate)
+        for appearance in board
+        for unit in [appearance.summary]
     )
-    return BoardHistory(board[-1].tally.uuid, board[-1].tally.serial, history)
+    return BoardHistory(board[-1].summary.uuid, board[-1].summary.serial, history)
 
 
 def report_document(report: Report) -> ReportDocument:
+    findings = (BurnFinding(**asdict(each.finding), hosts=each.hosts, uuid=each.gpu) for each in report.findings)
     return ReportDocument(
-        findings=tuple(BurnFinding(**asdict(each.finding), hosts=each.hosts, uuid=each.gpu) for each in report.blames),
+        findings=tuple(findings),
         verdict=report.verdict,
         requirements=tuple(report.requirements),
-        pull=tuple(
-            BoardToPull(
-                each.host,
-                each.gpu,
-                each.model,
-                each.serial,
-                each.uuid,
-                each.pci_address,
-                tuple(finding.id for finding in findings),
-            )
-            for each, findings in report.to_pull
-        ),
-        campaigns=tuple(map(_summary, report.chapters)),
+        pull=tuple(report.to_pull),
+        campaigns=tuple(map(_summary, report.burns)),
         units=tuple(report.units.values()),
         boards=tuple(map(_history, report.boards)),
     )

@@ -5,9 +5,9 @@ import re
 import shlex
 from typing import BinaryIO
 
+from linproof.burnin.log import grouped
 from linproof.burnin.report import tables
 from linproof.burnin.report.report import Report
-from linproof.core.finding import Finding
 from linproof.core.overwriting import Kind, first_bytes, last_bytes
 from linproof.core.text import escaped, name_subjects
 from linproof.core.units import format_seconds
@@ -16,7 +16,7 @@ from linproof.policy.requirement import TABLE_HEADING, table_row
 
 
 def report_page(report: Report) -> str:
-    # Where the home is read-only it warns of its cache, which only makes it start sooner.
+    # With a read-only home, matplotlib warns that it has no cache. That only slows its start.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     import jinja2
 
@@ -30,15 +30,12 @@ def report_page(report: Report) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"seconds": format_seconds, "command": shlex.join, "cells": table_row, "some": name_subjects}
-    kinds: dict[tuple[str, str], list[Finding]] = {}
-    for finding in (blame.finding for blame in report.blames):
-        kinds.setdefault((finding.severity, finding.id), []).append(finding)
-    blamed = {(host, blame.gpu) for blame in report.blames for host in blame.hosts}
-    noted = [board for board in report.boards if len(board) > 1 and any(stay.name in blamed for stay in board)]
+    named = {(host, each.gpu) for each in report.findings for host in each.hosts}
+    noted = [board for board in report.boards if len(board) > 1 and any(each.name in named for each in board)]
     page = templates.get_template("report.html").render(
         report=report,
         heading=TABLE_HEADING,
-        kinds=kinds,
+        kinds=grouped((each.finding for each in report.findings), lambda each: (each.severity, each.id)),
         noted_boards=noted,
         tables=tables,
         charts_of=charts_of,

@@ -1,4 +1,4 @@
-"""Reading campaigns, and learning from them."""
+"""The files of `linproof report`: reading campaigns, and writing learned limits into a policy."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from linproof.policy.site_file import LIMIT_BYTES
 
 
 def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
-    """Each campaign is judged by the policy that it ran under, unless another is given."""
+    """Judge the campaigns in these folders, each by the policy that it ran under unless another is given."""
     policy = None if policy_file is None else site_policy(policy_file)
     logs = [store.load(folder) for folder in folders]
     for log in logs if policy else ():
@@ -29,8 +29,8 @@ def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
 
 
 def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
-    """Its text too, or None if there is no file yet. A file that is no policy is refused."""
-    # The file that would be written, even where the system finds nothing by the name: `absent/../job.sh`.
+    """Return the file's text and its policy, or None if there is no file yet. Refuse any other kind of file."""
+    # A name such as `absent/../job.sh` does not exist, but writing to it would replace job.sh.
     if not (os.path.lexists(path) or os.path.lexists(os.path.realpath(path))):
         return None
     fix = "Name a policy, or a new file."
@@ -48,11 +48,11 @@ def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
 
 
 def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
-    """Each limit as it now stands, and whether it has changed.
+    """Write the learned limits. Return each limit as it now is, and whether it has changed.
 
     A new file starts from the settings that the last campaign ran under.
     """
-    last = report.chapters[-1].log.campaign.policy
+    last = report.burns[-1].log.campaign.policy
     text, policy = policy_to_learn_into(path) or (policy_text(last), last)
     known = {(each.hardware, each.n): each for each in policy.learned}
     limits = [tightened(known.get((each.hardware, each.n)), each) for each in learn(report)]

@@ -1,67 +1,104 @@
-"""What later campaigns make of an earlier one's outcomes.
+"""The order of campaigns, and how later ones change the outcomes of an earlier one.
 
 A failure stands until its part has left the machine, or the same load has run on it for at least as long and met the
 same requirement.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cmp_to_key
 from typing import Literal, TypeAlias
 
-from linproof.burnin.analysis.coverage import SLACK_SECONDS, is_finished
-from linproof.burnin.analysis.health import GPU_COUNT
-from linproof.burnin.analysis.nodes import boards_loaded, is_hidden
-from linproof.burnin.analysis.outcomes import LOAD_OF, Judged
+from linproof.burnin.analysis.coverage import SLACK_SECONDS
+from linproof.burnin.analysis.health import GPU_COUNT, boards_loaded, is_hidden
+from linproof.burnin.analysis.outcomes import LOAD_OF, Judged, Key
 from linproof.burnin.loads import Load
+from linproof.burnin.log import Log
 from linproof.burnin.records import CLUSTER, UnitName
-from linproof.burnin.report.boards import Board, Stay
-from linproof.burnin.report.chapter import CampaignReport, has_uuid
-from linproof.burnin.report.order import Order
+from linproof.burnin.report.boards import Appearance, Board
+from linproof.burnin.report.summaries import CampaignReport, has_uuid
 
-Fate: TypeAlias = Literal["stands", "retested", "left"]
-# Of the earlier order N, or of the memory that was tested. A burn of equal length picks about the same.
-_OF_EARLIER_SIZE = 0.8
+RetestStatus: TypeAlias = Literal["stands", "retested", "left"]
+# A retest needs this share of the earlier N or tested memory. A burn of equal length picks about the same size.
+_LEAST_SIZE_SHARE = 0.8
 _SPEEDS = {load.speed for load in Load}
 _ON_ONE_NODE = tuple(load for load in Load if not load.spans_nodes)
 
 
-def _has_the_policys_gpus(chapter: CampaignReport, host: str) -> bool:
-    """Whether the policy gives this node's number of GPUs, and it has them all."""
-    count = chapter.assessment.outcomes.get((GPU_COUNT, (host, None)))
+def _boots(log: Log) -> dict[tuple[str, str], list[float]]:
+    """Return the uptimes at which a campaign saw each boot of each host."""
+    seen: dict[tuple[str, str], list[float]] = {}
+    for checkup in log.checkups:
+        if (system := checkup.machine.system) and system.boot_id and system.uptime_seconds is not None:
+            seen.setdefault((checkup.host, system.boot_id), []).append(system.uptime_seconds)
+    return seen
+
+
+class Order:
+    """Decides which of two campaigns is the later one. A clock may be wrong, so it never decides alone."""
+
+    def __init__(self, named: Sequence[Log]) -> None:
+        """`named` are the campaigns in the order in which the user has given them."""
+        self._place = {log: place for place, log in enumerate(named)}
+        self._remembered = {log: {each for checkup in log.checkups for each in checkup.earlier_burns} for log in named}
+        self._boots = {log: _boots(log) for log in named}
+        self._known: dict[tuple[Log, Log], bool] = {}
+        self.oldest_first = sorted(named, key=cmp_to_key(self._compare))
+
+    def _ran_after(self, one: Log, other: Log) -> bool:
+        """Return whether part of `one` ran after part of `other`, by a node's list of burns or its uptime."""
+        theirs = self._boots[other]
+        by_uptime = any(max(times) > min(theirs[boot]) for boot, times in self._boots[one].items() if boot in theirs)
+        return other.campaign.id in self._remembered[one] or by_uptime
+
+    def is_later(self, one: Log, other: Log) -> bool:
+        """Return whether `one` certainly began after `other` had ended."""
+        if (one, other) not in self._known:
+            after, before = self._ran_after(one, other), self._ran_after(other, one)
+            by_clock = one.campaign.started > other.campaign.started and self._place[one] > self._place[other]
+            self._known[one, other] = not before and (after or by_clock)
+        return self._known[one, other]
+
+    def _compare(self, one: Log, other: Log) -> int:
+        return self.is_later(one, other) - self.is_later(other, one) or self._place[one] - self._place[other]
+
+
+def _has_the_policys_gpus(burn: CampaignReport, host: str) -> bool:
+    """Return whether the policy gives this node's number of GPUs, and the node has them all."""
+    count = burn.assessment.outcomes.get((GPU_COUNT, (host, None)))
     return bool(count and count.outcome.by_policy and count.outcome.status == "met")
 
 
 class Retests:
-    def __init__(self, chapters: Sequence[CampaignReport], order: Order, boards: Sequence[Board]) -> None:
-        self._chapters, self._order = chapters, order
-        self._board = {stay: board for board in boards for stay in board}
+    def __init__(self, burns: Sequence[CampaignReport], order: Order, boards: Sequence[Board]) -> None:
+        self._burns, self._order = burns, order
+        self._board = {appearance: board for board in boards for appearance in board}
         self.later = cache(self._later)
         self.departure = cache(self._departure)
 
-    def _later(self, chapter: CampaignReport) -> list[CampaignReport]:
-        return [each for each in self._chapters if each is not chapter and self._order.is_later(each.log, chapter.log)]
+    def _later(self, burn: CampaignReport) -> list[CampaignReport]:
+        return [each for each in self._burns if each is not burn and self._order.is_later(each.log, burn.log)]
 
-    def place_in(self, other: CampaignReport, chapter: CampaignReport, unit: UnitName) -> UnitName | None:
-        """Where a unit of `chapter` is in the `other`, whether or not that loaded it."""
+    def place_in(self, other: CampaignReport, burn: CampaignReport, unit: UnitName) -> UnitName | None:
+        """Return where a unit of `burn` is in the `other` campaign, whether or not it was loaded there."""
         if unit[1] is None or unit in other.installed:
             return unit if unit == CLUSTER or unit[0] in other.log.first else None
-        stays = self._board.get(Stay(chapter, unit), ())
-        return next((stay.name for stay in stays if stay.chapter is other), other.place_of.get(unit[1]))
+        board = self._board.get(Appearance(burn, unit), ())
+        return next((each.name for each in board if each.burn is other), other.place_of.get(unit[1]))
 
-    def last_place(self, chapter: CampaignReport, unit: UnitName) -> tuple[CampaignReport, UnitName]:
-        for other in reversed(self._chapters[self._chapters.index(chapter) + 1 :]):
-            if place := self.place_in(other, chapter, unit):
+    def last_place(self, burn: CampaignReport, unit: UnitName) -> tuple[CampaignReport, UnitName]:
+        for other in reversed(self._burns[self._burns.index(burn) + 1 :]):
+            if place := self.place_in(other, burn, unit):
                 return other, place
-        return chapter, unit
+        return burn, unit
 
-    def _departure(self, chapter: CampaignReport, unit: UnitName) -> CampaignReport | None:
-        """The campaign which shows that this board was taken out. One that is only not seen may still be there."""
+    def _departure(self, burn: CampaignReport, unit: UnitName) -> CampaignReport | None:
+        """Return the campaign that shows that this board was taken out. Not seeing a board does not show that."""
         if not has_uuid(unit):
             return None
-        seen_in, (host, key) = self.last_place(chapter, seen_as := chapter.log.board_of(unit))
+        seen_in, (host, key) = self.last_place(burn, seen_as := burn.log.board_of(unit))
         if (host, key) in seen_in.replaced:
             return seen_in
-        gpu, before = seen_in.log.gpu((host, key)) or chapter.log.gpu(seen_as), seen_in.log.latest.get(host)
+        gpu, before = seen_in.log.gpu((host, key)) or burn.log.gpu(seen_as), seen_in.log.latest.get(host)
         others = sum(each.key != key for each in before.machine.gpus) if before else 0
         for later in self.later(seen_in):
             now = later.log.latest.get(host)
@@ -71,54 +108,51 @@ class Retests:
                 return later
         return None
 
-    def _is_as_wide(self, later: CampaignReport, place: UnitName, chapter: CampaignReport, judged: Judged) -> bool:
-        """Whether the later campaign ran the loads that this requirement is about, for as long and at that size."""
-        earlier, unit, name = chapter.log.campaign, judged.unit, judged.outcome.name
-        if not (is_finished(later.log) and later.log.campaign.covers(earlier)):
+    def _is_as_wide(self, later: CampaignReport, place: UnitName, burn: CampaignReport, judged: Judged) -> bool:
+        """Return whether the later campaign ran this requirement's loads for as long, and at about that size."""
+        earlier, unit, name = burn.log.campaign, judged.unit, judged.outcome.name
+        if not (later.log.is_finished and later.log.campaign.covers(earlier)):
             return False
         if unit == CLUSTER:
-            is_as_long = later.log.spent + SLACK_SECONDS >= min(chapter.log.spent, earlier.duration)
+            is_as_long = later.log.spent + SLACK_SECONDS >= min(burn.log.spent, earlier.duration)
             return is_as_long and set(later.log.campaign.hosts) >= set(earlier.hosts)
-        if later.seconds[place] + SLACK_SECONDS < min(chapter.seconds[unit], earlier.duration):
+        if later.seconds[place] + SLACK_SECONDS < min(burn.seconds[unit], earlier.duration):
             return False
-        has_fewer = unit[1] is None and boards_loaded(later.log, unit[0]) < boards_loaded(chapter.log, unit[0])
+        has_fewer = unit[1] is None and boards_loaded(later.log, unit[0]) < boards_loaded(burn.log, unit[0])
         if has_fewer and not _has_the_policys_gpus(later, unit[0]):
             return False
-        loads = (
-            (LOAD_OF[name],)
-            if name in LOAD_OF
-            else _ON_ONE_NODE + ((Load.LINK,) if unit[0] in chapter.with_bad_ports else ())
-        )
-        sizes = later.sizes.get(place, {})
-        return all(
-            sizes.get(run, -1) >= _OF_EARLIER_SIZE * size
-            for run, size in chapter.sizes.get(unit, {}).items()
-            if run[0] in loads
-        )
+        links = (Load.LINK,) if unit[0] in burn.with_bad_ports else ()
+        loads = (LOAD_OF[name],) if name in LOAD_OF else _ON_ONE_NODE + links
+        sizes, before = later.sizes.get(place, {}), burn.sizes.get(unit, {})
+        return all(sizes.get(kind, -1) >= _LEAST_SIZE_SHARE * size for kind, size in before.items() if kind[0] in loads)
 
-    def _met_in(self, other: CampaignReport, chapter: CampaignReport, judged: Judged) -> tuple[UnitName, Judged] | None:
-        """The same requirement, met by the same part in the `other` campaign."""
+    def _met_in(self, other: CampaignReport, burn: CampaignReport, judged: Judged) -> tuple[UnitName, Judged] | None:
+        """Return the place and outcome at which the same part met the same requirement in the `other` campaign."""
         outcome = judged.outcome
-        place = self.place_in(other, chapter, judged.unit if has_uuid(judged.unit) else (judged.unit[0], None))
+        place = self.place_in(other, burn, judged.unit if has_uuid(judged.unit) else (judged.unit[0], None))
         again = other.outcome_for(outcome.name, place) if place else None
         if place is None or again is None or again.outcome.status != "met":
             return None
         is_as_strict = not outcome.by_policy or again.outcome.required == outcome.required
         return (place, again) if is_as_strict else None
 
-    def fate(self, chapter: CampaignReport, judged: Judged) -> Fate:
-        """Of an outcome that is not met."""
+    def statuses(self, burn: CampaignReport) -> dict[Key, RetestStatus]:
+        """Return what has become of each outcome of this campaign that is not met."""
+        outcomes = burn.assessment.outcomes.items()
+        return {key: self._status(burn, each) for key, each in outcomes if each.outcome.status != "met"}
+
+    def _status(self, burn: CampaignReport, judged: Judged) -> RetestStatus:
         outcome = judged.outcome
-        if self.departure(chapter, judged.unit):
+        if self.departure(burn, judged.unit):
             return "left"
-        # No later pass makes up for a board's wrong answer, since such faults are rare by nature.
-        if judged.key in chapter.wrong_boards:
+        # No later pass clears a board's wrong answer, since such faults appear only rarely.
+        if judged.key in burn.wrong_boards:
             return "stands"
         # What the policy asks to be shown once may have been shown by any campaign.
         is_one_off = outcome.status == "not-shown" and outcome.by_policy and outcome.name not in _SPEEDS
-        for other in self._chapters if is_one_off else self.later(chapter):
-            if other is not chapter and (met := self._met_in(other, chapter, judged)):
+        for other in self._burns if is_one_off else self.later(burn):
+            if other is not burn and (met := self._met_in(other, burn, judged)):
                 is_as_fast = (met[1].rate or 0) >= (judged.least_rate or 0)
-                if is_one_off or (is_as_fast and self._is_as_wide(other, met[0], chapter, judged)):
+                if is_one_off or (is_as_fast and self._is_as_wide(other, met[0], burn, judged)):
                     return "retested"
         return "stands"

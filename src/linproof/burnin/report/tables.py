@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from linproof.burnin.loads import Load
 from linproof.burnin.report.boards import Board
-from linproof.burnin.report.report import Pull
-from linproof.burnin.report.tallies import Configuration, LoadTally, UnitTally
+from linproof.burnin.report.report import BoardToPull
+from linproof.burnin.report.summaries import Configuration, LoadSummary, UnitSummary
 from linproof.core.text import name_hosts
 from linproof.core.units import format_bytes
 
@@ -26,7 +25,11 @@ def _shown(form: str, value: float | None) -> str | None:
     return None if value is None else form.format(value)
 
 
-def of_pulls(pulls: Iterable[Pull]) -> Table:
+def _rate(unit: UnitSummary) -> str | None:
+    return unit.load.format_rate(unit.rate) if unit.load and unit.rate else None
+
+
+def pull_table(boards: Iterable[BoardToPull]) -> Table:
     return _table(
         {
             "host": board.host,
@@ -34,13 +37,13 @@ def of_pulls(pulls: Iterable[Pull]) -> Table:
             "serial": board.serial,
             "UUID": board.uuid,
             "PCI": board.pci_address,
-            "why": ", ".join(dict.fromkeys(finding.id for finding in findings)),
+            "why": ", ".join(dict.fromkeys(board.reasons)),
         }
-        for board, findings in pulls
+        for board in boards
     )
 
 
-def of_units(units: Iterable[UnitTally], *, with_uuids: bool = False) -> Table:
+def unit_table(units: Iterable[UnitSummary], *, with_uuids: bool = False) -> Table:
     return _table(
         {
             "host": unit.host,
@@ -48,7 +51,7 @@ def of_units(units: Iterable[UnitTally], *, with_uuids: bool = False) -> Table:
             "serial": unit.serial,
             "UUID": unit.uuid if with_uuids else None,
             "runs": unit.runs if unit.load else None,
-            "rate": unit.load.format_rate(unit.rate) if unit.load and unit.rate else None,
+            "rate": _rate(unit),
             "of median": _shown("{:.1%}", unit.of_median),
             "heat": _shown("{:.0f} C", unit.temperature),
             "power": _shown("{:.0f} W", unit.watts),
@@ -59,7 +62,7 @@ def of_units(units: Iterable[UnitTally], *, with_uuids: bool = False) -> Table:
     )
 
 
-def of_loads(loads: Iterable[LoadTally]) -> Table:
+def load_table(loads: Iterable[LoadSummary]) -> Table:
     return _table(
         {
             "load": each.load.label,
@@ -74,23 +77,23 @@ def of_loads(loads: Iterable[LoadTally]) -> Table:
     )
 
 
-def of_history(boards: Iterable[Board]) -> Table:
+def history_table(boards: Iterable[Board]) -> Table:
     return _table(
         {
-            "serial": stay.tally.serial,
-            "UUID": stay.tally.uuid,
-            "burn": stay.chapter.began,
-            "host": stay.tally.host,
-            "GPU": stay.tally.gpu,
-            "N": _shown("{:,}", stay.tally.n),
-            "rate": stay.tally.rate and Load.GPU.format_rate(stay.tally.rate),
-            "verdict": stay.tally.state,
+            "serial": each.summary.serial,
+            "UUID": each.summary.uuid,
+            "burn": each.burn.began,
+            "host": each.summary.host,
+            "GPU": each.summary.gpu,
+            "N": _shown("{:,}", each.summary.n),
+            "rate": _rate(each.summary),
+            "verdict": each.summary.state,
         }
         for board in boards
-        for stay in board
+        for each in board
     )
 
 
-def of_configurations(kinds: Sequence[Configuration]) -> Table:
+def configuration_table(kinds: Sequence[Configuration]) -> Table:
     names = dict.fromkeys(name for kind in kinds for name in kind.facts)
     return _table({"nodes": name_hosts(kind.hosts), **{name: kind.facts.get(name) for name in names}} for kind in kinds)

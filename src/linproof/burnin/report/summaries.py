@@ -1,0 +1,233 @@
+"""Summaries of one campaign: its figures for each unit, each load and each kind of node."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from statistics import median
+
+import msgspec
+
+from linproof.burnin.analysis.health import replaced_boards
+from linproof.burnin.analysis.judge import Assessment, State
+from linproof.burnin.analysis.outcomes import Judged, Key
+from linproof.burnin.analysis.peers import CONDITIONS, Peers, Unit
+from linproof.burnin.analysis.speed import slow_runs
+from linproof.burnin.loads import MAIN_LOADS, Load
+from linproof.burnin.log import Log, grouped
+from linproof.burnin.records import Checkup, StoredRun, UnitName
+from linproof.core.text import count_of
+from linproof.hardware.machine import Gpu
+from linproof.policy.requirement import WORST_FIRST
+
+
+class SlowRun(msgspec.Struct, frozen=True):
+    at: float
+    rate: float | None
+    shared: bool
+
+
+class UnitSummary(msgspec.Struct, frozen=True):
+    """The figures of a GPU, or of a node that has none."""
+
+    host: str
+    state: State
+    gpu: int | None = None
+    model: str | None = None
+    serial: str | None = None
+    uuid: str | None = None
+    pci_address: str | None = None
+    power_limit_watts: float | None = None
+    # The rest is about its main load.
+    load: Load | None = None
+    n: int | None = None
+    runs: int = 0
+    rate: float | None = None
+    of_median: float | None = None
+    digests: tuple[str, ...] = ()
+    slow_runs: tuple[SlowRun, ...] = ()
+    # The medians over its runs.
+    temperature: float | None = None
+    watts: float | None = None
+    clock_mhz: float | None = None
+
+
+class LoadSummary(msgspec.Struct, frozen=True):
+    load: Load
+    hardware: str
+    n: int | None
+    units: int
+    runs: int
+    bad_runs: int
+    digests: int
+    # These compare the median rates of the units.
+    slowest: float | None
+    median: float | None
+    fastest: float | None
+    # The least host memory that was tested on any node.
+    memory_bytes: int | None
+
+
+class Configuration(msgspec.Struct, frozen=True):
+    hosts: tuple[str, ...]
+    facts: dict[str, str]
+
+
+def blank_summary(host: str, state: State, gpu: Gpu | None) -> UnitSummary:
+    if gpu is None:
+        return UnitSummary(host, state)
+    number, limit = gpu.index if gpu.index >= 0 else None, gpu.readings.power_limit_watts if gpu.readings else None
+    return UnitSummary(host, state, number, gpu.name, gpu.serial, gpu.uuid, gpu.pci_address, limit)
+
+
+def _with_runs(summary: UnitSummary, peers: Peers, unit: Unit) -> UnitSummary:
+    return msgspec.structs.replace(
+        summary,
+        model=summary.model or peers.hardware,
+        load=peers.load,
+        n=peers.n,
+        runs=len(unit.runs),
+        rate=unit.level,
+        of_median=unit.level / peers.level,
+        digests=tuple(dict.fromkeys(run.digest for run in unit.runs if run.digest)),
+        slow_runs=tuple(SlowRun(run.at, run.rate, run.shared) for run in slow_runs(peers, unit)),
+        **{name: unit.typical(name) for name in CONDITIONS},
+    )
+
+
+def _load_summary(runs: list[StoredRun]) -> LoadSummary:
+    units = grouped(runs, lambda run: (run.hosts, run.gpu, run.port)).values()
+    levels = [median(rates) for own in units if (rates := [run.rate for run in own if run.rate and run.is_good])]
+    return LoadSummary(
+        runs[0].load,
+        runs[0].hardware,
+        runs[0].n,
+        units=len(units),
+        runs=len(runs),
+        bad_runs=sum(not run.is_good for run in runs),
+        digests=len({run.digest for run in runs if run.digest}),
+        slowest=min(levels, default=None),
+        median=median(levels) if levels else None,
+        fastest=max(levels, default=None),
+        memory_bytes=min((run.memory_bytes for run in runs if run.memory_bytes), default=None),
+    )
+
+
+def _counted(values: list[object]) -> str:
+    return ", ".join(f"{count} x {value}" for value, count in Counter(values).items())
+
+
+def _facts(checkup: Checkup) -> dict[str, str]:
+    machine, readings = checkup.machine, [gpu.readings for gpu in checkup.machine.gpus if gpu.readings]
+
+    def gpu_values(name: str, form: str = "{}") -> str:
+        values = (getattr(each, name) for each in readings)
+        words = (("off", "on")[value] if isinstance(value, bool) else value for value in values if value is not None)
+        return ", ".join(sorted({form.format(word) for word in words}))
+
+    nics = [f"{nic.gigabits or 0:g} Gb/s {nic.link_layer or ''}".strip() for nic in machine.nics if nic.active]
+    facts = {
+        "GPUs": _counted([gpu.name or "unknown" for gpu in machine.gpus]),
+        "Driver": machine.driver_version,
+        "VBIOS": gpu_values("vbios"),
+        "Power limit": gpu_values("power_limit_watts", "{:g} W"),
+        "ECC": gpu_values("ecc"),
+        "PCIe width": gpu_values("pcie_width", "x{}"),
+        "CPUs": machine.cpu_model and f"{count_of(len(machine.cores), 'core')} of {machine.cpu_model}",
+        "Kernel": machine.system and machine.system.kernel,
+        "Active ports": _counted(list(nics)),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def has_uuid(unit: UnitName) -> bool:
+    """Return whether a unit is a GPU that can be followed. One that gave no UUID is known only by its number."""
+    return (unit[1] or "").startswith(("GPU-", "MIG-"))
+
+
+@dataclass(eq=False)
+class CampaignReport:
+    """One campaign's part of a report."""
+
+    assessment: Assessment
+
+    @property
+    def log(self) -> Log:
+        return self.assessment.log
+
+    @property
+    def began(self) -> str:
+        return f"{datetime.fromtimestamp(self.log.campaign.started, UTC):%Y-%m-%d %H:%M} UTC"
+
+    @cached_property
+    def units(self) -> dict[UnitName, UnitSummary]:
+        states = self.assessment.states.items()
+        summaries = {name: blank_summary(name[0], state, self.log.gpu(name)) for name, state in states}
+        for peers in (each for each in self.assessment.groups if each.load in MAIN_LOADS):
+            for unit in peers.units:
+                if unit.name in summaries and summaries[unit.name].load is None:
+                    summaries[unit.name] = _with_runs(summaries[unit.name], peers, unit)
+        return summaries
+
+    @cached_property
+    def loads(self) -> list[LoadSummary]:
+        groups = grouped(self.log.runs, lambda run: (run.load, run.hardware, run.n))
+        return sorted(map(_load_summary, groups.values()), key=lambda each: list(Load).index(each.load))
+
+    @cached_property
+    def configurations(self) -> list[Configuration]:
+        """The kinds of node, the most common first."""
+        kinds = grouped(self.log.first, lambda host: tuple(_facts(self.log.first[host]).items()))
+        found = (Configuration(tuple(hosts), dict(facts)) for facts, hosts in kinds.items())
+        return sorted(found, key=lambda each: -len(each.hosts))
+
+    @cached_property
+    def seconds(self) -> dict[UnitName, float]:
+        return self.log.seconds_under_load()
+
+    @cached_property
+    def sizes(self) -> dict[UnitName, dict[tuple[Load, str | None], int]]:
+        """For each GPU and node, by load and port: the largest order N that it ran, or the most memory tested."""
+        sizes: dict[UnitName, dict[tuple[Load, str | None], int]] = {}
+        for run in self.log.runs:
+            for unit in {(host, key) for host in run.hosts for key in (None, run.gpu)}:
+                own, kind = sizes.setdefault(unit, {}), (run.load, run.port)
+                own[kind] = max(own.get(kind, 0), run.n or run.memory_bytes or 0)
+        return sizes
+
+    @cached_property
+    def installed(self) -> set[UnitName]:
+        """Every GPU that the campaign has seen, loaded or not."""
+        return {(each.host, gpu.key) for each in self.log.checkups for gpu in (*each.machine.gpus, *each.gpus)}
+
+    @cached_property
+    def place_of(self) -> dict[str, UnitName]:
+        """Where each GPU is, by its UUID."""
+        return {key: (host, key) for host, key in self.installed if key and has_uuid((host, key))}
+
+    @cached_property
+    def replaced(self) -> set[UnitName]:
+        return replaced_boards(self.log)
+
+    @cached_property
+    def wrong_boards(self) -> set[Key]:
+        broken = self.assessment.broken.items()
+        return {key for each, keys in broken if each.gpu and each.finding.id == "silent-corruption" for key in keys}
+
+    @cached_property
+    def with_bad_ports(self) -> set[str]:
+        failures = (each for each in self.assessment.broken if each.finding.id.startswith(("port", "nic")))
+        return {host for each in failures for host in each.hosts}
+
+    @cached_property
+    def _gpu_outcomes(self) -> dict[tuple[str, str], list[Judged]]:
+        outcomes = (each for each in self.assessment.outcomes.values() if each.unit[1])
+        return grouped(outcomes, lambda each: (each.outcome.name, each.unit[0]))
+
+    def outcome_for(self, name: str, unit: UnitName) -> Judged | None:
+        """Return a unit's outcome. A GPU without one has its node's, and a node has its worst GPU's."""
+        outcomes, by_gpu = self.assessment.outcomes, self._gpu_outcomes.get((name, unit[0]), [])
+        if (name, unit) in outcomes or not by_gpu:
+            return outcomes.get((name, unit)) or outcomes.get((name, (unit[0], None)))
+        own = [each for each in by_gpu if unit[1] is None or self.log.board_of(each.unit) == unit]
+        return min(own, key=lambda each: WORST_FIRST.index(each.outcome.status), default=None)
