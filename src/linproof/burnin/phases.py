@@ -69,12 +69,8 @@ class Phases:
 
     def _like_nodes(self, scope: Scope) -> list[list[RankResources]]:
         """Return the groups of like nodes that are fit for a joint run, and large enough for this scope."""
-        fit = (
-            each.resources
-            for each in self._pool.members.values()
-            if each.resources and each.is_whole
-            if (each.host, Load.NODE if each.gpus else Load.CPU) not in self._failed
-        )
+        whole = (each.resources for each in self._pool.members.values() if each.resources and each.is_whole)
+        fit = (node for node in whole if (node.host, Load.NODE if node.gpus else Load.CPU) not in self._failed)
         return [nodes for nodes in grouped(fit, hardware_key).values() if len(nodes) >= LEAST_NODES[scope]]
 
     def can_run(self, load: Load) -> bool:

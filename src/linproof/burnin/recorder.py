@@ -14,7 +14,7 @@ from linproof.workloads.measurement import Measurement
 
 class Recorder:
     def __init__(self, attempt: Attempt) -> None:
-        self.attempt, self.log = attempt, attempt.log
+        self._attempt, self.log = attempt, attempt.log
         self._unstored: list[Entry] = []
         self._measurements: list[Measurement] = []
         self._points: dict[str, tuple[Point, ...]] = {}
@@ -62,7 +62,7 @@ class Recorder:
         """Store what has been recorded since the last call. Return those entries and their measurements."""
         if time.monotonic() > self._last_trace + self.log.campaign.seconds_per_point:
             self.record_trace()
-        stored, self._unstored, self._measurements = (self._unstored, self._measurements), [], []
-        if stored[0]:
-            self.attempt.store(stored[0])
-        return stored
+        entries, measurements, self._unstored, self._measurements = self._unstored, self._measurements, [], []
+        if entries:
+            self._attempt.store(entries)
+        return entries, measurements

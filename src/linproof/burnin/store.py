@@ -84,9 +84,8 @@ def load(folder: str) -> Log:
             least = counts[number - 1] if number <= len(counts) else 0 if number in found else 1
             log.entry_counts.append(_read_attempt(attempt, least, log))
     except OSError as error:
-        raise bad_usage(
-            str(error.filename), f"It cannot be read: {error.strerror}.", "Check its permissions."
-        ) from None
+        evidence = f"It cannot be read: {error.strerror}."
+        raise bad_usage(str(error.filename), evidence, "Check its permissions.") from None
     mask_log(log)
     return log
 

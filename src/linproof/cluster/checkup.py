@@ -99,10 +99,9 @@ def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
     if since:
         return NodeReport(_stored(machine), tuple(findings))
 
-    is_sound = not (machine.stuck or any(gpu.error for gpu in machine.gpus))
-    resources = replace(
-        own_resources(os.environ, machine=with_cuda_order(machine, seconds) if is_sound else machine), host=host
-    )
+    is_readable = not (machine.stuck or any(gpu.error for gpu in machine.gpus))
+    ordered = with_cuda_order(machine, seconds) if is_readable else machine
+    resources = replace(own_resources(os.environ, machine=ordered), host=host)
     on_gpus = choose_device(RunOptions(device=config.device), [resources]) == "gpu"
     obstacles = list(_obstacles(resources)) if on_gpus else []
     findings += (each for each in obstacles if all(each.finding.id != other.finding.id for other in findings))

@@ -104,9 +104,8 @@ class SensorSupervisor:
 
     def _start_sensors(self) -> None:
         self._starts += 1
-        self._start(
-            self._order, Child(Points | Alert, self._on_message, self._on_exit, self._order.config.driver_timeout)
-        )
+        child = Child(Points | Alert, self._on_message, self._on_exit, self._order.config.driver_timeout)
+        self._start(self._order, child)
 
     def _on_message(self, message: Points | Alert) -> None:
         if isinstance(message, Alert):

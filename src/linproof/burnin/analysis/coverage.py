@@ -4,14 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from linproof.burnin.analysis.outcomes import (
-    Asked,
-    Found,
-    Judged,
-    new_burn_command,
-    resume_command,
-    right_answers,
-)
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, new_burn_command, resume_command, right_answers
 from linproof.burnin.loads import LEAST_NODES, Load, Scope
 from linproof.burnin.log import Log, hosts_finding
 from linproof.burnin.records import CLUSTER, UnitName
@@ -64,11 +57,8 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     }
     # A finished burn has run each load that it had nodes for. But pairs are still due if a fault has left none to run.
     had = {run.load for run in log.runs}
-    stored = (
-        *(attributed for each in log.checkups for attributed in each.findings),
-        *(each.attributed for each in log.incidents),
-    )
-    if any(attributed.finding.severity == "fail" for attributed in stored) or any(run.error for run in log.runs):
+    stored = (*(item for each in log.checkups for item in each.findings), *(each.attributed for each in log.incidents))
+    if any(item.finding.severity == "fail" for item in stored) or any(run.error for run in log.runs):
         had |= {load for load in Load if load.scope is Scope.PAIR}
     return due | {load: by_scope[load.scope] for load in Load if load in had}
 
@@ -132,16 +122,14 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
         elif had + SLACK_SECONDS >= 3600 * hours:
             yield asked.judged(unit, "met", shown, source, had)
         else:
-            yield asked.not_shown(
-                unit, "The burn was shorter.", resume_command(log, "--duration", f"{hours:g}h"), shown
-            )
+            longer = resume_command(log, "--duration", f"{hours:g}h")
+            yield asked.not_shown(unit, "The burn was shorter.", longer, shown)
 
 
 def records(log: Log) -> Iterator[Found]:
     asked = Asked(log, RECORDS, "none lost")
-    lost = {
-        host for each in log.incidents if each.attributed.finding.id == "node-lost" for host in each.attributed.hosts
-    }
+    incidents = (each.attributed for each in log.incidents)
+    lost = {host for each in incidents if each.finding.id == "node-lost" for host in each.hosts}
     missing = [] if log.is_finished else [_why_unfinished(log)]
     if unchecked := [host for host in log.campaign.hosts if not log.was_checked_after(host) and host not in lost]:
         missing.append(f"Health was not checked afterwards on {name_hosts(unchecked)}.")

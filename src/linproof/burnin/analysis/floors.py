@@ -5,14 +5,7 @@ import shlex
 from collections.abc import Collection, Iterator
 from statistics import median_high
 
-from linproof.burnin.analysis.outcomes import (
-    NODE_SCALING,
-    Asked,
-    Found,
-    Judged,
-    Suspect,
-    linpack_command,
-)
+from linproof.burnin.analysis.outcomes import NODE_SCALING, Asked, Found, Judged, Suspect, linpack_command
 from linproof.burnin.analysis.outliers import level
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Causes, Peers, Unit
 from linproof.burnin.loads import Load, Scope
@@ -170,15 +163,12 @@ def node_scaling(log: Log, groups: list[Peers]) -> Iterator[Found]:
     for unit in (unit for peers in groups if peers.load is Load.NODE for unit in peers.units):
         host, sample = unit.name[0], unit.runs[0]
         rates = [alone.get((host, gpu.key), 0) for gpu in log.gpus_of(host)]
-        is_large = (sample.n or 0) >= _LEAST_ORDER_PER_GPU * math.sqrt(
-            len(rates)
-        ) and sample.seconds >= SHORTEST_SECONDS
+        least_n = _LEAST_ORDER_PER_GPU * math.sqrt(len(rates))
+        is_large = (sample.n or 0) >= least_n and sample.seconds >= SHORTEST_SECONDS
         if is_large and rates and all(rates) and not log.skips(host, NODE_SCALING):
             low = _SHARE_OF_SUM.missed_by(share := unit.level / sum(rates))
             status: Status = "failed" if low and low[0] == "fail" else "met"
-            yield asked.judged(
-                unit.name, status, f"{share:.0%}", "From Linpack on the node and on each GPU alone.", share
-            )
+            yield asked.judged(unit.name, status, f"{share:.0%}", "From Linpack on the node and on each GPU.", share)
             if low:
                 lows.setdefault(low[0], {})[host] = share
     for severity, shares in lows.items():

@@ -44,9 +44,9 @@ _SEVERITIES = ("info", "warn", "fail")
 _MANY_PORT_ERRORS = 10
 
 
-def requirement_of(attributed: AttributedFinding) -> str:
+def requirement_of(item: AttributedFinding) -> str:
     """Return the name of the requirement that a stored finding breaks."""
-    kind = attributed.finding.id
+    kind = item.finding.id
     if kind.startswith(("xid", "sxid")):
         return XIDS
     return {"node-lost": STAYS_UP, "gpu-throttled": SENSORS, "gpus-missing": GPU_COUNT}.get(kind, HEALTH)
@@ -54,23 +54,21 @@ def requirement_of(attributed: AttributedFinding) -> str:
 
 def stored_findings(log: Log) -> Iterator[AttributedFinding]:
     for checkup in log.checkups:
-        for attributed in checkup.findings:
+        for item in checkup.findings:
             # That a board has left the bus may be known only from an earlier check on the node.
-            is_judged_again = attributed.requirement in _BY_POLICY and not (
-                attributed.requirement == GPU_COUNT and attributed.gpu
-            )
-            if not (is_judged_again or log.skips(checkup.host, attributed.requirement)):
-                yield replace(attributed, requirement=requirement_of(attributed))
+            is_judged_again = item.requirement in _BY_POLICY and not (item.requirement == GPU_COUNT and item.gpu)
+            if not (is_judged_again or log.skips(checkup.host, item.requirement)):
+                yield replace(item, requirement=requirement_of(item))
     yield from (replace(each.attributed, requirement=requirement_of(each.attributed)) for each in log.incidents)
 
 
 def once_each(findings: Iterable[AttributedFinding]) -> list[AttributedFinding]:
     """Keep one finding of each kind for each GPU or node: the most severe, and of those the latest."""
     worst: dict[object, AttributedFinding] = {}
-    for attributed in sorted(findings, key=lambda attributed: _SEVERITIES.index(attributed.finding.severity)):
-        finding = attributed.finding
+    for item in sorted(findings, key=lambda item: _SEVERITIES.index(item.finding.severity)):
+        finding = item.finding
         detail = _WHICH.findall(finding.evidence)[:1] if finding.id.startswith(("xid", "sxid", "port", "nic")) else ()
-        worst[attributed.hosts, attributed.gpu, finding.id, *detail] = attributed
+        worst[item.hosts, item.gpu, finding.id, *detail] = item
     return list(worst.values())
 
 
@@ -128,8 +126,8 @@ def _judge_host(log: Log, host: str) -> Iterator[Found]:
         unit, outcome = (host, each.gpu.key if each.gpu else None), each.outcome
         has_own_row = bool(outcome and outcome.by_policy)
         if each.finding and each.finding.severity != "info":
-            attributed = AttributedFinding(each.finding, unit[:1], unit[1])
-            yield replace(attributed, requirement=each.check if has_own_row else requirement_of(attributed))
+            item = AttributedFinding(each.finding, unit[:1], unit[1])
+            yield replace(item, requirement=each.check if has_own_row else requirement_of(item))
         if outcome and has_own_row:
             yield Judged(unit, replace(outcome, command=outcome.command and resume_command(log)))
         elif outcome:
@@ -279,10 +277,9 @@ def moved_counters(log: Log) -> Iterator[Found]:
         listed = ", ".join(f"{name.replace('_', ' ')} by {count:,}" for name, count in rises.items())
         if log.gpu((host, key)) is None:
             evidence = f"Under load the counters of port {key} rose: {listed}."
-            mild: Severity = "warn" if rises.total() >= _MANY_PORT_ERRORS else "info"
-            yield hosts_finding(
-                (host,), "port-errors", "fail" if rises["times_down"] else mild, evidence, CABLE, HEALTH
-            )
+            are_many = rises.total() >= _MANY_PORT_ERRORS
+            severity: Severity = "fail" if rises["times_down"] else "warn" if are_many else "info"
+            yield hosts_finding((host,), "port-errors", severity, evidence, CABLE, HEALTH)
             continue
         yield log.unit_finding((host, key), "counters-rose", "info", f"Under load its counters rose: {listed}.")
         seconds = max(rises["hw_thermal_ns"], rises["power_brake_ns"]) / 1e9

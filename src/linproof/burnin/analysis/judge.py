@@ -125,7 +125,7 @@ def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found
         found += interruptions.hung_commands(log, _failed_hosts(found))
     if log.damaged:
         known = {(each.finding.id, each.hosts, each.gpu) for each in _failures(found)}
-        stored = (attributed for each in log.attempts if each.ending for attributed in each.ending.failures)
+        stored = (item for each in log.attempts if each.ending for item in each.ending.failures)
         found += health.once_each(each for each in stored if (each.finding.id, each.hosts, each.gpu) not in known)
     failed = _units_with("fail", found)
     models = (gpu for each in fleet for checkup in each.checkups for gpu in checkup.machine.gpus)

@@ -4,14 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from linproof.burnin.analysis.floors import FABRIC_FIX, below_floor, expectation_of
-from linproof.burnin.analysis.outcomes import (
-    Asked,
-    Found,
-    Judged,
-    Suspect,
-    linpack_command,
-    only,
-)
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, linpack_command, only
 from linproof.burnin.analysis.outliers import level, spread
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS
 from linproof.burnin.loads import Load
@@ -148,10 +141,8 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
     culprits = {end: found for end, found in bad_pairings.items() if len(found) > 1}
     for (host, _), found in culprits.items():
         partners = name_hosts([other for each in found for other in each.hosts if other != host])
-        evidence = found[0].describe(typical)
-        evidence += (
-            f" The same happened with {count_of(len(found), 'partner')} ({partners}), which do well with others."
-        )
+        evidence = f"{found[0].describe(typical)} The same happened with {count_of(len(found), 'partner')}"
+        evidence += f" ({partners}), which do well with others."
         yield hosts_finding((host,), "bad-link", "fail", evidence, _PORT_FIX, found[0].requirement)
     in_doubt: set[_End] = set()
     for each in (each for each in bad if not any(end in culprits for end in each.ends)):
@@ -190,8 +181,8 @@ def bad_links(log: Log, slow_alone: Collection[str], is_fleet_slow: bool) -> Ite
         found = [each for group in groups for each in _judge_group(log, group)]
         yield from _worst_of_each_node(only(Judged, found))
         yield from only(Suspect, found)
-        for attributed in only(AttributedFinding, found):
-            if attributed.finding.severity == "fail":
-                explained.update(attributed.hosts)
-            if attributed.hosts or load is Load.LINK or not is_fleet_slow:
-                yield attributed
+        for item in only(AttributedFinding, found):
+            if item.finding.severity == "fail":
+                explained.update(item.hosts)
+            if item.hosts or load is Load.LINK or not is_fleet_slow:
+                yield item

@@ -86,9 +86,7 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
             judged = asked.not_shown(unit.name, "It is slow, and has not been run again.", measured=measured)
         elif is_past_limit and not (is_sure and is_confirmed):
             longer = resume_command(log, "--duration", f"{2 * log.spent:.0f}s")
-            judged = asked.not_shown(
-                unit.name, "It is slow, but its runs differ too much to be sure.", longer, measured
-            )
+            judged = asked.not_shown(unit.name, "It is slow, but its runs vary too much to be sure.", longer, measured)
         yield Judged(unit.name, judged.outcome, unit.level, peers.level * (1 - gap))
         if behind >= gap and not unit.reruns:
             yield Suspect(peers.load, unit.name[0])

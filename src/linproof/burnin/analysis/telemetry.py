@@ -29,11 +29,8 @@ def _longest_gap(times: list[float], attempt: AttemptLog, interval: float) -> fl
 
 
 def _sensors(log: Log, unit: UnitName, attempts: list[AttemptLog], is_silent: bool) -> Judged:
-    asked, interval = (
-        Asked(log, SENSORS, "watched throughout, with no lasting slowdown"),
-        log.campaign.seconds_per_point,
-    )
-    times, degrees = log.series(unit, "temperature")
+    asked = Asked(log, SENSORS, "watched throughout, with no lasting slowdown")
+    (times, degrees), interval = log.series(unit, "temperature"), log.campaign.seconds_per_point
     read = [moment for moment, value in zip(times, degrees, strict=True) if not math.isnan(value)]
     gap = max(_longest_gap(read, attempt, interval) for attempt in attempts)
     if is_silent or not read or gap > _POINTS_APART * interval + _LATE_SECONDS:

@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 
 from linproof.burnin.analysis.interruptions import Interruption, interruptions_of
 from linproof.burnin.analysis.judge import State
-from linproof.burnin.report.boards import Board
+from linproof.burnin.report.history import Board
 from linproof.burnin.report.report import BoardToPull, Report
 from linproof.burnin.report.summaries import CampaignReport, Configuration, LoadSummary, UnitSummary
 from linproof.core.files import Document
@@ -81,11 +81,8 @@ def _summary(burn: CampaignReport) -> CampaignSummary:
 
 
 def _history(board: Board) -> BoardHistory:
-    history = tuple(
-        BoardInCampaign(appearance.burn.log.campaign.id, unit.host, unit.gpu, unit.state, unit.n, unit.rate)
-        for appearance in board
-        for unit in [appearance.summary]
-    )
+    units = ((each.burn.log.campaign.id, each.summary) for each in board)
+    history = tuple(BoardInCampaign(name, unit.host, unit.gpu, unit.state, unit.n, unit.rate) for name, unit in units)
     return BoardHistory(board[-1].summary.uuid, board[-1].summary.serial, history)
 
 

@@ -15,8 +15,7 @@ from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, assess, states
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
 from linproof.burnin.log import Log, grouped, hosts_finding
 from linproof.burnin.records import UnitName
-from linproof.burnin.report.boards import decline_of, follow_boards, moves_of
-from linproof.burnin.report.retests import Order, Retests
+from linproof.burnin.report.history import Order, Retests, decline_of, follow_boards, moves_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
 from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
@@ -47,36 +46,23 @@ def _distinct(logs: Sequence[Log]) -> list[Log]:
     return [best[name] for name in dict.fromkeys(log.campaign.id for log in logs)]
 
 
-def _urgency(attributed: AttributedFinding) -> tuple[object, ...]:
-    finding = attributed.finding
-    return (
-        _SEVERITIES.index(finding.severity),
-        finding.id != "silent-corruption",
-        attributed.gpu is None,
-        attributed.hosts,
-    )
+def _urgency(item: AttributedFinding) -> tuple[object, ...]:
+    finding = item.finding
+    return (_SEVERITIES.index(finding.severity), finding.id != "silent-corruption", item.gpu is None, item.hosts)
 
 
 def _latest(newest_first: Iterable[AttributedFinding]) -> Iterator[AttributedFinding]:
     """Drop repeated findings about speed. A unit that is slow in several burns has one fault: the latest."""
     seen = set[object]()
-    for attributed in newest_first:
-        key = (
-            attributed.finding.id,
-            attributed.finding.severity,
-            attributed.hosts,
-            attributed.gpu,
-            attributed.requirement,
-        )
-        if attributed.finding.id not in SPEED_FINDINGS or key not in seen:
-            yield attributed
+    for item in newest_first:
+        key = (item.finding.id, item.finding.severity, item.hosts, item.gpu, item.requirement)
+        if item.finding.id not in SPEED_FINDINGS or key not in seen:
+            yield item
         seen.add(key)
 
 
-def _amended(attributed: AttributedFinding, words: str, **changes: str) -> AttributedFinding:
-    return replace(
-        attributed, finding=replace(attributed.finding, evidence=f"{attributed.finding.evidence} {words}", **changes)
-    )
+def _amended(item: AttributedFinding, words: str, **changes: str) -> AttributedFinding:
+    return replace(item, finding=replace(item.finding, evidence=f"{item.finding.evidence} {words}", **changes))
 
 
 class Report:
@@ -124,9 +110,7 @@ class Report:
         folders = shlex.join(each.log.folder for each in self.burns)
         for unit in ((host, gpu.key) for gpu in later.log.gpus_of(host) if outcome.by_policy):
             if unit not in burn.installed and not self._retests.departure(later, unit):
-                reason = (
-                    "The policy required this of the board that it has replaced, but its own burn had no such policy."
-                )
+                reason = "The policy required this of the board that it replaced, but its own burn had no such policy."
                 asked = Asked(later.log, outcome.name, outcome.required, by_policy=True)
                 yield asked.not_shown(unit, reason, f"linproof report {folders} --policy FILE")
 
@@ -165,12 +149,12 @@ class Report:
             for key, status in self._retest_statuses[burn].items()
         )
         kept = {"incomplete": is_in_doubt, "interrupted": True}
-        for attributed in burn.assessment.findings:
-            is_burnt_again = burnt_again.issuperset(attributed.hosts or burn.log.campaign.hosts)
-            if attributed.finding.severity == "fail":
-                yield self._as_it_stands(burn, attributed, is_burnt_again)
-            elif kept.get(attributed.finding.id, not is_burnt_again):
-                yield _amended(attributed, f"That was on {burn.began}.") if self.burns[1:] else attributed
+        for item in burn.assessment.findings:
+            is_burnt_again = burnt_again.issuperset(item.hosts or burn.log.campaign.hosts)
+            if item.finding.severity == "fail":
+                yield self._as_it_stands(burn, item, is_burnt_again)
+            elif kept.get(item.finding.id, not is_burnt_again):
+                yield _amended(item, f"That was on {burn.began}.") if self.burns[1:] else item
 
     def _as_it_stands(
         self, burn: CampaignReport, failure: AttributedFinding, is_burnt_again: bool
@@ -216,10 +200,8 @@ class Report:
         faults, pulls = (each for each in failures if each.finding.id in _BOARD_FAULTS or drains(each.finding)), []
         for name, own in grouped(faults, lambda each: (each.hosts[0], each.gpu)).items():
             gpu = next(filter(None, (burn.log.gpu(name) for burn in reversed(self.burns))), None)
-            unit, ids = (
-                self.units.get(name) or blank_summary(name[0], "failed", gpu),
-                tuple(each.finding.id for each in own),
-            )
+            unit = self.units.get(name) or blank_summary(name[0], "failed", gpu)
+            ids = tuple(each.finding.id for each in own)
             pulls.append(BoardToPull(unit.host, unit.gpu, unit.model, unit.serial, unit.uuid, unit.pci_address, ids))
         return pulls
 
@@ -234,9 +216,7 @@ class Report:
         hosts, gpus = {host for host, _ in self.units}, sum(gpu is not None for _, gpu in self.units)
         fleet = (f"{count_of(gpus, 'GPU')} on " if gpus else "") + count_of(len(hosts), "node")
         counts = Counter(summary.state for summary in self.units.values())
-        states = ", ".join(
-            f"{counts[each]:,} {_STATE_WORDS.get(each, each)}" for each in get_args(State) if counts[each]
-        )
+        states = (f"{counts[each]:,} {_STATE_WORDS.get(each, each)}" for each in get_args(State) if counts[each])
         load = format_seconds(sum(burn.log.spent for burn in self.burns))
         burns = f" in {len(self.burns)} burns" if len(self.burns) > 1 else ""
-        return f"{self.verdict.capitalize()}: {fleet}, after {load} of load{burns}. {states}."
+        return f"{self.verdict.capitalize()}: {fleet}, after {load} of load{burns}. {', '.join(states)}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from linproof.burnin.report.boards import Board
+from linproof.burnin.report.history import Board
 from linproof.burnin.report.report import BoardToPull
 from linproof.burnin.report.summaries import Configuration, LoadSummary, UnitSummary
 from linproof.core.text import name_hosts

@@ -1,27 +1,85 @@
-"""The order of campaigns, and how later ones change the outcomes of an earlier one.
+"""The history of a fleet over several campaigns: their order, where each board has been, and what retests have shown.
 
 A failure stands until its part has left the machine, or the same load has run on it for at least as long and met the
 same requirement.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache, cmp_to_key
-from typing import Literal, TypeAlias
+from itertools import pairwise
+from typing import Literal, NamedTuple, TypeAlias
 
 from linproof.burnin.analysis.coverage import SLACK_SECONDS
 from linproof.burnin.analysis.health import GPU_COUNT, boards_loaded, is_hidden
 from linproof.burnin.analysis.outcomes import LOAD_OF, Judged, Key
+from linproof.burnin.analysis.outliers import GAP
+from linproof.burnin.analysis.peers import LEAST_RUNS
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
 from linproof.burnin.records import CLUSTER, UnitName
-from linproof.burnin.report.boards import Appearance, Board
-from linproof.burnin.report.summaries import CampaignReport, has_uuid
+from linproof.burnin.report.summaries import CampaignReport, UnitSummary, has_uuid
+from linproof.cluster.records import AttributedFinding
 
 RetestStatus: TypeAlias = Literal["stands", "retested", "left"]
 # A retest needs this share of the earlier N or tested memory. A burn of equal length picks about the same size.
 _LEAST_SIZE_SHARE = 0.8
 _SPEEDS = {load.speed for load in Load}
 _ON_ONE_NODE = tuple(load for load in Load if not load.spans_nodes)
+
+
+class Appearance(NamedTuple):
+    """A board in one campaign."""
+
+    burn: CampaignReport
+    name: UnitName
+
+    @property
+    def summary(self) -> UnitSummary:
+        return self.burn.units[self.name]
+
+
+Board: TypeAlias = list[Appearance]
+
+
+def follow_boards(burns: Sequence[CampaignReport]) -> list[Board]:
+    """Match boards by UUID, or else by a serial that no other GPU has. The GPUs of one card share a serial."""
+    boards: list[Board] = []
+    known: dict[str | None, Board] = {}
+    for burn in burns:
+        serials = Counter(summary.serial for summary in burn.units.values())
+        for name, summary in burn.units.items():
+            serial = summary.serial if serials[summary.serial] == 1 and (summary.serial or "").strip("0") else None
+            if marks := [mark for mark in (summary.uuid, serial) if mark]:
+                board = next((known[mark] for mark in marks if mark in known), [])
+                boards += [] if board else [board]
+                board.append(Appearance(burn, name))
+                known |= dict.fromkeys(marks, board)
+    return boards
+
+
+def moves_of(board: Board) -> Iterator[AttributedFinding]:
+    for before, now in pairwise(board):
+        if (before.name[0], before.summary.pci_address) != (now.name[0], now.summary.pci_address):
+            evidence = f"On {before.burn.began} it was GPU {before.summary.gpu} of {before.name[0]}."
+            if before.summary.state == now.summary.state == "failed":
+                evidence += " It failed in both places, which points to the board."
+            yield now.burn.log.unit_finding(now.name, "board-moved", "info", evidence)
+
+
+def decline_of(board: Board) -> Iterator[AttributedFinding]:
+    """Compare a board's latest rate with its first on the same problem under the same power limit."""
+    timed = [each for each in board if each.summary.runs >= LEAST_RUNS]
+    if not timed:
+        return
+    now = timed[-1].summary
+    problem = now.n, now.power_limit_watts
+    first = next(each for each in timed if (each.summary.n, each.summary.power_limit_watts) == problem)
+    if now.load and now.rate and (was := first.summary.rate) and now.rate < was * (1 - GAP):
+        rate = now.load.format_rate(now.rate)
+        evidence = f"It gives {rate}, {1 - now.rate / was:.1%} less than on {first.burn.began}."
+        fix = "Compare the driver, the settings and its temperature in the two burns."
+        yield timed[-1].burn.log.unit_finding(timed[-1].name, "board-declined", "warn", evidence, fix)
 
 
 def _boots(log: Log) -> dict[tuple[str, str], list[float]]:
