@@ -13,13 +13,18 @@ from burns import burning, failures, stored, stored_runs
 from nodes import Node, policy
 from support import ON_CPU, document, finding, linproof, wait_for
 
+from linproof import api
 from linproof.backends.cpu import patterns
-from linproof.burnin import pairing
+from linproof.burnin import pairing, store
+from linproof.burnin.loads import Load
+from linproof.burnin.log import Log
+from linproof.burnin.records import Campaign, Ending, StoredRun
 
 QUICK = ("--", sys.executable, "-S", "-c", "pass")
 
 
-def test_a_burn_passes_and_teaches_the_next_run_its_number():
+@pytest.mark.timing
+def test_a_burn_passes_and_a_run_is_judged_by_the_limit_learned_from_it():
     done = linproof("burn", "--out=out", "--duration=2s", *ON_CPU)
     assert (done.returncode, done.stdout.startswith("Passed: 1 node")) == (0, True), done.stdout + done.stderr
     assert "Linpack on the CPUs: " in done.stderr
@@ -41,9 +46,9 @@ def test_a_burn_passes_and_teaches_the_next_run_its_number():
 
 
 def test_the_sites_command_gets_its_words_as_they_are():
-    note = "import sys; print(sys.argv[1:], file=open('heard', 'w'))"
+    note = "import sys; print(sys.argv[1:], file=open('received', 'w'))"
     report = document_of_burn("--duration=2s", "--", sys.executable, "-c", note, "$HOME; x", "--out")
-    assert (report["verdict"], Path("heard").read_text()) == ("passed", "['$HOME; x', '--out']\n")
+    assert (report["verdict"], Path("received").read_text()) == ("passed", "['$HOME; x', '--out']\n")
     assert {each["load"] for each in stored_runs()} == {"command"}
 
 
@@ -62,7 +67,7 @@ def test_a_command_that_never_ends_did_no_work():
     assert (finding(report, "no-work")["severity"], report["units"][0]["state"]) == ("fail", "failed")
 
 
-def test_a_signal_ends_the_loads_and_says_how_to_go_on():
+def test_a_signal_ends_the_loads_and_says_how_to_resume():
     with burning(*ON_CPU, "--duration=1h", *QUICK) as burn:
         wait_for(stored_runs)
         second = linproof("burn", "--out=out", "--resume", "--here")
@@ -72,6 +77,36 @@ def test_a_signal_ends_the_loads_and_says_how_to_go_on():
     report = document("report", "out", status=1)
     assert (report["verdict"], failures(report), report["units"][0]["state"]) == ("incomplete", [], "not tested")
     assert "stopped by a signal" in finding(report, "incomplete")["evidence"]
+
+
+def test_an_error_in_the_progress_callback_is_a_clean_stop():
+    def failing(progress):
+        if progress.measurements:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        api.burn(*QUICK[1:], out="out", duration=3600, device="cpu", here=True, progress=failing)
+    report = document("report", "out", status=1)
+    assert (report["verdict"], failures(report), report["campaigns"][0]["runs"]) == (
+        "incomplete",
+        [],
+        len(stored_runs()),
+    )
+    assert [each["cause"] for each in report["campaigns"][0]["interruptions"]] == ["an error"]
+
+
+def test_a_signal_while_entries_are_written_leaves_no_gap(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    Path("out").mkdir()
+    attempt = store.Attempt(Log(Campaign("id", "0.1.0", 0, 1, ("a",)), "out"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "write_atomically", interrupted)
+        attempt.store([StoredRun(Load.COMMAND, ("a",))] * 40)
+    attempt.store([Ending("a signal")])
+    log = store.load("out")
+    assert (log.damaged, len(log.runs), log.ending.cut_by) == ([], 40, "a signal")
 
 
 def test_a_full_disk_loses_nothing_and_the_burn_resumes():
@@ -99,6 +134,7 @@ def test_a_node_that_lacks_the_gpus_of_its_policy_fails():
     assert finding(report, "gpus-missing")["severity"] == "fail"
 
 
+@pytest.mark.timing
 def test_a_host_file_burns_over_ssh_and_a_host_that_never_reports_fails(ssh):
     Path("hosts").write_text("node-a\nnode-b\nnode-c\n")
     with burning("--hostfile=hosts", "--duration=1s", "--device=cpu", "--timeout=20s", env=ssh) as burn:

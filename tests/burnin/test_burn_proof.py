@@ -36,7 +36,7 @@ def has_stored(text):
 
 
 def agents(burn):
-    """The pid of each agent and each child of its own kind, with that of its parent."""
+    """Return the parent's pid for each process that runs `linproof.cluster`: the agents and their own children."""
     parents = {}
     for pid in burn.pids():
         with suppress(OSError):
@@ -46,7 +46,7 @@ def agents(burn):
 
 
 def sensors(burn):
-    """Under a site's command, they are the agent's only child of its own kind."""
+    """Return the pids of the sensors. Under a site's command, no other child of an agent runs its program."""
     parents = agents(burn)
     return [pid for pid, parent in parents.items() if parent in parents]
 
@@ -82,8 +82,9 @@ def test_a_burn_of_one_visible_gpu_does_not_show_the_policys_four(visible, expec
 
 @pytest.mark.parametrize("has_crashed", [True, False])
 def test_a_burn_that_is_killed_and_resumed_forgets_nothing(has_crashed):
-    node, line = Node(BUSY, BUSY, BUSY).with_solver(), ("--resume", "--duration=10s", *NAP)
-    with burning("--here", *line, env=node.env) as burn:
+    node = Node(BUSY, BUSY, BUSY).with_solver()
+    # It cannot finish before the kill, and still stores telemetry every two seconds.
+    with burning("--here", "--resume", "--duration=8m", *NAP, env=node.env) as burn:
         wait_for(stored_runs)
         if has_crashed:
             node.become(BUSY, BUSY | {"TotalEccErrors 1 0": 7}, BUSY)
@@ -92,16 +93,17 @@ def test_a_burn_that_is_killed_and_resumed_forgets_nothing(has_crashed):
     if has_crashed:
         node = Node(BUSY, BUSY).with_solver()
         node.write({"proc/sys/kernel/random/boot_id": "second"})
-    report = burnt(node, *line, status=int(has_crashed))
+    report = burnt(node, "--resume", "--duration=10s", *NAP, status=int(has_crashed))
     found = [(each.split()[0], each.partition(" GPU-")[2][:1]) for each in failures(report)]
     assert found == [("ecc-uncorrected", "1"), ("gpus-missing", "2"), ("node-restarted", "")] * has_crashed
     assert [len(each["restarted"]) for each in report["campaigns"][0]["interruptions"]] == [has_crashed]
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("had_crashed", [True, False])
 def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had_crashed):
-    node, line = Node(), ("--device=cpu", "--resume", "--duration=12s", *NAP)
-    with burning("--here", *line, env=node.env) as burn:
+    node, options = Node(), ("--device=cpu", "--resume", "--duration=12s", *NAP)
+    with burning("--here", *options, env=node.env) as burn:
         wait_for(stored_runs)
         if had_crashed:
             send(wait_for(lambda: agents(burn)), signal.SIGSTOP)
@@ -109,10 +111,11 @@ def test_a_node_that_was_silent_when_the_job_was_cancelled_had_no_clean_stop(had
         burn.process.terminate()
         burn.ending()
     node.write({"proc/sys/kernel/random/boot_id": "second"})
-    report = burnt(node, *line, status=int(had_crashed))
+    report = burnt(node, *options, status=int(had_crashed))
     assert [each.split()[0] for each in failures(report)] == ["node-restarted"] * had_crashed
 
 
+@pytest.mark.timing
 def test_a_command_that_ends_once_and_then_hangs_fails():
     script = "if [ -e once ]; then sleep 600; fi; touch once"
     report = burnt(Node(BUSY).with_solver(), "--duration=6s", "--", "sh", "-c", script, status=1)
@@ -133,6 +136,7 @@ def test_sensors_that_die_are_started_again_and_see_the_slowdown():
     assert finding(report, "sensors-ended")["severity"] == "warn"
 
 
+@pytest.mark.timing
 def test_sensors_that_stand_still_leave_the_burn_incomplete():
     node = Node(BUSY).with_solver()
     with burning("--here", "--duration=16s", *NAP, env=node.env) as burn:
@@ -144,7 +148,12 @@ def test_sensors_that_stand_still_leave_the_burn_incomplete():
 
 @pytest.mark.parametrize(
     ("gpu", "codes", "expected"),
-    [({}, [], []), ({}, [31], []), ({}, [48], ["xids failed"]), ({"RegisterEvents": None}, [], ["xids not-shown"])],
+    [
+        ({}, [], []),
+        ({}, [31], []),
+        pytest.param({}, [48], ["xids failed"], marks=pytest.mark.timing),
+        ({"RegisterEvents": None}, [], ["xids not-shown"]),
+    ],
 )
 def test_without_the_kernels_log_xids_come_from_nvmls_events(gpu, codes, expected):
     node = Node(BUSY | gpu).with_solver()
@@ -171,26 +180,26 @@ NOTE = "import os, sys; print(os.environ['HF_TOKEN'], sys.argv[1], file=open('he
 
 
 def test_credentials_reach_the_command_and_no_file_and_a_resume_has_them():
-    said = []
-    for options in (("--duration=1s", *with_credentials(NOTE)), ("--resume", "--duration=3s")):
+    output = []
+    for options in (("--duration=3s", *with_credentials(NOTE)), ("--resume", "--duration=6s")):
         Path("heard").unlink(missing_ok=True)
         done = linproof("burn", "--out=out", "--json=report.json", "--html=page.html", *ON_CPU, *options)
         assert done.returncode == 0, done.stdout + done.stderr
         assert set(Path("heard").read_text().splitlines()) == {f"{TOKEN} --password={PASSWORD}"}
-        said += done.stdout, done.stderr
-    assert (leaks(*said), "HF_TOKEN=***" in Path("page.html").read_text()) == ([], True)
+        output += done.stdout, done.stderr
+    assert (leaks(*output), "HF_TOKEN=***" in Path("page.html").read_text()) == ([], True)
     assert [path.stat().st_mode & 0o077 for path in Path("state").rglob("command-keys/*")] == [0]
 
     shutil.rmtree("state")
-    refused = linproof("burn", "--out=out", "--resume", "--duration=5s", *ON_CPU)
+    refused = linproof("burn", "--out=out", "--resume", "--duration=9s", *ON_CPU)
     assert (refused.returncode, "Give the command again" in refused.stderr) == (2, True)
-    again = linproof("burn", "--out=out", "--resume", "--duration=5s", *ON_CPU, *with_credentials(NOTE))
+    again = linproof("burn", "--out=out", "--resume", "--duration=9s", *ON_CPU, *with_credentials(NOTE))
     assert (again.returncode, leaks(refused.stderr, again.stdout, again.stderr)) == (0, [])
 
 
 def test_what_a_failing_command_prints_is_masked():
     script = "import os, sys; sys.exit('denied: ' + os.environ['HF_TOKEN'] + ' ' + sys.argv[1].partition('=')[2])"
-    done = linproof("burn", "--out=out", "--duration=1s", "--html=page.html", *ON_CPU, *with_credentials(script))
+    done = linproof("burn", "--out=out", "--duration=1h", "--html=page.html", *ON_CPU, *with_credentials(script))
     assert (done.returncode, "denied: *** ***" in done.stdout, leaks(done.stdout, done.stderr)) == (1, True, [])
 
 

@@ -74,7 +74,7 @@ def parent(pid):
 
 
 def all_of_node(burn, cluster, name):
-    """Its slurmd, the slurmstepd of its agent, and the job's processes there."""
+    """Return the pids of a node's slurmd, of the slurmstepd of its agent, and of the job's processes there."""
     own = burn.pids(SLURMD_NODENAME=name)
     steps = set()
     for pid in own:
@@ -83,6 +83,7 @@ def all_of_node(burn, cluster, name):
     return [int(Path(cluster).with_name("run").joinpath(f"slurmd-{name}.pid").read_text()), *steps, *own]
 
 
+@pytest.mark.timing
 def test_a_killed_node_and_a_stopped_one_are_named_and_the_rest_finish(cluster, program):
     with burning("--device=cpu", "--duration=20s", "--timeout=12s", launcher=JOB) as burn:
         wait_for(all_have_solved)

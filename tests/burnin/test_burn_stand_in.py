@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from burns import burning, failures, stored, stored_runs
 from nodes import SMALL, Node, xid
 from support import finding, wait_for
@@ -13,6 +14,7 @@ def uuid(index):
     return f"GPU-{index}0000000-aaaa"
 
 
+@pytest.mark.timing
 def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
     node = Node(SMALL, SMALL | {"flips": 2}, SMALL | {"seconds": 0.8}, SMALL).with_solver()
     with burning("--here", "--duration=12s", "--stagger=1s", env=node.env) as burn:
@@ -34,6 +36,7 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
     assert sorted(points) == [[uuid(index), 35, 71.5, 345, 3, 1, 0, 0, 0, None] for index in range(4)]
 
 
+@pytest.mark.timing
 def test_what_happens_under_load_stops_that_gpu_and_no_other():
     node = Node(SMALL, SMALL, SMALL, SMALL | {"pids": [1]}).with_solver()
     with burning("--here", "--duration=1h", env=node.env) as burn:
@@ -41,12 +44,16 @@ def test_what_happens_under_load_stops_that_gpu_and_no_other():
         node.become(SMALL | {"pids": [1, 2]}, SMALL | HW_THERMAL, SMALL, SMALL)
         node.log(xid(2, 48))
         wait_for(lambda: sum('"incident"' in text for text in stored().values()) == 2)
-        counts = [len(stored_runs(gpu=uuid(index))) for index in range(3)]
-        wait_for(lambda: len(stored_runs(gpu=uuid(0))) > counts[0] + 2)
+        count = len(stored_runs(gpu=uuid(0)))
+        wait_for(lambda: len(stored_runs(gpu=uuid(0))) > count + 2)
         burn.process.terminate()
         burn.ending()
     assert "its load was stopped" in burn.messages
-    assert [len(stored_runs(gpu=uuid(index))) for index in (1, 2, 3)] == [*counts[1:], 0]
+    # Files that are written together appear in any order, so this goes by their numbers.
+    entries = list(map(json.loads, stored().values()))
+    last = max(number for number, each in enumerate(entries) if each["kind"] == "incident")
+    assert {each["gpu"] for each in entries[last:] if each["kind"] == "work"} == {uuid(0)}
+    assert stored_runs(gpu=uuid(3)) == []
     report = node.document("report", "out", status=1)
     assert [(each.split()[0], each.split()[-1]) for each in failures(report)] == [
         ("gpu-in-use", uuid(3)),

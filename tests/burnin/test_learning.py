@@ -1,4 +1,4 @@
-"""Limits learned from burns, and who goes by them."""
+"""Limits that are learned from burns, and the commands that use them."""
 
 import tomllib
 from pathlib import Path
@@ -81,7 +81,7 @@ def test_nothing_is_learned_from_a_fleet_that_failed():
         ("NVIDIA H100 PCIe", 92_160, 30_000, "rate-unknown", "Not known"),
     ],
 )
-def test_is_my_number_good(name, n, gflops, kind, words):
+def test_a_rate_is_judged_by_a_known_figure(name, n, gflops, kind, words):
     result = Result(n, 2048, 1, 1, 10, gflops, 0.1, True, gpus=(GpuUsage("a", name, None, None, None, None),))
     verdict = judge_rate(Policy(), Plan("gpu", f"1 x {name}", (), (Placement(0, "a", 0),)), result)
     assert (verdict.id, words in verdict.evidence) == (kind, True)

@@ -1,4 +1,4 @@
-"""What a burn must show before it passes: simulated campaigns that lack one thing each, beside twins that pass."""
+"""What a burn must show to pass: simulated campaigns that lack one thing each, and complete ones that pass."""
 
 from pathlib import Path
 
@@ -283,7 +283,7 @@ def test_a_quarter_of_the_gpus_under_a_lower_limit_are_held_against_the_rest(wat
 
 
 def with_one_at(share, seed, policy=None):
-    """Of the median, in a fleet with 3% between boards whose others lie above 94% of it."""
+    """Return a fleet with 3% between boards, with one GPU at this share of the median and the others above 94%."""
     fleet = Fleet(64, seed=seed, between_boards=0.03, policy=policy)
     fleet.speeds = {key: max(speed, 0.95) for key, speed in fleet.speeds.items()}
     fleet.speeds[fleet.units[9][1]] = share * sorted(fleet.speeds.values())[32]

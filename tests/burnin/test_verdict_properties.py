@@ -25,7 +25,7 @@ def once(fleet, concerns, **change):
 
 
 def in_the_middle(fleet, entry):
-    """Stored after the second round."""
+    """Have the entry stored after the second round."""
     solve = fleet.solve_alone
 
     def solving(**options):
@@ -63,7 +63,7 @@ CASES = [(fault, seed) for fault in (None, *FAULTS) for seed in range(2)]
 
 
 def burnt(fault, seed, *, attempts=1):
-    """The fleet after its burn, and the GPU that has the fault."""
+    """Return the fleet after its burn, and the GPU that has the fault."""
     fleet = Fleet(8, per_node=2, seed=f"{fault} {seed}")
     fleet.repeats_failures, unit = True, fleet.random.choice(fleet.units)
     for host in fleet.hosts:
@@ -98,7 +98,7 @@ def test_dropping_any_stored_entry_never_improves_a_verdict(fault, seed):
 
 
 def tighter(policy, chance):
-    """With one more demand, or a higher floor than it had."""
+    """Return the policy with one more requirement, or with a higher floor."""
 
     def raised(floor, least, most):
         """A site's first floor takes the default's place, so it starts above that."""
@@ -170,7 +170,7 @@ def lost_with(process, host, entry):
 @pytest.mark.parametrize("process", ["agent", "sensors", "load"])
 @pytest.mark.parametrize(("fault", "seed"), CASES)
 def test_killing_a_process_on_a_node_never_gives_a_pass(process, fault, seed):
-    """Even if nobody notices the death, and it hides the fault."""
+    """This holds even if the death is not noticed, and hides the fault."""
     fleet, (host, _) = burnt(fault, seed)
     for moment in range(1, ROUNDS):
         entries = (each if each.at < moment * SECONDS else lost_with(process, host, each) for each in fleet.entries)

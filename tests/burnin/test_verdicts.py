@@ -14,7 +14,7 @@ from linproof.hardware.readings import ClockEvent
 from linproof.policy.site import Floor, GpuPolicy, Learned, NodePolicy, Policy
 
 
-def said(report, kind):
+def text_of(report, kind):
     [found] = [each.finding for each in report.findings if each.finding.id == kind]
     return f"{found.evidence} {found.fix}"
 
@@ -39,7 +39,7 @@ def test_among_boards_that_differ_widely_only_those_that_are_truly_slow_fail(gpu
 
 
 @pytest.mark.parametrize("units", [6, 8, 32, 10_000])
-def test_the_cut_is_students(units):
+def test_the_cut_follows_students_t(units):
     chance, freedom = 0.016 / units, units - 2
     assert t_cut(chance, freedom) == pytest.approx(stats.t.isf(chance, freedom), rel=0.03)
 
@@ -49,7 +49,7 @@ def test_slow_units_do_not_hide_each_other():
     assert (slow_levels([1.0, 0.8]), slow_levels([1.0]), slow_levels([1.0] * 9 + [0.97])) == ([1], [], [])
 
 
-def test_a_suspect_is_run_again_before_it_is_condemned():
+def test_a_suspect_is_run_again_before_it_is_failed():
     fleet = Fleet(16)
     slow = fleet.units[3]
     fleet.fault(on(slow), lambda run, _: {"rate": run.rate * (1 if run.rerun else 0.8)})
@@ -68,14 +68,14 @@ def test_a_suspect_is_run_again_before_it_is_condemned():
         ({}, "slow-unit", "MHz, against 1,", True),
     ],
 )
-def test_a_slow_gpu_is_joined_with_what_sets_it_apart(readings, kind, words, is_pulled):
+def test_a_slow_gpu_is_reported_with_how_it_differs(readings, kind, words, is_pulled):
     fleet = Fleet(32)
     slow = fleet.units[11]
     fleet.speeds[slow[1]] = 0.85
     fleet.change(slow, **readings)
     report = fleet.report(joint_rounds=3)
     assert named(report) == [("power-limit", *slow)] * ("power_limit_watts" in readings) + [(kind, *slow)]
-    assert (words in said(report, kind), bool(report.to_pull)) == (True, is_pulled)
+    assert (words in text_of(report, kind), bool(report.to_pull)) == (True, is_pulled)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -92,7 +92,7 @@ def test_a_decline_with_heat_is_cooling(seed, repeats, events):
     fleet.fault(on(hot), warming)
     report = fleet.report(repeats)
     assert (named(report), named(report, "warn")) == ([("cooling", *hot)], [])
-    assert "as it warmed from 62 to 86 C" in said(report, "cooling")
+    assert "as it warmed from 62 to 86 C" in text_of(report, "cooling")
 
 
 def test_the_small_decline_of_every_warming_gpu_is_no_fault():
@@ -132,7 +132,7 @@ def test_one_wrong_run_is_silent_corruption(gpus, change):
     assert named(fleet.report()) == [("silent-corruption", *fleet.units[-1])]
 
 
-def test_a_board_that_always_errs_alike_is_outvoted_and_explains_its_node():
+def test_a_board_that_always_gives_the_same_wrong_answer_is_outvoted_and_explains_its_node():
     fleet = Fleet(16)
     host, key = fleet.units[9]
     fleet.fault(lambda run: run.digest and host in run.hosts and run.gpu in (key, None), lambda *_: {"digest": "1"})
@@ -160,10 +160,10 @@ def test_a_bad_link_is_narrowed_to_one_node_and_port(nodes, change):
     fleet.fault(lambda run: bad in run.hosts and run.load == "pair", lambda run, _: {"rate": 0.7 * run.rate})
     report = fleet.report(joint_rounds=1)
     assert (named(report), report.to_pull) == ([("bad-link", bad, "")], [])
-    assert f"on {PORTS[1]}" in said(report, "bad-link")
+    assert f"on {PORTS[1]}" in text_of(report, "bad-link")
 
 
-def test_a_node_that_is_slow_only_in_pairs_is_the_networks():
+def test_a_node_that_is_slow_only_in_pairs_has_a_bad_link():
     fleet = Fleet(16, per_node=2)
     fleet.fault(lambda run: "node0005" in run.hosts and run.load == "pair", lambda run, _: {"rate": run.rate / 2})
     assert named(fleet.report(joint_rounds=1)) == [("bad-link", "node0005", "")]
@@ -179,7 +179,7 @@ def test_a_fleet_that_is_slow_throughout_is_held_to_a_floor():
     fleet.speeds = dict.fromkeys(fleet.speeds, 0.6)
     report = fleet.report(joint_rounds=3)
     assert ([each[0] for each in named(report)], report.to_pull) == (["fleet-slow"], [])
-    assert "linproof's measurement on an H100" in said(report, "fleet-slow")
+    assert "linproof's measurement on an H100" in text_of(report, "fleet-slow")
 
     fleet.policy = Policy(gpu=GpuPolicy(power_limit_watts=350))
     for unit in fleet.units:
@@ -192,7 +192,7 @@ def test_a_lone_gpu_is_held_to_the_learned_limit():
     fleet = Fleet(1, policy=Policy(learned=(learned,)), between_runs=0.002)
     fleet.speeds = dict.fromkeys(fleet.speeds, 0.93)
     report = fleet.report()
-    assert (named(report), "limit learned" in said(report, "slow-unit")) == ([("slow-unit", *fleet.units[0])], True)
+    assert (named(report), "limit learned" in text_of(report, "slow-unit")) == ([("slow-unit", *fleet.units[0])], True)
 
 
 def test_two_configurations_are_each_compared_with_themselves():
@@ -247,7 +247,7 @@ def test_a_replaced_board_no_longer_fails_the_fleet_but_one_that_erred_and_staye
     fleet.speeds[new.key] = 1
     report = Report([first, fleet.burn()])
     assert (report.verdict, len(report.units)) == ("passed", 8)
-    assert "in no later burn" in said(report, "silent-corruption")
+    assert "in no later burn" in text_of(report, "silent-corruption")
 
 
 def test_another_load_or_an_unfinished_burn_clears_nothing():

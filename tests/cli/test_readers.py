@@ -17,7 +17,7 @@ from linproof import UsageError, read_results
 from linproof.burnin import store
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import Campaign, Work
+from linproof.burnin.records import Campaign, StoredRun
 from linproof.core.files import document, read_stored
 from linproof.hardware.saved import load_machine
 from linproof.health import state
@@ -181,9 +181,9 @@ def test_a_burn_whose_command_is_not_utf_8_opens_again():
     word = os.fsdecode(b"caf\xe9")
     os.mkdir("out")
     attempt = store.Attempt(Log(Campaign("id", "0.1.0", 0, 1, ("a",), command=(word,)), "out"))
-    attempt.store([Work(Load.COMMAND, ("a",), error=f"{word} failed")])
+    attempt.store([StoredRun(Load.COMMAND, ("a",), error=f"{word} failed")])
     log = store.load("out")
-    assert (log.campaign.command, log.works[0].error, log.damaged) == ((word,), r"caf\udce9 failed", [])
+    assert (log.campaign.command, log.runs[0].error, log.damaged) == ((word,), r"caf\udce9 failed", [])
 
 
 def test_stored_json_after_an_editor_and_past_its_limits():

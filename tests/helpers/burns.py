@@ -12,7 +12,7 @@ from support import LINPROOF, processes_marked, strict_json, wait_for
 
 
 def stored(folder="out"):
-    """The text of each entry, by its file."""
+    """Return the text of each stored entry, by its path."""
     return {str(path): path.read_text() for path in sorted(Path(folder).glob("sitting-*/*/[0-9]*.json"))}
 
 
@@ -42,7 +42,7 @@ class Burn:
         return [pid for pid, own in processes_marked(self.mark).items() if variables.items() <= own.items()]
 
     def ending(self, seconds=120):
-        """Its exit status, once nothing of it is left."""
+        """Wait until no process of the burn is left, and return its exit status."""
         self.out, self.messages = self.process.communicate(timeout=seconds)
         assert "Traceback" not in self.messages, self.messages
         wait_for(lambda: not self.pids(), 20)

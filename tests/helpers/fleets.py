@@ -159,7 +159,7 @@ class Fleet:
             self.solve_together("pair", hosts, rerun=rerun)
 
     def begin(self, duration, command=()):
-        """A new campaign, up to its first health check."""
+        """Start a new campaign, and run it up to its first health check."""
         number = next(_burns)
         campaign = Campaign(f"{number:032x}", "0.1.0", _BEGAN + 86400 * number, duration, self.hosts)
         self.log = Log(replace(campaign, policy=self.policy, command=command), f"burn-{number}")
@@ -167,13 +167,13 @@ class Fleet:
         self.resume()
 
     def resume(self):
-        """A new attempt. Without `end` before it, the last one was killed."""
+        """Start a new attempt. If `end` was not called before, the last attempt was killed."""
         self.attempts.append(len(self.entries))
         self.log.begin_attempt()
         self.check("before")
 
     def run_loads(self, repeats=5, *, joint_rounds=0, retries=2):
-        """Suspects are tried again as a burn does it."""
+        """Run the loads, and run suspects again as a real burn does."""
         for _ in range(repeats):
             self.solve_alone()
         for turn in range(joint_rounds):
@@ -215,7 +215,7 @@ class Fleet:
         return Report([self.burn(*arguments, **options)])
 
     def save(self, folder):
-        """The latest burn, through the product's own store."""
+        """Save the latest burn through the product's own store."""
         log = Log(self.log.campaign, folder)
         with store.locked(folder):
             for first, end in pairwise([*self.attempts, len(self.entries)]):
@@ -225,18 +225,18 @@ class Fleet:
 
 
 def unmet(report):
-    """The name and status of each requirement that is not met."""
+    """Return the name and status of each requirement that is not met."""
     return sorted({(each.name, each.status) for each in report.requirements if each.status != "met"})
 
 
 def named(report, severity="fail"):
-    """The id, first host and GPU of each finding."""
+    """Return the id, first host and GPU of each finding."""
     found = (each for each in report.findings if each.finding.severity == severity)
     return sorted((each.finding.id, next(iter(each.hosts), ""), each.gpu or "") for each in found)
 
 
 def detection(gpus, between_boards, seeds):
-    """The shares of fleets in which a GPU 10% slow is failed, and of healthy ones in which anything is."""
+    """Return the share of fleets in which a GPU 10% slow is failed, and of healthy fleets that do not pass."""
     caught = alarms = 0
     for seed in seeds:
         alarms += Fleet(gpus, seed=2 * seed, between_boards=between_boards).report().verdict != "passed"

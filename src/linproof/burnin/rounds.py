@@ -79,13 +79,15 @@ class Burn:
                 pool.report_lost_nodes()
                 self._tick()
                 self._recorder.record(ending_of(self._log, cut_by))
-                self._tick()
-            except (Interrupted, KeyboardInterrupt):
-                self._is_loading = False
+            except BaseException as error:
+                # The loads stop cleanly. Without an ending, a later restart of a node would count as a crash.
+                self._is_loading, is_signal = False, isinstance(error, Interrupted | KeyboardInterrupt)
                 with contextlib.suppress(LinproofError):
-                    self._recorder.record(Ending("a signal", silent=pool.silent_hosts()))
-                    self._tick()
+                    self._recorder.record(Ending("a signal" if is_signal else "an error", silent=pool.silent_hosts()))
+                    # The error may have come from the progress callback, which is then not called again.
+                    (self._tick if is_signal else self._recorder.flush)()
                 raise
+            self._tick()
 
     def _run_phase(self, load: Load, turn: Turn, stage: str = "") -> None:
         self._stage = stage or load.on_node(self._log.gpus).label

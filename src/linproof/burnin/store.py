@@ -129,6 +129,7 @@ class Attempt:
 
     def __init__(self, log: Log) -> None:
         self.log, self._folder, self._numbers = log, Path(log.folder), count()
+        self._unwritten: list[tuple[Entry, int]] = []
         self._own = self._folder / f"sitting-{len(log.entry_counts) + 1}"
         # The attempt's folder must exist before campaign.json counts it.
         save_campaign(log, log.campaign)
@@ -137,14 +138,17 @@ class Attempt:
         save_campaign(log, replace(log.campaign, entry_counts=tuple(log.entry_counts)))
         log.begin_attempt()
 
-    def _write(self, number: int, entry: Entry) -> None:
+    def _write(self, entry: Entry, number: int) -> None:
         path = self._own / f"{number // _ENTRIES_PER_FOLDER:04}" / f"{number:07}.json"
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, _encoded(entry))
 
     def store(self, entries: Sequence[Entry]) -> None:
         """Write the entries in parallel, since a shared file system is slow for each file."""
+        # If this is interrupted, the next call writes them. A gap in the numbers would count as lost entries.
+        self._unwritten += zip(entries, self._numbers, strict=False)
         with _writing_to(self._folder), ThreadPoolExecutor(_WRITERS) as writers:
-            list(writers.map(self._write, [next(self._numbers) for _ in entries], entries))
-        for entry in entries:
+            list(writers.map(lambda each: self._write(*each), self._unwritten))
+        written, self._unwritten = self._unwritten, []
+        for entry, _ in written:
             self.log.add(entry)
