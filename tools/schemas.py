@@ -8,9 +8,9 @@ from linproof.burnin.report.document import ReportDocument
 from linproof.doctor.answer import DoctorDocument
 from linproof.health.config.answer import ConfigDocument
 from linproof.health.inventory import InventoryDocument
+from linproof.health.results import CheckDocument
 from linproof.health.rules.judge import CHECKS
 from linproof.health.usage import UsageDocument
-from linproof.health.verdicts import CheckDocument
 from linproof.hpl.events import RunDocument
 from linproof.hpl.plan.answer import PlanDocument
 from linproof.hpl.ranking import ResultsDocument

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from linproof.core.finding import Finding
     from linproof.doctor.answer import DoctorDocument
     from linproof.health.inventory import InventoryDocument
-    from linproof.health.verdicts import CheckDocument
+    from linproof.health.results import CheckDocument
     from linproof.hpl.plan.answer import PlanDocument
     from linproof.hpl.result import Result, Results
     from linproof.policy.requirement import Requirement
@@ -58,7 +58,7 @@ _MODULES = {
     "Requirement": "policy.requirement",
     "PlanDocument": "hpl.plan.answer",
     "InventoryDocument": "health.inventory",
-    "CheckDocument": "health.verdicts",
+    "CheckDocument": "health.results",
     "ReportDocument": "burnin.report.document",
     "DoctorDocument": "doctor.answer",
 }

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from linproof.burnin.report.report import Report
     from linproof.doctor.answer import Diagnosed, DoctorDocument
     from linproof.health.inventory import InventoryDocument
-    from linproof.health.verdicts import CheckDocument, Health
+    from linproof.health.results import CheckDocument, Health
     from linproof.hpl.events import Listener, RunLog
     from linproof.hpl.plan.answer import PlanDocument, Planning
     from linproof.hpl.result import Result, Results
@@ -55,7 +55,7 @@ class Answer(Generic[Found, Returned]):
     # Makes what the Python function returns.
     record: Callable[[], Returned]
     # Writes the output files, and then this text to stdout.
-    give: Callable[[str | bytes], None]
+    write: Callable[[str | bytes], None]
 
 
 class Function(Protocol[Asked, Found, Returned]):
@@ -82,7 +82,7 @@ def _public(
                 if argument and arguments:
                     options[argument] = arguments if arguments[1:] else arguments[0]
                 answer = work(kind.parse(**options), progress or (lambda progress: None))
-                answer.give("")
+                answer.write("")
                 return answer.record()
             except LinproofError as error:
                 _in_python_terms(kind, error)
@@ -117,7 +117,7 @@ def _answer(
     found: Found, document: Callable[[], Written], outputs: Outputs, **more: Callable[[], str]
 ) -> Answer[Found, Written]:
     document = cache(document)
-    return Answer(found, document, partial(outputs.give, json=lambda: document().to_json(), **more))
+    return Answer(found, document, partial(outputs.write, json=lambda: document().to_json(), **more))
 
 
 def run_with_listener(options: RunOptions, listener: "Listener") -> None:
@@ -190,7 +190,7 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
         error.results = log.results
         raise
     # A refused run must not replace the last run's file.
-    return Answer(log, results, _answer(log, log.document, outputs if log.results else Outputs()).give)
+    return Answer(log, results, _answer(log, log.document, outputs if log.results else Outputs()).write)
 
 
 def read_results(path: str | os.PathLike[str]) -> "list[Result]":
@@ -229,12 +229,12 @@ def inventory(options: InventoryOptions, progress: OnProgress) -> "Answer[Invent
 @_public(CheckOptions)
 def check(options: CheckOptions, progress: OnProgress) -> "Answer[Health, CheckDocument]":
     """Check the health of this node or of a saved `machine`. A node that fails is a `verdict`, not an exception."""
-    from linproof.health.check import check_as_asked
-    from linproof.health.verdicts import CheckDocument
+    from linproof.health.check import run_check
+    from linproof.health.results import CheckDocument
 
     inputs = options.machine, options.kernel_log, options.policy
     outputs = Outputs(*inputs, json=(options.json, json_kind(CheckDocument)))
-    health = check_as_asked(options, progress)
+    health = run_check(options, progress)
     return _answer(health, health.document, outputs)
 
 
@@ -284,7 +284,7 @@ def report(options: ReportOptions, progress: OnProgress) -> "Answer[Report, Repo
             with writing_to(options.learn):
                 found.learned = learn_into(options.learn, found)
 
-    return Answer(found, answer.record, lambda text: attempt_each(partial(answer.give, text), learn))
+    return Answer(found, answer.record, lambda text: attempt_each(partial(answer.write, text), learn))
 
 
 @_public(DoctorOptions)

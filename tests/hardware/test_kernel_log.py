@@ -22,7 +22,7 @@ from linproof.hardware import kernel_log
     ],
 )
 def test_every_form_of_a_kernel_log(form):
-    log = kernel_log.tally(form.replace("{}", line) for line in KERNEL_LOG.splitlines())
+    log = kernel_log.parse_lines(form.replace("{}", line) for line in KERNEL_LOG.splitlines())
     assert [(each.address, each.code) for each in log.xids] == [("0000:e0:00.0", 48)]
     assert [(board.uuid, board.serial) for board in log.boards] == [("GPU-12ab", "77")]
 

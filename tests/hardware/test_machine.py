@@ -20,7 +20,7 @@ from linproof.hardware.nvidia.visibility import visible_gpus
 from linproof.hardware.saved import load_machine
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
-from linproof.launch.resources import copies_of
+from linproof.launch.resources import identical_nodes
 
 
 def tree(files):
@@ -328,7 +328,7 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
     assert (apart.dat.grids, joined.dat.grids) == (((4, 18),), ((8, 9),))
     assert joined.forecasts[0].efficiency > apart.forecasts[0].efficiency
     assert plan([in_rack("ab"[node // 5], node) for node in range(9)]).dat.grids == ((4, 9),)
-    assert plan(copies_of(in_rack("a", 0), 18)).dat.grids == apart.dat.grids
+    assert plan(identical_nodes(in_rack("a", 0), 18)).dat.grids == apart.dat.grids
 
 
 def test_a_driver_that_never_answers_stops_a_run_with_the_cause():

@@ -6,7 +6,7 @@ import pytest
 from machines import server
 from msgspec.structs import replace
 
-from linproof.hardware.kernel_log import tally
+from linproof.hardware.kernel_log import parse_lines
 from linproof.hardware.machine import Nic, Peer
 from linproof.hardware.readings import KernelLog, PciDevice, Port, Readings, System
 from linproof.health.history import History, after_seeing
@@ -89,7 +89,7 @@ def node(gpu=None, system=None, machine=None, pci=None, port=None, wants=None, l
         SYSTEM, **{"uptime_seconds": 220, "pci": devices, "ports": (replace(PORT, **port or {}),)} | (system or {})
     )
     gpus = tuple(replace(each, **changed) if every or each.index else each for each in GPUS)
-    seen = replace(HEALTHY, **{"gpus": gpus, "system": now, "kernel_log": tally(log)} | (machine or {}))
+    seen = replace(HEALTHY, **{"gpus": gpus, "system": now, "kernel_log": parse_lines(log)} | (machine or {}))
     tables = (
         kind(**{key: value for key, value in (wants or {}).items() if key in kind.__struct_fields__})
         for kind in (NodePolicy, GpuPolicy)

@@ -113,9 +113,9 @@ def test_a_bare_run_takes_every_gpu_of_the_allocation(request_):
 STEPS = """import os, subprocess
 from linproof.hpl.options import RunOptions
 from linproof.launch.slurm import slurm_seconds_left
-from linproof.launch.targets import Place, all_nodes_of, find_target, target_finding
+from linproof.launch.targets import Place, place_with_all_nodes, find_target, target_finding
 target = find_target(RunOptions(), os.environ)
-nodes = all_nodes_of(target, os.environ)
+nodes = place_with_all_nodes(target, os.environ)
 note = target_finding(nodes.target, RunOptions(), os.environ)
 show = ["sh", "-c", "printf $SLURM_GPUS_ON_NODE"]
 PIPE = subprocess.PIPE

@@ -21,7 +21,7 @@ from linproof.core.finding import Finding
 from linproof.core.version import __version__
 from linproof.health.site_policy import site_policy
 from linproof.launch.launchers import world_to_join
-from linproof.launch.targets import LaunchTarget, Place, all_nodes_of, find_target, target_finding
+from linproof.launch.targets import LaunchTarget, Place, find_target, place_with_all_nodes, target_finding
 from linproof.workloads.measurement import OnProgress, Progress
 
 DEFAULT_SECONDS = 3600.0
@@ -60,11 +60,11 @@ def _command(options: BurnOptions, campaign: Campaign) -> tuple[str, ...]:
 def _nodes(options: BurnOptions, campaign: Campaign) -> tuple[Place, Finding | None]:
     """Return the nodes to burn, and a note if that leaves some of the job's nodes or GPUs out."""
     if campaign.over_ssh and not (options.hosts or options.hostfile or options.here):
-        return all_nodes_of(LaunchTarget(hosts=campaign.hosts), os.environ), None
+        return place_with_all_nodes(LaunchTarget(hosts=campaign.hosts), os.environ), None
     if launcher := world_to_join(os.environ):
         fix = "Start it once, in a job script or with --hostfile: it starts its own ranks."
         raise bad_usage("linproof burn", f"{launcher.name} has started it as a rank.", fix)
-    nodes = all_nodes_of(find_target(options, os.environ), os.environ)
+    nodes = place_with_all_nodes(find_target(options, os.environ), os.environ)
     note = target_finding(nodes.target, options, os.environ)
     if note and note.severity == "fail":
         fix = "Run it inside a job (sbatch --no-kill), or give --hostfile. To burn this node, give --here."

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import Annotated
 
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.core.finding import Finding
 from linproof.core.options import Option, Options, choice, flag_of
 from linproof.core.streams import put
@@ -71,9 +71,9 @@ def bind(words: list[str]) -> None:
     task = TaskOptions(affinity, options.ranks_per_gpu, options.visible == "all", command)
     resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
     placement, variables, findings = bind_task(resources, task, os.environ)
-    say(*findings)
+    print_findings(*findings)
     if launcher and launcher.rank == 0 and launcher.size != 1 and (mismatch := check_linkage(program[0], os.environ)):
-        say(mismatch)
+        print_findings(mismatch)
 
     if options.dry_run:
         cpus = format_cpus(placement.cpus)
@@ -85,7 +85,7 @@ def bind(words: list[str]) -> None:
         return
 
     if (refusal := pin(placement, resources.machine)) and not (launcher and launcher.local_rank):
-        say(refusal)
+        print_findings(refusal)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -95,5 +95,5 @@ def bind(words: list[str]) -> None:
         evidence = f"It cannot be run: {getattr(error, 'strerror', error)}."
         # The name is masked, since it may be a `NAME=value` that was meant for a shell.
         [name] = shlex.split(shown_command(program[:1]))
-        say(Finding("launch-failed", "fail", name, evidence, "Check its path and permissions."))
+        print_findings(Finding("launch-failed", "fail", name, evidence, "Check its path and permissions."))
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)

@@ -8,7 +8,7 @@ from linproof.burnin.options import BurnOptions
 from linproof.cli.parameters import command
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.report import report_text
-from linproof.cli.streams import say, tell
+from linproof.cli.streams import print_findings, write_stderr
 from linproof.core.errors import Interrupted
 from linproof.core.text import printable
 from linproof.workloads.measurement import Progress
@@ -27,12 +27,12 @@ class BurnDisplay(ProgressDisplay):
 
     def __call__(self, progress: Progress) -> None:
         if progress.done is not None and self._stage is None:
-            tell(f"{printable(progress.title)}.\n")
+            write_stderr(f"{printable(progress.title)}.\n")
         for finding in progress.findings:
             self._shown[finding.id] += 1
             if self._shown[finding.id] <= _MOST_OF_A_KIND:
                 self.clear()
-                say(finding)
+                print_findings(finding)
         if progress.done is not None:
             is_news, self._stage = progress.stage != self._stage, progress.stage
             pause = (progress.total_seconds or 0) / _LINES_PER_BURN
@@ -47,9 +47,11 @@ def burn(options: BurnOptions) -> int:
         answer = api.burn.with_options(options, display)
     except Interrupted as interruption:
         display.clear()
-        say(interruption.finding("the burn", f"Continue with: linproof burn --resume --out {shlex.quote(options.out)}"))
+        print_findings(
+            interruption.finding("the burn", f"Continue with: linproof burn --resume --out {shlex.quote(options.out)}")
+        )
         raise
     finally:
         display.clear()
-    answer.give(report_text(answer.found))
+    answer.write(report_text(answer.found))
     return int(answer.found.verdict != "passed")

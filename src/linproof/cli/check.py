@@ -7,7 +7,7 @@ from typing import Annotated
 from linproof import api
 from linproof.cli import unattended
 from linproof.cli.parameters import command
-from linproof.cli.streams import say, say_findings
+from linproof.cli.streams import print_findings, print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.errors import LinproofError, UsageError, bad_usage
 from linproof.core.options import Option
@@ -17,17 +17,17 @@ from linproof.core.units import format_cpus
 from linproof.health.check import Check
 from linproof.health.draining import drain_reason
 from linproof.health.options import FOR_PROGRAMS, CheckOptions
+from linproof.health.results import CheckResult, Health
 from linproof.health.rules.judge import SWITCHED_OFF
 from linproof.health.rules.measured import value_text
 from linproof.health.site_policy import lenient_policy
-from linproof.health.verdicts import Health, Verdict
 from linproof.policy.requirement import TABLE_HEADING, Requirement, table_row
 from linproof.workloads.registry import WORKLOADS
 
 VERBOSE = Option("Also list the checks that passed, and why others were not made.", short_flag="-v")
 
 
-def _skipped_text(results: Iterable[Verdict]) -> str:
+def _skipped_text(results: Iterable[CheckResult]) -> str:
     """Return one line for each reason why checks were skipped."""
     reasons: dict[str, dict[str, list[int]]] = {}
     for each in results:
@@ -130,18 +130,18 @@ def check(options: CheckCommandOptions) -> int:
         raise bad_usage(flag, "It cannot be used with --json -.", "Give one of them.")
     if options.load_sensor:
         sensor = Check(options, *lenient_policy(options.policy))
-        say(*sensor.mistakes)
+        print_findings(*sensor.mistakes)
         unattended.serve_grid_engine(sensor.run)
         return 0
 
-    answer = api.check.with_options(options, say_findings)
+    answer = api.check.with_options(options, print_new_findings)
     if options.gpu_names() == ():
         return 0
     health = answer.found
     if options.nagios:
         status, text = unattended.nagios_answer(health, _summary(health))
     elif options.prolog:
-        say(*health.findings)
+        print_findings(*health.findings)
         reason = drain_reason(health)
         status, text = int(reason is not None), f"{reason}\n" if reason else ""
     else:
@@ -149,12 +149,12 @@ def check(options: CheckCommandOptions) -> int:
         if health.verdict != "failed" and any(each.id == "bad-usage" for each in health.notes):
             status = UsageError.exit_status
     try:
-        answer.give(text)
+        answer.write(text)
     except LinproofError as error:
         # For Nagios and a prolog, a full disk must neither hide a GPU fault nor look like one.
         if not (options.nagios or options.prolog):
             raise
-        say(*error.findings)
+        print_findings(*error.findings)
     return status
 
 

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from linproof.cli.parameters import command
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.cli.text import finding_text
 from linproof.core.finding import failures
 from linproof.core.outputs import Outputs
 from linproof.core.overwriting import json_kind
 from linproof.core.text import count_of, printable
 from linproof.health.config.answer import ConfigDocument, ConfigOptions, ShownChange, configure, emitted
+from linproof.health.results import CheckResult
 from linproof.health.rules.settings import CONFIG
-from linproof.health.verdicts import Verdict
 
 _NEEDS = {"reboot": "needs a reboot", "bios": "in the BIOS", None: ""}
 
@@ -37,7 +37,7 @@ def _restore_summary(found: ConfigDocument) -> str:
     return "Restored.\n" if found.made else "There is nothing to restore.\n"
 
 
-def _summary(found: ConfigDocument, results: Sequence[Verdict]) -> str:
+def _summary(found: ConfigDocument, results: Sequence[CheckResult]) -> str:
     text = f"Changes made: {len(found.made)}. Left to make: {len(found.changes)}. {_counts(results)}.\n"
     if any(not change.by_hand for change in found.changes):
         text += "As root, --apply makes those that are not marked [by hand].\n"
@@ -46,7 +46,7 @@ def _summary(found: ConfigDocument, results: Sequence[Verdict]) -> str:
     return text
 
 
-def _counts(results: Sequence[Verdict]) -> str:
+def _counts(results: Sequence[CheckResult]) -> str:
     found = Counter[str](each.finding.severity for each in results if each.finding)
     passed, skipped = sum(each.passed for each in results), sum(bool(each.skipped) for each in results)
     parts = [count_of(found[kind], noun) for kind, noun in (("fail", "failure"), ("warn", "warning")) if found[kind]]
@@ -59,10 +59,10 @@ def config(options: ConfigOptions) -> int:
     outputs = Outputs(options.machine, options.policy, json=(options.json, json_kind(ConfigDocument)))
     if options.emit:
         text, warnings = emitted(options.emit, options)
-        say(*warnings)
-        outputs.give(os.fsencode(text))
+        print_findings(*warnings)
+        outputs.write(os.fsencode(text))
         return 0
     found, results = configure(options)
     summary = _restore_summary(found) if options.restore else _summary(found, results)
-    outputs.give(_text(found) + summary, json=found.to_json)
+    outputs.write(_text(found) + summary, json=found.to_json)
     return int(bool(failures(found.findings)))

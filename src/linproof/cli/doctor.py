@@ -2,7 +2,7 @@
 
 from linproof import api
 from linproof.cli.parameters import command, stdin_if_no_files
-from linproof.cli.streams import say_findings
+from linproof.cli.streams import print_new_findings
 from linproof.core.text import printable
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.examination import Examination
@@ -35,7 +35,7 @@ def _paragraph(diagnosis: Diagnosis) -> str:
 @command(DoctorOptions, prepare=stdin_if_no_files)
 def doctor(options: DoctorOptions) -> int:
     """Explain a failed or slow HPL or multi-GPU job from its log, job script and HPL.dat. Nothing in them is run."""
-    answer = api.diagnose.with_options(options, say_findings)
+    answer = api.diagnose.with_options(options, print_new_findings)
     examination = answer.found.examination
-    answer.give("\n".join((*_opening(examination), *map(_paragraph, examination.diagnoses))))
+    answer.write("\n".join((*_opening(examination), *map(_paragraph, examination.diagnoses))))
     return int(any(each.severity == "fail" for each in examination.diagnoses))

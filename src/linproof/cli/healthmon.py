@@ -8,7 +8,7 @@ from typing import Annotated, BinaryIO
 
 from linproof.cli.check import VERBOSE, health_text
 from linproof.cli.parameters import command
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.cli.text import table
 from linproof.core.finding import Finding, failures
 from linproof.core.options import Option, Options, path
@@ -24,7 +24,7 @@ from linproof.health.rules.judge import is_setup_difference
 from linproof.health.rules.views import Answers, Fault, GpuView, Measured, NotAsked, Rule, Unknown
 from linproof.health.site_policy import lenient_policy
 from linproof.policy.healthmon_file import Link, load_healthmon_file
-from linproof.policy.site import names_model
+from linproof.policy.site import matches_model
 
 # LBNL NHC allows 30 s for all its checks together, so this one must end within 20 s.
 _TIMEOUT_SECONDS, _TOTAL_SECONDS = 12, 17
@@ -68,9 +68,9 @@ def healthmon(options: HealthmonOptions) -> int:
     outputs = Outputs(config, log_file=(options.log_file, _HEALTH_LOG))
     file = None if config is None else load_healthmon_file(config)
     for key, fix in file.ignored if file else ():
-        say(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
+        print_findings(Finding("key-ignored", "warn", config or "", f"{key} has no effect.", fix))
     policy, mistakes = (file.policy, ()) if file else lenient_policy(None)
-    say(*mistakes)
+    print_findings(*mistakes)
     if options.list_devices:
         machine = read_node(policy, None, options.id, _TIMEOUT_SECONDS).machine
         rows = [(each.index, each.name, each.serial, each.pci_address, each.uuid) for each in machine.gpus]
@@ -80,14 +80,14 @@ def healthmon(options: HealthmonOptions) -> int:
     rules = {"pcie-link": Rule(partial(exact_link, file.links), "as in the INI file")} if file else {}
     health = Check(asked, policy, mistakes, end, rules).run()
     text = health_text(health, verbose=options.verbose)
-    outputs.give(text, log_file=lambda: text)
+    outputs.write(text, log_file=lambda: text)
     # NHC takes a node out of service on any status but 0. A busy GPU or a setting must not cause that.
     return int(not all(map(is_setup_difference, failures(health.findings))))
 
 
 def exact_link(links: dict[str, Link], view: GpuView) -> Answers:
     """Judge a GPU's PCIe link against the INI file, whose values must match exactly."""
-    names = sorted((name for name in links if names_model(name, view.gpu)), key=len)
+    names = sorted((name for name in links if matches_model(name, view.gpu)), key=len)
     if not names or links[names[-1]] == (None, None):
         raise NotAsked("The INI file does not say.")
     for wanted, what in zip(links[names[-1]], ("generation", "width"), strict=True):

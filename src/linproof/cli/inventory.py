@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from linproof import api
 from linproof.cli.parameters import command
-from linproof.cli.streams import say_findings
+from linproof.cli.streams import print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.finding import failures
 from linproof.core.text import count_of, printable
@@ -134,6 +134,6 @@ def _text(found: InventoryDocument, *, is_live: bool) -> str:
 @command(InventoryOptions)
 def inventory(options: InventoryOptions) -> int:
     """List this node's GPUs and NICs, and how they are connected. Its JSON serves as a --machine file."""
-    answer = api.inventory.with_options(options, say_findings)
-    answer.give(_text(answer.found, is_live=options.machine is None))
+    answer = api.inventory.with_options(options, print_new_findings)
+    answer.write(_text(answer.found, is_live=options.machine is None))
     return int(bool(failures(answer.found.findings)))

@@ -9,7 +9,7 @@ from itertools import count
 from typing import Annotated, BinaryIO
 
 from linproof.cli.parameters import command
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.options import Option, Options, path
@@ -71,7 +71,7 @@ def monitor(options: MonitorOptions) -> int:
     if listen is not None or not (once or textfile or ganglia):
         host, port = listen or parse_address("--listen", DEFAULT_ADDRESS)
         url = f"http://{f'[{host}]' if ':' in host else host}:{serve(host, port, latest.text)}/metrics"
-        say(Finding("listening", "info", "monitor", f"Metrics are at {url}"))
+        print_findings(Finding("listening", "info", "monitor", f"Metrics are at {url}"))
 
     def publish(began: float) -> None:
         points = list(sample(policy, timeout))
@@ -96,7 +96,7 @@ def monitor(options: MonitorOptions) -> int:
                 # An error in the first sample is a mistake in the set-up. A later one, such as a full disk, may pass.
                 if number == 0:
                     raise
-                say(*error.findings)
+                print_findings(*error.findings)
             # A late sample does not bring the next one forward.
             time.sleep(max(began + seconds - time.monotonic(), seconds / 10))
     finally:

@@ -5,7 +5,7 @@ import os
 from linproof import api
 from linproof.cli import hpl_sh, run_text
 from linproof.cli.parameters import command
-from linproof.cli.streams import say, say_findings
+from linproof.cli.streams import print_findings, print_new_findings
 from linproof.cli.text import finding_text
 from linproof.core.errors import bad_usage
 from linproof.core.overwriting import STDOUT
@@ -18,14 +18,14 @@ def plan(options: PlanOptions) -> int:
     """Show what `run` would do, and judge an HPL.dat. Nothing is run."""
     if options.emit and options.json == STDOUT:
         raise bad_usage("--json", "It would share stdout with --emit.", "Name a file for the JSON.")
-    answer = api.plan.with_options(options, say_findings)
+    answer = api.plan.with_options(options, print_new_findings)
     planned, emitted = answer.found.plan, answer.found.emitted
     if emitted is None:
-        answer.give(_text(planned))
+        answer.write(_text(planned))
     else:
-        say(*planned.findings)
+        print_findings(*planned.findings)
         # As bytes, so that a file's name stays what it is in any locale.
-        answer.give(os.fsencode(emitted))
+        answer.write(os.fsencode(emitted))
     return int(planned.failed)
 
 

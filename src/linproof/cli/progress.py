@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from linproof.cli.streams import tell
+from linproof.cli.streams import write_stderr
 from linproof.core.units import format_seconds
 from linproof.hpl.events import ANNOUNCED_ORDER, Advanced
 
@@ -39,7 +39,7 @@ class ProgressDisplay:
             bar.update(bar.task_ids[0], description=title, completed=done, state=state)
         elif is_news or time.monotonic() - self._last_line >= max(_MIN_SECONDS_BETWEEN_LINES, pause):
             self._last_line = time.monotonic()
-            tell(f"{title}: {state}\n")
+            write_stderr(f"{title}: {state}\n")
 
     def clear(self) -> None:
         """Remove the bar. Call this before printing anything else."""

@@ -10,7 +10,7 @@ from linproof.burnin.report import tables
 from linproof.burnin.report.report import Report
 from linproof.cli.check import requirements_text
 from linproof.cli.parameters import command
-from linproof.cli.streams import say_findings
+from linproof.cli.streams import print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.overwriting import STDOUT
 from linproof.core.streams import put
@@ -66,9 +66,9 @@ def learned_text(path: str, limits: Sequence[tuple[Learned, bool]]) -> str:
 @command(ReportOptions)
 def report(options: ReportOptions) -> int:
     """Give the verdict on one burn or several, and name the boards to pull."""
-    answer = api.report.with_options(options, say_findings)
+    answer = api.report.with_options(options, print_new_findings)
     try:
-        answer.give(report_text(answer.found))
+        answer.write(report_text(answer.found))
     finally:
         if options.learn and answer.found.learned:
             stream = sys.stderr if STDOUT in (options.json, options.html) else sys.stdout

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Annotated, BinaryIO
 
 from linproof.cli.parameters import command, stdin_if_no_files
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.cli.text import csv_text, table
 from linproof.core.logs import log_files
 from linproof.core.options import JsonFile, Option, Options, path
@@ -72,9 +72,9 @@ def results(options: ResultsOptions) -> int:
     csv = options.csv, Kind("the CSV of `linproof results`", _is_results_csv)
     outputs = Outputs(*options.files, json=(options.json, json_kind(ResultsDocument)), csv=csv)
     found = rank_results(options.files)
-    say(*found.findings)
+    print_findings(*found.findings)
     best = next((each for each in found.results if each.best), None)
-    outputs.give(
+    outputs.write(
         _table(found.results) + "\n" + _closing(best) if found.results else "",
         json=found.to_json,
         csv=lambda: csv_text(RESULTS_COLUMNS, map(attrgetter(*RESULTS_COLUMNS), found.results)),

@@ -14,7 +14,7 @@ from linproof.cli.parameters import Version, command, parameter
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.signals import exit_on_signal
-from linproof.cli.streams import say, tell
+from linproof.cli.streams import print_findings, write_stderr
 from linproof.core.errors import Interrupted, LinproofError, UsageError
 from linproof.core.outputs import attempt_each
 from linproof.core.overwriting import STDOUT
@@ -75,9 +75,9 @@ class RunDisplay:
                 self._to_report(report.SKIPPED_TEST)
             case Noted(finding):
                 if sum(each.id == finding.id for each in log.findings[-1000:]) <= _MAX_NOTES_PER_ID:
-                    say(finding)
+                    print_findings(finding)
             case Stopped(finding):
-                say(*event.findings)
+                print_findings(*event.findings)
                 self._close(was_refused=not (self._started or (log.plan and finding.id in _RANK_FAILURES)))
             case Ended():
                 self._end()
@@ -86,15 +86,15 @@ class RunDisplay:
     def _show_plan(self, plan: Plan) -> None:
         self.check_json()
         if plan.refused or plan.dat is None:
-            say(*(finding for finding in plan.findings if finding.severity != "info"))
+            print_findings(*(finding for finding in plan.findings if finding.severity != "info"))
             self._close(was_refused=True)
             return
         if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
             self._report_device = ReportDevice(plan.dat.output, self._json, *self._inputs)
-        say(*plan.findings)
-        tell(run_text.headline(plan) + run_text.binding_table(plan.placements))
+        print_findings(*plan.findings)
+        write_stderr(run_text.headline(plan) + run_text.binding_table(plan.placements))
         if plan.dat.output not in ("stdout", "stderr"):
-            tell(f"The report goes to {printable(plan.dat.output)}.\n")
+            write_stderr(f"The report goes to {printable(plan.dat.output)}.\n")
 
     def _start(self) -> None:
         """Open the files. None is changed before this, so a refused run leaves the last run's files."""
@@ -114,7 +114,7 @@ class RunDisplay:
         attempt_each(
             self._close,
             lambda: self._to_report(closing),
-            lambda: tell(summary) if self._summary_to_stderr else put(sys.stdout, summary),
+            lambda: write_stderr(summary) if self._summary_to_stderr else put(sys.stdout, summary),
         )
 
     def _to_report(self, lines: str) -> None:
@@ -126,7 +126,7 @@ class RunDisplay:
         try:
             self._to_report(block)
         except LinproofError:
-            tell(block)
+            write_stderr(block)
             raise
 
     def _save_so_far(self) -> None:
@@ -136,7 +136,7 @@ class RunDisplay:
                 self._json.save_so_far(self._document)
         except LinproofError as error:
             if not self._saving_failed:
-                say(*(replace(each, severity="warn") for each in error.findings))
+                print_findings(*(replace(each, severity="warn") for each in error.findings))
             self._saving_failed = True
 
     def _document(self) -> str:
@@ -171,7 +171,7 @@ def _run(options: RunOptions) -> int:
         log(event)
         # Rank 0 prints the results, but only this rank knows why it ends the job.
         if isinstance(event, Stopped):
-            say(*event.findings)
+            print_findings(*event.findings)
 
     display = RunDisplay(log, options)
     listener = display if prints else on_other_ranks
@@ -185,7 +185,7 @@ def _run(options: RunOptions) -> int:
         listener(Stopped(interruption.finding()))
         raise
     except UsageError as error:
-        say(*(error.findings if prints else ()))
+        print_findings(*(error.findings if prints else ()))
         return error.exit_status
     except LinproofError as error:
         if prints:

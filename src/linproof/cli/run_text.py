@@ -36,7 +36,7 @@ def forecast_table(forecasts: Sequence[Forecast]) -> str:
         )
         for each in forecasts
     ]
-    return table(("N", "NB", "grid", "memory a rank", "fits", "time (model)", "rate (model)", "of dgemm"), rows)
+    return table(("N", "NB", "grid", "memory per rank", "fits", "time (model)", "rate (model)", "efficiency"), rows)
 
 
 def headline(plan: Plan) -> str:

@@ -35,17 +35,17 @@ def _prepare_streams() -> None:
     sys.stderr = io.TextIOWrapper(notes, sys.stdout.encoding, "backslashreplace", write_through=True)
 
 
-def tell(text: str) -> None:
+def write_stderr(text: str) -> None:
     sys.stderr.write(text)
 
 
-def say_findings(progress: "Progress") -> None:
+def print_new_findings(progress: "Progress") -> None:
     """Print the new findings. This is the progress callback of a command that shows no progress."""
-    say(*progress.findings)
+    print_findings(*progress.findings)
 
 
-def say(*findings: Finding) -> None:
-    tell("".join(map(finding_text, findings)))
+def print_findings(*findings: Finding) -> None:
+    write_stderr("".join(map(finding_text, findings)))
 
 
 _LIMITS = (
@@ -64,14 +64,14 @@ def reporting_failures() -> Iterator[None]:
             # All ranks were given the same options. Rank 0 prints the error, and the launcher then ends this one.
             time.sleep(YIELD_TO_RANK_0_SECONDS)
         else:
-            say(*error.findings)
+            print_findings(*error.findings)
         sys.exit(error.exit_status)
     except (OSError, MemoryError) as error:
         if os.environ.get("LINPROOF_DEBUG"):
             raise
         cause = "Out of memory" if isinstance(error, MemoryError) else error.strerror or error
         subject = getattr(error, "filename", None) or "linproof"
-        say(Finding("system-refused", "fail", str(subject), f"The system refused: {cause}.", _LIMITS))
+        print_findings(Finding("system-refused", "fail", str(subject), f"The system refused: {cause}.", _LIMITS))
         # What typer has left in the buffer would fail again as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

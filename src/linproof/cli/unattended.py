@@ -5,13 +5,13 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 
-from linproof.cli.streams import say, tell
+from linproof.cli.streams import print_findings, write_stderr
 from linproof.cli.text import finding_text
 from linproof.core.errors import LinproofError
 from linproof.core.streams import put
 from linproof.core.text import encode, printable
+from linproof.health.results import Health
 from linproof.health.rules.judge import drains
-from linproof.health.verdicts import Health
 
 _STATES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 _OK, _WARNING, _CRITICAL, _UNKNOWN = range(4)
@@ -42,7 +42,7 @@ def check_unattended() -> None:
             with contextlib.suppress(LinproofError):
                 put(sys.stdout, f"GPU UNKNOWN: {_plain(cause)}\n")
             sys.exit(_UNKNOWN)
-        tell(f"error: the GPUs were not checked: {printable(cause)}\n")
+        write_stderr(f"error: the GPUs were not checked: {printable(cause)}\n")
 
 
 def _plain(text: str) -> str:
@@ -89,7 +89,7 @@ def serve_grid_engine(check: Callable[[], Health]) -> None:
         try:
             values = _load_values(check())
         except LinproofError as error:
-            say(*error.findings)
+            print_findings(*error.findings)
             values = {}
         report = "".join(f"{host}:{name}:{value}\n" for name, value in values.items())
         put(sys.stdout, encode(f"begin\n{report}end\n"))

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec.structs import astuple
 
 from linproof.cli.parameters import command
-from linproof.cli.streams import say
+from linproof.cli.streams import print_findings
 from linproof.cli.text import csv_text, table
 from linproof.core.errors import bad_usage
 from linproof.core.finding import failures
@@ -58,8 +58,8 @@ def usage(options: UsageOptions) -> int:
         raise bad_usage("--csv", "It cannot be used with --json -.", "Give one of them.")
     outputs = Outputs(json=(options.json, json_kind(UsageDocument)))
     found = read_usage(options.gpus, options.since, options.timeout)
-    say(*found.findings)
+    print_findings(*found.findings)
     failed, processes = bool(failures(found.findings)), found.processes
     text = csv_text(Process.__struct_fields__, map(astuple, processes)) if options.csv else _table(processes)
-    outputs.give("" if failed else text, json=found.to_json)
+    outputs.write("" if failed else text, json=found.to_json)
     return int(failed)

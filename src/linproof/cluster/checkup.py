@@ -13,14 +13,14 @@ from linproof.core.finding import Finding
 from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Gpu, Machine, describe_gpu
 from linproof.hardware.nvidia.visibility import board_of
-from linproof.hardware.snapshot import Wanted
+from linproof.hardware.snapshot import SnapshotOptions
 from linproof.health import passive
 from linproof.health.active import Limits, in_use, run_workloads
+from linproof.health.results import CheckResult
 from linproof.health.rules.judge import drains, judge
 from linproof.health.rules.measured import workloads_with_floors
 from linproof.health.rules.views import GpuView, NodeView, is_lacking
 from linproof.health.state import note_burn
-from linproof.health.verdicts import Verdict
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import choose_device
 from linproof.launch.gpu_access import gpu_obstacle
@@ -33,7 +33,7 @@ TESTS_SECONDS = 300
 _LANES = 16
 
 
-def blames_of(host: str, verdicts: Iterable[Verdict]) -> list[AttributedFinding]:
+def attributed_findings(host: str, verdicts: Iterable[CheckResult]) -> list[AttributedFinding]:
     return [
         AttributedFinding(each.finding, (host,), each.gpu.key if each.gpu else None, each.check)
         for each in verdicts
@@ -92,10 +92,10 @@ def _with_measured_speed(resources: RankResources) -> RankResources:
 def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
     """Check this node's health. `since` is the machine of its first report, if this is a later one."""
     host, seconds = config.host, config.driver_timeout
-    seen = passive.look(config.policy, Wanted(seconds, peers=since is None), since)
+    seen = passive.read_live_node(config.policy, SnapshotOptions(seconds, peers=since is None), since)
     machine = replace(seen.machine, host=host)
     node = NodeView(machine, config.policy, is_live=True, history=seen.history, repaired=seen.repaired)
-    findings = [each for each in blames_of(host, judge(node)) if each.finding.severity != "info"]
+    findings = [each for each in attributed_findings(host, judge(node)) if each.finding.severity != "info"]
     if since:
         return NodeReport(_stored(machine), tuple(findings))
 

@@ -9,16 +9,16 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from linproof.cluster.checkup import blames_of
+from linproof.cluster.checkup import attributed_findings
 from linproof.cluster.messages import Alert, Points, Watch
 from linproof.cluster.records import DANGEROUS_EVENTS, Point
 from linproof.core.messages import send
 from linproof.hardware import kernel_log
+from linproof.hardware.live import sysroot
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.probe import sample_gpu
 from linproof.hardware.readings import KernelLog, Readings, Xid
-from linproof.hardware.system import sysroot
 from linproof.health.rules import heat, xids
 from linproof.health.rules.judge import judge
 from linproof.health.rules.views import NodeView
@@ -67,14 +67,14 @@ def _watch_gpu(order: Watch, key: str, gpu: Gpu) -> None:
 def _report_slowdown(order: Watch, gpu: Gpu, key: str) -> None:
     host = order.config.host
     node = NodeView(Machine(host, gpus=(gpu,)), order.config.policy, is_live=True)
-    for each in blames_of(host, judge(node, None, {}, {"clock-events": heat.RULES["clock-events"]})):
+    for each in attributed_findings(host, judge(node, None, {}, {"clock-events": heat.RULES["clock-events"]})):
         evidence = f"{each.finding.evidence} The slowdown continued, so its load was stopped."
         _send(Alert(replace(each, finding=replace(each.finding, evidence=evidence), gpu=key)))
 
 
 def _report_xids(order: Watch, log: KernelLog, reported: set[object]) -> None:
     node = NodeView(replace(order.machine, kernel_log=log), order.config.policy, is_live=True)
-    for each in blames_of(order.config.host, judge(node, None, xids.RULES, {})):
+    for each in attributed_findings(order.config.host, judge(node, None, xids.RULES, {})):
         if (key := (each.gpu, each.finding.severity, each.finding.evidence.partition(",")[0])) not in reported:
             reported.add(key)
             _send(Alert(each))

@@ -80,7 +80,7 @@ class Outputs:
                 raise bad_usage(second.flag, evidence, "Name another file for one of them.")
         self.shows_text = all(name != STDOUT for name, _ in files.values())
 
-    def give(self, text: str | bytes, /, **documents: Callable[[], str]) -> None:
+    def write(self, text: str | bytes, /, **documents: Callable[[], str]) -> None:
         """Write the files, and then the text to stdout. The text is last, since a pager may block it or exit early."""
 
         def save(option: str) -> None:

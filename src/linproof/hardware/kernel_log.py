@@ -32,7 +32,7 @@ def has_kernel_line(text: str) -> bool:
     return bool(_KERNEL_LINE.search(text))
 
 
-def tally(lines: Iterable[str], earlier: KernelLog | None = None) -> KernelLog:
+def parse_lines(lines: Iterable[str], earlier: KernelLog | None = None) -> KernelLog:
     """Return the errors and boards since the last boot. With an `earlier` reading of the log, continue from it."""
     earlier = earlier or KernelLog()
     reader, boot, read_to = LogReader(earlier), None, earlier.read_to
@@ -73,7 +73,7 @@ def _kmsg(path: Path) -> list[str]:
 def read_live(root: Path, earlier: KernelLog | None) -> KernelLog | None:
     """Read this node's log, or return None if this user may not."""
     with contextlib.suppress(OSError):
-        return replace(tally(_kmsg(root / "dev/kmsg"), earlier), is_live=True)
+        return replace(parse_lines(_kmsg(root / "dev/kmsg"), earlier), is_live=True)
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["journalctl", "--dmesg", "--quiet", "--no-pager", "--output=short-monotonic"]
         journal = subprocess.run(
@@ -81,5 +81,5 @@ def read_live(root: Path, earlier: KernelLog | None) -> KernelLog | None:
         )
         # For a user outside its group, journalctl shows nothing and gives no error.
         if journal.stdout.strip():
-            return replace(tally(journal.stdout.splitlines(), earlier), is_live=True)
+            return replace(parse_lines(journal.stdout.splitlines(), earlier), is_live=True)
     return None

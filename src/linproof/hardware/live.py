@@ -1,6 +1,7 @@
 """Read this node: its CPUs, memory, NICs and GPUs."""
 
 import os
+import re
 import socket
 import threading
 from pathlib import Path
@@ -13,6 +14,7 @@ from linproof.core.units import format_seconds
 from linproof.hardware import limits, processes, sysfs
 from linproof.hardware.machine import Core, Driver, Gpu, Machine, distance
 from linproof.hardware.nvidia import cuda_order, nvml, software
+from linproof.hardware.readings import System
 
 # Without persistence mode, the driver takes seconds for each GPU.
 _DRIVER_SECONDS = 120
@@ -96,3 +98,29 @@ def _with_host_side(root: Path, host: Machine, gpu: Gpu) -> Gpu:
     place = sysfs.pci_place(device)
     distances = {nic.name: distance(place, nic) for nic in host.nics}
     return replace(gpu, bridges=place.bridges, numa=place.numa, cpus=sysfs.local_cpus(device), nic_distances=distances)
+
+
+def sysroot() -> Path:
+    """Return the folder that holds /proc, /sys, /dev and /etc. A container may mount the host's elsewhere."""
+    return Path(os.environ.get("LINPROOF_SYSROOT") or "/")
+
+
+def boot_id(root: Path) -> str | None:
+    return sysfs.read(root / "proc/sys/kernel/random/boot_id")
+
+
+def read_system(root: Path) -> System:
+    uptime, modules, release = (sysfs.read(root / name) for name in ("proc/uptime", "proc/modules", "etc/os-release"))
+    ids = dict(re.findall(r"^(ID|ID_LIKE)=[\"']?([\w .-]*)", release or "", re.MULTILINE))
+    system = System(
+        boot_id=boot_id(root),
+        uptime_seconds=float(uptime.split()[0]) if uptime else None,
+        architecture=os.uname().machine,
+        kernel=sysfs.read(root / "proc/sys/kernel/osrelease"),
+        distribution=tuple(f"{ids.get('ID', '')} {ids.get('ID_LIKE', '')}".split()),
+        is_guest=sysfs.is_guest(root),
+        modules=None if modules is None else tuple(line.split()[0] for line in modules.splitlines()),
+        pci=sysfs.read_devices(root),
+        ports=sysfs.ports(root),
+    )
+    return software.with_driver_setup(root, system)

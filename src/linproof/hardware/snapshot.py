@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from linproof.hardware import deadline, kernel_log, live
 from linproof.hardware.deadline import WHOLE_DRIVER, Send
+from linproof.hardware.live import read_system
 from linproof.hardware.machine import Driver, Gpu, Machine, Peer, distance, link_domains
 from linproof.hardware.nvidia.probe import Denied, Link, send_gpus
 from linproof.hardware.processes import allowed_cpus
 from linproof.hardware.readings import KernelLog, PciDevice, Readings, System
-from linproof.hardware.system import read_system
 
 
-class Wanted(NamedTuple):
+class SnapshotOptions(NamedTuple):
     seconds: float
     # The driver's numbers of the GPUs to read. The others are not opened.
     only: Collection[int] | None = None
@@ -27,7 +27,7 @@ class Wanted(NamedTuple):
     profile: bool = False
 
 
-def _probe(root: Path, wanted: Wanted, stuck: Collection[int], send: Send) -> None:
+def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Send) -> None:
     def read_host() -> None:
         # The log goes first, since reading a device's state through sysfs can hang too.
         if wanted.log is not None and (log := kernel_log.read_live(root, wanted.log)):
@@ -40,7 +40,7 @@ def _probe(root: Path, wanted: Wanted, stuck: Collection[int], send: Send) -> No
     thread.join()
 
 
-def take_snapshot(root: Path, wanted: Wanted) -> Machine:
+def take_snapshot(root: Path, wanted: SnapshotOptions) -> Machine:
     stuck, machine = deadline.still_stuck(), live.read_host(root)
 
     def still_hangs(index: int) -> str:

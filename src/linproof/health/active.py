@@ -16,9 +16,9 @@ from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import visibility
 from linproof.hardware.nvidia.software import gpu_software
 from linproof.hardware.nvidia.visibility import visible_gpus
+from linproof.health.results import TITLE, CheckResult
 from linproof.health.rules.judge import SWITCHED_OFF, drains, judge_measurements
 from linproof.health.rules.views import NodeView
-from linproof.health.verdicts import TITLE, Verdict
 from linproof.launch.gpu_access import software_obstacle
 from linproof.launch.launchers import outside_any_job
 from linproof.launch.targets import Place
@@ -72,7 +72,7 @@ def _measure_each(steps: list[Step], seconds: float, send: deadline.Send) -> Non
         try:
             send(next(step.workload.measure_all(step.gpus)))
         except Exception as error:
-            send(step.gave(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
+            send(step.measurement(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
             return
 
 
@@ -83,7 +83,7 @@ def _failed_gpus(measurements: Iterable[Measurement]) -> set[str]:
 def _without(failed: set[str], steps: list[Step]) -> tuple[list[Step], list[Measurement]]:
     """Return the steps that use no failed GPU, and skipped measurements for the others."""
     left = [step for step in steps if failed.isdisjoint(gpu.key for gpu in step.gpus)]
-    return left, [step.gave(skipped=_FAILED_BEFORE) for step in steps if step not in left]
+    return left, [step.measurement(skipped=_FAILED_BEFORE) for step in steps if step not in left]
 
 
 def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
@@ -93,10 +93,12 @@ def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
         done = answers.all(Measurement)
         if not answers.complete and len(done) < len(steps) and (answers.late or time.monotonic() < limits.end):
             step = steps[len(done)]
-            done.append(step.gave(stuck=True) if answers.late else step.gave(error="Its process crashed."))
+            done.append(
+                step.measurement(stuck=True) if answers.late else step.measurement(error="Its process crashed.")
+            )
         steps, skipped = _without(_failed_gpus(done), steps[len(done) :])
         yield from (*done, *skipped)
-    yield from (step.gave(skipped=_OUT_OF_TIME) for step in steps)
+    yield from (step.measurement(skipped=_OUT_OF_TIME) for step in steps)
 
 
 def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> list[Measurement]:
@@ -112,7 +114,7 @@ def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> l
         children.serve_until(lambda: all(each.is_gone for each in running) or time.monotonic() > end)
         children.kill()
     unfinished = {"stuck": True} if stuck_at < limits.end else {"skipped": _OUT_OF_TIME}
-    return [made.get(number) or step.gave(**unfinished) for number, step in enumerate(steps)]
+    return [made.get(number) or step.measurement(**unfinished) for number, step in enumerate(steps)]
 
 
 def run_workloads(
@@ -138,7 +140,7 @@ def run_workloads(
             reason = "It needs two idle GPUs."
             measured.append(Measurement(each.name, (free[0].key,), skipped=reason, absent=len(chosen) < 2))
         elif obstacle := each.obstacle():
-            measured += (step.gave(skipped=obstacle) for step in steps)
+            measured += (step.measurement(skipped=obstacle) for step in steps)
         elif each.longest_seconds is None:
             in_probe += steps
 
@@ -162,13 +164,18 @@ def run_workloads(
 
 
 def run_level(
-    level: Level, node: NodeView, gpus: Sequence[Gpu], results: Iterable[Verdict], limits: Limits, progress: OnProgress
-) -> tuple[list[Measurement], list[Verdict]]:
+    level: Level,
+    node: NodeView,
+    gpus: Sequence[Gpu],
+    results: Iterable[CheckResult],
+    limits: Limits,
+    progress: OnProgress,
+) -> tuple[list[Measurement], list[CheckResult]]:
     """Run and judge a level's workloads. `results` are those of the passive rules, which show the faulty GPUs."""
     workloads, off = workloads_at(level), node.policy.skip or ()
     faulty = {each.gpu.index for each in results if each.gpu and each.finding and drains(each.finding)}
     machine = with_cuda_order(node.machine, limits.seconds) if limits.end == math.inf else node.machine
     wanted = [each for each in workloads if each.name not in off]
     measurements = run_workloads(machine, gpus, faulty, wanted, limits, progress)
-    skipped = (Verdict(each.name, node.host, skipped=SWITCHED_OFF) for each in workloads if each.name in off)
+    skipped = (CheckResult(each.name, node.host, skipped=SWITCHED_OFF) for each in workloads if each.name in off)
     return measurements, [*judge_measurements(node, measurements, f"linproof check --level {level}"), *skipped]

@@ -11,20 +11,21 @@ from msgspec.structs import replace
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.logs import read_blocks, shown_name, unpasted
-from linproof.hardware import kernel_log, naming
+from linproof.hardware import kernel_log
 from linproof.hardware.machine import Gpu, Machine
+from linproof.hardware.nvidia import visibility
 from linproof.hardware.readings import KernelLog
 from linproof.health import passive
 from linproof.health.draining import drain, drain_reason
 from linproof.health.history import after_acknowledging
 from linproof.health.options import CheckOptions
+from linproof.health.results import TITLE, CheckResult, Health
 from linproof.health.rules import presence
 from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge
 from linproof.health.rules.views import GpuView, NodeView, Rule
 from linproof.health.site_policy import lenient_policy, site_policy
-from linproof.health.verdicts import TITLE, Health, Verdict
 from linproof.policy.requirement import Outcome
-from linproof.policy.site import Policy, names_model
+from linproof.policy.site import Policy, matches_model
 from linproof.workloads.measurement import Measurement, OnProgress, Progress
 
 _SAVE_THE_LOG = "sudo dmesg > FILE"
@@ -41,7 +42,7 @@ def saved_log(path: str) -> KernelLog | None:
             is_a_log = is_a_log or kernel_log.has_kernel_line(text)
             yield from text.split("\n")
 
-    log = kernel_log.tally(lines())
+    log = kernel_log.parse_lines(lines())
     if first_line and not is_a_log:
         # A check starts faster without this module.
         from linproof.core.credentials.masking import masked
@@ -51,15 +52,17 @@ def saved_log(path: str) -> KernelLog | None:
     return log if is_a_log else None
 
 
-def _not_shown(check: str, subject: str, required: str, reason: str, command: str, by_policy: bool = False) -> Verdict:
+def _not_shown(
+    check: str, subject: str, required: str, reason: str, command: str, by_policy: bool = False
+) -> CheckResult:
     outcome = Outcome(check, subject, "not-shown", required, evidence=reason, by_policy=by_policy, command=command)
-    return Verdict(check, subject, skipped=reason, outcome=outcome)
+    return CheckResult(check, subject, skipped=reason, outcome=outcome)
 
 
-def _empty_log_results(path: str) -> Iterator[Verdict]:
+def _empty_log_results(path: str) -> Iterator[CheckResult]:
     reason, command = "It is empty, and so shows nothing.", f"{_SAVE_THE_LOG}; linproof check --kernel-log FILE"
     yield _not_shown("kernel-log", path, NODE_RULES["kernel-log"].required or "", reason, command)
-    yield Verdict("kernel-log", path, finding=Finding("kernel-log-empty", "info", path, reason, _SAVE_THE_LOG))
+    yield CheckResult("kernel-log", path, finding=Finding("kernel-log-empty", "info", path, reason, _SAVE_THE_LOG))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,15 +82,15 @@ class Check:
         progress(Progress(TITLE, "reading", findings=self.mistakes))
         if names == ():
             # A job without GPUs must neither wait for the driver nor fail on another job's GPU.
-            skipped = Verdict("driver", host := socket.gethostname(), skipped="The job has no GPUs.")
+            skipped = CheckResult("driver", host := socket.gethostname(), skipped="The job has no GPUs.")
             return Health(level, Machine(host), (skipped,), notes=self.mistakes)
         log = None if log_file is None else saved_log(log_file)
         node, results = self._apply_rules(log, acknowledge=self.options.acknowledge)
-        gpus = node.machine.gpus if names is None else naming.named_gpus(node.machine, names)
+        gpus = node.machine.gpus if names is None else visibility.named_gpus(node.machine, names)
         gaps = list(self._policy_gaps(node, gpus))
         if log_file is not None and log is None:
             gaps += _empty_log_results(shown_name(log_file))
-        measurements, tested = list[Measurement](), list[Verdict]()
+        measurements, tested = list[Measurement](), list[CheckResult]()
         if level != "passive" and gpus and node.is_live:
             from linproof.health.active import Limits, run_level
 
@@ -103,7 +106,7 @@ class Check:
             gaps.append(_not_shown("active-tests", node.host, f"those of the level {level}", reason, command))
         return Health(level, node.machine, (*results, *tested, *gaps), tuple(measurements), self.mistakes)
 
-    def _apply_rules(self, log: KernelLog | None, *, acknowledge: bool) -> tuple[NodeView, list[Verdict]]:
+    def _apply_rules(self, log: KernelLog | None, *, acknowledge: bool) -> tuple[NodeView, list[CheckResult]]:
         """Read the node, apply the rules, and save the history."""
         options, names = self.options, self.options.gpu_names()
         seen = passive.read_node(self.policy, options.machine, names, options.timeout, peers=options.level != "passive")
@@ -115,7 +118,7 @@ class Check:
             history = after_acknowledging(node.history, repaired)
             node, seen = (dataclasses.replace(each, repaired=repaired, history=history) for each in (node, seen))
         results = list(judge(node, chosen, gpu_rules={**GPU_RULES, **self.more_rules}))
-        absent = naming.unmatched(machine, names or ())
+        absent = visibility.unmatched(machine, names or ())
         if absent and options.prolog and node.is_live and not node.has_driver_failed:
             # With none of the job's GPUs to read, the driver would seem to have none.
             results = results if machine.gpus else []
@@ -123,20 +126,22 @@ class Check:
             results += apply_rule(node, "gpu-count", None, rule, node)
         return node, results + passive.remember(seen)
 
-    def _policy_gaps(self, node: NodeView, gpus: Sequence[Gpu]) -> Iterator[Verdict]:
+    def _policy_gaps(self, node: NodeView, gpus: Sequence[Gpu]) -> Iterator[CheckResult]:
         """Yield a not-shown result for each part of the policy that could not be used."""
         for mistake in self.mistakes[:1]:
             reason, command = f"{mistake.evidence} Only the rest of it was used.", f"{mistake.fix} Then: linproof check"
             yield _not_shown("policy", mistake.subject, "no mistake in it", reason, command, by_policy=True)
         # A policy may have tables for other nodes' models. An unmatched one is suspect only if a GPU here has none.
-        without = [gpu for gpu in gpus if gpu.name and not any(names_model(words, gpu) for words in self.policy.model)]
+        without = [
+            gpu for gpu in gpus if gpu.name and not any(matches_model(words, gpu) for words in self.policy.model)
+        ]
         if without and (unmatched := self.policy.unmatched_models(gpus)):
             reason = f"No [model] table matches {without[0].name}, and no GPU here matches {', '.join(unmatched)}."
             command = f'Correct the name, or add an empty [model."{without[0].name}"]. Then: linproof check'
             yield _not_shown("model-tables", node.host, "a table for each GPU", reason, command, by_policy=True)
 
 
-def _with_earlier_findings(before: list[Verdict], after: list[Verdict]) -> list[Verdict]:
+def _with_earlier_findings(before: list[CheckResult], after: list[CheckResult]) -> list[CheckResult]:
     """Return the results from after the load, and the findings from before it that have since disappeared."""
     again = {(each.check, each.subject, each.finding.severity) for each in after if each.finding}
     gone = [each for each in before if each.finding and (each.check, each.subject, each.finding.severity) not in again]
@@ -144,7 +149,7 @@ def _with_earlier_findings(before: list[Verdict], after: list[Verdict]) -> list[
     return gone + [each for each in after if not each.passed or (each.check, each.subject) not in replaced]
 
 
-def check_as_asked(options: CheckOptions, progress: OnProgress) -> Health:
+def run_check(options: CheckOptions, progress: OnProgress) -> Health:
     """Load the policy, check the node, and drain it if that is asked for and needed."""
     policy, mistakes = lenient_policy(options.policy) if options.is_unattended else (site_policy(options.policy), ())
     health = Check(options, policy, mistakes).run(progress)

@@ -5,8 +5,8 @@ import re
 import socket
 
 from linproof.core.finding import Finding
+from linproof.health.results import Health
 from linproof.health.rules.judge import drains
-from linproof.health.verdicts import Health
 
 _PREFIX = "linproof: "
 # Slurm's own reasons say less than ours. Any other reason comes from an admin or another tool, and is kept.

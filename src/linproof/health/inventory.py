@@ -10,9 +10,9 @@ from linproof.hardware.machine import Distance, Gpu, Machine, Nic
 from linproof.hardware.nvidia.data_sheets import bypasses_pcie
 from linproof.health.options import InventoryOptions
 from linproof.health.passive import driver_timeout, read_node
+from linproof.health.results import findings_of
 from linproof.health.rules import presence
 from linproof.health.rules.judge import judge
-from linproof.health.verdicts import findings_of
 from linproof.launch.mpi_library import MpiBuild, mpi_on_path
 from linproof.policy.site import Policy
 

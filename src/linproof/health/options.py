@@ -4,7 +4,7 @@ import os
 from typing import Annotated
 
 from linproof.core.options import JsonFile, Option, Options, choice, path
-from linproof.hardware.naming import names_of_job
+from linproof.hardware.nvidia.visibility import job_gpu_names
 from linproof.hardware.options import DriverTimeout, Gpus, MachineFile
 from linproof.workloads.base import Level
 
@@ -45,4 +45,4 @@ class CheckOptions(Options, frozen=True, kw_only=True):
 
     def gpu_names(self) -> tuple[str, ...] | None:
         """Return the names of the GPUs to check, or None for all. A prolog for a job without GPUs has no names."""
-        return self.gpus or (names_of_job(os.environ) if self.prolog else None)
+        return self.gpus or (job_gpu_names(os.environ) if self.prolog else None)

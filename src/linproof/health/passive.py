@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from linproof.core.errors import LinproofError
-from linproof.hardware import naming
+from linproof.hardware.live import boot_id, sysroot
 from linproof.hardware.machine import Gpu, Machine
+from linproof.hardware.nvidia import visibility
 from linproof.hardware.readings import KernelLog
-from linproof.hardware.snapshot import Wanted, take_snapshot
-from linproof.hardware.system import boot_id, sysroot
+from linproof.hardware.snapshot import SnapshotOptions, take_snapshot
 from linproof.health import state
 from linproof.health.history import Acknowledgement, History, after_acknowledging, after_seeing, samples_of
+from linproof.health.results import CheckResult
 from linproof.health.rules.views import NodeView
-from linproof.health.verdicts import Verdict
 from linproof.policy.site import DEFAULT_TIMEOUT_SECONDS, Policy
 
 
@@ -27,7 +27,9 @@ def read_node(
 ) -> NodeView:
     """Read the saved machine in `file`, or else this node."""
     if file is None:
-        return look(policy, Wanted(driver_timeout(policy, timeout), naming.numbers_in(gpus), peers=peers))
+        return read_live_node(
+            policy, SnapshotOptions(driver_timeout(policy, timeout), visibility.as_gpu_numbers(gpus), peers=peers)
+        )
     # A live check starts faster without the readers of saved files.
     from linproof.hardware.saved import load_machine
 
@@ -38,11 +40,11 @@ def chosen_gpus(node: NodeView, names: Sequence[str] | None) -> list[Gpu] | None
     """Return the GPUs with these names. None stands for the whole node."""
     # If the driver has failed, report that, and not a wrong name.
     if names and not (node.between_jobs or node.has_driver_failed):
-        naming.refuse_unmatched(node.machine, names)
-    return None if names is None else naming.named_gpus(node.machine, names)
+        visibility.refuse_unmatched(node.machine, names)
+    return None if names is None else visibility.named_gpus(node.machine, names)
 
 
-def look(policy: Policy, wanted: Wanted, since: Machine | None = None) -> NodeView:
+def read_live_node(policy: Policy, wanted: SnapshotOptions, since: Machine | None = None) -> NodeView:
     """Read this node. If `since` is given, counters are compared with that snapshot instead of the stored history."""
     root = sysroot()
     repaired = state.load_acknowledgement(boot := boot_id(root))
@@ -69,14 +71,14 @@ def _identified(gpu: Gpu, machine: Machine, history: History) -> Gpu:
     return replace(gpu, pci_address=address, **({"uuid": logged.uuid, "serial": logged.serial} if logged else {}))
 
 
-def remember(node: NodeView) -> list[Verdict]:
+def remember(node: NodeView) -> list[CheckResult]:
     """Save the history. A failure does not stop the check: it is returned as a skipped result."""
     if node.history is None or node.machine.system is None:
         return []
     try:
         state.save_history(after_seeing(node.history, node.machine))
     except LinproofError as error:
-        return [Verdict("history", node.host, skipped=f"The counters were not saved. {error}")]
+        return [CheckResult("history", node.host, skipped=f"The counters were not saved. {error}")]
     return []
 
 

@@ -12,7 +12,7 @@ from linproof.launch.resources import RankResources
 _OR_CPU = "To measure the CPUs, pass --device cpu."
 
 
-def sign_of_gpu(resources: RankResources) -> str | None:
+def gpu_evidence(resources: RankResources) -> str | None:
     """Return the evidence that this node has a GPU, or was meant to have one."""
     machine = resources.machine
     if machine.gpus:
@@ -26,12 +26,12 @@ def gpu_obstacle(resources: RankResources, alternative: str = _OR_CPU) -> Findin
     """Return why this rank cannot compute on a GPU, or None. `alternative` is added to the fix."""
     found = None if resources.gpus else _access_obstacle(resources)
     if resources.gpus and resources.software:
-        found = software_obstacle(resources.machine, resources.software, resources.gpus, sign_of_gpu(resources))
+        found = software_obstacle(resources.machine, resources.software, resources.gpus, gpu_evidence(resources))
     return found and Finding(found[0], "fail", resources.host, found[1], f"{found[2]} {alternative}")
 
 
 def _access_obstacle(resources: RankResources) -> tuple[str, str, str]:
-    machine, sign = resources.machine, sign_of_gpu(resources)
+    machine, sign = resources.machine, gpu_evidence(resources)
     if sign is None:
         return "no-gpu", "No NVIDIA GPU was found, on PCI or by a driver.", "Run on a node that has one."
     # A job that is kept from the devices cannot start NVML either.

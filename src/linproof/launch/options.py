@@ -10,12 +10,12 @@ from linproof.launch.hosts import parse_hosts
 from linproof.launch.resources import DeviceChoice
 
 # The most clients that MPS serves.
-MOST_RANKS_A_GPU = 48
+MAX_RANKS_PER_GPU = 48
 WHERE, _BY_HAND = "Where it runs", "Binding by hand, as in NVIDIA's hpl.sh"
 
 DEVICE = choice("The device that computes. Default: the GPUs, if there are any.", DeviceChoice, WHERE)
 RanksPerGpu = Annotated[
-    int, Option("Let this many ranks share each GPU.", "COUNT", whole_number(1, MOST_RANKS_A_GPU), group=WHERE)
+    int, Option("Let this many ranks share each GPU.", "COUNT", whole_number(1, MAX_RANKS_PER_GPU), group=WHERE)
 ]
 Hosts = Annotated[
     tuple[str, ...] | None,

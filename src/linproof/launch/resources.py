@@ -95,7 +95,7 @@ def own_resources(environment: Environment, node: int = 0, machine: Machine | No
     return replace(resources, node=node, software=gpu_software() if resources.machine.gpus else None)
 
 
-def copies_of(resources: RankResources, count: int) -> list[RankResources]:
+def identical_nodes(resources: RankResources, count: int) -> list[RankResources]:
     """Return `count` identical nodes. They get no NVLink fabric, since one node does not show how far that reaches."""
     if count == 1:
         return [resources]

@@ -111,7 +111,7 @@ def find_target(options: TargetOptions, environment: Environment) -> LaunchTarge
     return LaunchTarget(slurm_nodes=nodes, slurm_gpus=gpus, slurm_grants=counts)
 
 
-def all_nodes_of(target: LaunchTarget, environment: Environment) -> Place:
+def place_with_all_nodes(target: LaunchTarget, environment: Environment) -> Place:
     """Return a target as a place whose nodes have names."""
     hosts = target.hosts or (host_name(environment),)
     if target.slurm_nodes:

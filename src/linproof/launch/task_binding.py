@@ -19,7 +19,7 @@ from linproof.hardware.machine import Gpu
 from linproof.launch import binding, launchers
 from linproof.launch.affinity import Affinity, check_affinity
 from linproof.launch.binding import Placement
-from linproof.launch.gpu_access import gpu_obstacle, sign_of_gpu
+from linproof.launch.gpu_access import gpu_evidence, gpu_obstacle
 from linproof.launch.launchers import Daemon, Environment, Launcher, number
 from linproof.launch.pinning import nic_variables, not_set_yet, thread_variables
 from linproof.launch.resources import Cores, RankResources
@@ -119,7 +119,7 @@ def _check_task_count(
     """Raise if the node has too few GPUs for its tasks, and return a warning if GPUs stay idle."""
     if gpus == 0:
         obstacle = gpu_obstacle(resources, "For a program that needs no GPU, set CUDA_VISIBLE_DEVICES to nothing.")
-        if obstacle and sign_of_gpu(resources) and resources.visible_devices != "":
+        if obstacle and gpu_evidence(resources) and resources.visible_devices != "":
             raise LinproofError(obstacle)
         return []
     most_tasks, nodes = gpus * options.ranks_per_gpu, max(round((launcher.size or tasks) / tasks), 1)

@@ -11,8 +11,8 @@ from linproof.hardware.nvidia.data_sheets import (
     bypasses_pcie,
     data_sheet_gflops,
     data_sheet_memory_bandwidth,
+    data_sheet_nvlinks,
     nvlink_bandwidth,
-    nvlinks_of_model,
 )
 from linproof.hardware.readings import GIGATRANSFERS
 from linproof.policy.site import Floor, Learned, Policy, highest_floor, over_default
@@ -131,7 +131,7 @@ def _nvlink_rate(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> int | Non
     neighbours = {peer.index for peer in gpu.peers if peer.nvlink}
     if not neighbours.issuperset(other.index for other in others):
         return None
-    links = (gpu.readings and gpu.readings.nvlinks_up) or nvlinks_of_model(gpu) or 0
+    links = (gpu.readings and gpu.readings.nvlinks_up) or data_sheet_nvlinks(gpu) or 0
     devices = (machine.system and machine.system.pci) or ()
     has_switch = any(each.kind == "nvswitch" for each in devices) or (gpu.readings and gpu.readings.fabric_state)
     return nvlink_bandwidth(gpu) * (links if has_switch else links // len(neighbours) * len(others))

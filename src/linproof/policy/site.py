@@ -132,7 +132,7 @@ def _overlaid(base: Table, tables: Iterable[Table]) -> Table:
     return base
 
 
-def names_model(words: str, gpu: Gpu) -> bool:
+def matches_model(words: str, gpu: Gpu) -> bool:
     """Return whether these are whole words of the GPU's name, in any case. A10 does not match an A100."""
     wanted, name = (" ".join(re.findall(r"[a-z0-9]+", text.lower())) for text in (words, gpu.name or ""))
     return f" {wanted} " in f" {name} "
@@ -166,14 +166,14 @@ class Policy(msgspec.Struct, frozen=True):
         """Return a GPU's settings. The site's own override learned ones, and a longer model name a shorter one."""
         degrees = (each.warn_temperature for each in self.learned if each.hardware == one_gpu(gpu.name))
         learned = GpuPolicy(warn_temperature=max(filter(None, degrees), default=None))
-        models = (self.model[key] for key in sorted(self.model, key=len) if names_model(key, gpu))
+        models = (self.model[key] for key in sorted(self.model, key=len) if matches_model(key, gpu))
         return _overlaid(learned, (self.gpu, *models))
 
     def unmatched_models(self, gpus: Iterable[Gpu]) -> list[str]:
         """Return the names of the [model] tables that are not empty and match none of these GPUs."""
         models = {gpu.name: gpu for gpu in gpus}.values()
         used = (words for words, table in self.model.items() if table != GpuPolicy())
-        return [words for words in used if not any(names_model(words, gpu) for gpu in models)]
+        return [words for words in used if not any(matches_model(words, gpu) for gpu in models)]
 
     def learned_for(self, hardware: str, n: int) -> Learned | None:
         """Return the limits that were learned at the largest order up to `n`. The rate rises with N, so they apply."""

@@ -127,5 +127,5 @@ class Step(NamedTuple):
     workload: Workload
     gpus: tuple[Gpu, ...]
 
-    def gave(self, **outcome: Any) -> Measurement:
+    def measurement(self, **outcome: Any) -> Measurement:
         return self.workload.measurement(self.gpus, **outcome)

@@ -20,13 +20,13 @@ from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.health.history import Acknowledgement, History, after_seeing, samples_of
+from linproof.health.results import CheckResult
 from linproof.health.rules import settings
 from linproof.health.rules.heat import COOLING, POWER
 from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge, judge_measurements
 from linproof.health.rules.measured import workloads_with_floors
 from linproof.health.rules.ports import CABLE
 from linproof.health.rules.views import GpuView, NodeView
-from linproof.health.verdicts import Verdict
 from linproof.workloads.measurement import Measurement
 
 HEALTH, GPU_COUNT, MODEL_TABLES = "health", "gpu-count", "model-tables"
@@ -81,7 +81,7 @@ def _view(log: Log, checkup: Checkup, before: Checkup) -> NodeView:
     return NodeView(machine, log.campaign.policy, True, history, known)
 
 
-def _locked_clocks(log: Log, node: NodeView) -> Iterator[Verdict]:
+def _locked_clocks(log: Log, node: NodeView) -> Iterator[CheckResult]:
     """Judge locked clocks by the trace, since an idle GPU does not show the clock that it is locked to."""
     for gpu in log.gpus_of(node.host):
         view = GpuView(node, gpu)
@@ -91,7 +91,7 @@ def _locked_clocks(log: Log, node: NodeView) -> Iterator[Verdict]:
             yield from apply_rule(node, "clocks", board_of(node.machine, gpu), rule, view)
 
 
-def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Verdict]:
+def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[CheckResult]:
     """Judge each measurement against the policy's floor. A floor with no measurement is not shown."""
     loaded = {board_of(node.machine, gpu).key for gpu in log.gpus_of(node.host)}
     gpus = [gpu for gpu in node.machine.gpus if gpu.key in loaded] or node.machine.gpus
@@ -120,7 +120,7 @@ def _judge_host(log: Log, host: str) -> Iterator[Found]:
     shown = {each.subject for each in under_load}
     kept = (each for each in last if each.finding or each.check != "clocks" or each.subject not in shown)
 
-    defaults: dict[UnitName, list[Verdict]] = {(host, None): []}
+    defaults: dict[UnitName, list[CheckResult]] = {(host, None): []}
     # A failure counts whenever it was seen. Only the last checkup can meet a requirement.
     for each in (*earlier, *kept, *under_load, *_floors(log, views[-1], attempts)):
         unit, outcome = (host, each.gpu.key if each.gpu else None), each.outcome
@@ -135,7 +135,7 @@ def _judge_host(log: Log, host: str) -> Iterator[Found]:
     yield from (_by_default(log, unit, own) for unit, own in defaults.items())
 
 
-def _by_default(log: Log, unit: UnitName, verdicts: list[Verdict]) -> Judged:
+def _by_default(log: Log, unit: UnitName, verdicts: list[CheckResult]) -> Judged:
     """Judge all default checks of a GPU or node as one requirement. A failure has a finding of its own."""
     asked = Asked(log, HEALTH, _REQUIRED)
     if not log.was_checked_after(unit[0]):

@@ -70,7 +70,7 @@ def data_sheet_memory_bandwidth(gpu: Gpu) -> int | None:
     return _look_up(_MEMORY_BANDWIDTHS, gpu)
 
 
-def nvlinks_of_model(gpu: Gpu) -> int | None:
+def data_sheet_nvlinks(gpu: Gpu) -> int | None:
     return _look_up(_NVLINKS, gpu)
 
 
@@ -79,7 +79,7 @@ def nvlink_bandwidth(gpu: Gpu) -> int:
     return _look_up(_NVLINK_BANDWIDTHS, gpu) or _USUAL_NVLINK
 
 
-def pcie_generation_of_model(gpu: Gpu) -> int | None:
+def data_sheet_pcie_generation(gpu: Gpu) -> int | None:
     return _look_up(_PCIE_GENERATIONS, gpu)
 
 

@@ -1,9 +1,11 @@
 """Which GPUs a list of names selects, and which ones CUDA_VISIBLE_DEVICES leaves to a process."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from linproof.core.errors import bad_usage
 from linproof.hardware.machine import Gpu, Machine
 
 
@@ -58,3 +60,40 @@ def visible_gpus(machine: Machine, visible_devices: str | None) -> tuple[Gpu, ..
 def only(gpus: Iterable[Gpu]) -> dict[str, str]:
     """Return the environment variable that shows a process these GPUs alone, in this order."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.key for gpu in gpus)}
+
+
+def job_gpu_names(environment: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the job's GPUs in a prolog or epilog. Slurm numbers them for the whole node; a MIG device has a UUID."""
+    visible = environment.get("CUDA_VISIBLE_DEVICES", "")
+    listed = visible if "MIG-" in visible else environment.get("SLURM_JOB_GPUS") or visible
+    return tuple(re.findall(r"(?<![\w-])(?:[0-9]+|(?:GPU|MIG)-[\w/-]+)", listed, re.ASCII))
+
+
+def as_gpu_numbers(names: Sequence[str] | None) -> set[int] | None:
+    """Return the names as GPU numbers, or None if one needs the driver to resolve it. A serial has more digits."""
+    if names is None or not all(name.isdigit() and len(name) <= 4 for name in names):
+        return None
+    return set(map(int, names))
+
+
+def _has_name(gpu: Gpu, name: str) -> bool:
+    if as_gpu_numbers([name]):
+        return gpu.index == int(name)
+    uuids = (gpu.uuid, *(device.uuid for device in gpu.mig_devices or ()))
+    is_uuid = name.startswith(("GPU-", "MIG-")) and any(uuid and uuid.startswith(name) for uuid in uuids)
+    # nvidia-smi writes an address with a longer domain, and lspci with none.
+    address = gpu.pci_address or "?"
+    return is_uuid or name == gpu.serial or name.lower() in (address, address.zfill(16), address.removeprefix("0000:"))
+
+
+def named_gpus(machine: Machine, names: Sequence[str]) -> list[Gpu]:
+    return [gpu for gpu in machine.gpus if any(_has_name(gpu, name) for name in names)]
+
+
+def unmatched(machine: Machine, names: Sequence[str]) -> list[str]:
+    return [name for name in names if not named_gpus(machine, [name])]
+
+
+def refuse_unmatched(machine: Machine, names: Sequence[str]) -> None:
+    if absent := unmatched(machine, names):
+        raise bad_usage("--gpus", f"The node shows no GPU {', '.join(absent)}.", "`linproof inventory` lists them.")

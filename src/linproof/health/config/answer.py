@@ -19,11 +19,11 @@ from linproof.health.config.changes import Change, host_changes, out_of_range, s
 from linproof.health.config.emitting import KINDS
 from linproof.health.options import PolicyFile
 from linproof.health.passive import chosen_gpus, read_node
+from linproof.health.results import CheckResult, NotChecked, findings_of, not_checked
 from linproof.health.rules import host, presence, settings
 from linproof.health.rules.judge import is_setup_difference, judge
 from linproof.health.rules.views import NodeView
 from linproof.health.site_policy import site_policy
-from linproof.health.verdicts import NotChecked, Verdict, findings_of, not_checked
 from linproof.policy.site import Policy
 from linproof.policy.site_file import POLICY_VARIABLE
 
@@ -74,14 +74,14 @@ def _shown(changes: Iterable[Change]) -> tuple[ShownChange, ...]:
     )
 
 
-def _as_advice(result: Verdict) -> Verdict:
+def _as_advice(result: CheckResult) -> CheckResult:
     """Turn a differing setting into a warning. In a prolog, a failure of `config` would drain the node."""
     if result.finding and result.finding.severity == "fail" and is_setup_difference(result.finding):
         return replace(result, finding=replace(result.finding, severity="warn"), outcome=None)
     return result
 
 
-def _compare(node: NodeView, chosen: Sequence[Gpu] | None) -> tuple[list[Verdict], list[Change], list[Finding]]:
+def _compare(node: NodeView, chosen: Sequence[Gpu] | None) -> tuple[list[CheckResult], list[Change], list[Finding]]:
     """Return the checks' results, the changes needed, and the policy's values that a card would refuse.
 
     If GPUs are `chosen`, the host is not changed.
@@ -100,7 +100,7 @@ def _compare(node: NodeView, chosen: Sequence[Gpu] | None) -> tuple[list[Verdict
     return results, changes, refusals
 
 
-def configure(options: ConfigOptions) -> tuple[ConfigDocument, Sequence[Verdict]]:
+def configure(options: ConfigOptions) -> tuple[ConfigDocument, Sequence[CheckResult]]:
     """Compare the node with its policy, and apply or restore settings if that is asked for."""
     # A broken policy file must not prevent a restore.
     policy = Policy() if options.restore else site_policy(options.policy)

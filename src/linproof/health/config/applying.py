@@ -14,8 +14,8 @@ from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.files import read_stored, write_atomically
 from linproof.core.finding import Finding
 from linproof.core.text import KEEP_BYTES, decode, encode
+from linproof.hardware.live import sysroot
 from linproof.hardware.machine import describe_gpu
-from linproof.hardware.system import sysroot
 from linproof.health import state
 from linproof.health.config.changes import SETTINGS, Change, Command, Locks, Saved, Value, undo_change
 from linproof.health.rules.views import NodeView

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.xids import meaning_of
 from linproof.hardware.readings import ClockEvent
-from linproof.hardware.snapshot import Wanted
+from linproof.hardware.snapshot import SnapshotOptions
 from linproof.health import passive
 from linproof.health.rules.judge import judge
 from linproof.policy.site import Policy
@@ -151,7 +151,7 @@ def is_fault(point: Point) -> bool:
 
 def sample(policy: Policy, timeout: float) -> Iterator[Point]:
     """Check the node and yield its metrics. A child process reads the GPUs, so no open handle blocks a reset."""
-    node = passive.look(policy, Wanted(timeout, profile=True))
+    node = passive.read_live_node(policy, SnapshotOptions(timeout, profile=True))
     machine, results = node.machine, (*judge(node), *passive.remember(node))
     host = host_labels(machine.host or "")
     yield Point(_STUCK, host, bool(machine.stuck) or any(gpu.stuck for gpu in machine.gpus))

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Gpu
+from linproof.health.results import CheckResult
 from linproof.health.rules import heat, host, links, measured, memory, ports, presence, settings, xids
 from linproof.health.rules.views import Absent, Fault, GpuView, Measured, NodeView, NotAsked, Rule, Unknown, View
-from linproof.health.verdicts import Verdict
 from linproof.policy.requirement import NOTHING, Outcome, Status
 from linproof.workloads.measurement import Measurement
 from linproof.workloads.registry import WORKLOADS
@@ -72,10 +72,10 @@ def _finding(node: NodeView, fault: Fault, gpu: Gpu | None) -> Finding:
     return Finding(fault.id, fault.severity, node.describe(gpu), fault.evidence, fault.fix.replace("{gpu}", name))
 
 
-def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], view: View) -> Iterator[Verdict]:
+def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], view: View) -> Iterator[CheckResult]:
     """Yield a result for each fault, or else one for the GPU or node. A rule that does not apply yields none."""
     if check in (node.policy.skip or ()):
-        yield Verdict(check, node.describe(gpu), gpu, skipped=SWITCHED_OFF)
+        yield CheckResult(check, node.describe(gpu), gpu, skipped=SWITCHED_OFF)
         return
     faults, seen, unknown = _evaluate(rule, view)
     stated = _policy_requirement(node, view, rule.keys) if rule.keys else ""
@@ -103,13 +103,15 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
     for fault in faults:
         finding = _finding(node, fault, fault.gpu or gpu)
         subject = finding.subject if fault.severity == "fail" else node.describe(gpu)
-        yield Verdict(check, finding.subject, fault.gpu or gpu, finding, outcome=outcome(subject, fault))
+        yield CheckResult(check, finding.subject, fault.gpu or gpu, finding, outcome=outcome(subject, fault))
     if not faults or (unknown and not is_waived and all(fault.severity != "fail" for fault in faults)):
         subject = node.describe(gpu)
-        yield Verdict(check, subject, gpu, skipped=str(unknown) if unknown else None, outcome=outcome(subject, None))
+        yield CheckResult(
+            check, subject, gpu, skipped=str(unknown) if unknown else None, outcome=outcome(subject, None)
+        )
 
 
-def judge_measurements(node: NodeView, measurements: Iterable[Measurement], command: str) -> Iterator[Verdict]:
+def judge_measurements(node: NodeView, measurements: Iterable[Measurement], command: str) -> Iterator[CheckResult]:
     """Yield the results of the active tests. `command` is the command that would make a skipped measurement."""
     views = {gpu.key: GpuView(node, gpu) for gpu in node.machine.gpus}
     for each in measurements:
@@ -125,7 +127,7 @@ def judge(
     chosen: Collection[Gpu] | None = None,
     node_rules: Mapping[str, Rule[NodeView]] = NODE_RULES,
     gpu_rules: Mapping[str, Rule[GpuView]] = GPU_RULES,
-) -> Iterator[Verdict]:
+) -> Iterator[CheckResult]:
     """Yield the results of all rules. If GPUs are `chosen`, check only them and the driver."""
     for check, node_rule in node_rules.items():
         if chosen is None or check in _CHECKS_FOR_CHOSEN_GPUS:
@@ -138,7 +140,7 @@ def judge(
             yield from apply_rule(node, check, gpu, gpu_rule, view)
 
 
-def _concerns(result: Verdict, chosen: Collection[Gpu]) -> bool:
+def _concerns(result: CheckResult, chosen: Collection[Gpu]) -> bool:
     if result.gpu:
         return any(gpu.index == result.gpu.index for gpu in chosen)
     return result.finding is None or result.check == "driver"

@@ -4,7 +4,7 @@ import math
 
 from linproof.core.text import count_of
 from linproof.hardware.machine import RESEAT
-from linproof.hardware.nvidia.data_sheets import bypasses_pcie, nvlinks_of_model, pcie_generation_of_model
+from linproof.hardware.nvidia.data_sheets import bypasses_pcie, data_sheet_nvlinks, data_sheet_pcie_generation
 from linproof.hardware.nvidia.xids import RESET
 from linproof.hardware.readings import GIGATRANSFERS
 from linproof.health.rules.views import ONCE_REPAIRED, Absent, Answers, Fault, GpuView, Measured, Rule, known
@@ -42,7 +42,9 @@ def _pcie_generation(view: GpuView) -> Answers:
     """Judge the link's maximum generation, since an idle link slows down."""
     most, expected = view.need("pcie_max_generation"), view.policy.pcie_generation
     reaches = f"Its PCIe link reaches generation {most}"
-    own = 0 if bypasses_pcie(view.gpu) else view.readings.pcie_gpu_generation or pcie_generation_of_model(view.gpu) or 0
+    own = (
+        0 if bypasses_pcie(view.gpu) else view.readings.pcie_gpu_generation or data_sheet_pcie_generation(view.gpu) or 0
+    )
     yield Measured(f"generation {most}", most, f"generation {own - 1} or later" if own > 1 else None)
     if expected:
         if most < expected:
@@ -96,7 +98,7 @@ def _nvlink_state(view: GpuView) -> Answers:
     if view.readings.mig:
         raise Absent("MIG switches NVLink off.")
     if expected is None:
-        model_links, siblings = nvlinks_of_model(view.gpu), view.sibling_values("nvlinks_up")
+        model_links, siblings = data_sheet_nvlinks(view.gpu), view.sibling_values("nvlinks_up")
         if model_links and len(siblings) > 1 and not view.in_guest:
             expected, whose = model_links, "this model has"
         elif up or (model_links and len(siblings) > 1):
@@ -112,7 +114,7 @@ def _nvlink_state(view: GpuView) -> Answers:
 def _should_have_nvlinks(view: GpuView) -> bool:
     machine = view.node.machine
     # A machine without `system` comes from nvidia-smi's XML, which does not list NVLinks.
-    is_expected = bool(machine.system and machine.gpus[1:] and nvlinks_of_model(view.gpu))
+    is_expected = bool(machine.system and machine.gpus[1:] and data_sheet_nvlinks(view.gpu))
     return is_expected and not view.in_guest and view.gpu.mig_devices is None
 
 

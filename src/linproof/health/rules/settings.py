@@ -5,7 +5,7 @@ from statistics import mode
 from linproof.core.units import format_cpus
 from linproof.hardware.readings import ClockEvent
 from linproof.health.rules.views import Absent, Answers, Fault, GpuView, Measured, NotAsked, Rule, known
-from linproof.policy.site import names_model
+from linproof.policy.site import matches_model
 
 CONFIG = "`linproof config` prints the change."
 # Clocks move in steps of this size.
@@ -23,7 +23,7 @@ def _identity(view: GpuView) -> Answers:
     if (model := view.node.policy.gpu_model) is None:
         raise NotAsked(_UNSET)
     yield Measured(name := known(view.gpu.name))
-    if not names_model(model, view.gpu):
+    if not matches_model(model, view.gpu):
         evidence = f"It is a {name}, and the policy expects a {model}."
         yield Fault("gpu-model", "fail", evidence, "Fit the right board, or correct the policy.")
 

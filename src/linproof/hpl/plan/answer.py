@@ -20,7 +20,7 @@ from linproof.hpl.plan.record import Forecast, Plan
 from linproof.hpl.problem import Math
 from linproof.hpl.start import survey
 from linproof.launch.binding import Placement
-from linproof.launch.resources import DeviceKind, copies_of, own_resources, saved_resources
+from linproof.launch.resources import DeviceKind, identical_nodes, own_resources, saved_resources
 from linproof.launch.scripts import SCRIPTS, Job
 from linproof.launch.targets import find_target
 
@@ -85,7 +85,7 @@ def plan_run(asked: PlanOptions) -> Planning:
         nodes = survey(find_target(options, os.environ), options, pass_to_stderr)
     else:
         node = own_resources(os.environ) if asked.machine is None else saved_resources(load_machine(asked.machine))
-        nodes = copies_of(node, asked.nodes or 1)
+        nodes = identical_nodes(node, asked.nodes or 1)
     plan = plan_for_nodes(options, nodes)
     return Planning(options, plan, nodes[0].machine, asked.emit and _emitted(asked.emit, options, plan))
 

@@ -19,7 +19,7 @@ from linproof.hpl.plan.sizing import Sizer
 from linproof.hpl.problem import SolverOptions
 from linproof.launch.affinity import check_affinity
 from linproof.launch.binding import assign_gpus, binding_warnings, node_gpus, place_node
-from linproof.launch.gpu_access import gpu_obstacle, sign_of_gpu
+from linproof.launch.gpu_access import gpu_evidence, gpu_obstacle
 from linproof.launch.resources import DeviceKind, RankResources, cores_within
 
 # The most threads that the embedded OpenBLAS runs.
@@ -30,7 +30,7 @@ _MOST_RANKS_PER_CORE, _MOST_RANKS_ANYWAY = 2, 32
 
 def choose_device(options: RunOptions, resources: Sequence[RankResources]) -> DeviceKind:
     if options.device == "auto":
-        return "gpu" if any(map(sign_of_gpu, resources)) else "cpu"
+        return "gpu" if any(map(gpu_evidence, resources)) else "cpu"
     return options.device
 
 

@@ -13,7 +13,7 @@ from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.record import Rank, by_node
 from linproof.hpl.plan.sizing import Sizer
 from linproof.launch.binding import node_gpus
-from linproof.launch.options import MOST_RANKS_A_GPU
+from linproof.launch.options import MAX_RANKS_PER_GPU
 from linproof.launch.resources import RankResources
 
 
@@ -64,7 +64,7 @@ def shortage(
     gpus = sum(len(node_gpus(node)) for node in nodes)
     need = _need(options, wanted, "GPU" if options.ranks_per_gpu == 1 else "rank")
     evidence = f"{too_few + ' ' if started < wanted else ''}{need}, and the job has {count_of(gpus, 'GPU')}{shown}."
-    if (sharers := -(-wanted // gpus)) <= MOST_RANKS_A_GPU:
+    if (sharers := -(-wanted // gpus)) <= MAX_RANKS_PER_GPU:
         smaller += f". To share GPUs, which is slower and adds no memory, use --ranks-per-gpu {sharers}."
     return Finding("more-ranks-than-gpus", "fail", "the job", evidence, smaller)
 

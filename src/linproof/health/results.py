@@ -16,7 +16,7 @@ from linproof.workloads.measurement import Measurement
 TITLE = "Health check"
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class CheckResult(msgspec.Struct, frozen=True):
     """The result of one check on one GPU, or on the node."""
 
     check: str
@@ -44,11 +44,11 @@ class NotChecked(msgspec.Struct, frozen=True):
     reason: str
 
 
-def findings_of(results: Iterable[Verdict]) -> list[Finding]:
+def findings_of(results: Iterable[CheckResult]) -> list[Finding]:
     return [each.finding for each in results if each.finding]
 
 
-def not_checked(results: Iterable[Verdict]) -> tuple[NotChecked, ...]:
+def not_checked(results: Iterable[CheckResult]) -> tuple[NotChecked, ...]:
     return tuple(NotChecked(each.check, each.subject, each.skipped) for each in results if each.skipped)
 
 
@@ -71,7 +71,7 @@ class Health(msgspec.Struct, frozen=True, dict=True):
 
     level: Level
     machine: Machine
-    results: tuple[Verdict, ...]
+    results: tuple[CheckResult, ...]
     measurements: tuple[Measurement, ...] = ()
     # Findings that are not about the node's health: mistakes in the policy, and the result of draining.
     notes: tuple[Finding, ...] = ()
