@@ -4,6 +4,7 @@ import json
 import random
 import re
 import subprocess
+import time
 import tomllib
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from support import REPOSITORY, TESTS, dat_text, document, finding, linproof, sh
 from linproof.cli.applications import linproof_application
 from linproof.core import files
 from linproof.core.logs import Block
+from linproof.core.text import encode
 from linproof.doctor import signs
 from linproof.doctor.examination import examine
 from linproof.doctor.fixed_text import fixed_texts
@@ -53,7 +55,7 @@ def written(texts):
     """Under names that tell nothing."""
     paths = [Path(f"file{at}") for at in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
-        path.write_bytes(text.encode())
+        path.write_bytes(encode(text))
     return paths
 
 
@@ -250,6 +252,36 @@ def test_words_are_split_as_bash_splits_them(program):
     printed = subprocess.run([program("bash")], input=script, capture_output=True, text=True, check=True).stdout
     commands = split_script(script)[0][::2]
     assert ["".join(f"<{word.text}>" for word in each.words[2:]) for each in commands] == printed.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("script", "commands"),
+    [
+        ("a | b | c\nd -l >e f 2>&1", [["a"], ["b"], ["c"], ["d", "-l", "f"]]),
+        ("a `b | c` `d` $(e (f) ')')", [["a", "`b | c`", "`d`", "$(e (f) ')')"]]),
+        ('a "$(b "c d")" ${e:-"${f} g"} # it\'s', [["a", '"$(b "c d")"', '${e:-"${f} g"}']]),
+        ("a \\ \n b\\\nc", [["a", "\\ "], ["b\\\nc"]]),
+        ('a \'b\nc "d e" # f\ng', [["a", "'b"], ["c", '"d e"'], ["g"]]),
+        ("foreach a (b)\n c 'd e'\nend", [["foreach", "a"], ["b"], ["c", "'d e'"], ["end"]]),
+        ("\u00e9 \udce9 '\u201c a'", [["\u00e9", "\udce9", "'\u201c a'"]]),
+    ],
+)
+def test_commands_are_found_in_odd_and_damaged_scripts(script, commands):
+    assert [[word.raw for word in each.words] for each in split_script(script)[0]] == commands
+
+
+def test_a_here_document_expands_variables_unless_its_marker_is_quoted():
+    commands, documents = split_script("cat <<A\n$x\n  $y $((z))\nA\ncat <<'B'\n$x\nB\nls")
+    assert [(each.line, each.expands) for each in documents] == [(2, ("x", "y", "z")), (6, ())]
+    assert [each.line for each in commands] == [1, 5, 8]
+
+
+@pytest.mark.parametrize("piece", ["$(", "${", '"$(', "{ ", ")", "<", "a|", "a=(", "<<E\n", "$(cat <<E\n", "\udcff'"])
+def test_a_hostile_script_takes_little_cpu_time(piece):
+    path = written(["#!/bin/bash\nmpirun -np 4 ./app \u2013v\n" + piece * (500_000 // len(piece))])[0]
+    start = time.process_time()
+    assert "typographic-characters" in ids(diagnose(path))
+    assert time.process_time() - start < 20
 
 
 def test_a_corrected_command_gets_no_failure():

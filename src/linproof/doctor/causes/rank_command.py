@@ -34,7 +34,7 @@ _GPU_CHOICE = re.compile(r"VISIBLE_DEVICES|(?i:gpu|device|local_?rank|lrank)\w*[
 
 def _split_by_quotes(command: Command) -> str | None:
     words = command.words
-    if any(word.unclosed for word in words):
+    if any(word.has_unclosed_quote for word in words):
         return "A quote is never closed, so the shell cannot tell where the command ends."
     for shell, flag, text, *more in (words[at : at + 4] for at in range(len(words) - 2)):
         runs_text = SHELL.fullmatch(base_name(shell)) and re.fullmatch("-[a-z]*c", flag.text)
