@@ -2,19 +2,20 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from linproof.doctor.signs import wordings
+from linproof.doctor.patterns import all_patterns
 
 LINPROOF = [sys.executable, "-m", "linproof"]
 MEGABYTES = int(sys.argv[1]) if sys.argv[1:] else 1000
 LAST_LINE = "n3:77:91 [2] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes\n"
 # What fills large logs: debug output, progress and warnings that repeat. Each {} is a random number.
-CHATTER = (
+LOG_LINES = (
     "node{}:{}:{} [3] NCCL INFO AllReduce: opCount {:x} sendbuff 0x7f{:x}00 count {} datatype 7 op 0 root 0",
     "node{}:{}:{} [1] NCCL INFO Channel 07/0 : {}[1] -> {}[2] [send] via NET/IB/1/GDRDMA",
     "node{}:{}:{} [0] NCCL INFO comm 0x55{:x} rank {} nranks 64 cudaDev 0 busId 7000 - Init START",
@@ -47,9 +48,9 @@ def write(path, piece, megabytes, last=b""):
 
 
 def near_misses(chance):
-    """Long lines that hold every wording's fixed text, in runs that invite backtracking."""
-    for wording in wordings():
-        texts = [chance.choice(choice) for choice in wording.fixed]
+    """Long lines that hold the words of every pattern, in runs that invite backtracking."""
+    for pattern in all_patterns():
+        texts = re.findall(r"[a-z][a-z_ ]*", re.sub(r"\\.|\(\?P<\w+>|\[.*?\]", "|", pattern.regex)) or ["0"]
         for filler in (texts[0], " ", "0", "a", "0 ", "a."):
             run = filler * (400 // len(filler))
             yield run + run.join(chance.sample(texts, len(texts))) + run + "\n"
@@ -57,7 +58,7 @@ def near_misses(chance):
 
 with tempfile.TemporaryDirectory() as folder:
     log, chance = Path(folder, "log"), random.Random(0)
-    lines = (chance.choice(CHATTER).format(*(chance.randrange(10**6) for _ in range(6))) for _ in range(40_000))
+    lines = (chance.choice(LOG_LINES).format(*(chance.randrange(10**6) for _ in range(6))) for _ in range(40_000))
     write(log, "".join(f"{line}\n" for line in lines).encode(), MEGABYTES, LAST_LINE.encode())
     print(f"A log of {log.stat().st_size / 1e6:,.0f} MB, whose last line holds the fault")
     measure("doctor", [*LINPROOF, "doctor", log])

@@ -17,10 +17,9 @@ from linproof.cli.applications import linproof_application
 from linproof.core import files
 from linproof.core.logs import Block
 from linproof.core.text import encode
-from linproof.doctor import signs
+from linproof.doctor import patterns
 from linproof.doctor.examination import examine
-from linproof.doctor.fixed_text import fixed_texts
-from linproof.doctor.papers import Papers
+from linproof.doctor.job_files import JobFiles
 from linproof.doctor.shell import split_script
 from linproof.hpl.options import EMIT_KINDS
 from linproof.hpl.problem import Problem
@@ -178,40 +177,28 @@ def test_what_is_no_log_is_refused(content, cause):
     assert (done.returncode, cause in done.stderr, done.stdout) == (2, True, "")
 
 
-def test_every_wording_is_used_and_can_be_found():
-    source = "".join(path.read_text() for path in Path(signs.__file__).parent.rglob("*.py"))
-    assert [name for name in signs.sign_names() if f'"{name}"' not in source] == []
-    for wording in signs.wordings():
-        texts = "".join(text for choice in wording.fixed for text in choice)
-        assert re.compile(wording.pattern) and texts and texts == texts.lower(), wording
+def test_every_message_is_used_and_every_pattern_is_in_lower_case():
+    source = "".join(path.read_text() for path in Path(patterns.__file__).parent.rglob("*.py"))
+    assert [name for name in patterns.message_names() if f'"{name}"' not in source] == []
+    for each in patterns.all_patterns():
+        text = re.sub(r"\\.|\(\?P", "", each.regex)
+        assert re.compile(each.regex) and text == text.lower(), each
 
 
 def test_the_manual_lists_every_id():
-    source = "".join(path.read_text() for path in Path(signs.__file__).parent.rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(patterns.__file__).parent.rglob("*.py"))
     found = set(re.findall(r'\b(?:cause|guess|advice|judge|note)\)?\(\s*"([a-z-]+)"', source))
     manual = (REPOSITORY / "docs/doctor.md").read_text()
     assert found and [each for each in found if f"`{each}`" not in manual] == []
 
 
-@pytest.mark.parametrize(
-    ("pattern", "texts"),
-    [
-        (r"no gpus? \(\d+\) found", [(") found",), ("no gpu",), (" (",)]),
-        (r"(?:could not|unable to) open (?:the )?file", [("could not", "unable to"), (" open ",), ("file",)]),
-        (r"(?<!avoid )oom(?:kill|\d)[a-z|]{0,3}x+y", [("oom",), ("x",), ("y",)]),
-    ],
-)
-def test_the_fixed_text_of_a_pattern(pattern, texts):
-    assert fixed_texts(pattern) == texts
-
-
-def test_the_sieves_lose_nothing_that_a_pattern_matches():
+def test_the_prefilter_loses_nothing_that_a_pattern_matches():
     lines = [line for case in CASES.values() for line in case.get("log", "").splitlines()]
-    scanner = signs.Scanner("log")
+    scanner = patterns.Scanner("log")
     scanner.feed(Block(0, "\n".join(lines)))
-    found = {(sign, each.quote.line) for sign, seen in scanner.sightings().items() for each in seen}
-    searches = [(each.sign, re.compile(each.pattern, re.IGNORECASE).search) for each in signs.wordings()]
-    assert found == {(sign, at) for sign, search in searches for at, line in enumerate(lines) if search(line)}
+    found = {(message, each.quote.line) for message, seen in scanner.matches().items() for each in seen}
+    searches = [(each.message, re.compile(each.regex, re.IGNORECASE).search) for each in patterns.all_patterns()]
+    assert found == {(message, at) for message, search in searches for at, line in enumerate(lines) if search(line)}
 
 
 def test_a_message_is_found_deep_in_a_long_line_and_after_many_others():
@@ -220,12 +207,19 @@ def test_a_message_is_found_deep_in_a_long_line_and_after_many_others():
     assert (cause.id, cause.quotes[0].line, "Need at" in cause.quotes[0].text) == ("grid-rank-mismatch", 40_001, True)
 
 
+def test_the_edge_of_a_window_neither_hides_nor_cuts_a_message():
+    for padding in range(1150, 1210):
+        scanner = patterns.Scanner("log")
+        scanner.feed(Block(1, f"{'.' * padding} rank 0 of 16 {'.' * 2000}"))
+        assert ("world-of-several" in scanner.matches(), "world-of-one" in scanner.matches()) == (True, False)
+
+
 def test_faults_are_looked_for_past_the_opening(monkeypatch):
-    monkeypatch.setattr(signs, "_OPENING", 10)
-    scanner = signs.Scanner("log")
+    monkeypatch.setattr(patterns, "_OPENING", 10)
+    scanner = patterns.Scanner("log")
     for line in (1, 3):
         scanner.feed(Block(line, f"rank 0 of 1\n{NEEDS_EIGHT}"))
-    lines = {sign: [each.quote.line for each in seen] for sign, seen in scanner.sightings().items()}
+    lines = {message: [each.quote.line for each in seen] for message, seen in scanner.matches().items()}
     assert (lines["world-of-one"], lines["needs-processes"]) == ([1], [2, 4])
 
 
@@ -234,13 +228,13 @@ def test_mangled_files_never_crash_the_doctor():
     cases = [texts_of(case) for case in CASES.values()]
     odd = ["0", "9" * 5000, "'", '"', "\\", "\n", "$(", "<<E\n", "{", " ", "-", "=", ":", "\u0663", "\u00b2", ""]
     for _ in range(400):
-        papers, texts = Papers(), [*chance.choice(cases).values(), *chance.choice(cases).values()]
+        job, texts = JobFiles(), [*chance.choice(cases).values(), *chance.choice(cases).values()]
         for at, text in enumerate(texts):
             pieces = re.findall(r"\d+|\w+|\W", text)
             for _ in range(chance.randrange(4)):
                 pieces[chance.randrange(len(pieces))] = chance.choice(odd)
-            papers.add(str(at), [Block(1, "".join(pieces) + "\n")])
-        found = examine(papers).diagnoses
+            job.add(str(at), [Block(1, "".join(pieces) + "\n")])
+        found = examine(job).diagnoses
         assert len({each.id for each in found}) == len(found)
 
 

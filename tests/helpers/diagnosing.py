@@ -2,14 +2,14 @@
 
 from linproof.core.logs import read_blocks
 from linproof.doctor.examination import examine
-from linproof.doctor.papers import Papers
+from linproof.doctor.job_files import JobFiles
 
 
 def diagnose(*paths):
-    papers = Papers()
+    files = JobFiles()
     for path in paths:
-        papers.add(str(path), read_blocks(str(path)))
-    return examine(papers).diagnoses
+        files.add(str(path), read_blocks(str(path)))
+    return examine(files).diagnoses
 
 
 def ids(diagnoses, severity="fail"):

@@ -7,7 +7,7 @@ from linproof.core.text import printable
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.examination import Examination
 from linproof.doctor.options import DoctorOptions
-from linproof.doctor.signs import Quote
+from linproof.doctor.patterns import Quote
 
 _HEADINGS = {"fail": "Cause", "warn": "Advice", "info": "Can be ignored"}
 

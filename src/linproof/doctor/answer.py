@@ -11,7 +11,7 @@ from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.core.logs import read_blocks, shown_name
 from linproof.doctor.examination import Examination, examine
-from linproof.doctor.papers import Papers
+from linproof.doctor.job_files import JobFiles
 
 
 class QuotedLine(msgspec.Struct, frozen=True):
@@ -59,10 +59,8 @@ class Diagnosed(NamedTuple):
 
 
 def diagnose_files(paths: Iterable[str]) -> Diagnosed:
-    papers = Papers()
+    files = JobFiles()
     for path in paths:
-        papers.add(shown_name(path), read_blocks(path))
-    files = msgspec.convert(
-        [{"file": name, "holds": kinds} for name, kinds in papers.kinds.items()], tuple[FileRead, ...]
-    )
-    return Diagnosed(examine(papers, os.environ.items()), files)
+        files.add(shown_name(path), read_blocks(path))
+    read = tuple(FileRead(name, tuple(kinds)) for name, kinds in files.kinds.items())
+    return Diagnosed(examine(files, os.environ.items()), read)

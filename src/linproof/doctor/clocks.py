@@ -7,7 +7,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from linproof.doctor.facts import Facts
-from linproof.doctor.signs import Quote
+from linproof.doctor.patterns import Quote
 
 # Where the log names no others: the A100's, for which the release of HPL that prints readings was made.
 _USUAL_MHZ, _USUAL_WATTS = 1410, 400
@@ -95,7 +95,7 @@ def _from_query(facts: Facts) -> Iterator[_Reading]:
 def _from_tables(facts: Facts) -> Iterator[_Reading]:
     """Only the rows of a GPU that is at work."""
     heading: list[str] = []
-    for quote in facts.papers.opening_of_logs:
+    for quote in facts.files.log_lines:
         cells = [cell.strip() for cell in quote.text.lstrip("#").split("," if "," in quote.text else None)]
         if any(map(_COLUMNS["mhz"].fullmatch, cells)):
             heading = cells

@@ -4,21 +4,21 @@ from collections import Counter
 from itertools import pairwise
 
 from linproof.doctor.facts import Facts
-from linproof.doctor.signs import Quote, Sighting
+from linproof.doctor.patterns import Match, Quote
 
 # Copies that run side by side print within this many lines of each other.
 _CLOSE_LINES = 60
 
 
-def most_repeated(sightings: list[Sighting]) -> list[Sighting]:
+def most_repeated(matches: list[Match]) -> list[Match]:
     """The largest group that says the same."""
-    groups: dict[str, list[Sighting]] = {}
-    for each in sightings:
-        groups.setdefault(each.said, []).append(each)
+    groups: dict[str, list[Match]] = {}
+    for each in matches:
+        groups.setdefault(each.text, []).append(each)
     return max(groups.values(), key=len, default=[])
 
 
-def lone_copies(facts: Facts) -> list[Sighting]:
+def lone_copies(facts: Facts) -> list[Match]:
     """The lines that show them."""
     if facts.starts_one_process:
         return []
@@ -27,13 +27,13 @@ def lone_copies(facts: Facts) -> list[Sighting]:
 
 def printed_by_every_rank(facts: Facts) -> list[Quote]:
     """A program that knows nothing of ranks prints most lines once for each."""
-    lines = [each for each in facts.papers.opening_of_logs if " => " not in each.text]
+    lines = [each for each in facts.files.log_lines if " => " not in each.text]
     counts = Counter(each.text for each in lines)
     repeated = [each for each in lines if facts.ranks and counts[each.text] == facts.ranks > 1]
     return repeated if 2 * len(repeated) > len(lines) else []
 
 
-def _each_needs_more(facts: Facts) -> list[Sighting]:
+def _each_needs_more(facts: Facts) -> list[Match]:
     """Only rank 0 says "Need at least", and only if there are fewer ranks than that."""
     if not (needs := most_repeated(facts.seen("needs-processes"))):
         return []
@@ -47,7 +47,7 @@ def _each_needs_more(facts: Facts) -> list[Sighting]:
     return needs if enough_started or (too_often and not in_loop) else []
 
 
-def _each_is_alone(facts: Facts) -> list[Sighting]:
+def _each_is_alone(facts: Facts) -> list[Match]:
     if facts.seen("world-of-several") or any(launch.ranks == 1 for launch in facts.launches):
         return []
     alone, first = most_repeated(facts.seen("world-of-one")), most_repeated(facts.seen("rank-zero"))
@@ -56,7 +56,7 @@ def _each_is_alone(facts: Facts) -> list[Sighting]:
     return first if len(first) == facts.ranks and _side_by_side(first) and not facts.seen("later-rank") else []
 
 
-def each_has_first_gpu(facts: Facts) -> list[Sighting]:
+def each_has_first_gpu(facts: Facts) -> list[Match]:
     """nccl-tests' list of devices, with rank 0 in more processes than there are launches."""
     placed = [each for each in facts.seen("rank-on-gpu") if "pid" in each.values]
     first = {each.values["pid"]: each for each in placed if each.number("rank") == 0}
@@ -65,7 +65,7 @@ def each_has_first_gpu(facts: Facts) -> list[Sighting]:
     return copies if every_process and (facts.ranks or _side_by_side(copies, 10)) else []
 
 
-def _each_reports(facts: Facts) -> list[Sighting]:
+def _each_reports(facts: Facts) -> list[Match]:
     """HPL's banner once for each rank, or again before the report that it opened can have ended."""
     if facts.problem and facts.problem.ranks > 1:
         return []
@@ -81,6 +81,6 @@ def _each_reports(facts: Facts) -> list[Sighting]:
     return []
 
 
-def _side_by_side(sightings: list[Sighting], within: int = _CLOSE_LINES) -> bool:
-    pairs = pairwise(each.quote for each in sightings[:2])
+def _side_by_side(matches: list[Match], within: int = _CLOSE_LINES) -> bool:
+    pairs = pairwise(each.quote for each in matches[:2])
     return any(first.file == second.file and second.line - first.line < within for first, second in pairs)

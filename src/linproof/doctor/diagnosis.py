@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from linproof.core.finding import Finding, Severity
-from linproof.doctor.signs import Quote, Sighting
+from linproof.doctor.patterns import Match, Quote
 
 _MOST_QUOTES = 5
 
@@ -24,7 +24,7 @@ class Diagnosis(NamedTuple):
         return Finding(self.id, self.severity, subject, self.why + shown, self.fix)
 
 
-Proof = Sequence[Sighting | Quote]
+Proof = Sequence[Match | Quote]
 
 
 def diagnosis(id: str, severity: Severity, why: str, fix: str, *proofs: Proof) -> Diagnosis:

@@ -21,9 +21,9 @@ from linproof.doctor.causes import (
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.facts import Facts
 from linproof.doctor.harmless import harmless
+from linproof.doctor.job_files import JobFiles
 from linproof.doctor.masking import Masking
-from linproof.doctor.papers import Papers
-from linproof.doctor.signs import Quote
+from linproof.doctor.patterns import Quote
 from linproof.doctor.speed import slow_run
 
 # In the order in which a job meets them.
@@ -91,15 +91,15 @@ class Examination(NamedTuple):
     unexplained: Quote | None = None
 
 
-def examine(papers: Papers, environment: Iterable[tuple[str, str]] = ()) -> Examination:
+def examine(files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> Examination:
     """The credentials of the files, and those among the variables of `environment`, are masked in what it returns."""
-    found, masking = _unmasked(papers), Masking(papers, environment)
+    found, masking = _unmasked(files), Masking(files, environment)
     diagnoses = [masking.diagnosis(each) for each in found.diagnoses]
     return found._replace(diagnoses=diagnoses, unexplained=found.unexplained and masking.quote(found.unexplained))
 
 
-def _unmasked(papers: Papers) -> Examination:
-    facts = Facts(papers)
+def _unmasked(files: JobFiles) -> Examination:
+    facts = Facts(files)
     found = [each for module in _MODULES for rule in module.RULES for each in rule(facts)]
     causes = _root_causes([each for each in found if each.severity == "fail"])
     ids = {each.id for each in causes}
@@ -108,7 +108,7 @@ def _unmasked(papers: Papers) -> Examination:
     if causes or facts.finished:
         return Examination(diagnoses, [], not causes)
     explained = {quote.text for each in diagnoses for quote in each.quotes}
-    errors = (each for each in papers.opening_of_logs if _ERROR.search(each.text) and each.text not in explained)
+    errors = (each for each in files.log_lines if _ERROR.search(each.text) and each.text not in explained)
     return Examination(diagnoses, _next_steps(facts), False, next(errors, None))
 
 
@@ -131,12 +131,12 @@ def _not_following(diagnoses: list[Diagnosis], causes: set[str]) -> list[Diagnos
 
 
 def _next_steps(facts: Facts) -> list[str]:
-    empty = [f"{name} again: it is empty." for name, kinds in facts.papers.kinds.items() if not kinds]
+    empty = [f"{name} again: it is empty." for name, kinds in facts.files.kinds.items() if not kinds]
     if not facts.has_log:
         return empty or ["If the job fails all the same, its whole output, stdout and stderr."]
     steps = {
         "The job script, or the command that started the job.": not facts.scripts,
-        "The HPL.dat, if this is HPL.": not facts.papers.dats,
+        "The HPL.dat, if this is HPL.": not facts.files.dats,
         "From inside the job: nvidia-smi; free -g; ulimit -l; which mpirun; ldd PROGRAM": True,
         "The whole output, stdout and stderr, of a run with NCCL_DEBUG=INFO and UCX_LOG_LEVEL=info.": True,
         "From each node: dmesg | grep -iE 'xid|oom'": True,

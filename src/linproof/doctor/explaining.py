@@ -32,11 +32,11 @@ class OutputCapture:
 
         # Here, so that a run that passes does not wait for the doctor to load.
         from linproof.doctor.examination import examine
-        from linproof.doctor.papers import Papers
+        from linproof.doctor.job_files import JobFiles
 
-        papers = Papers()
-        papers.add("stderr", [Block(1, f"{decode(bytes(self._first + self._last))}\n{ending.evidence}\n")])
-        diagnoses = examine(papers, os.environ.items()).diagnoses
+        files = JobFiles()
+        files.add("stderr", [Block(1, f"{decode(bytes(self._first + self._last))}\n{ending.evidence}\n")])
+        diagnoses = examine(files, os.environ.items()).diagnoses
         # A guess says no more than the ending does: a kill may as well be someone's `kill -9`.
         proved = (each for each in diagnoses if each.severity == "fail" and not each.is_guess)
         causes = [each.finding for each in proved if each.id not in (ending.id, *_RULED_OUT, *self._told)]

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
 from linproof.doctor.grant import Grant, size_in_bytes
-from linproof.doctor.papers import Papers
+from linproof.doctor.job_files import JobFiles
+from linproof.doctor.patterns import Match, Quote, message_names
 from linproof.doctor.script import Container, Launch, Script, base_name, is_hpl
-from linproof.doctor.signs import Quote, Sighting, sign_names
 from linproof.hpl.dat import layout
 from linproof.hpl.problem import Problem
 
@@ -35,21 +35,21 @@ def _largest(ns: Iterable[int], nbs: Iterable[int], grids: Iterable[tuple[int, i
 
 
 class Facts:
-    def __init__(self, papers: Papers) -> None:
-        self.papers, self.reports = papers, papers.reports
-        self.has_log = any("log" in kinds for kinds in papers.kinds.values())
+    def __init__(self, files: JobFiles) -> None:
+        self.files, self.reports = files, files.reports
+        self.has_log = any("log" in kinds for kinds in files.kinds.values())
         # Those at a prompt only repeat a script, where there is one.
-        self.scripts = [each for each in papers.scripts if not each.typed] or papers.scripts
+        self.scripts = [each for each in files.scripts if not each.typed] or files.scripts
 
-    def seen(self, *signs: str) -> list[Sighting]:
-        assert sign_names().issuperset(signs), signs
-        return [each for sign in signs for each in self.papers.sightings.get(sign, ())]
+    def seen(self, *messages: str) -> list[Match]:
+        assert message_names().issuperset(messages), messages
+        return [each for message in messages for each in self.files.matches.get(message, ())]
 
-    def values(self, name: str, *signs: str) -> list[str]:
-        return list(dict.fromkeys(each.values[name] for each in self.seen(*signs) if name in each.values))
+    def values(self, name: str, *messages: str) -> list[str]:
+        return list(dict.fromkeys(each.values[name] for each in self.seen(*messages) if name in each.values))
 
-    def numbers(self, name: str, *signs: str) -> list[int]:
-        return [number for each in self.seen(*signs) if (number := each.number(name)) is not None]
+    def numbers(self, name: str, *messages: str) -> list[int]:
+        return [number for each in self.seen(*messages) if (number := each.number(name)) is not None]
 
     def variable(self, name: str) -> str | None:
         return next((script.variables[name] for script in self.scripts if name in script.variables), None)
@@ -116,9 +116,9 @@ class Facts:
         return "mpirun" if launch else "srun" if self.seen("srun-spoke") else None
 
     @cached_property
-    def placed(self) -> dict[str, dict[int, Sighting]]:
+    def placed(self) -> dict[str, dict[int, Match]]:
         """The ranks that told their GPU, by host."""
-        hosts: defaultdict[str, dict[int, Sighting]] = defaultdict(dict)
+        hosts: defaultdict[str, dict[int, Match]] = defaultdict(dict)
         for each in self.seen("rank-on-gpu"):
             hosts[each.values.get("host", "")].setdefault(each.number("rank") or 0, each)
         return dict(hosts)
@@ -179,7 +179,7 @@ class Facts:
     def printed(self, command: str) -> str | None:
         """The bare number that this command of the script wrote, such as `nproc`."""
         lines = (line.strip() for script in self.scripts for line in script.lines)
-        numbers = (each.text for each in self.papers.opening_of_logs if re.fullmatch(r"\d{1,12}|unlimited", each.text))
+        numbers = (each.text for each in self.files.log_lines if re.fullmatch(r"\d{1,12}|unlimited", each.text))
         pairs = zip(filter(_PRINTS_A_NUMBER.fullmatch, lines), numbers, strict=False)
         return next((number for line, number in pairs if re.fullmatch(command, line)), None)
 
@@ -244,7 +244,7 @@ class Facts:
                 return _largest(echoed["n"], echoed["nb"], grids)
         if self._problem_by_options:
             return self._problem_by_options
-        dats = [each.dat for each in self.papers.dats if each.dat]
+        dats = [each.dat for each in self.files.dats if each.dat]
         return _largest(dats[0].ns, dats[0].nbs, dats[0].grids) if len(dats) == 1 else None
 
     @cached_property
@@ -263,7 +263,7 @@ class Facts:
 
     def problem_quotes(self, *fields: layout.Field) -> list[Quote]:
         """Where N, NB, P or Q is set."""
-        for each in self.papers.dats:
+        for each in self.files.dats:
             if each.dat and not each.dat.dialect:
                 return [each.quote(layout.LINES[field]) for field in fields]
         names = [field.name for field in fields]
@@ -290,5 +290,5 @@ class Facts:
         return bool(self.reports or self.seen("benchmark-ended")) and not self.died
 
     @cached_property
-    def died(self) -> list[Sighting]:
+    def died(self) -> list[Match]:
         return self.seen("job-died")

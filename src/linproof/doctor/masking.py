@@ -11,9 +11,9 @@ from functools import cached_property
 from linproof.core.credentials.masking import MASK, credentials_in, masked, spans_by_line
 from linproof.core.credentials.names import Holds, is_credential
 from linproof.doctor.diagnosis import Diagnosis
-from linproof.doctor.papers import Papers
+from linproof.doctor.job_files import JobFiles
+from linproof.doctor.patterns import Quote, cut_at
 from linproof.doctor.script import Script
-from linproof.doctor.signs import Quote, cut_at
 
 _LONGEST_COMMAND = 600
 _CODE = re.compile(r"`([^`]*+)`")
@@ -21,9 +21,9 @@ _VARIABLE = re.compile(r"\$(?:\{(\w++)\}|(\w++))")
 
 
 class Masking:
-    def __init__(self, papers: Papers, environment: Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(self, files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> None:
         """A job that was started from this `environment` may print its credentials too."""
-        self._papers, self._environment = papers, environment
+        self._files, self._environment = files, environment
 
     def quote(self, quote: Quote) -> Quote:
         return self._quote(quote, self._known | set(_values_in([quote.uncut])))
@@ -53,18 +53,18 @@ class Masking:
 
     @cached_property
     def _by_line(self) -> dict[tuple[str, int], set[str]]:
-        papers = self._papers
+        files = self._files
         logs: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        for quote in papers.opening_of_logs:
+        for quote in files.log_lines:
             logs[quote.file][quote.line] = quote.uncut
-        texts = [(each.name, dict(enumerate(each.lines, 1))) for each in papers.scripts]
-        texts += [(each.name, dict(enumerate(each.lines, each.first_line))) for each in papers.dats]
+        texts = [(each.name, dict(enumerate(each.lines, 1))) for each in files.scripts]
+        texts += [(each.name, dict(enumerate(each.lines, each.first_line))) for each in files.dats]
         values: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         for name, numbered in (*texts, *logs.items()):
             numbers, lines = list(numbered), list(numbered.values())
             for at, spans in spans_by_line(lines).items():
                 values[name, numbers[at]].update(lines[at][start:end].strip() for start, end in spans)
-        for script in papers.scripts:
+        for script in files.scripts:
             for line, value in _assigned_credentials(script):
                 values[script.name, line].add(value)
         return dict(values)
@@ -72,7 +72,7 @@ class Masking:
     @cached_property
     def _known(self) -> set[str]:
         """A program prints a value as the shell has passed it on, which is without its quotes and backslashes."""
-        commands = [each for script in self._papers.scripts for each in script.commands]
+        commands = [each for script in self._files.scripts for each in script.commands]
         marked = {place for place, values in self._by_line.items() if re.search(r"""["'\\]""", "".join(values))}
         lines = {line for _, line in marked}
         unquoted = [[word.text for word in each.words] for each in commands if lines & {w.line for w in each.words}]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
 from linproof.doctor.grant import Grant, grid_engine_grant, lsf_grant, pbs_grant, slurm_grant
+from linproof.doctor.patterns import Quote, quote_of
 from linproof.doctor.shell import Command, Word, split_script
-from linproof.doctor.signs import Quote, quote_of
 
 DIRECTIVE = re.compile(r"[ \t]*#(SBATCH|PBS|BSUB|\$)[ \t\xa0](.*)")
 LAUNCHER = re.compile(r"(?:mpirun|mpiexec)(?:[._](?:hydra|openmpi|mpich|rsh))?|orterun|prterun|srun|jsrun|aprun")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from linproof.core.units import format_rate
 from linproof.doctor.diagnosis import Diagnosis, advice
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Quote
 from linproof.doctor.remedies import MATRIX_SHARE, MOST_RANKS, fitting_n, gib, grid_for, matrix_bytes
-from linproof.doctor.signs import Quote
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.plan.grids import grids_for

@@ -7,10 +7,10 @@ from itertools import pairwise
 from linproof.doctor.command_line import read_options
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Quote
 from linproof.doctor.remedies import as_code
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script, base_name, is_stray_option, retyped, starts_a_job
 from linproof.doctor.shell import Command, split_script
-from linproof.doctor.signs import Quote
 
 _PASTED = re.compile(r"(?:^|(?<=\s))-?[\u2010-\u2014\u2212]|[\u2018\u2019\u201c-\u201e\xa0\u200b]")
 _GLUED = re.compile(r"\w\\\n(?:-|\.?/|\w)")
@@ -99,14 +99,14 @@ def broken_continuation(facts: Facts) -> Iterator[Diagnosis]:
 
 def windows_line_ends(facts: Facts) -> Iterator[Diagnosis]:
     """Where the log has them too, or the job came to its end, the files took them on their way here."""
-    papers = facts.papers
-    windows = {name for name, ends in papers.line_ends.items() if "\r\n" in ends}
-    if facts.finished or facts.seen("dos-line-ends") or any("log" in papers.kinds[name] for name in windows):
+    files = facts.files
+    windows = {name for name, ends in files.line_ends.items() if "\r\n" in ends}
+    if facts.finished or facts.seen("dos-line-ends") or any("log" in files.kinds[name] for name in windows):
         return
     for script in facts.scripts:
         if script.name in windows and script.commands:
             proof = [script.quote(script.commands[0].line)]
-            if not facts.has_log and papers.line_ends[script.name] == ("\r\n",):
+            if not facts.has_log and files.line_ends[script.name] == ("\r\n",):
                 yield cause(_windows_cause(facts), _DOS_WHY, _DOS_FIX, proof)
             else:
                 yield guess("dos-line-ends", _DOS_WHY, _DOS_FIX, proof)

@@ -39,8 +39,8 @@ def compiling(facts: Facts) -> Iterator[Diagnosis]:
 def loading(facts: Facts) -> Iterator[Diagnosis]:
     daemons = {each.quote for each in facts.seen("daemon-not-found", "nccl-plugin", "openib", "no-verbs-library")}
     # Many libraries are optional, and only the loader's own complaint shows that this one was not.
-    judge, sign = (cause, "no-library") if facts.seen("no-library") else (guess, "library-not-opened")
-    told = [each for each in facts.seen(sign) if each.quote not in daemons]
+    judge, message = (cause, "no-library") if facts.seen("no-library") else (guess, "library-not-opened")
+    told = [each for each in facts.seen(message) if each.quote not in daemons]
     told = [each for each in told if not _DRIVER_LIBRARY.search(each.values["library"])]
     if told and not facts.finished and (judge is cause or facts.died):
         names = list(dict.fromkeys(each.values["library"] for each in told))[:6]

@@ -9,8 +9,8 @@ from linproof.core.text import count_of
 from linproof.doctor.causes import rank_command
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Match, Quote
 from linproof.doctor.remedies import launch_of, launch_with, own_gpu_each, problem_for, request_for, with_option
-from linproof.doctor.signs import Quote, Sighting
 
 # Ways to put several ranks on a GPU on purpose.
 _SHARES_ON_PURPOSE = re.compile(r"cuda-mps|CUDA_MPS|ranks-per-gpu|ntasks-per-gpu|\$\(\([^)]{0,80}[%/]|gmx|namd|\blmp")
@@ -65,7 +65,7 @@ def _runs_image(facts: Facts) -> bool:
     return bool(facts.containers or re.search("enroot|container-image", facts.script_text))
 
 
-def _not_requested(facts: Facts, told: list[Sighting]) -> Diagnosis:
+def _not_requested(facts: Facts, told: list[Match]) -> Diagnosis:
     each = facts.ranks_per_node or (facts.grant and facts.grant.tasks_per_node) or min(facts.ranks or 1, 4)
     request = request_for(facts, each, each, facts.nodes or math.ceil((facts.ranks or 1) / each))
     fix = "Drop --gres=none from srun." if "gres=none" in facts.script_text else f"Write: {request}"
@@ -77,9 +77,9 @@ def _chooses_badly(facts: Facts) -> bool:
     return any(any(rule(facts)) for rule in rank_command.RULES)
 
 
-def _sharing(facts: Facts) -> list[Sighting]:
+def _sharing(facts: Facts) -> list[Match]:
     """Lines of the log that show two ranks on one GPU."""
-    users: defaultdict[tuple[str, ...], dict[str, Sighting]] = defaultdict(dict)
+    users: defaultdict[tuple[str, ...], dict[str, Match]] = defaultdict(dict)
     # Where each task is shown one GPU, all call theirs number 0.
     isolated = facts.grant and facts.grant.isolates_gpus
     wrapped = "VISIBLE_DEVICES=$" in facts.script_text and not _chooses_badly(facts)

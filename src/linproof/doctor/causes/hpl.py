@@ -11,7 +11,7 @@ from linproof.hpl.ranking import USUAL_THRESHOLD
 
 def input_file(facts: Facts) -> Iterator[Diagnosis]:
     told = facts.seen("dat-error")
-    for file in facts.papers.dats:
+    for file in facts.files.dats:
         quotes, whys, fixes = [], [], []
         for fault in (file.faults[:-1] or file.faults)[:5]:
             line = int(match[1]) if (match := re.search(r", line (\d+)$", fault.subject)) else 1

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from linproof.doctor.copies import each_has_first_gpu, lone_copies, most_repeated, printed_by_every_rank
 from linproof.doctor.diagnosis import Diagnosis, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Match
 from linproof.doctor.remedies import launch_with
-from linproof.doctor.signs import Sighting
 
 _OF_MPICH = re.compile(r"(?i)mpich|impi|intel|mvapich|libmpi\.so\.12")
 
@@ -43,7 +43,7 @@ def ranks_never_met(facts: Facts) -> Iterator[Diagnosis]:
         yield guess("pmi-mismatch", why, fix, init_failed, facts.seen("pmix-store"), facts.launch_quotes)
 
 
-def _built_without_mpi(facts: Facts, copies: list[Sighting]) -> Diagnosis | None:
+def _built_without_mpi(facts: Facts, copies: list[Match]) -> Diagnosis | None:
     why = "Several processes were started, but the program has no MPI in it, so they never meet."
     fix = "Rebuild it with mpicc, mpicxx or mpifort, and its MPI option on. `ldd PROGRAM` then lists libmpi."
     told, linked = facts.seen("no-mpi-build"), facts.seen("linked-library")
@@ -59,7 +59,7 @@ def _built_without_mpi(facts: Facts, copies: list[Sighting]) -> Diagnosis | None
     return None
 
 
-def _own_launcher(libraries: list[Sighting], ranks: int) -> str:
+def _own_launcher(libraries: list[Match], ranks: int) -> str:
     if libraries and (home := re.match(r"(.*?)/lib(?:64)?/[^/]*/?[^/]*$", libraries[0].values["path"])):
         launcher = f"{home[1] or '/usr'}/bin/mpirun"
         return f"Use the launcher of the program's own MPI: `{launcher} -np {ranks or 'RANKS'} PROGRAM`"
@@ -67,7 +67,7 @@ def _own_launcher(libraries: list[Sighting], ranks: int) -> str:
     return fix if libraries else f"{fix} If ldd shows no libmpi, rebuild the program with MPI."
 
 
-def _other_pmi(facts: Facts, libraries: list[Sighting]) -> str:
+def _other_pmi(facts: Facts, libraries: list[Match]) -> str:
     launch = facts.launch if facts.launch and facts.launch.line.tool == "srun" else None
     tried = (launch and launch.line.value("mpi")) or ""
     named = " ".join([facts.script_text, *(each.quote.text for each in libraries)])

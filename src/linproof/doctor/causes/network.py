@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from linproof.doctor.diagnosis import Diagnosis, Proof, advice, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Quote
 from linproof.doctor.remedies import aside
-from linproof.doctor.signs import Quote
 
 _LOCAL_ONLY = re.compile(r"lo$|docker|virbr|veth|br-|cni|flannel|cali|usb|idrac|bmc")
 _NCCL_TOLD_TCP = re.compile(r"NCCL_IB_DISABLE=.?1|NCCL_NET=.?Socket")

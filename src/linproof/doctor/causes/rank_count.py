@@ -9,10 +9,10 @@ from itertools import dropwhile
 from linproof.doctor.copies import lone_copies
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.patterns import Quote
 from linproof.doctor.remedies import as_code, aside, grid_for, launch_of, per_node, problem_for, request_for
 from linproof.doctor.script import ASSIGNMENT, is_hpl
 from linproof.doctor.shell import Word
-from linproof.doctor.signs import Quote
 from linproof.hpl.dat.layout import P, Q, lines_of
 
 # Programs that drive several GPUs from one process, or start their own.

@@ -3,14 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from itertools import compress
+from typing import Literal, NamedTuple
 
 from linproof.core.errors import UsageError
 from linproof.core.finding import Finding
 from linproof.core.logs import Block, unpasted, untagged
+from linproof.doctor.patterns import Match, Quote, Scanner, quote_of
 from linproof.doctor.script import DIRECTIVE, LAUNCHER, Script
 from linproof.doctor.shell import split_script
-from linproof.doctor.signs import Quote, Scanner, Sighting, quote_of
 from linproof.hpl.dat.reader import parse_dat
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.report_reader import Reported, ReportReader
@@ -54,20 +55,20 @@ class DatFile(NamedTuple):
         return quote_of(self.name, self.first_line + line - 1, text)
 
 
-class Papers:
+class JobFiles:
     """All that was handed in."""
 
     def __init__(self) -> None:
-        self.sightings: defaultdict[str, list[Sighting]] = defaultdict(list)
+        self.matches: defaultdict[str, list[Match]] = defaultdict(list)
         self.reports: list[Reported] = []
         # For what no single line shows: tables, and output that is repeated.
-        self.opening_of_logs: list[Quote] = []
+        self.log_lines: list[Quote] = []
         self.scripts: list[Script] = []
         self.dats: list[DatFile] = []
         # The ways in which each file ends its lines.
         self.line_ends: dict[str, tuple[str, ...]] = {}
         # Each file's name, and what was found in it: "log", "script", "dat".
-        self.kinds: dict[str, list[str]] = {}
+        self.kinds: dict[str, list[Literal["log", "script", "dat"]]] = {}
 
     def add(self, name: str, blocks: Iterable[Block]) -> None:
         scanner, reports, head = Scanner(name), ReportReader(name), ""
@@ -77,8 +78,8 @@ class Papers:
             plain = Block(block.line, unpasted(block.text))
             scanner.feed(plain)
             reports.feed(plain)
-        lines, sightings = head.split("\n"), scanner.sightings()
-        known = {each.quote.line for found in sightings.values() for each in found}
+        lines, matches = head.split("\n"), scanner.matches()
+        known = {each.quote.line for found in matches.values() for each in found}
 
         dat = _dat_lines(lines)
         script = _script_lines(lines, known, dat)
@@ -93,13 +94,13 @@ class Papers:
         def in_log(line: int) -> bool:
             return line not in script and line not in dat
 
-        for sign, found in sightings.items():
-            self.sightings[sign] += (each for each in found if in_log(each.quote.line))
+        for message, found in matches.items():
+            self.matches[message] += (each for each in found if in_log(each.quote.line))
         self.reports += (each for each in reports.results() if in_log(each.line))
         logged = ((number, untagged(unpasted(line)).strip()) for number, line in enumerate(lines, 1) if in_log(number))
         log = [quote_of(name, number, text) for number, text in logged if text and not _FRAMING.match(text)]
-        self.opening_of_logs += log
-        self.kinds[name] = [kind for kind, found in (("log", log), ("script", script), ("dat", dat)) if found]
+        self.log_lines += log
+        self.kinds[name] = list(compress(("log", "script", "dat"), (log, script, dat)))
 
     def _add_dat(self, name: str, lines: list[str], place: range, *, is_template: bool) -> None:
         own = lines[place[0] - 1 : place[-1]]
