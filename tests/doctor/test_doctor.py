@@ -8,6 +8,7 @@ import time
 import tomllib
 from pathlib import Path
 
+import msgspec
 import pytest
 from diagnosing import diagnose, ids
 from machines import server
@@ -51,7 +52,7 @@ def texts_of(case):
 
 
 def written(texts):
-    """Under names that tell nothing."""
+    """Write the texts to files whose names do not show their kind."""
     paths = [Path(f"file{at}") for at in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
         path.write_bytes(encode(text))
@@ -110,13 +111,32 @@ def test_nothing_that_plan_emits_gets_a_failure(kind, capfd):
     ],
     ids=["windows", "tagged", "coloured"],
 )
-def test_a_log_reads_alike_however_it_was_saved(saved):
+def test_a_log_gives_the_same_causes_however_it_was_saved(saved):
     for name, case in CASES.items():
         texts = texts_of(case)
         shows_a_command = re.search(r"(?m)^(?:\S*[$>] |\[me@|`?mpi(?:run|exec) -| *#!|\+ )", texts.get("log", ""))
         if "log" in texts and not shows_a_command:
             texts["log"] = saved(texts["log"])
             assert ids(diagnose(*written(texts.values()))) == sorted(case["causes"]), name
+
+
+def test_latin_1_bytes_change_no_diagnosis():
+    def found(texts, word):
+        marked = [re.sub(r"(?m)^(mpirun .*\w)$", rf"\1 {word}", text) + f"# {word}\n" for text in texts.values()]
+        return [(each.id, each.severity, [quote.line for quote in each.quotes]) for each in diagnose(*written(marked))]
+
+    for name, case in CASES.items():
+        assert found(texts_of(case), "caf\udce9") == found(texts_of(case), "cafe"), name
+
+
+def test_latin_1_bytes_in_quoted_lines_give_valid_text_and_json():
+    Path("job").write_bytes(b"#!/bin/bash\n# Jos\xe9\nmpirun -np 4 '/home/jos\xe9/xhpl'\n")
+    Path("log").write_bytes(b"n\xe9ud: Need at least 8 processes \xff\n")
+    done = linproof("doctor", "job", "log", "--json", "out.json")
+    assert (done.returncode, r"mpirun -np 8 '/home/jos\udce9/xhpl'" in done.stdout) == (1, True)
+    # Unlike Python's own reader, this one refuses bytes and escapes that are not Unicode.
+    cause = finding(msgspec.json.decode(Path("out.json").read_bytes()), "grid-rank-mismatch")
+    assert cause["lines"][0] == {"file": "log", "line": 1, "text": r"n\udce9ud: Need at least 8 processes \udcff"}
 
 
 def test_windows_line_ends_are_a_fault_only_where_the_script_ran_with_them():
@@ -138,9 +158,9 @@ def test_the_report_has_cause_proof_and_fix_and_then_what_to_ignore():
     assert done.returncode == 1
     order = ("Cause (grid-rank-mismatch)", "log:2: >>> Need", "job:1: mpirun", "P = 2 and Q = 2", "Can be ignored (cma")
     assert sorted(order, key=done.stdout.index) == list(order)
-    told = document("doctor", "log", "job", status=1)
-    assert finding(told, "grid-rank-mismatch")["lines"][0] == {"file": "log", "line": 2, "text": NEEDS_EIGHT.strip()}
-    assert told["files"] == [{"file": "log", "holds": ["log"]}, {"file": "job", "holds": ["script"]}]
+    report = document("doctor", "log", "job", status=1)
+    assert finding(report, "grid-rank-mismatch")["lines"][0] == {"file": "log", "line": 2, "text": NEEDS_EIGHT.strip()}
+    assert report["files"] == [{"file": "log", "holds": ["log"]}, {"file": "job", "holds": ["script"]}]
 
 
 def test_a_usual_cause_is_called_likely():
@@ -149,15 +169,15 @@ def test_a_usual_cause_is_called_likely():
     assert finding(document("doctor", input=log, status=1), "shm-too-small")["proved"] is False
 
 
-def test_finding_nothing_is_said_with_what_to_collect():
+def test_with_no_fault_found_the_report_lists_what_to_collect():
     Path("blank").touch()
     done = linproof("doctor", "-", "blank", input="starting\nERROR: it broke\nError: and again\n")
     assert (done.returncode, "and again" in done.stdout) == (0, False)
-    for told in ("No known fault", "stdin:2: ERROR: it broke", "blank again: it is empty", "The job script"):
-        assert told in done.stdout
+    for text in ("No known fault", "stdin:2: ERROR: it broke", "blank again: it is empty", "The job script"):
+        assert text in done.stdout
 
 
-def test_nothing_is_run_and_no_escape_is_replayed():
+def test_nothing_is_run_and_no_terminal_escape_is_printed():
     Path("job").write_text("#!/bin/bash\ntouch ran\nmpirun -np $(touch ran) `touch ran` ./xhpl \x1b]0;title\x07\n")
     Path("log").write_text(f"{'a quiet line ' * 20}\n\x1b[2J\x1bc\x9b1m\x08{NEEDS_EIGHT}")
     done = linproof("doctor", "job", "log")
@@ -171,7 +191,7 @@ def test_nothing_is_run_and_no_escape_is_replayed():
     [(random.Random(1).randbytes(50_000), "binary"), (b"x" * (3 << 20), "limit for a line")],
     ids=["binary", "long-line"],
 )
-def test_what_is_no_log_is_refused(content, cause):
+def test_a_file_that_is_not_a_log_is_refused(content, cause):
     Path("log").write_bytes(content)
     done = linproof("doctor", "log")
     assert (done.returncode, cause in done.stderr, done.stdout) == (2, True, "")
@@ -187,7 +207,7 @@ def test_every_message_is_used_and_every_pattern_is_in_lower_case():
 
 def test_the_manual_lists_every_id():
     source = "".join(path.read_text() for path in Path(patterns.__file__).parent.rglob("*.py"))
-    found = set(re.findall(r'\b(?:cause|guess|advice|judge|note)\)?\(\s*"([a-z-]+)"', source))
+    found = set(re.findall(r'\b(?:cause|guess|advice|conclude|note)\)?\(\s*"([a-z-]+)"', source))
     manual = (REPOSITORY / "docs/doctor.md").read_text()
     assert found and [each for each in found if f"`{each}`" not in manual] == []
 

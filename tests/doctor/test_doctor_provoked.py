@@ -1,4 +1,4 @@
-"""Faults that real launchers, MPIs, shells and netlib's HPL are made to commit, and linproof's own failed launches."""
+"""Faults that are provoked in real launchers, MPIs, shells and netlib's HPL, and linproof's own failed launches."""
 
 import os
 import shlex
@@ -31,7 +31,7 @@ def run(program):
     def provoke(script, *, grid=(1, 2), lines=None, batch=False, env=None, cut=False):
         Path("hpccinf.txt").write_text(dat_text([200], [20], [grid], lines=lines) + "#\n0\n\n0\n\n")
         Path("job.sh").write_text(f"#!/bin/bash\n{script.format(**names)}\n")
-        # After refusing its input, hpcc goes on to a long run of its own choosing. A limit on CPU time cuts that.
+        # After refusing its input, hpcc starts a long run with its defaults. A limit on CPU time ends that run.
         limits = f"ulimit -S -c 0 -t {1 if cut else 'unlimited'}"
         submit = "sbatch --output=log job.sh" if batch else "bash job.sh >log 2>&1"
         start = ["bash", "-c", f"{limits}; {submit}"]
@@ -77,12 +77,12 @@ def test_the_three_causes_of_needing_more_processes(script, cause, run):
     assert "Need at least 2 processes" in Path("log").read_text()
 
 
-def test_a_sound_run_gets_no_cause(run):
+def test_a_good_run_gets_no_cause(run):
     assert run("{mpirun} {anyhow} -np 2 {hpcc}") == []
     assert "PASSED" in Path("hpccoutf.txt").read_text()
 
 
-def test_a_sound_run_of_one_rank_is_not_taken_for_lone_copies(run):
+def test_a_good_run_of_one_rank_is_not_taken_for_singletons(run):
     assert run("{mpirun} {anyhow} -np 1 {hpcc}", grid=(1, 1)) == []
     assert ids(diagnose("hpccoutf.txt")) == []
 
@@ -93,6 +93,8 @@ def test_open_mpi_as_root(run):
     assert run("{mpirun} -np 2 {hpcc}") == ["run-as-root"]
 
 
+# A rank that waits for a slow peer spins, and could use up its second of CPU time.
+@pytest.mark.timing
 def test_an_illegal_value(run):
     assert run("{mpirun} {anyhow} -np 2 {hpcc}", lines={7: "2  # of NBs"}, cut=True) == ["dat-malformed"]
 
@@ -136,7 +138,7 @@ def test_a_slurm_job_that_goes_wrong(script, cause, run, cluster):
 
 
 def failing_ranks(code):
-    """The environment in which each of two ranks runs `code` first, once neither can be interrupted as it starts."""
+    """Return an environment in which two ranks run `code` at start-up, once both have reached that point."""
     steps = (
         "signal.signal(signal.SIGINT, signal.SIG_DFL)",
         "open(f'started.{os.getpid()}', 'w').close()",
@@ -168,8 +170,8 @@ def test_a_caller_in_python_gets_the_cause_before_the_ending(monkeypatch):
 
 
 def test_a_death_that_nothing_explains_gets_no_guess():
-    told = document("run", "--size=100", "--ranks=2", *ON_CPU, env=failing_ranks("os.kill(os.getpid(), 9)"), status=1)
-    assert [each["id"] for each in told["findings"] if each["severity"] == "fail"] == ["rank-lost"]
+    report = document("run", "--size=100", "--ranks=2", *ON_CPU, env=failing_ranks("os.kill(os.getpid(), 9)"), status=1)
+    assert [each["id"] for each in report["findings"] if each["severity"] == "fail"] == ["rank-lost"]
 
 
 @pytest.mark.parametrize("ranks", ["01", "1"])

@@ -1,4 +1,4 @@
-"""The doctor's findings on files, without a process of its own."""
+"""Running the doctor on files inside the test's own process."""
 
 from linproof.core.logs import read_blocks
 from linproof.doctor.examination import examine

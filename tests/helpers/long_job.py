@@ -10,8 +10,18 @@ from pathlib import Path
 from support import XHPL, processes_marked, strict_json, wait_for, write_dat
 
 
+def _is_abandoned(path):
+    """Tell whether a shared-memory file exists that no process uses. A test that runs beside this one may use it."""
+    if path.exists():
+        for maps in Path("/proc").glob("[0-9]*/maps"):
+            with suppress(OSError):
+                if bytes(path) in maps.read_bytes():
+                    return False
+    return path.exists()
+
+
 class Job:
-    """A quick test, and then far more slow ones than anyone waits for."""
+    """A run of one quick problem and then many slow ones, which no test waits for."""
 
     def __init__(self, launcher, options, env, ranks):
         write_dat([50, *[4000] * 19], [64], [(1, ranks)], lines={16: "20", 17: "4 " * 20})
@@ -34,16 +44,15 @@ class Job:
         return pid
 
     def ending(self):
-        """Its exit status and messages, once nothing of it is left."""
+        """Wait until the job has left nothing behind, and return its exit status and messages."""
         status = self.process.wait(60)
         wait_for(lambda: not processes_marked(self.mark), 15)
         saved, messages = strict_json(Path("run.json").read_text()), Path("err").read_text()
         assert (saved["results"][0]["n"], saved["complete"]) == (50, False)
         assert "PASSED" in Path("out").read_text()
         assert "Traceback" not in messages
-        # Those of tests that run beside this one come and go.
         new = set(Path("/dev/shm").glob("mpich_*")) - self.shared_memory
-        wait_for(lambda: not any(path.exists() for path in new), 30)
+        wait_for(lambda: not any(map(_is_abandoned, new)), 30)
         return status, messages
 
 

@@ -1,1 +1,1 @@
-"""Explaining a job from its files: facts are drawn first, and rules then reason over them."""
+"""Explaining a job from its files: facts are collected first, and rules then draw conclusions from them."""

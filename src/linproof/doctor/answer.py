@@ -1,4 +1,4 @@
-"""The answer of `linproof doctor`, and its JSON."""
+"""The result of `linproof doctor`, and its JSON document."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What the clock readings in a log say of each GPU."""
+"""What the clock readings in a log show about each GPU."""
 
 import re
 from collections import defaultdict
@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from linproof.doctor.facts import Facts
 from linproof.doctor.patterns import Quote
 
-# Where the log names no others: the A100's, for which the release of HPL that prints readings was made.
+# The defaults are the A100's, since the release of HPL that prints readings was made for it.
 _USUAL_MHZ, _USUAL_WATTS = 1410, 400
 _HOT_CELSIUS = 83
-# At its power limit a sound GPU gives up about a quarter of its boost clock.
+# The least share of its boost clock that a healthy GPU keeps. At its power limit it loses about a quarter.
 _SOUND_SHARE, _SOUND_SHARE_AT_LIMIT, _SOUND_SHARE_WHEN_HOT = 0.7, 0.55, 0.9
-# A PCIe card's limit is this share of the SXM board's, which the log's own threshold often names.
+# A PCIe card's power limit is this share of the SXM board's, which is often the limit that the log names.
 _NEAR_LIMIT = 0.6
 _IDLE_WATTS, _BUSY_PERCENT = 75, 50
 # The columns of `nvidia-smi --query-gpu` and of `nvidia-smi dmon`.
@@ -33,7 +33,7 @@ State = Literal["hot", "held", "power-limited", "unclear"]
 
 
 class _Reading(NamedTuple):
-    """0 is what was not read."""
+    """One reading of a GPU. A value that was not read is 0."""
 
     quote: Quote
     gpu: str
@@ -56,17 +56,17 @@ def clocks(facts: Facts) -> list[Clocks]:
     by_gpu: defaultdict[str, list[_Reading]] = defaultdict(list)
     for each in (*_from_hpl(facts), *_from_tables(facts), *_from_query(facts)):
         by_gpu[each.gpu].append(each)
-    return [_judged(facts, readings) for readings in by_gpu.values()]
+    return [_summary(facts, readings) for readings in by_gpu.values()]
 
 
-def _judged(facts: Facts, readings: list[_Reading]) -> Clocks:
-    """By medians: the first and last readings are of a GPU that is not yet, or no longer, at work."""
+def _summary(facts: Facts, readings: list[_Reading]) -> Clocks:
+    """Summarise by medians, because the GPU may be idle in the first and last readings."""
     quotes, _, all_mhz, all_celsius, all_watts, all_full = zip(*readings, strict=True)
     mhz, celsius, watts = median(all_mhz), median(all_celsius), median(all_watts)
     full = max(all_full) or max(facts.numbers("mhz", "full-clock"), default=_USUAL_MHZ)
     limit = min(facts.numbers("watts", "power-limit"), default=_USUAL_WATTS)
     at_limit = watts >= _NEAR_LIMIT * limit or (not watts and facts.seen("at-power-cap"))
-    # A GPU that waits for its peers draws little, and rests at a middling clock.
+    # A GPU that waits for its peers draws little power, and stays at a medium clock.
     may_be_waiting = 0 < watts <= _IDLE_WATTS and (len(readings) <= 2 or mhz > full / 2)
     state: State = "unclear"
     if celsius >= _HOT_CELSIUS and mhz < _SOUND_SHARE_WHEN_HOT * full:
@@ -85,7 +85,7 @@ def _from_hpl(facts: Facts) -> Iterator[_Reading]:
 
 
 def _from_query(facts: Facts) -> Iterator[_Reading]:
-    """`nvidia-smi -q` gives the present clock first and the highest later. Without a reason, a low one is idling."""
+    """Read `nvidia-smi -q`, which gives the current clock first. A low clock with no reason means an idle GPU."""
     shown = facts.seen("sm-clock")
     has_reason = facts.seen("slowed-by-heat", "slowed-by-brake", "slowed-by-setting", "at-power-cap")
     if len(shown) > 1 and has_reason and not facts.seen("gpu-idle"):
@@ -93,7 +93,7 @@ def _from_query(facts: Facts) -> Iterator[_Reading]:
 
 
 def _from_tables(facts: Facts) -> Iterator[_Reading]:
-    """Only the rows of a GPU that is at work."""
+    """Read the rows of busy GPUs from the tables of nvidia-smi."""
     heading: list[str] = []
     for quote in facts.files.log_lines:
         cells = [cell.strip() for cell in quote.text.lstrip("#").split("," if "," in quote.text else None)]

@@ -22,8 +22,9 @@ _WITH_ATTACHED_VALUE = re.compile(r"-([A-Za-z])([0-9].*)")
 
 class CommandLine(NamedTuple):
     tool: str
-    # Names without their dashes. A flag has the value "".
+    # The names have no dashes. A flag has the value "".
     options: tuple[tuple[str, str], ...]
+    # The program and its arguments.
     rest: tuple[Word, ...]
 
     def values(self, *names: str) -> list[str]:
@@ -40,12 +41,12 @@ class CommandLine(NamedTuple):
 
 
 def whole_number(text: str | None) -> int | None:
-    """A count of something, so never 0."""
+    """Return the text as a count, or None if it is 0 or no whole number."""
     return int(text) or None if text and re.fullmatch(r"[0-9]{1,8}", text) else None
 
 
 def read_options(tool: str, words: Sequence[Word]) -> CommandLine:
-    """An unknown option is taken to have a value, unless what follows looks like a program."""
+    """Parse the options. An unknown one is assumed to have a value, unless the next word looks like a program."""
     options, at = [], 0
     while at < len(words) and words[at].text.startswith("-") and words[at].text != "--":
         text, following = words[at].text, [word.text for word in words[at + 1 : at + 3]]

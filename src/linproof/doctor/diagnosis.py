@@ -28,7 +28,7 @@ Proof = Sequence[Match | Quote]
 
 
 def diagnosis(id: str, severity: Severity, why: str, fix: str, *proofs: Proof) -> Diagnosis:
-    """Each proof gives its first line, and then its next ones that say something else."""
+    """Make a diagnosis. It quotes the first line of each proof, and then further lines that differ from those."""
     groups = [[each if isinstance(each, Quote) else each.quote for each in proof] for proof in proofs]
     distinct: dict[str, Quote] = {}
     for quote in [group[0] for group in groups if group] + [quote for group in groups for quote in group]:
@@ -41,9 +41,14 @@ def cause(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
 
 
 def guess(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
-    """The usual cause of a symptom that has others too. It is named only where no cause is proved."""
+    """Name the usual cause of a symptom that has several. It is reported only if no cause is proved."""
     return cause(id, why, fix, *proofs)._replace(is_guess=True)
 
 
 def advice(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
     return diagnosis(id, "warn", why, fix, *proofs)
+
+
+def note(id: str, why: str, proof: Proof, how_to_silence: str = "") -> Diagnosis:
+    fix = "Nothing is needed." + (f" To silence it: {how_to_silence}" if how_to_silence else "")
+    return diagnosis(id, "info", why, fix, proof)

@@ -1,4 +1,4 @@
-"""From files to diagnoses: each root cause once, then advice, then what can be ignored."""
+"""Running the rules, and ordering the diagnoses: root causes, then advice, then what can be ignored."""
 
 import re
 from collections.abc import Iterable
@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 from linproof.doctor.causes import (
     binding,
-    broken_lines,
     build,
     gpu_access,
     gpu_stack,
     hpl,
     launching,
-    meeting,
     memory,
+    mpi_startup,
     network,
-    rank_command,
     rank_count,
+    script_faults,
 )
 from linproof.doctor.diagnosis import Diagnosis
 from linproof.doctor.facts import Facts
@@ -24,15 +23,13 @@ from linproof.doctor.harmless import harmless
 from linproof.doctor.job_files import JobFiles
 from linproof.doctor.masking import Masking
 from linproof.doctor.patterns import Quote
-from linproof.doctor.speed import slow_run
 
-# In the order in which a job meets them.
+# In the order in which a job would run into these faults.
 _MODULES = (
     build,
-    broken_lines,
-    rank_command,
+    script_faults,
     launching,
-    meeting,
+    mpi_startup,
     rank_count,
     gpu_access,
     gpu_stack,
@@ -42,7 +39,7 @@ _MODULES = (
     hpl,
 )
 _BROKEN_LINE = {"shell-line-continuation", "typographic-characters"}
-_LONE_COPIES = {"mpi-library-mismatch", "built-without-mpi", "pmi-mismatch"}
+_SINGLETONS = {"mpi-library-mismatch", "built-without-mpi", "pmi-mismatch"}
 _NO_GPU = {"container-without-gpus", "gpu-not-requested"}
 _BAD_DRIVER = {"driver-library-mismatch", "driver-too-old", "fabric-manager-down", "container-persistenced-socket"}
 _BAD_CHOICE = {"shell-quoting", "wrong-local-rank-variable"}
@@ -50,20 +47,20 @@ _DEAD_RANK = {
     *("gpu-out-of-memory", "host-out-of-memory", "shm-too-small", "memlock-limit", "gpu-arch-mismatch"),
     *("more-ranks-than-gpus", "ranks-share-one-gpu", "shared-library-missing", *_NO_GPU, *_BAD_DRIVER),
 }
-# What is only a consequence where one of these is found too.
+# A diagnosis is only a consequence, and is left out, if one of its causes here is found too.
 _FOLLOWS_FROM = {
     "one-task-only": {"dat-malformed", "shell-line-continuation"},
     "grid-rank-mismatch": {"one-task-only", "dat-malformed", "not-enough-slots", "shell-quoting", *_BROKEN_LINE},
     "not-enough-slots": _BROKEN_LINE,
     "shell-line-continuation": {"typographic-characters"},
     "more-ranks-than-gpus": {"uneven-ranks-per-node", *_NO_GPU, *_BAD_DRIVER},
-    "ranks-share-one-gpu": {"uneven-ranks-per-node", *_LONE_COPIES},
+    "ranks-share-one-gpu": {"uneven-ranks-per-node", *_SINGLETONS},
     "no-gpu": {"more-ranks-than-gpus", *_BAD_DRIVER, *_BAD_CHOICE, *_BROKEN_LINE},
     "container-without-gpus": _BAD_DRIVER - {"driver-too-old"},
     "gpu-not-requested": {"driver-library-mismatch", "fabric-manager-down", *_BROKEN_LINE},
     "driver-too-old": {"driver-library-mismatch", *_NO_GPU},
-    "gpu-out-of-memory": {"more-ranks-than-gpus", "ranks-share-one-gpu", *_BAD_CHOICE, *_LONE_COPIES},
-    "host-out-of-memory": {"memlock-limit", "shm-too-small", *_LONE_COPIES},
+    "gpu-out-of-memory": {"more-ranks-than-gpus", "ranks-share-one-gpu", *_BAD_CHOICE, *_SINGLETONS},
+    "host-out-of-memory": {"memlock-limit", "shm-too-small", *_SINGLETONS},
     "mpi-not-gpu-aware": {"gpu-isolation-breaks-ipc", "memlock-limit", "shm-too-small"},
     "mpi-library-mismatch": {"remote-launch-failed", "shared-library-missing", "memlock-limit", *_BROKEN_LINE},
     "pmi-mismatch": {"shell-quoting", *_BROKEN_LINE},
@@ -77,22 +74,22 @@ _FOLLOWS_FROM = {
     "pcie-acs": _DEAD_RANK,
 }
 _ERROR = re.compile(r"\b(?:ERROR|Error|FATAL|Fatal|Segmentation fault)\b|\berror:| failed\b")
-# A script may have passed through Windows since it ran, an optional library is missing in many a sound job,
-# and a job that hangs for any reason runs out of time.
+# These guesses come last: a script may have passed through Windows after it ran, many good jobs lack an optional
+# library, and a job that hangs for any reason runs out of time.
 _WEAKEST_GUESSES = {"dos-line-ends": 1, "shared-library-missing": 2, "time-limit": 3}
 
 
 class Examination(NamedTuple):
     diagnoses: list[Diagnosis]
-    # What to collect, where no cause is found for a job that did not pass.
+    # What to collect next, if the job did not pass and no cause was found.
     next_steps: list[str]
     passed: bool
-    # The first line that speaks of an error, where no cause is found for it.
+    # The first line that reports an error, if no cause was found.
     unexplained: Quote | None = None
 
 
 def examine(files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> Examination:
-    """The credentials of the files, and those among the variables of `environment`, are masked in what it returns."""
+    """Diagnose a job. Credentials from the files and from `environment` are masked in the result."""
     found, masking = _unmasked(files), Masking(files, environment)
     diagnoses = [masking.diagnosis(each) for each in found.diagnoses]
     return found._replace(diagnoses=diagnoses, unexplained=found.unexplained and masking.quote(found.unexplained))
@@ -103,8 +100,8 @@ def _unmasked(files: JobFiles) -> Examination:
     found = [each for module in _MODULES for rule in module.RULES for each in rule(facts)]
     causes = _root_causes([each for each in found if each.severity == "fail"])
     ids = {each.id for each in causes}
-    warnings = _not_following([each for each in found if each.severity == "warn"], ids)
-    diagnoses = _once([*causes, *warnings, *slow_run(facts), *harmless(facts, ids)])
+    warnings = _without_consequences([each for each in found if each.severity == "warn"], ids)
+    diagnoses = _first_of_each_id([*causes, *warnings, *harmless(facts, ids)])
     if causes or facts.finished:
         return Examination(diagnoses, [], not causes)
     explained = {quote.text for each in diagnoses for quote in each.quotes}
@@ -112,7 +109,7 @@ def _unmasked(files: JobFiles) -> Examination:
     return Examination(diagnoses, _next_steps(facts), False, next(errors, None))
 
 
-def _once(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
+def _first_of_each_id(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
     first: dict[str, Diagnosis] = {}
     for each in diagnoses:
         first.setdefault(each.id, each)
@@ -123,10 +120,10 @@ def _root_causes(found: list[Diagnosis]) -> list[Diagnosis]:
     proved = [each for each in found if not each.is_guess]
     ids = {each.id for each in proved}
     guesses = sorted((each for each in found if each.is_guess), key=lambda each: _WEAKEST_GUESSES.get(each.id, 0))
-    return _not_following(proved, ids) or guesses[:1]
+    return _without_consequences(proved, ids) or guesses[:1]
 
 
-def _not_following(diagnoses: list[Diagnosis], causes: set[str]) -> list[Diagnosis]:
+def _without_consequences(diagnoses: list[Diagnosis], causes: set[str]) -> list[Diagnosis]:
     return [each for each in diagnoses if not causes & _FOLLOWS_FROM.get(each.id, set())]
 
 

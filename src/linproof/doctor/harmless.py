@@ -1,57 +1,34 @@
-"""Warnings that look alarming and can be ignored. Most are harmless only in some jobs."""
+"""Warnings that look alarming but can be ignored. Most are harmless only in some jobs."""
 
 from collections.abc import Iterator, Set
 
 from linproof.doctor.clocks import clocks
-from linproof.doctor.diagnosis import Diagnosis, Proof, diagnosis
+from linproof.doctor.diagnosis import Diagnosis, note
 from linproof.doctor.facts import Facts
 
 
 def harmless(facts: Facts, causes: Set[str]) -> Iterator[Diagnosis]:
-    def note(id: str, told: Proof, why: str, silencer: str = "", *, unless: object = False) -> list[Diagnosis]:
-        fix = f"Nothing is needed. To silence it: {silencer}" if silencer else "Nothing is needed."
-        return [diagnosis(id, "info", why, fix, told)] if told and not unless else []
-
-    yield from note(
-        "no-infiniband-single-node",
-        facts.seen("no-infiniband", "ucx-device-absent"),
-        "InfiniBand is missing, and a run on one node does not use it.",
-        unless=facts.several_nodes,
-    )
-    yield from note(
-        "openib-warning",
-        facts.seen("openib"),
-        "Open MPI's old openib transport complains. It uses UCX or shared memory instead.",
-        "--mca btl ^openib",
-        unless=causes & {"memlock-limit", "tcp-fallback", "rdma-wrong-device-or-gid"},
-    )
-    yield from note(
-        "cma-read-denied",
-        facts.seen("cma-denied"),
-        "The container forbids one rank to read another's memory, so Open MPI copies it another way.",
-        "docker run --cap-add SYS_PTRACE, or --mca btl_vader_single_copy_mechanism none",
-    )
-    yield from note(
-        "nccl-plugin-missing", facts.seen("nccl-plugin"), "NCCL finds no optional plugin, and uses its own code."
-    )
-    yield from note(
-        "pmix-gds-warning",
-        facts.seen("pmix-store"),
-        "PMIx cannot use one of its shared-memory stores, and carries on with another.",
-        "export PMIX_MCA_gds=hash",
-        unless=facts.seen("mpi-init-failed") and causes & {"pmi-mismatch", "mpi-library-mismatch"},
-    )
-    yield from note(
-        "ucx-unused-variable",
-        facts.seen("ucx-unused"),
-        "UCX notes a variable that this build of it does not use.",
-        "export UCX_WARN_UNUSED_ENV_VARS=n",
-    )
-    yield from note("n-rounded", facts.seen("n-changed"), "NVIDIA's HPL rounds N or NB to a size that it supports.")
-    yield from note(
-        "clock-below-boost-at-power-limit",
-        [quote for each in clocks(facts) if each.state == "power-limited" for quote in each.quotes]
-        or facts.seen("at-power-cap"),
-        "Cool GPUs run below their boost clock because HPL holds them at their power limit, as it should.",
-        unless="gpu-throttled" in causes,
-    )
+    if (seen := facts.seen("no-infiniband", "ucx-device-absent")) and not facts.several_nodes:
+        yield note("no-infiniband-single-node", "InfiniBand is missing, but a run on one node does not use it.", seen)
+    if (seen := facts.seen("openib")) and not causes & {"memlock-limit", "tcp-fallback", "rdma-wrong-device-or-gid"}:
+        why = "Open MPI's old openib transport prints a warning. Open MPI uses UCX or shared memory instead."
+        yield note("openib-warning", why, seen, "--mca btl ^openib")
+    if seen := facts.seen("cma-denied"):
+        why = "The container forbids one rank to read another's memory, so Open MPI copies it another way."
+        setting = "docker run --cap-add SYS_PTRACE, or --mca btl_vader_single_copy_mechanism none"
+        yield note("cma-read-denied", why, seen, setting)
+    if seen := facts.seen("nccl-plugin"):
+        yield note("nccl-plugin-missing", "NCCL finds no optional plugin, and uses its own code.", seen)
+    has_failed = facts.seen("mpi-init-failed") and causes & {"pmi-mismatch", "mpi-library-mismatch"}
+    if (seen := facts.seen("pmix-store")) and not has_failed:
+        why = "PMIx cannot use one of its shared-memory stores, and continues with another."
+        yield note("pmix-gds-warning", why, seen, "export PMIX_MCA_gds=hash")
+    if seen := facts.seen("ucx-unused"):
+        why = "UCX reports a variable that this build of it does not use."
+        yield note("ucx-unused-variable", why, seen, "export UCX_WARN_UNUSED_ENV_VARS=n")
+    if seen := facts.seen("n-changed"):
+        yield note("n-rounded", "NVIDIA's HPL rounds N or NB to a size that it supports.", seen)
+    limited = [quote for each in clocks(facts) if each.state == "power-limited" for quote in each.quotes]
+    if (proof := limited or facts.seen("at-power-cap")) and "gpu-throttled" not in causes:
+        why = "Cool GPUs run below their boost clock because they are at their power limit. That is normal."
+        yield note("clock-below-boost-at-power-limit", why, proof)

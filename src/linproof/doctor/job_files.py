@@ -1,4 +1,4 @@
-"""Telling logs, job scripts and HPL.dat files apart by their content, also where one file holds several."""
+"""Sorting a job's files into logs, scripts and HPL.dat files by their content. One file may hold all three."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from linproof.hpl.dat.reader import parse_dat
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.report_reader import Reported, ReportReader
 
-# Scripts, typed commands and HPL.dat files are looked for in this many characters at the top of a file.
+# Scripts, typed commands and HPL.dat files are searched for in this many characters at the top of a file.
 HEAD = 1 << 17
 _STARTER = (
     rf"(?:sudo |time )?(?:[\w./~$-]{{0,200}}/)?(?:(?:{LAUNCHER.pattern}) +[-./$\u2013\u2014]"
@@ -36,7 +36,7 @@ _OUTPUT = re.compile(
 _SHELL_LIKE = re.compile(
     r"\s*(?:#|-|\S*=|(?:echo|printf|if|then|elif|export|module|grep)\b)|.*(?:\$|\\$|\| *[a-z]+ |&&)"
 )
-# What stands around a pasted file, and is no program's output.
+# Lines that surround a pasted file, and are no program's output.
 _FRAMING = re.compile(r"```|(?:\S{1,100}@\S{1,100})?\$ cat ")
 _DAT_LABEL = re.compile(r"\s*\S.{0,200}?\s(?:Ns|NBs|Ps|Qs|PFACTs|NBMINs|NDIVs|# of problems? sizes.*)(?:\s*$| \()")
 _DAT_VALUE = re.compile(r"\s*-?[0-9][0-9.,]*(?:\s|$)")
@@ -50,24 +50,24 @@ class DatFile(NamedTuple):
     faults: tuple[Finding, ...]
 
     def quote(self, line: int) -> Quote:
-        """By its number within the HPL.dat, which may end before it."""
+        """Quote a line by its number within the HPL.dat. A line past the end is empty."""
         text = self.lines[line - 1].strip() if line <= len(self.lines) else ""
         return quote_of(self.name, self.first_line + line - 1, text)
 
 
 class JobFiles:
-    """All that was handed in."""
+    """Everything that was found in the files of one job."""
 
     def __init__(self) -> None:
         self.matches: defaultdict[str, list[Match]] = defaultdict(list)
         self.reports: list[Reported] = []
-        # For what no single line shows: tables, and output that is repeated.
+        # The first lines of each log, for what no single line shows: tables and repeated output.
         self.log_lines: list[Quote] = []
         self.scripts: list[Script] = []
         self.dats: list[DatFile] = []
-        # The ways in which each file ends its lines.
+        # The kinds of line end that each file uses.
         self.line_ends: dict[str, tuple[str, ...]] = {}
-        # Each file's name, and what was found in it: "log", "script", "dat".
+        # What each file holds.
         self.kinds: dict[str, list[Literal["log", "script", "dat"]]] = {}
 
     def add(self, name: str, blocks: Iterable[Block]) -> None:
@@ -113,15 +113,14 @@ class JobFiles:
 
 
 def _dat_lines(lines: list[str]) -> range:
-    """Line numbers, from 1."""
+    """Return the numbers, from 1, of the lines that hold an HPL.dat."""
     labelled = [at for at, line in enumerate(lines) if _DAT_LABEL.match(line) and not line.startswith("#")]
     filled = [line for line in lines if line.strip()]
     if len(labelled) < 3:
         values = [line for line in filled[3:31] if _DAT_VALUE.match(line) and len(line.split()) < 25]
-        is_bare_dat = (
-            len(values) > 20 and len(filled) < 45 and filled[3].split()[0] in "678" and not filled[2][0].isdigit()
-        )
-        return range(1, len(lines) + 1) if is_bare_dat else range(0)
+        # An HPL.dat without its labels is known by its shape: a file name, an output device, and then numbers.
+        is_dat = len(values) > 20 and len(filled) < 45 and filled[3].split()[0] in "678" and not filled[2][0].isdigit()
+        return range(1, len(lines) + 1) if is_dat else range(0)
     above = range(max(labelled[0] - 12, 0), labelled[0])
     titles = [at for at in above if "benchmark input file" in lines[at].lower()]
     first = titles[-1] if titles else max(labelled[0] - 4 - ("# of" not in lines[labelled[0]]), 0)
@@ -137,11 +136,11 @@ def _dat_lines(lines: list[str]) -> range:
 
 
 def _script_lines(lines: list[str], known: set[int], dat: range) -> range:
-    """From its first line to the first that a program has printed. `known` lines hold a known message."""
+    """Return the numbers of a script's lines, up to the first line of output. `known` lines hold a known message."""
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     opening = [(number, line) for number, line in numbered if not line.startswith("#")][:1]
     starts = [number for number, line in numbered if line.lstrip().startswith("#!/") or DIRECTIVE.match(line)]
-    # Logs too begin with NAME=value, but no launcher follows it there.
+    # A log may also begin with NAME=value, but no launcher follows it there.
     launches = any(re.match(rf"\s*(?:.{{0,200}}; do )?{_STARTER}", line) for line in lines)
     starts += [1 for _, line in opening if _COMMAND.match(line) and (launches or not re.fullmatch(r"\w+=[^$]*", line))]
     if not starts:
@@ -149,7 +148,7 @@ def _script_lines(lines: list[str], known: set[int], dat: range) -> range:
     first = min(starts)
     commands, documents = split_script("\n".join(lines[first - 1 :]), first)
     written = {each.line + at for each in documents for at in range(each.text.count("\n"))}
-    # A line of output is no command's quoted argument, and does not follow a backslash.
+    # A line of output is not inside a command's quotes, and does not follow a backslash.
     beginnings = {command.line for command in commands}
     for number, line in numbered:
         if number <= first or number in written:
@@ -161,7 +160,7 @@ def _script_lines(lines: list[str], known: set[int], dat: range) -> range:
 
 
 def _typed_commands(lines: list[str]) -> str:
-    """The commands that a log shows, each on its own line number."""
+    """Return the commands that a log shows, each on its original line, and all other lines empty."""
     kept, continued = [], False
     for line in (re.sub(r"^`([^`]+)`\s*$", r"\1", line) for line in lines):
         prompt = _PROMPT.match(line)

@@ -1,6 +1,6 @@
-"""Credentials out of all that the doctor shows.
+"""Masking the credentials in everything that the doctor shows.
 
-The rules read the files as they are. Only what they conclude is masked, and it is cut to length after that.
+The rules read the files as they are. Their conclusions are masked first, and cut to length after that.
 """
 
 import re
@@ -22,7 +22,7 @@ _VARIABLE = re.compile(r"\$(?:\{(\w++)\}|(\w++))")
 
 class Masking:
     def __init__(self, files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> None:
-        """A job that was started from this `environment` may print its credentials too."""
+        """The credentials in `environment` are masked too, since a job that inherited them may print them."""
         self._files, self._environment = files, environment
 
     def quote(self, quote: Quote) -> Quote:
@@ -46,7 +46,7 @@ class Masking:
         return Quote(quote.file, quote.line, cut_at(line, len(masked(quote.uncut[: quote.start], known))))
 
     def _missed(self, quote: Quote, known: set[str]) -> list[str]:
-        """Values that are too short to be masked everywhere, and that only another line gives away."""
+        """Return the credentials still in this line: those too short to mask everywhere, which another line reveals."""
         values = self._by_line.get((quote.file, quote.line), ())
         line = masked(quote.uncut, known) if values else ""
         return [value for value in values if value in line]
@@ -71,7 +71,7 @@ class Masking:
 
     @cached_property
     def _known(self) -> set[str]:
-        """A program prints a value as the shell has passed it on, which is without its quotes and backslashes."""
+        """Return all known credentials, also without quotes and backslashes, as a program would print them."""
         commands = [each for script in self._files.scripts for each in script.commands]
         marked = {place for place, values in self._by_line.items() if re.search(r"""["'\\]""", "".join(values))}
         lines = {line for _, line in marked}
@@ -85,12 +85,13 @@ def _values_in(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _assigned_credentials(script: Script) -> Iterator[tuple[int, str]]:
-    """After `K=abc` and `--password $K`, abc is one. A stand-in for each variable shows where the variable ends up."""
+    """Yield the line and value of each variable that is later used as a credential: `K=abc`, then `--password $K`."""
     assigned: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
     for word in (word for command in script.commands for word in command.words):
         name, _, value = word.text.partition("=")
         if "$" not in value and is_credential(value, Holds.CREDENTIAL, expanded=True):
             assigned[name].append((word.line, value))
+    # A unique placeholder for each variable shows which of them end up where a credential belongs.
     stand_ins = {name: f"a1B2c3D4e5F6g7H8_{number}" for number, name in enumerate(assigned)}
     text = _VARIABLE.sub(lambda match: stand_ins.get(match[1] or match[2], match[0]), script.text)
     hidden = set(_values_in([text])) if text != script.text else set()
@@ -98,7 +99,7 @@ def _assigned_credentials(script: Script) -> Iterator[tuple[int, str]]:
 
 
 def _masked_sentences(text: str, known: set[str]) -> str:
-    """Part by part, since the backquote that closes a command would pass for the end of its last word."""
+    """Mask the parts between backquotes one by one, or a closing backquote would be taken for part of a value."""
     present = [value for value in known if "`" in value and value in text]
     return "`".join(masked(part, known) for part in (masked(text, present) if present else text).split("`"))
 

@@ -1,13 +1,16 @@
-"""What a job script asks for and what it starts, read as its author meant it: pasted characters are undone."""
+"""What a job script requests and starts. It is read as its author meant it, with pasted characters corrected."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
+from linproof.doctor.allocation import (
+    Allocation,
+    allocation_of,
+)
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
-from linproof.doctor.grant import Grant, grid_engine_grant, lsf_grant, pbs_grant, slurm_grant
 from linproof.doctor.patterns import Quote, quote_of
 from linproof.doctor.shell import Command, Word, split_script
 
@@ -21,16 +24,10 @@ _STARTS_A_JOB = re.compile(
 _RUNTIMES = dict.fromkeys(("docker", "nvidia-docker", "podman"), "docker")
 _RUNTIMES |= dict.fromkeys(("apptainer", "singularity"), "apptainer")
 _ACTIONS = {"docker": ("run",), "apptainer": ("run", "exec", "shell")}
-# These only speak of a program.
+# These commands may name a program, but do not run it.
 _NOT_RUNNING = re.compile(r"echo|printf|which|type|command|ldd|ls|grep|man|alias|module|ml|cat|\[\[?|test|chmod|cp|ln")
 _HPL = re.compile(r"xhpl(?!_?cg)\S*|hpl(?:-mxp|-ai)?\.sh|run_linpack\S*|hpcc|(?:run_)?rochpl")
 _HOUSEKEEPING = re.compile(r"hostname|nvidia-smi|ip|env|true|mkdir|cp|rm|echo|date|nproc|ibstat|free|lscpu|ulimit")
-_GRANTS: dict[str, Callable[[CommandLine], Grant]] = {
-    "SBATCH": slurm_grant,
-    "PBS": pbs_grant,
-    "BSUB": lsf_grant,
-    "$": grid_engine_grant,
-}
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u201e\xa0\u2010\u2011\u2212", '\'\'""" ---', "\u200b")
 _NODE_FILE = r"\"?\$\{?PBS_NODEFILE\}?\"?"
 _LINES_OF_NODE_FILE = re.compile(rf"(?:\$\(|`) ?(?:wc -l ?< ?{_NODE_FILE}|cat {_NODE_FILE} ?\| ?wc -l) ?[)`]")
@@ -40,7 +37,7 @@ _LONGEST_VALUE = 500
 
 
 def retyped(text: str) -> str:
-    """A long dash stands for two hyphens, except before a letter or a short option such as `np`."""
+    """Replace typographic characters. A long dash becomes `--`, or `-` before a letter or an option such as `np`."""
     text = re.sub("-?[\u2013\u2014]-?(?=(?:np|ppn|genv|[A-Za-z])\\b(?!-))", "-", text.translate(_PLAIN))
     return re.sub("-?[\u2013\u2014]-?", "--", text)
 
@@ -58,20 +55,20 @@ def is_hpl(words: Sequence[Word]) -> bool:
 
 
 class Container(NamedTuple):
-    line: CommandLine
+    args: CommandLine
     command: str
     quote: Quote
     has_gpus: bool
 
 
 class Launch(NamedTuple):
-    line: CommandLine
+    args: CommandLine
     command: Command
     quote: Quote
-    # The job's request, with srun's own options on top.
-    grant: Grant | None
+    # The job's allocation, changed by srun's own options.
+    allocation: Allocation | None
     ranks: int | None
-    # Each host's slots.
+    # The slots of each host.
     hosts: dict[str, int]
     nodes: int | None
     ranks_per_node: int | None
@@ -79,13 +76,13 @@ class Launch(NamedTuple):
 
 class Script:
     def __init__(self, name: str, text: str, *, typed: bool = False) -> None:
-        """`typed`: the commands were found at a prompt in a log."""
+        """`typed` is true if the commands were found at a prompt in a log."""
         self.name, self.text, self.typed, self.lines = name, text, typed, text.split("\n")
         self._stripped = [line.strip() for line in self.lines]
         self.variables: dict[str, str] = {}
         self.launches: list[Launch] = []
         self.containers: list[Container] = []
-        self.unlaunched: list[Command] = []
+        self.plain_commands: list[Command] = []
         self.directives: list[Quote] = []
         self.late_directives: list[Quote] = []
         self.request: CommandLine | None = None
@@ -100,10 +97,10 @@ class Script:
         return quote_of(self.name, line, self._stripped[min(line, len(self.lines)) - 1])
 
     @property
-    def grant(self) -> Grant | None:
-        return self.request and _GRANTS[self.request.tool](self.request)
+    def allocation(self) -> Allocation | None:
+        return self.request and allocation_of(self.request)
 
-    def _ask(self, kind: str, words: Sequence[Word]) -> None:
+    def _add_request(self, kind: str, words: Sequence[Word]) -> None:
         earlier = self.request.options if self.request and self.request.tool == kind else ()
         self.request = CommandLine(kind, earlier + read_options(kind, words).options, ())
 
@@ -113,17 +110,20 @@ class Script:
             if not ((match := DIRECTIVE.match(line)) and (found := split_script(retyped(match[2]))[0])):
                 continue
             is_late = match[1] == "SBATCH" and is_one_script and number > self.commands[0].line
-            self._ask(match[1], () if is_late else found[0].words)
+            self._add_request(match[1], () if is_late else found[0].words)
             (self.late_directives if is_late else self.directives).append(self.quote(number))
-        if grant := self.grant:
-            known = {"SLURM_NTASKS": grant.tasks, "SLURM_CPUS_PER_TASK": grant.cores_per_task}
-            known |= {"SLURM_NNODES": grant.nodes, "SLURM_JOB_NUM_NODES": grant.nodes}
-            known |= {"SLURM_NTASKS_PER_NODE": grant.tasks_per_node, "SLURM_GPUS_ON_NODE": grant.gpus_per_node}
-            known |= {"PBS_NP": grant.tasks, "LSB_DJOB_NUMPROC": grant.tasks}
+        if allocation := self.allocation:
+            known = {"SLURM_NTASKS": allocation.tasks, "SLURM_CPUS_PER_TASK": allocation.cores_per_task}
+            known |= {"SLURM_NNODES": allocation.nodes, "SLURM_JOB_NUM_NODES": allocation.nodes}
+            known |= {
+                "SLURM_NTASKS_PER_NODE": allocation.tasks_per_node,
+                "SLURM_GPUS_ON_NODE": allocation.gpus_per_node,
+            }
+            known |= {"PBS_NP": allocation.tasks, "LSB_DJOB_NUMPROC": allocation.tasks}
             self.variables = {name: str(value) for name, value in known.items() if value}
 
     def _resolved(self, word: Word) -> list[Word]:
-        """With the variables that are known. A bare one may hold several words."""
+        """Expand the known variables in a word. An unquoted variable may give several words."""
         if not word.expands or len(word.text) > _LONGEST_VALUE:
             return [word]
 
@@ -161,7 +161,7 @@ class Script:
                 if action.text in _ACTIONS[_RUNTIMES[name]] and len(self.containers) < _MOST_LAUNCHES:
                     self._add_container(read_options(_RUNTIMES[name], options), command, word.line)
             elif name in ("sbatch", "salloc"):
-                self._ask("SBATCH", after)
+                self._add_request("SBATCH", after)
             elif LAUNCHER.fullmatch(name) and not launched:
                 launched = True
                 self._add_launch(read_options(name, after), command, word.line)
@@ -170,44 +170,70 @@ class Script:
                     self._read_commands(split_script(after[1].text, after[1].line)[0], depth + 1)
                 return
         if not launched:
-            self.unlaunched.append(command._replace(words=tuple(words)))
+            self.plain_commands.append(command._replace(words=tuple(words)))
 
-    def _add_container(self, line: CommandLine, command: Command, number: int) -> None:
-        devices = " ".join(line.values("runtime", "device")) + ("nvidia" if "nvidia-docker " in command.raw else "")
+    def _add_container(self, args: CommandLine, command: Command, number: int) -> None:
+        devices = " ".join(args.values("runtime", "device")) + ("nvidia" if "nvidia-docker " in command.raw else "")
         # A variable may hold the option.
-        unknown = bool(line.rest) and line.rest[0].text.startswith(("$", "-")) and len(line.rest) > 1
+        unknown = bool(args.rest) and args.rest[0].text.startswith(("$", "-")) and len(args.rest) > 1
         by_variable = any(name.endswith(("APPTAINER_NV", "SINGULARITY_NV")) for name in self.variables)
-        has_gpus = line.has("gpus", "nv", "nvccli", "rocm") or bool(re.search("nvidia|kfd", devices))
-        hidden = unknown and not re.search(r"(?i)\$\{?\w*(?:cont|im|sif)", line.rest[0].raw)
-        self.containers.append(Container(line, command.raw, self.quote(number), has_gpus or by_variable or hidden))
+        has_gpus = args.has("gpus", "nv", "nvccli", "rocm") or bool(re.search("nvidia|kfd", devices))
+        hidden = unknown and not re.search(r"(?i)\$\{?\w*(?:cont|im|sif)", args.rest[0].raw)
+        self.containers.append(Container(args, command.raw, self.quote(number), has_gpus or by_variable or hidden))
 
-    def _add_launch(self, line: CommandLine, command: Command, number: int) -> None:
-        if line.has("version", "V", "help") or (line.rest and _HOUSEKEEPING.fullmatch(base_name(line.rest[0]))):
+    def _add_launch(self, args: CommandLine, command: Command, number: int) -> None:
+        if args.has("version", "V", "help") or (args.rest and _HOUSEKEEPING.fullmatch(base_name(args.rest[0]))):
             return
-        if line.tool == "srun":
-            launch = self._srun(line, command, self.quote(number))
-        else:
-            launch = _mpirun(line, command, self.quote(number), self.grant)
+        launch = (self._srun if args.tool == "srun" else self._mpirun)(args, command, self.quote(number))
         # Options in a variable, or a second program after a colon, change the count.
-        hidden = line.rest[1:] and re.fullmatch(r'"?\$\{?\w*(?i:opt|arg|flag|param).*|-.*', line.rest[0].raw)
-        if hidden or any(word.text == ":" for word in line.rest) or line.has("app", "configfile", "multi-prog"):
+        hidden = args.rest[1:] and re.fullmatch(r'"?\$\{?\w*(?i:opt|arg|flag|param).*|-.*', args.rest[0].raw)
+        if hidden or any(word.text == ":" for word in args.rest) or args.has("app", "configfile", "multi-prog"):
             launch = launch._replace(ranks=None, ranks_per_node=None)
         self.launches.append(launch)
 
-    def _srun(self, line: CommandLine, command: Command, quote: Quote) -> Launch:
+    def _srun(self, args: CommandLine, command: Command, quote: Quote) -> Launch:
         inherited = self.request.options if self.request and self.request.tool == "SBATCH" else ()
-        if line.has("ntasks-per-node") and not line.has("n", "ntasks"):
+        if args.has("ntasks-per-node") and not args.has("n", "ntasks"):
             inherited = tuple(option for option in inherited if option[0] not in ("n", "ntasks"))
-        both = CommandLine("srun", inherited + line.options, ())
-        grant = slurm_grant(both)
+        both = CommandLine("srun", inherited + args.options, ())
+        allocation = allocation_of(both)
         counted = any("tasks" in name or name == "n" for name, _ in both.options)
-        ranks = grant.tasks or (grant.nodes if inherited and not counted else None)
-        per_node = grant.tasks_per_node or (1 if ranks and not counted else None)
-        return Launch(line, command, quote, grant, ranks, {}, grant.nodes, per_node)
+        ranks = allocation.tasks or (allocation.nodes if inherited and not counted else None)
+        per_node = allocation.tasks_per_node or (1 if ranks and not counted else None)
+        return Launch(args, command, quote, allocation, ranks, {}, allocation.nodes, per_node)
+
+    def _mpirun(self, args: CommandLine, command: Command, quote: Quote) -> Launch:
+        allocation = self.allocation
+        hosts: dict[str, int] = {}
+        listed = ",".join(args.values("H", "host", "hosts"))
+        for entry in filter(None, listed.split(",") if "$" not in listed else ()):
+            host, _, slots = entry.partition(":")
+            hosts[host] = hosts.get(host, 0) + (whole_number(slots) or 1)
+        mapping = re.search(r"ppr:([0-9]+):node", args.value("map-by") or "")
+        per_node = args.number("ppn", "npernode", "N", "perhost") or whole_number(mapping and mapping[1])
+        from_file = args.has("hostfile", "machinefile", "f", "rankfile") or "$" in listed
+        nodes = len(hosts) or (allocation.nodes if allocation else None if from_file else 1)
+        ranks = args.number("n", "np")
+        if args.tool == "jsrun":
+            sets = args.number("n", "nrs")
+            ranks = args.number("p", "np") or (sets and sets * (args.number("a", "tasks-per-rs") or 1))
+            return Launch(args, command, quote, allocation, ranks, {}, nodes, None)
+        if not args.has("n", "np"):
+            by_mapping = args.has("ppn", "npernode", "N", "perhost", "pernode") or "ppr" in (args.value("map-by") or "")
+            if by_mapping:
+                ranks = per_node * nodes if per_node and nodes else None
+            elif not from_file:
+                ranks = sum(hosts.values()) or (allocation and allocation.slots) or None
+        if ranks and per_node and not hosts and not allocation and from_file:
+            nodes = math.ceil(ranks / per_node)
+        if ranks and nodes:
+            filled = min(max(hosts.values()), ranks) if hosts and sum(hosts.values()) == ranks else None
+            per_node = min(per_node or filled or math.ceil(ranks / nodes), ranks)
+        return Launch(args, command, quote, allocation, ranks, hosts, nodes, per_node)
 
 
 def _rejoined(commands: Sequence[Command]) -> Iterator[Command]:
-    """A line that starts with an option belongs to the command before it."""
+    """Join each line that starts with an option to the command before it."""
     words: list[Word] = []
     for command, following in zip(commands, [*commands[1:], None], strict=False):
         words += (word for word in command.words if word.text.strip() or not word.raw.startswith("\\"))
@@ -217,34 +243,5 @@ def _rejoined(commands: Sequence[Command]) -> Iterator[Command]:
 
 
 def is_stray_option(command: Command) -> bool:
-    """And not a pattern of `case`."""
+    """Tell whether a command starts with an option, and is not a pattern of `case`."""
     return command.end not in ")|" and bool(re.match(r"--?[A-Za-z]", command.words[0].text))
-
-
-def _mpirun(line: CommandLine, command: Command, quote: Quote, grant: Grant | None) -> Launch:
-    hosts: dict[str, int] = {}
-    listed = ",".join(line.values("H", "host", "hosts"))
-    for entry in filter(None, listed.split(",") if "$" not in listed else ()):
-        host, _, slots = entry.partition(":")
-        hosts[host] = hosts.get(host, 0) + (whole_number(slots) or 1)
-    mapping = re.search(r"ppr:([0-9]+):node", line.value("map-by") or "")
-    per_node = line.number("ppn", "npernode", "N", "perhost") or whole_number(mapping and mapping[1])
-    from_file = line.has("hostfile", "machinefile", "f", "rankfile") or "$" in listed
-    nodes = len(hosts) or (grant.nodes if grant else None if from_file else 1)
-    ranks = line.number("n", "np")
-    if line.tool == "jsrun":
-        sets = line.number("n", "nrs")
-        ranks = line.number("p", "np") or (sets and sets * (line.number("a", "tasks-per-rs") or 1))
-        return Launch(line, command, quote, grant, ranks, {}, nodes, None)
-    if not line.has("n", "np"):
-        by_mapping = line.has("ppn", "npernode", "N", "perhost", "pernode") or "ppr" in (line.value("map-by") or "")
-        if by_mapping:
-            ranks = per_node * nodes if per_node and nodes else None
-        elif not from_file:
-            ranks = sum(hosts.values()) or (grant and grant.slots) or None
-    if ranks and per_node and not hosts and not grant and from_file:
-        nodes = math.ceil(ranks / per_node)
-    if ranks and nodes:
-        filled = min(max(hosts.values()), ranks) if hosts and sum(hosts.values()) == ranks else None
-        per_node = min(per_node or filled or math.ceil(ranks / nodes), ranks)
-    return Launch(line, command, quote, grant, ranks, hosts, nodes, per_node)

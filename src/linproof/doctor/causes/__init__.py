@@ -1,1 +1,1 @@
-"""The rules that find root causes. Each takes the facts, and yields what they prove."""
+"""The rules that find root causes. Each takes the facts, and yields the diagnoses that they support."""

@@ -1,4 +1,4 @@
-"""Compiling, linking and loading."""
+"""Faults in compiling, linking and loading."""
 
 import re
 from collections.abc import Iterator
@@ -19,31 +19,29 @@ _DRIVER_LIBRARY = re.compile(r"lib(?:cuda|nvidia-ml)\.so")
 
 
 def compiling(facts: Facts) -> Iterator[Diagnosis]:
-    if told := facts.seen("no-mpi-header"):
-        fix = (
-            "Write CC = mpicc in Make.ARCH, or MPinc = the -I options of `mpicc -show`. Install the MPI's -dev package."
-        )
-        yield cause("mpi-header-missing", "The compiler is not told where MPI's headers are.", fix, told)
-    if told := facts.seen("removed-from-mpi"):
+    if seen := facts.seen("no-mpi-header"):
+        fix = "Install MPI's -dev package. In Make.ARCH write CC = mpicc, or MPinc = the -I options of `mpicc -show`."
+        yield cause("mpi-header-missing", "The compiler does not find MPI's headers.", fix, seen)
+    if seen := facts.seen("removed-from-mpi"):
         names = [*facts.values("name", "removed-from-mpi", "removed-name"), "MPI_Address", "MPI_Type_struct"]
         changes = {f"{name} to {_SUCCESSORS[name.lower()]}": 0 for name in names if name.lower() in _SUCCESSORS}
         fix = f"Use HPL 2.3, or rename {', '.join(changes)}."
-        yield cause("mpi-removed-api", "The sources call functions that MPI 3 has removed.", fix, told)
-    if told := facts.seen("no-blas"):
+        yield cause("mpi-removed-api", "The sources call functions that MPI 3 has removed.", fix, seen)
+    if seen := facts.seen("no-blas"):
         fix = "Name a BLAS in Make.ARCH, after HPL's own library: LAlib = -L/FOLDER -lopenblas"
         if folders := facts.seen("library-as-folder"):
             fix = "-L takes a folder and not a file. Write: LAlib = -L{folder} -l{name}".format(**folders[0].values)
-        yield cause("blas-not-linked", "No BLAS library reaches the link line.", fix, told, folders)
+        yield cause("blas-not-linked", "The linker is given no BLAS library.", fix, seen, folders)
 
 
 def loading(facts: Facts) -> Iterator[Diagnosis]:
     daemons = {each.quote for each in facts.seen("daemon-not-found", "nccl-plugin", "openib", "no-verbs-library")}
-    # Many libraries are optional, and only the loader's own complaint shows that this one was not.
-    judge, message = (cause, "no-library") if facts.seen("no-library") else (guess, "library-not-opened")
-    told = [each for each in facts.seen(message) if each.quote not in daemons]
-    told = [each for each in told if not _DRIVER_LIBRARY.search(each.values["library"])]
-    if told and not facts.finished and (judge is cause or facts.died):
-        names = list(dict.fromkeys(each.values["library"] for each in told))[:6]
+    # Many libraries are optional. Only the loader's own error proves that this one was needed.
+    conclude, message = (cause, "no-library") if facts.seen("no-library") else (guess, "library-not-opened")
+    seen = [each for each in facts.seen(message) if each.quote not in daemons]
+    seen = [each for each in seen if not _DRIVER_LIBRARY.search(each.values["library"])]
+    if seen and not facts.finished and (conclude is cause or facts.died):
+        names = list(dict.fromkeys(each.values["library"] for each in seen))[:6]
         fix = (
             "Load the module that it was built with, or find the folder "
             f"(find / -name '{names[0].rpartition('/')[2]}') and write "
@@ -52,7 +50,7 @@ def loading(facts: Facts) -> Iterator[Diagnosis]:
         if "LD_LIBRARY_PATH" not in (facts.variable("LD_LIBRARY_PATH") or "LD_LIBRARY_PATH"):
             fix += " The script now replaces that variable, and so drops what it held."
         fix += "" if facts.launcher == "srun" else " Open MPI passes it to other nodes with -x LD_LIBRARY_PATH."
-        yield judge("shared-library-missing", f"The loader does not find {', '.join(names)}.", fix, told)
+        yield conclude("shared-library-missing", f"The loader does not find {', '.join(names)}.", fix, seen)
 
 
 RULES = (compiling, loading)

@@ -1,87 +1,84 @@
-"""The driver, CUDA, the GPU's clocks, and MPI's part in GPU memory."""
+"""Faults of the driver, of CUDA, of the GPU's clocks, and of MPI with GPU memory."""
 
 import re
 from collections.abc import Iterator
 from itertools import chain
 
+from linproof.doctor.causes.hpl import share_of_peak
 from linproof.doctor.clocks import clocks
 from linproof.doctor.command_line import whole_number
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
 from linproof.doctor.facts import Facts
-from linproof.doctor.remedies import aside
-from linproof.doctor.speed import share_of_peak
+from linproof.doctor.fixes import in_brackets
 from linproof.hardware.nvidia.data_sheets import OLDEST_DRIVER
 
-_ARCHITECTURES = (
-    (r"K80|K40|K20", 35),
-    (r"P100", 60),
-    (r"GTX 10|P40", 61),
-    (r"V100|TITAN V", 70),
-    (r"\bT4\b|RTX 20", 75),
-    (r"A100|A800|A30\b", 80),
-    (r"RTX 30|\bA40\b|\bA10G?\b|RTX A\d", 86),
-    (r"RTX 40|\bL40|\bL4\b| Ada", 89),
-    (r"H[128]00", 90),
-    (r"B200", 100),
-    (r"RTX 50|Blackwell", 120),
-)
-# A run that reaches this share of the data sheet's peak has not been held back.
+# The names of the GPUs of each compute capability.
+_ARCHITECTURES = {
+    35: r"K80|K40|K20",
+    60: r"P100",
+    61: r"GTX 10|P40",
+    70: r"V100|TITAN V",
+    75: r"\bT4\b|RTX 20",
+    80: r"A100|A800|A30\b",
+    86: r"RTX 30|\bA40\b|\bA10G?\b|RTX A\d",
+    89: r"RTX 40|\bL40|\bL4\b| Ada",
+    90: r"H[128]00",
+    100: r"B200",
+    120: r"RTX 50|Blackwell",
+}
+# A run that reaches this share of the data sheet's peak was not throttled.
 _NORMAL_SHARE = 0.7
 
 
 def driver(facts: Facts) -> Iterator[Diagnosis]:
-    version = next(iter(facts.values("driver", "driver")), None)
+    version = facts.value("driver", "driver")
     # A run on CPUs may call nvidia-smi just to describe the node.
     is_unharmed = facts.finished and facts.seen("banner") and not (facts.matrix_on_gpus or facts.seen("no-device"))
     is_too_old = facts.values("driver", "driver-old")
-    if told := facts.seen("driver-mismatch") + ([] if is_too_old else facts.seen("driver-combination")):
+    if seen := facts.seen("driver-mismatch") + ([] if is_too_old else facts.seen("driver-combination")):
         why = "The loaded kernel module and the driver's libraries differ in version, as after an upgrade."
         fix = "Reboot the node, or reload the nvidia modules. Compare /proc/driver/nvidia/version with the packages."
-        yield (advice if is_unharmed else cause)("driver-library-mismatch", why, fix, told)
-    told = facts.seen("driver-old", "driver-insufficient")
-    if told and not facts.finished and not (facts.seen("forward-compatible") and not facts.seen("job-died")):
-        supports = next(iter(facts.values("cuda", "driver")), None)
-        needs = next(iter(facts.values("cuda", "driver-old")), "")
+        yield (advice if is_unharmed else cause)("driver-library-mismatch", why, fix, seen)
+    seen = facts.seen("driver-old", "driver-insufficient")
+    if seen and not facts.finished and not (facts.seen("forward-compatible") and not facts.seen("job-died")):
+        supports = facts.value("cuda", "driver")
+        needs = facts.value("cuda", "driver-old") or ""
         oldest = OLDEST_DRIVER.get(whole_number(needs.partition(".")[0]) or 0)
-        release = next(iter(facts.numbers("driver", "driver-old")), oldest)
-        why = f"The driver{aside(version)} is older than the program's CUDA {needs or 'runtime'} needs."
-        fix = f"Upgrade the host's driver{aside(release and f'release {release} at the least')}, or use a build for "
+        release = facts.number("driver", "driver-old") or oldest
+        why = f"The driver{in_brackets(version)} is older than the program's CUDA {needs or 'runtime'} needs."
+        fix = f"Upgrade the host's driver{in_brackets(release and f'release {release} or later')}, or use a build for "
         fix += f"CUDA {supports} or older." if supports else "the CUDA version that nvidia-smi shows."
-        yield cause("driver-too-old", why, fix, told, facts.seen("driver"))
+        yield cause("driver-too-old", why, fix, seen, facts.seen("driver"))
     # The service also fails, harmlessly, on a machine that has no NVSwitch.
-    if told := facts.seen("fabric-not-ready") + (
-        [] if facts.seen("no-nvswitch") else facts.seen("fabric-service-failed")
-    ):
+    service_failed = [] if facts.seen("no-nvswitch") else facts.seen("fabric-service-failed")
+    if seen := facts.seen("fabric-not-ready") + service_failed:
         why = "CUDA cannot start on an NVSwitch machine until Fabric Manager has set up the links (error 802)."
-        fix = f"Install nvidia-fabricmanager in the driver's exact version{aside(version)}, then: "
-        yield cause("fabric-manager-down", why, fix + "systemctl enable --now nvidia-fabricmanager", told)
-    if told := facts.seen("persistenced-socket"):
+        fix = f"Install nvidia-fabricmanager in the driver's exact version{in_brackets(version)}, then: "
+        yield cause("fabric-manager-down", why, fix + "systemctl enable --now nvidia-fabricmanager", seen)
+    if seen := facts.seen("persistenced-socket"):
         why = "NVIDIA's container hook fails as it mounts the socket of the persistence daemon."
         fix = (
             "If /run/nvidia-persistenced/socket is missing, start nvidia-persistenced. If it is there, update "
             "libnvidia-container and keep the host's /run out of the container, or stop the daemon for the run."
         )
-        yield cause("container-persistenced-socket", why, fix, told)
-    if told := facts.seen("xid"):
-        yield advice(
-            "gpu-xid", "The driver has logged an Xid error.", "Look its number up in NVIDIA's Xid catalog.", told
-        )
+        yield cause("container-persistenced-socket", why, fix, seen)
+    if seen := facts.seen("xid"):
+        yield advice("gpu-xid", "The driver has logged an Xid error.", "Look it up in NVIDIA's Xid catalog.", seen)
 
 
 def architecture(facts: Facts) -> Iterator[Diagnosis]:
-    if (told := facts.seen("no-kernel-image", "no-kernel-symbol")) and not facts.finished:
-        named = (sm for pattern, sm in _ARCHITECTURES if re.search(pattern, facts.gpu_name or "", re.I))
-        dotted = (int(each.values["major"] + each.values["minor"]) for each in told if "major" in each.values)
+    if (seen := facts.seen("no-kernel-image", "no-kernel-symbol")) and not facts.finished:
+        named = (sm for sm, pattern in _ARCHITECTURES.items() if re.search(pattern, facts.gpu_name or "", re.I))
+        dotted = (int(each.values["major"] + each.values["minor"]) for each in seen if "major" in each.values)
         sm = next(chain(facts.numbers("sm", "no-kernel-image", "sm-version"), dotted, named), None)
-        why = f"The program holds no code for this GPU's generation{aside(facts.gpu_name)}."
-        fix = (
-            f"Rebuild with -gencode arch=compute_{sm or 'XY'},code=sm_{sm or 'XY'}, or use a release that supports it."
-        )
+        why = f"The program holds no code for this GPU's generation{in_brackets(facts.gpu_name)}."
+        code = sm or "XY"
+        fix = f"Rebuild with -gencode arch=compute_{code},code=sm_{code}, or use a release that supports it."
         fix += "" if sm else " `nvidia-smi --query-gpu=compute_cap --format=csv` gives X.Y."
         for gfx in facts.values("gfx", "no-kernel-image")[:1]:
             fix = f"Rebuild with --offload-arch={gfx}, on a release of ROCm that supports it."
-        judge = cause if facts.seen("no-kernel-image") else guess
-        yield judge("gpu-arch-mismatch", why, fix, told, facts.seen("gpu-listed")[:1])
+        conclude = cause if facts.seen("no-kernel-image") else guess
+        yield conclude("gpu-arch-mismatch", why, fix, seen, facts.seen("gpu-listed")[:1])
 
 
 def gpu_buffers_in_mpi(facts: Facts) -> Iterator[Diagnosis]:
@@ -90,18 +87,18 @@ def gpu_buffers_in_mpi(facts: Facts) -> Iterator[Diagnosis]:
     crashed, lacking = facts.seen("segfault"), facts.seen("built-without-cuda")
     copying, in_mpi, forbidden = facts.seen("copy-in-mpi"), facts.seen("mpi-in-stack"), facts.seen("forbidden-page")
     has_gpus = facts.script_needs_gpus or facts.gpus_per_node or facts.seen("cuda-in-stack")
-    told = facts.seen("not-gpu-aware", "bad-address")
+    seen = facts.seen("not-gpu-aware", "bad-address")
     if crashed and (lacking or ((has_gpus or forbidden) and copying and in_mpi)):
-        told += crashed
+        seen += crashed
     fix = "Use a CUDA-aware MPI (`ompi_info --all | grep built_with_cuda`), or copy through the host in the program."
     if facts.seen("cray-mpich") or re.search("cray|MPICH_GPU_SUPPORT", facts.script_text):
         fix = "Link with the craype-accel module of your GPU loaded, and export MPICH_GPU_SUPPORT_ENABLED=1."
     fix += " For NVIDIA's HPL: HPL_P2P_AS_BCAST=1." if facts.seen("nvidia-hpl") else ""
-    if told:
-        why = "MPI was handed a buffer in GPU memory, and treated it as the host's."
-        yield cause("mpi-not-gpu-aware", why, fix, told, lacking, copying)
+    if seen:
+        why = "MPI was given a buffer in GPU memory, and treated it as host memory."
+        yield cause("mpi-not-gpu-aware", why, fix, seen, lacking, copying)
     elif crashed and has_gpus and (forbidden or in_mpi):
-        why = "A rank crashed as it does when MPI is handed a buffer in GPU memory, and treats it as the host's."
+        why = "A rank crashed as it does when MPI is given a buffer in GPU memory, and treats it as host memory."
         yield guess("mpi-not-gpu-aware", why, fix, crashed, forbidden, in_mpi)
 
 
@@ -110,26 +107,24 @@ def throttled(facts: Facts) -> Iterator[Diagnosis]:
     heat, brake, setting = facts.seen("slowed-by-heat"), facts.seen("slowed-by-brake"), facts.seen("slowed-by-setting")
     share = share_of_peak(facts)
     is_fast, is_slow = (share > _NORMAL_SHARE, share <= _NORMAL_SHARE) if share else (False, False)
-    # Many sites fix the clock at a sound value, so a setting alone proves nothing.
+    # Many sites lock the clock at a good value, so a setting alone proves nothing.
     if is_fast or not (slow or heat or brake or (setting and is_slow)):
         return
     worst = min(slow, key=lambda each: each.mhz, default=None)
     why = "The driver holds a GPU's clock down."
     if worst:
         readings = (f"{value:.0f} {unit}" for value, unit in ((worst.celsius, "C"), (worst.watts, "W")) if value)
-        why = f"A GPU runs at {worst.mhz:.0f} of {worst.full_mhz} MHz{aside(', '.join(readings))}."
+        why = f"A GPU runs at {worst.mhz:.0f} of {worst.full_mhz} MHz{in_brackets(', '.join(readings))}."
     if heat or (worst and worst.state == "hot"):
-        why, fix = f"{why} It is too hot.", "Mend the cooling: fans, airflow, heat sink and inlet temperature."
+        why, fix = f"{why} It is too hot.", "Repair the cooling: fans, airflow, heat sink and inlet temperature."
     elif brake:
-        why, fix = f"{why} The server has pulled its power brake.", "Check the power supplies, cables and BMC log."
+        why, fix = f"{why} The server has applied its power brake.", "Check the power supplies, cables and BMC log."
     elif facts.seen("at-power-cap") and not setting:
-        why, fix = (
-            f"{why} Its power limit is too low.",
-            "Compare `nvidia-smi -q -d POWER`; raise it with nvidia-smi -pl.",
-        )
+        why += " Its power limit is too low."
+        fix = "See the limit with `nvidia-smi -q -d POWER`, and raise it with nvidia-smi -pl."
     else:
         why += " Neither heat nor its power limit explains that."
-        fix = "See `nvidia-smi -q -d CLOCK,PERFORMANCE`. Lift a clock lock with: nvidia-smi -rgc; nvidia-smi -rac"
+        fix = "See `nvidia-smi -q -d CLOCK,PERFORMANCE`. Remove a clock lock with: nvidia-smi -rgc; nvidia-smi -rac"
     yield cause("gpu-throttled", why, fix, worst.quotes if worst else [], heat, brake, setting)
 
 

@@ -1,16 +1,29 @@
-"""HPL's own input and verdict."""
+"""Faults in HPL's input and result, and advice for a run that passed but was slow."""
 
 import re
 from collections.abc import Iterator
 
-from linproof.doctor.diagnosis import Diagnosis, cause
+from linproof.core.units import format_rate
+from linproof.doctor.diagnosis import Diagnosis, advice, cause
 from linproof.doctor.facts import Facts
+from linproof.doctor.fixes import MATRIX_SHARE, MOST_RANKS, fitting_n, gib, grid_for, matrix_bytes
+from linproof.doctor.patterns import Quote
+from linproof.hardware.machine import Gpu
+from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.dat.layout import THRESHOLD, lines_of
-from linproof.hpl.ranking import USUAL_THRESHOLD
+from linproof.hpl.plan.grids import grids_for
+from linproof.hpl.ranking import USUAL_THRESHOLD, best_of
+
+_LEAST_MEMORY_SHARE = 0.4
+_LEAST_SHARE_OF_PEAK = 0.5
+_LEAST_SECONDS = 5
+# The smallest, the largest and a good NB, by whether the matrix is on GPUs.
+_BLOCKS = {False: (64, 1024, 256), True: (192, 4096, 1024)}
+_LONGEST_GRID = 4
 
 
 def input_file(facts: Facts) -> Iterator[Diagnosis]:
-    told = facts.seen("dat-error")
+    seen = facts.seen("dat-error")
     for file in facts.files.dats:
         quotes, whys, fixes = [], [], []
         for fault in (file.faults[:-1] or file.faults)[:5]:
@@ -19,15 +32,13 @@ def input_file(facts: Facts) -> Iterator[Diagnosis]:
             whys.append(f"Line {line} of HPL.dat: {fault.evidence}")
             fixes.append(f"Line {line}: {fault.fix}")
         if quotes:
-            yield cause("dat-malformed", " ".join(whys), " ".join(fixes), quotes, told)
+            yield cause("dat-malformed", " ".join(whys), " ".join(fixes), quotes, seen)
     if absent := facts.seen("dat-missing"):
-        fix = (
-            "Change to the file's folder before the launch. In a container, mount that folder and give the path inside."
-        )
+        fix = "Change to the file's folder before the launch. In a container, mount it and give the path inside."
         yield cause("dat-missing", "HPL does not find its input file.", fix, absent)
-    elif told := told or (facts.seen("illegal-input") if not facts.seen("needs-processes") else []):
+    elif seen := seen or (facts.seen("illegal-input") if not facts.seen("needs-processes") else []):
         fix = "Give the doctor the HPL.dat that this run read, and it names the line. Look for blank or shifted lines."
-        yield cause("dat-malformed", "HPL refuses a value in its HPL.dat.", fix, told)
+        yield cause("dat-malformed", "HPL refuses a value in its HPL.dat.", fix, seen)
 
 
 def wrong_answer(facts: Facts) -> Iterator[Diagnosis]:
@@ -41,9 +52,53 @@ def wrong_answer(facts: Facts) -> Iterator[Diagnosis]:
         "part's memory, cooling or clocks. If all fail alike, change the BLAS, the MPI or the compiler's options."
     )
     if failed and all(each.result.residual is not None and each.result.residual < USUAL_THRESHOLD for each in failed):
-        why = f"The scaled residual of {residual:.3g} is sound, but above the threshold that HPL.dat sets."
+        why = f"The scaled residual of {residual:.3g} is acceptable, but above the threshold that HPL.dat sets."
         fix = f"Write {USUAL_THRESHOLD} on {lines_of(THRESHOLD)} of HPL.dat."
     yield cause("residual-failed", why, fix, facts.seen("residual-failed"))
 
 
-RULES = (input_file, wrong_answer)
+def _peak_of_a_gpu(facts: Facts) -> float | None:
+    return data_sheet_gflops(Gpu(0, name=facts.gpu_name)) if facts.matrix_on_gpus else None
+
+
+def share_of_peak(facts: Facts) -> float | None:
+    """Return the best run's share of the data sheet's peak, assuming one GPU for each rank."""
+    best, peak = best_of(facts.reports), _peak_of_a_gpu(facts)
+    return best.result.gflops / (best.result.p * best.result.q * peak) if best and peak else None
+
+
+def slow_run(facts: Facts) -> Iterator[Diagnosis]:
+    if (best := best_of(facts.reports)) is None:
+        return
+    run, on_gpus = best.result, facts.matrix_on_gpus
+    ranks = run.p * run.q
+    where = [Quote(best.file, best.line, f"N = {run.n}, NB = {run.nb}, {run.p} x {run.q}: {format_rate(run.gflops)}")]
+    least, most, good = _BLOCKS[on_gpus]
+    nb = run.nb if least <= run.nb <= most else good
+
+    memory = (facts.gpu_bytes or 0) * ranks if on_gpus else (facts.host_bytes or 0) * (facts.nodes or 1)
+    if matrix_bytes(run.n) < _LEAST_MEMORY_SHARE * memory:
+        why = f"The matrix fills {matrix_bytes(run.n) / memory:.0%} of {gib(memory)}. The rate rises with N."
+        yield advice("n-too-small", why, f"Set N = {fitting_n(memory, nb)}, which fills {MATRIX_SHARE:.0%}.", where)
+    elif not memory and run.seconds < _LEAST_SECONDS:
+        why = f"The solve took {run.seconds:.2f} s, too short to reach the machine's rate."
+        fix = f"Raise N until 8 N^2 bytes fill about {MATRIX_SHARE:.0%} of the memory."
+        yield advice("n-too-small", why, fix, where)
+    if nb != run.nb:
+        fault = "small for fast matrix products" if run.nb < least else "large to spread the work"
+        why = f"NB = {run.nb} is too {fault}."
+        yield advice("poor-nb", why, f"Set NB = {good}, and try values around it.", where)
+    short, long = sorted((run.p, run.q))
+    if long > _LONGEST_GRID * short and ranks < MOST_RANKS and min(grids_for(ranks)[0]) > short:
+        why = f"A {run.p} x {run.q} grid is far from square, so its ranks exchange more than they need to."
+        yield advice("poor-grid", why, f"Set {grid_for(ranks)}.", where)
+    if (share := share_of_peak(facts)) is not None and share < _LEAST_SHARE_OF_PEAK:
+        why = (
+            f"Each GPU gives {format_rate(run.gflops / ranks)}, which is {share:.0%} of the "
+            f"{format_rate(_peak_of_a_gpu(facts) or 0)} on the data sheet of the {facts.gpu_name}."
+        )
+        fix = "Follow any other advice first. Then run one GPU alone: if that is fast, look at binding and the network."
+        yield advice("low-rate", why, fix, where)
+
+
+RULES = (input_file, wrong_answer, slow_run)

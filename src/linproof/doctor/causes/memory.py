@@ -1,20 +1,21 @@
-"""Memory of the GPU and the host, and the limits on it."""
+"""Too little memory on the GPU or the host, and limits on memory."""
 
 from collections.abc import Iterator
 
+from linproof.core.units import parse_bytes
 from linproof.doctor.command_line import whole_number
 from linproof.doctor.diagnosis import Diagnosis, advice, cause, guess
-from linproof.doctor.facts import RANKS_OF_A_NODE, Facts
-from linproof.doctor.remedies import MATRIX_SHARE, aside, container_with, fitting_n, gib, matrix_bytes
+from linproof.doctor.facts import USUAL_RANKS_PER_NODE, Facts
+from linproof.doctor.fixes import MATRIX_SHARE, container_with, fitting_n, gib, in_brackets, matrix_bytes
 from linproof.hpl.dat.layout import N
 
-# With more of the memory than this, HPL seldom starts.
+# HPL seldom starts if the matrix takes more than this share of the memory.
 _FULL = 0.95
 _ENOUGH_LOCKED_KIB = 1 << 20
 
 
 def _smaller_n(facts: Facts, memory: float | None, where: str) -> tuple[str, str]:
-    """What the matrix takes, and the N that would fit."""
+    """Return a sentence on the matrix's size, and a fix with the N that would fit."""
     problem = facts.problem
     if problem is None:
         return "", "Make the problem smaller, or spread it over more nodes."
@@ -27,25 +28,25 @@ def _smaller_n(facts: Facts, memory: float | None, where: str) -> tuple[str, str
 
 
 def _share_of_gpus(facts: Facts) -> float:
-    """What the matrix takes of their memory, or 0."""
+    """Return the share of the GPUs' memory that the matrix takes, or 0 if it is unknown."""
     problem = facts.problem if facts.matrix_on_gpus else None
     return matrix_bytes(problem.n) / (facts.gpu_bytes * problem.ranks) if problem and facts.gpu_bytes else 0
 
 
 def _matrix_refused_by_gpus(facts: Facts) -> bool:
-    """HPL's own complaint does not say whose memory it lacks. Since release 23, NVIDIA's has no copy on the host."""
-    return _share_of_gpus(facts) > _FULL or max(facts.numbers("version", "nvidia-hpl"), default=0) >= 23
+    """Tell whether HPL's allocation error is about GPU memory. Since release 23, NVIDIA's HPL has no host copy."""
+    return _share_of_gpus(facts) > _FULL or facts.is_recent_nvidia_hpl
 
 
 def gpu_memory(facts: Facts) -> Iterator[Diagnosis]:
     pinning = {each.quote for each in facts.seen("pinning-failed", "host-memory-full")}
-    told, problem = [each for each in facts.seen("gpu-memory-full") if each.quote not in pinning], facts.problem
+    seen, problem = [each for each in facts.seen("gpu-memory-full") if each.quote not in pinning], facts.problem
     memory = facts.gpu_bytes * problem.ranks if facts.gpu_bytes and problem else None
-    told += facts.seen("matrix-not-allocated") if _matrix_refused_by_gpus(facts) else []
+    seen += facts.seen("matrix-not-allocated") if _matrix_refused_by_gpus(facts) else []
     share = 0 if facts.reports else _share_of_gpus(facts)
     takes, fix = _smaller_n(facts, memory, "the GPUs have")
-    proofs = (told, facts.problem_quotes(N), facts.seen("gpu-memory")[:1])
-    if told or share > 1:
+    proofs = (seen, facts.problem_quotes(N), facts.seen("gpu-memory")[:1])
+    if seen or share > 1:
         yield cause("gpu-out-of-memory", f"The GPU's memory is too small.{takes}", fix, *proofs)
     elif share > _FULL:
         why = f"The matrix leaves the GPUs little room for panels and libraries.{takes}"
@@ -53,42 +54,40 @@ def gpu_memory(facts: Facts) -> Iterator[Diagnosis]:
 
 
 def host_memory(facts: Facts) -> Iterator[Diagnosis]:
-    told, problem = facts.seen("host-memory-full", "pinning-failed"), facts.problem
-    told += [] if _matrix_refused_by_gpus(facts) else facts.seen("matrix-not-allocated")
-    nodes = facts.nodes or (1 if facts.launch is None and problem and problem.ranks <= RANKS_OF_A_NODE else None)
+    seen, problem = facts.seen("host-memory-full", "pinning-failed"), facts.problem
+    seen += [] if _matrix_refused_by_gpus(facts) else facts.seen("matrix-not-allocated")
+    nodes = facts.nodes or (1 if facts.launch is None and problem and problem.ranks <= USUAL_RANKS_PER_NODE else None)
     memory = facts.host_bytes * nodes if facts.host_bytes and nodes and not facts.matrix_on_gpus else None
     too_large = problem and memory and matrix_bytes(problem.n) > memory
     ran_it = problem and any(each.result.n == problem.n for each in facts.reports)
     takes, fix = _smaller_n(facts, memory, "the job has")
-    if facts.grant and facts.grant.scheduler == "Slurm":
+    if facts.allocation and facts.allocation.scheduler == "Slurm":
         fix += " To have all of each node's memory: #SBATCH --mem=0"
     proofs = (facts.problem_quotes(N), facts.seen("host-memory")[:1], facts.directives("mem"))
     killed = [] if facts.seen("job-cancelled", "time-limit") else facts.seen("killed")
-    if told or (too_large and (not ran_it or facts.seen("swapping"))):
-        yield cause("host-out-of-memory", f"The host's memory is too small.{takes}", fix, told or killed, *proofs)
+    if seen or (too_large and (not ran_it or facts.seen("swapping"))):
+        yield cause("host-out-of-memory", f"The host's memory is too small.{takes}", fix, seen or killed, *proofs)
     elif killed:
-        why = f"A rank was ended by SIGKILL, which is nearly always the kernel's answer to a lack of memory.{takes}"
+        why = f"A rank was ended by SIGKILL, which nearly always means that the host ran out of memory.{takes}"
         yield guess("host-out-of-memory", why, f"{fix} `dmesg | grep -i oom` confirms it.", killed, *proofs)
     elif (refused := facts.seen("allocation-failed")) and not facts.finished:
-        why = f"The program was refused memory: the host has too little, or `ulimit -v` is set.{takes}"
+        why = f"An allocation failed: the host has too little, or `ulimit -v` is set.{takes}"
         yield guess("host-out-of-memory", why, fix, refused, *proofs)
 
 
 def shared_memory(facts: Facts) -> Iterator[Diagnosis]:
-    told = facts.seen("shm-full")
-    default_size = [
-        each.quote for each in facts.containers if each.line.tool == "docker" and not each.line.has("shm-size", "ipc")
-    ]
-    small = [
-        each for each in facts.seen("shm-size") if each.values["size"].upper() == "64M" or each.values["used"] == "100"
-    ]
+    seen = facts.seen("shm-full")
+    dockers = (each for each in facts.containers if each.args.tool == "docker")
+    default_size = [each.quote for each in dockers if not each.args.has("shm-size", "ipc")]
+    listed = facts.seen("shm-size")
+    small = [each for each in listed if parse_bytes(each.values["size"]) == 64 << 20 or each.values["used"] == "100"]
     crashed = facts.seen("bus-error")
     fix = "Make room in /dev/shm: mount -o remount,size=50% /dev/shm. In a container: --shm-size=1g or --ipc=host."
-    if any(each.line.tool == "docker" for each in facts.containers):
-        fix = f"Give it --ipc=host, or --shm-size=1g at the least: {container_with(facts, '--ipc=host')}"
-    if told or (crashed and (default_size or small or facts.seen("shm-mentioned"))):
+    if facts.docker:
+        fix = f"Give it --ipc=host, or at least --shm-size=1g: {container_with(facts, '--ipc=host')}"
+    if seen or (crashed and (default_size or small or facts.seen("shm-mentioned"))):
         why = "/dev/shm is too small for the ranks' shared memory. Docker's default is 64 MB."
-        yield (advice if facts.finished else cause)("shm-too-small", why, fix, told or crashed, small, default_size)
+        yield (advice if facts.finished else cause)("shm-too-small", why, fix, seen or crashed, small, default_size)
     elif crashed:
         why = "A rank died of a bus error. In an MPI job that is most often a full /dev/shm."
         yield guess("shm-too-small", why, f"See `df -h /dev/shm` in the job. {fix}", crashed)
@@ -96,25 +95,25 @@ def shared_memory(facts: Facts) -> Iterator[Diagnosis]:
 
 def locked_memory(facts: Facts) -> Iterator[Diagnosis]:
     shown = facts.values("kib", "memlock-shown") or [facts.printed("ulimit -l") or ""]
-    told = facts.seen("memlock") or (facts.seen("registration-failed") if shown != ["unlimited"] else [])
+    seen = facts.seen("memlock") or (facts.seen("registration-failed") if shown != ["unlimited"] else [])
     limits = [*facts.numbers("kib", "memlock"), *(each >> 10 for each in facts.numbers("bytes", "memlock"))]
     limits += filter(None, map(whole_number, shown))
-    why = f"RDMA has to lock memory, and the limit on that is too low{aside(limits and f'{limits[0]} KiB')}."
+    why = f"RDMA has to lock memory, and the limit on that is too low{in_brackets(limits and f'{limits[0]} KiB')}."
     fix = "Write `ulimit -l unlimited` before the launch, and `* - memlock unlimited` in /etc/security/limits.conf."
-    if any(each.line.tool == "docker" for each in facts.containers):
+    if facts.docker:
         fix = f"Run: {container_with(facts, '--ulimit memlock=-1')}"
-    elif facts.grant or facts.launcher == "srun":
+    elif facts.allocation or facts.launcher == "srun":
         fix += " Jobs inherit the limit of the scheduler's daemon: LimitMEMLOCK=infinity in its systemd unit."
     proofs = facts.seen("memlock-shown", "memlock-not-raised")
     is_low = facts.seen("memlock-not-raised") or min(limits, default=_ENOUGH_LOCKED_KIB) < _ENOUGH_LOCKED_KIB
-    if told:
-        judge = advice if facts.finished and not facts.several_nodes else cause
-        yield judge("memlock-limit", why, fix, told, proofs)
+    if seen:
+        conclude = advice if facts.finished and not facts.several_nodes else cause
+        yield conclude("memlock-limit", why, fix, seen, proofs)
     elif is_low and not facts.finished and (failed := facts.seen("allocation-failed", "mpi-init-failed")):
         yield guess("memlock-limit", why, fix, failed, proofs)
     elif is_low and proofs and facts.several_nodes:
         yield advice("memlock-limit", why, fix, proofs)
 
 
-# Of two guesses the first is told. A bus error or a low limit explains the kills and refusals that follow it.
+# Only the first guess is reported. A bus error or a low limit explains the kills and failed allocations after it.
 RULES = (gpu_memory, shared_memory, locked_memory, host_memory)

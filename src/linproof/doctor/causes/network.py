@@ -1,17 +1,17 @@
-"""The way between nodes."""
+"""Faults of the network between nodes."""
 
 import re
 from collections.abc import Iterator
 
 from linproof.doctor.diagnosis import Diagnosis, Proof, advice, cause, guess
 from linproof.doctor.facts import Facts
+from linproof.doctor.fixes import in_brackets
 from linproof.doctor.patterns import Quote
-from linproof.doctor.remedies import aside
 
 _LOCAL_ONLY = re.compile(r"lo$|docker|virbr|veth|br-|cni|flannel|cali|usb|idrac|bmc")
-_NCCL_TOLD_TCP = re.compile(r"NCCL_IB_DISABLE=.?1|NCCL_NET=.?Socket")
-_OPEN_MPI_TOLD_TCP = re.compile(r"btl[ =](?:\w+,)*tcp\b")
-_MPI_TOLD_TCP = re.compile(
+_NCCL_TCP_SETTING = re.compile(r"NCCL_IB_DISABLE=.?1|NCCL_NET=.?Socket")
+_OPEN_MPI_TCP_SETTING = re.compile(r"btl[ =](?:\w+,)*tcp\b")
+_MPI_TCP_SETTING = re.compile(
     r"UCX_TLS=(?!\S{0,99}(?:\^|\b(?:rc|dc|ud|ib)))\S{0,99}tcp"
     r"|(?:FI_PROVIDER|I_MPI_OFI_PROVIDER)=.?(?:tcp|sockets)|I_MPI_FABRICS=\S{0,5}tcp"
     r"|UCX_NET_DEVICES=.?(?:e(?:th|n)\w+|bond\d+|ib\d)(?![\w,:])"
@@ -19,11 +19,11 @@ _MPI_TOLD_TCP = re.compile(
 
 
 def interface(facts: Facts) -> Iterator[Diagnosis]:
-    told = facts.seen("tcp-unreachable", "no-such-interface", "ucx-interface-absent")
+    seen = facts.seen("tcp-unreachable", "no-such-interface", "ucx-interface-absent")
     chosen = [each for each in facts.seen("socket-interface") if _LOCAL_ONLY.match(each.values["interface"])]
     stuck_on_local = chosen and facts.several_nodes and not facts.seen("init-complete")
     no_way = facts.seen("no-way-to-peer")
-    if facts.finished or not (told or stuck_on_local or no_way):
+    if facts.finished or not (seen or stuck_on_local or no_way):
         return
     known = {each.values["address"]: each.values["interface"] for each in facts.seen("interface", "socket-interface")}
     tried = facts.values("address", "tcp-unreachable")
@@ -32,21 +32,18 @@ def interface(facts: Facts) -> Iterator[Diagnosis]:
     usable = (name for name in (*known.values(), *offered) if name not in wrong and not _LOCAL_ONLY.match(name))
     right = next(usable, "INTERFACE")
     named = ", ".join(dict.fromkeys((*wrong[:1], *tried[:1])))
-    why = f"MPI or NCCL uses an interface{aside(named)} that is missing, or that other nodes cannot reach."
+    why = f"MPI or NCCL uses an interface{in_brackets(named)} that is missing, or that other nodes cannot reach."
     fix = (
         f"Name one that all nodes share (`ip -br addr`): --mca btl_tcp_if_include {right} for Open MPI, "
         f"NCCL_SOCKET_IFNAME={right} for NCCL, UCX_NET_DEVICES={right} for UCX, -iface {right} for Hydra. "
         "If that is the one in use, look for a firewall."
     )
-    yield (cause if told or stuck_on_local else guess)("wrong-network-interface", why, fix, told or no_way, chosen)
+    yield (cause if seen or stuck_on_local else guess)("wrong-network-interface", why, fix, seen or no_way, chosen)
 
 
 def rdma(facts: Facts) -> Iterator[Diagnosis]:
-    silent, refused, acs = (
-        facts.seen("rdma-no-answer", "rdma-bad-address"),
-        facts.seen("rdma-protection"),
-        facts.seen("acs-on"),
-    )
+    silent = facts.seen("rdma-no-answer", "rdma-bad-address")
+    refused, acs = facts.seen("rdma-protection"), facts.seen("acs-on")
     offered = re.findall(r"'(\w+:\d)'\(ib", " ".join(facts.values("offered", "ucx-device-absent")))
     misnamed = facts.seen("ucx-device-absent") if offered and facts.several_nodes else []
     stalled = not facts.finished and facts.seen("peer-to-peer", "stalled")
@@ -62,27 +59,22 @@ def rdma(facts: Facts) -> Iterator[Diagnosis]:
         why = "RDMA gets no answer from the peer: it runs over the wrong adapter, port or GID."
         fix = "Name the ports that `ibstat` shows as active on one fabric: NCCL_IB_HCA and UCX_NET_DEVICES."
         if misnamed:
-            why, fix = (
-                "RDMA is told to use an adapter that the node does not have.",
-                f"Set UCX_NET_DEVICES={offered[0]}",
-            )
+            why, fix = "RDMA is set to an adapter that the node does not have.", f"Set UCX_NET_DEVICES={offered[0]}"
         elif facts.seen("roce", "gid-entry"):
-            index = next(iter(facts.values("index", "gid-entry")), None)
-            setting = (
-                f"={index}" if index else " to the RoCE v2 entry that show_gids lists with an IPv4 address, often 3"
-            )
-            fix = f"Set NCCL_IB_GID_INDEX{setting} (for UCX: UCX_IB_GID_INDEX). {fix}"
+            index = facts.value("index", "gid-entry")
+            usual = " to the RoCE v2 entry that show_gids lists with an IPv4 address, often 3"
+            fix = f"Set NCCL_IB_GID_INDEX{f'={index}' if index else usual} (for UCX: UCX_IB_GID_INDEX). {fix}"
         yield cause("rdma-wrong-device-or-gid", why, fix, silent or misnamed, facts.seen("adapters-in-use"))
     elif acs:
         yield advice("pcie-acs", "ACS is on, which slows transfers between GPUs.", "Turn it off in the BIOS.", acs)
 
 
-def _told_to_use_tcp(facts: Facts) -> list[Quote]:
-    # Beside NCCL, MPI only starts the job, and TCP is enough for that.
+def _tcp_settings(facts: Facts) -> list[Quote]:
+    # If NCCL is used, MPI only starts the job, and TCP is enough for that.
     has_nccl = re.search(r"(?i)nccl|_perf\b", facts.script_text)
-    settings = [_NCCL_TOLD_TCP if has_nccl else _MPI_TOLD_TCP]
+    settings = [_NCCL_TCP_SETTING if has_nccl else _MPI_TCP_SETTING]
     if not has_nccl and not re.search(r"pml[ =]\W?ucx", facts.script_text):
-        settings.append(_OPEN_MPI_TOLD_TCP)
+        settings.append(_OPEN_MPI_TCP_SETTING)
     commands = ((script, command) for script in facts.scripts for command in script.commands)
     return [script.quote(each.line) for script, each in commands if any(one.search(each.raw) for one in settings)]
 
@@ -91,18 +83,16 @@ def sockets(facts: Facts) -> Iterator[Diagnosis]:
     if not facts.several_nodes:
         return
     disabled, unopened = facts.seen("rdma-disabled"), facts.seen("rdma-unopened", "no-verbs-library")
-    absent, ordered = facts.seen("ucx-device-absent"), _told_to_use_tcp(facts)
+    absent, ordered = facts.seen("ucx-device-absent"), _tcp_settings(facts)
     unusable = absent or ([] if facts.seen("uses-rdma") else facts.seen("no-adapter-in-container"))
     over_tcp: Proof = facts.seen("uses-sockets") or (unusable if facts.finished else []) or ordered
-    # Sockets beside RDMA are NCCL's way to meet, unless a node has nothing else.
+    # NCCL uses sockets at start-up even with RDMA, so they count only if a node has no adapter.
     if facts.seen("uses-rdma") and not facts.seen("no-infiniband", "rdma-unopened"):
         over_tcp = []
     hardware = facts.seen("rdma-hardware", "rdma-unopened")
     if over_tcp and (hardware or disabled):
         why = "The nodes talk over TCP although they have RDMA adapters, which is many times slower."
-        fix = (
-            "Make `ibv_devinfo` work where the ranks run: install rdma-core, and check NCCL_IB_HCA and UCX_NET_DEVICES."
-        )
+        fix = "Make `ibv_devinfo` work in the job: install rdma-core, and check NCCL_IB_HCA and UCX_NET_DEVICES."
         if disabled:
             fix = "Unset NCCL_IB_DISABLE and NCCL_NET, also in /etc/nccl.conf."
         elif ordered:
@@ -110,9 +100,9 @@ def sockets(facts: Facts) -> Iterator[Diagnosis]:
         else:
             fix += " Containers need --device /dev/infiniband --cap-add IPC_LOCK."
         yield cause("tcp-fallback", why, fix, over_tcp, disabled or unopened, ordered, hardware)
-    elif told := over_tcp or facts.seen("no-infiniband") + absent:
-        why = "The run spans several nodes and uses no RDMA adapter, so it is bound by TCP."
-        yield advice("no-rdma", why, "If the nodes have InfiniBand or RoCE, make `ibv_devinfo` work in the job.", told)
+    elif seen := over_tcp or facts.seen("no-infiniband") + absent:
+        why = "The run spans several nodes and uses no RDMA adapter, so TCP limits its speed."
+        yield advice("no-rdma", why, "If the nodes have InfiniBand or RoCE, make `ibv_devinfo` work in the job.", seen)
 
 
 RULES = (interface, rdma, sockets)
