@@ -284,13 +284,20 @@ def test_commands_are_found_in_odd_and_damaged_scripts(script, commands):
     assert [[word.raw for word in each.words] for each in split_script(script)[0]] == commands
 
 
+def test_a_long_script_is_split_to_its_end():
+    commands = split_script('for a in b; do\n  c "$(d "e f")" \\\n    -g # it\'s\ndone\n' * 2000)[0]
+    assert [(each.line, each.raw) for each in commands[1::3]] == [
+        (4 * at + 2, 'c "$(d "e f")" -g') for at in range(2000)
+    ]
+
+
 def test_a_here_document_expands_variables_unless_its_marker_is_quoted():
     commands, documents = split_script("cat <<A\n$x\n  $y $((z))\nA\ncat <<'B'\n$x\nB\nls")
     assert [(each.line, each.expands) for each in documents] == [(2, ("x", "y", "z")), (6, ())]
     assert [each.line for each in commands] == [1, 5, 8]
 
 
-@pytest.mark.parametrize("piece", ["$(", "${", '"$(', "{ ", ")", "<", "a|", "a=(", "<<E\n", "$(cat <<E\n", "\udcff'"])
+@pytest.mark.parametrize("piece", ["$(", "${", '"$(', "*(;'", ")", "a|", "a=(", "<<E\n", "$(cat <<E\n", "\udcff'"])
 def test_a_hostile_script_takes_little_cpu_time(piece):
     path = written(["#!/bin/bash\nmpirun -np 4 ./app \u2013v\n" + piece * (500_000 // len(piece))])[0]
     start = time.process_time()

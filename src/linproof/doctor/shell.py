@@ -8,7 +8,7 @@ line continuation, join a long pipeline with the next line, and are missing in a
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 import tree_sitter_bash
@@ -29,9 +29,10 @@ _BETWEEN_NODES = re.compile(
     r"""|(?P<quoted>'[^'\n]*'|"[^"\n]*")|(?P<unclosed>['"])|(?P<plain>[\w./=-]+|\\\n|\\?.)"""
 )
 _BACKQUOTED = re.compile(r"(?<!\\)`[^`\n]{2,}`")
-# On some damaged input the parser's cost is quadratic: in time if it reads the text again and again, and in memory
-# after a very long pipeline.
-_CHUNK_BYTES, _MOST_READS, _MOST_PIPES = 256, 10_000, 1000
+# On some damaged input the parser's time and memory are quadratic. So it gets a long script in sections of whole
+# lines, may read each only about 30 times, and is shown no pipes or brackets if there are very many.
+_SECTION = re.compile(r".{1,16384}(?<=\n)|.{1,16384}", re.S)
+_CHUNK_BYTES, _MOST_READS, _MOST_OPERATORS = 256, 2000, 1000
 # The parser misses variables in the indented lines of a here-document.
 _VARIABLE = re.compile(r"\\.|\$\{?([A-Za-z_]\w*)|\$\(\(([^)]{0,200})", re.S)
 _OPENING = {"if", "for", "while", "until", "case", "{"}
@@ -81,7 +82,10 @@ def _parse(text: str) -> Node:
     text = re.sub(r"[^\t\n -~]", "_", text)
     # It often misreads backquotes, so it gets a variable of the same length in their place.
     source = _BACKQUOTED.sub(lambda match: "${" + "a" * (len(match[0]) - 3) + "}", text).encode()
-    source, reads = source.replace(b"|", b"&") if source.count(b"|") > _MOST_PIPES else source, count()
+    for operator in (b"|", b"("):
+        if source.count(operator) > _MOST_OPERATORS:
+            source = source.replace(operator, b"_")
+    reads = count()
 
     def read(start: int, _: object) -> bytes:
         return source[start : start + _CHUNK_BYTES] if next(reads) < _MOST_READS else b""
@@ -136,7 +140,7 @@ def split_script(text: str, line: int = 1) -> tuple[Sequence[Command], Sequence[
     words: list[Word] = []
     parts: list[_Token] = []
     depth, word_line, is_target, is_literal = 0, line, False, False
-    for token in (*_tokens(text + "\n\n"), _Token("end", "\n")):
+    for token in chain(*map(_tokens, _SECTION.findall(text + "\n\n")), [_Token("end", "\n")]):
         if token.kind in ("quoted", "substitution", "unclosed", "plain"):
             if parts or token.text != "\\\n":
                 word_line = word_line if parts else line
