@@ -122,7 +122,7 @@ def _answer(
 
 def run_with_listener(options: RunOptions, listener: "Listener") -> None:
     """Run Linpack, and pass each event to the listener. Add the causes to a failure, and the verdict to the end."""
-    from linproof.doctor.explaining import OutputCapture
+    from linproof.doctor.output_capture import OutputCapture
     from linproof.health.site_policy import policy_for_rates
     from linproof.hpl.events import Ended, Event, Noted, RunLog, Stopped
     from linproof.hpl.rate import judge_rate

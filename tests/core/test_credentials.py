@@ -19,7 +19,7 @@ from support import LINPROOF, command, hydra, in_process, linproof
 from linproof.core.credentials.masking import MASK, credentials_in, masked, masked_command
 from linproof.core.errors import UsageError
 from linproof.core.finding import Finding
-from linproof.doctor.explaining import OutputCapture
+from linproof.doctor.output_capture import OutputCapture
 from linproof.hardware.saved import load_machine
 from linproof.hpl.dat.reader import read_dat
 from linproof.launch.hosts import read_hostfile
