@@ -7,9 +7,8 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial, wraps
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -46,8 +45,7 @@ Returned = TypeVar("Returned")
 Written = TypeVar("Written", bound=Document)
 
 
-@dataclass
-class Answer(Generic[Found, Returned]):
+class Answer(NamedTuple, Generic[Found, Returned]):
     """The outcome of a function. Its output files are checked, but not yet written."""
 
     # The input of the command line's text, which says more than the JSON.
@@ -269,7 +267,8 @@ def burn(options: BurnOptions, progress: OnProgress) -> "Answer[Report, ReportDo
 @_public(ReportOptions)
 def report(options: ReportOptions, progress: OnProgress) -> "Answer[Report, ReportDocument]":
     """Judge the burns in these folders, the oldest first, and name the boards to pull."""
-    from linproof.burnin.report.reading import learn_into, policy_to_learn_into, read_report
+    from linproof.burnin.report.learning import learn_into, policy_to_learn_into
+    from linproof.burnin.report.report import read_report
     from linproof.burnin.store import campaign_file
 
     outputs = _report_outputs(options, *map(campaign_file, options.folders), options.learn)

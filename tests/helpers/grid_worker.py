@@ -11,7 +11,7 @@ from lapack_oracle import assert_agrees_with_lapack, problems
 from linproof.backends.backend import open_grid
 from linproof.backends.comm import mpi
 from linproof.backends.comm.mpi import MpiHostComm
-from linproof.backends.cpu.backend import CpuBackend
+from linproof.backends.cpu.device import CpuBackend
 from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
 from linproof.hardware.nvidia import nvml
 from linproof.hpl.solver.system import System

@@ -7,7 +7,6 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from linproof.cli import bind
 from linproof.cli.parameters import Version
 
 # Each command is a function in the module of the same name.
@@ -45,8 +44,11 @@ def linproof_application(asked: str | None) -> typer.Typer:
     application.callback(no_args_is_help=True)(_overview)
     for name in [asked] if asked in _COMMANDS else _COMMANDS:
         application.command(name, cls=_Command)(getattr(import_module(f"linproof.cli.{name}"), name))
-    # This entry is for the help. `main` calls `bind` directly.
-    application.command("bind", help=bind.SUMMARY)(lambda: bind.bind([]))
+    if asked not in _COMMANDS:
+        from linproof.cli import bind
+
+        # This entry is for the help. `main` calls `bind` directly.
+        application.command("bind", help=bind.SUMMARY)(lambda: bind.bind([]))
     return application
 
 

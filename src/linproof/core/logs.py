@@ -12,13 +12,13 @@ from linproof.core.text import KEEP_BYTES
 STDIN = "-"
 LONGEST_LINE = 1 << 20
 # Terminals' control sequences, also as `cat -v` and web pages show them.
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
-_SHOWN_COLOURS = re.compile(r"(?:\^\[|[\ufffd\udc80-\udcff])?\[[01](?:;[0-9]{1,3}){0,4}m")
-_CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+_ESCAPES = r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))"
+_SHOWN_COLOURS = r"(?:\^\[|[\ufffd\udc80-\udcff])?\[[01](?:;[0-9]{1,3}){0,4}m"
+_CONTROL = r"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
 # A few control characters are normal: Open MPI 5 ends its messages with a NUL. Compressed data has 9%.
 _MOST_CONTROL_SHARE = 0.05
 # A crash, or a rotation under a program that is still writing, leaves a run of zeros in a log.
-_HOLE = re.compile(r"\x00{16,}")
+_HOLE = r"\x00{16,}"
 _SAMPLE = 1 << 16
 
 
@@ -64,20 +64,20 @@ def read_blocks(path: str) -> Iterator[Block]:
 
 
 def _refuse_binary(sample: str, name: str) -> None:
-    sample = _HOLE.sub("", sample)
-    if len(_CONTROL.findall(sample)) > max(_MOST_CONTROL_SHARE * len(sample), 2):
+    sample = re.sub(_HOLE, "", sample)
+    if len(re.findall(_CONTROL, sample)) > max(_MOST_CONTROL_SHARE * len(sample), 2):
         fix = "Give the text itself, as UTF-8 or ASCII. A compressed file can be piped in: zcat FILE | linproof ..."
         raise bad_usage(name, "Not plain text: it is binary, or UTF-16.", fix)
 
 
 def _without_escapes(text: str) -> str:
-    return (_ESCAPES.sub("", text) if "\x1b" in text else text).replace("\0", "")
+    return (re.sub(_ESCAPES, "", text) if "\x1b" in text else text).replace("\0", "")
 
 
 def unpasted(text: str) -> str:
     """Undo what a web page does to a log. Do not use it on scripts, where such characters are real faults."""
     if "[0m" in text:
-        text = _SHOWN_COLOURS.sub("", text)
+        text = re.sub(_SHOWN_COLOURS, "", text)
     return text.replace("\xa0", " ").replace("&nbsp;", " ").replace("\ufeff", "")
 
 

@@ -85,7 +85,7 @@ def _agree_on_plan(
 def _backend_for(placement: Placement, plan: Plan) -> Backend:
     """Make the backend. This loads NumPy and CuPy, so the rank must be bound already."""
     if plan.device == "cpu":
-        from linproof.backends.cpu.backend import CpuBackend
+        from linproof.backends.cpu.device import CpuBackend
 
         return CpuBackend(placement.threads)
 

@@ -14,8 +14,7 @@ from linproof.core.units import format_seconds
 from linproof.hpl.events import Order, Stopped
 from linproof.hpl.options import RunOptions
 from linproof.launch.resources import RankResources, own_resources
-from linproof.launch.targets import LaunchTarget, Place
-from linproof.launch.watchdog import LAST_RESORT_SECONDS
+from linproof.launch.targets import LAST_RESORT_SECONDS, LaunchTarget, Place
 
 
 def start_ranks(place: Place, ranks: int, order: Order, children: Children, child: Child) -> Child:

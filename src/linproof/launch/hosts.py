@@ -12,8 +12,8 @@ _LIMIT_BYTES = 4 << 20
 _RANGES = r"\[[0-9,/-]{1,100000}\]"
 # NodeSet takes nearly any text for a name, and has operators and groups, which no host list here may use.
 _NAME = rf"[A-Za-z0-9_](?:[A-Za-z0-9_.-]|{_RANGES})*+"
-_LIST = re.compile(rf"{_NAME}(?:,{_NAME})*+")
-_LINE = re.compile(rf"({_LIST.pattern})(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*+")
+_LIST = rf"{_NAME}(?:,{_NAME})*+"
+_LINE = rf"({_LIST})(:[0-9]+)?(\s+[A-Za-z_-]+\s*=\s*\S+)*+"
 
 
 class TooManyHosts(ValueError):
@@ -28,7 +28,7 @@ def _most_hosts(name: str) -> int:
 
 def expand_hosts(text: str) -> list[str]:
     """Expand a list such as `login1,node[01-04,07]`. Raises ValueError if it is malformed or too long."""
-    if not _LIST.fullmatch(text):
+    if not re.fullmatch(_LIST, text):
         raise ValueError(text)
     hosts: list[str] = []
     for name in re.findall(_NAME, text):
@@ -91,7 +91,7 @@ def read_hostfile(path: str) -> tuple[str, ...]:
             continue
         seen.add(entry)
         try:
-            _add_hosts(hosts, match[1] if (match := _LINE.fullmatch(entry)) else "")
+            _add_hosts(hosts, match[1] if (match := re.fullmatch(_LINE, entry)) else "")
         except TooManyHosts:
             raise bad_usage(path, f"It names over {MOST_NODES:,} hosts, the limit.", "Check the file's name.") from None
         except ValueError:

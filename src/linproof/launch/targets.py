@@ -31,6 +31,10 @@ _NOT_FOR_OUR_STEPS = tuple(
 )
 
 
+# What a supervisor adds to the timeout: time for the ranks to start, and for their watchdogs to report first.
+LAST_RESORT_SECONDS = 20
+
+
 class LaunchTarget(NamedTuple):
     """The nodes on which processes are started: this one, unless `hosts` or `slurm_nodes` is set."""
 

@@ -25,8 +25,6 @@ _HEARTBEAT_TIMEOUT_SECONDS = 15
 _REPORT_SECONDS, _ABORT_SECONDS = 10, 3
 # On an abort srun drops what it has not yet forwarded.
 _FORWARDING_SECONDS = 0.25
-# What a supervisor adds to the timeout: time for the ranks to start, and for their watchdogs to report first.
-LAST_RESORT_SECONDS = 20
 # How long to wait after a rank's death, so that a launcher that reports it can do so first.
 _GONE_SECONDS = 2
 _LOST_FIX = "Look on that host for an out-of-memory kill, a crash or a network fault (dmesg)."

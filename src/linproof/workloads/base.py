@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from linproof.core.children import Child, Children, Exit
 from linproof.core.messages import module_command
 from linproof.hardware.machine import Gpu, Machine
-from linproof.launch.targets import Place
-from linproof.launch.watchdog import LAST_RESORT_SECONDS
+from linproof.launch.targets import LAST_RESORT_SECONDS, Place
 from linproof.policy.site import Floor, Policy
 from linproof.workloads.measurement import Measurement, OnMeasurement
 

@@ -128,7 +128,7 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
         world = join_world(self.timeout, lambda finding: pass_to_stderr(encode(f"{finding}\n")))
 
         from linproof.backends.comm.mpi import MpiHostComm
-        from linproof.backends.cpu.backend import CpuBackend
+        from linproof.backends.cpu.device import CpuBackend
 
         assert isinstance(world, MpiHostComm)
         backend = CudaBackend(end.gpu, "nccl") if end.gpu else CpuBackend()

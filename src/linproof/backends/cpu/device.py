@@ -6,7 +6,12 @@ import platform
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from linproof.backends.comm.base import DeviceComm
+from linproof.backends.device import Device
 
 # OpenBLAS reads this as it loads. Its idle threads then spin for 2^20 cycles only, and leave the cores to ours.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
@@ -190,3 +195,25 @@ class CpuDevice:
     def numerics(self, *, with_cpu: bool = False) -> str:
         library = " ".join(scipy_openblas64.get_openblas_config().split())
         return f"{platform.machine()}, {self.kernels.threads} threads, {library}"
+
+
+if TYPE_CHECKING:
+    from linproof.backends.comm.mpi import MpiHostComm
+
+
+class CpuBackend:
+    needs_warm_up = False
+
+    def __init__(self, threads: int = 1) -> None:
+        self.device: Device = CpuDevice(threads)
+
+    def device_comm(self, comm: "MpiHostComm", is_row: bool, closing: ExitStack) -> DeviceComm:
+        from linproof.backends.comm.mpi import MpiDeviceComm, RingDeviceComm
+
+        return RingDeviceComm(comm, self.device.run_one_job) if is_row else MpiDeviceComm(comm)
+
+    def routes(self) -> set[str]:
+        return set()
+
+    def flush_log(self) -> None:
+        pass

@@ -10,6 +10,7 @@ from typing import get_args
 import msgspec
 from msgspec.structs import replace
 
+from linproof.burnin import store
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, assess, states_of
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
@@ -21,6 +22,7 @@ from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
+from linproof.health.site_policy import site_policy
 from linproof.policy.requirement import FinalVerdict, requirements_of, verdict_on
 from linproof.policy.site import Learned
 
@@ -220,3 +222,12 @@ class Report:
         load = format_seconds(sum(burn.log.spent for burn in self.burns))
         burns = f" in {len(self.burns)} burns" if len(self.burns) > 1 else ""
         return f"{self.verdict.capitalize()}: {fleet}, after {load} of load{burns}. {', '.join(states)}."
+
+
+def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
+    """Judge the campaigns in these folders, each by the policy that it ran under unless another is given."""
+    policy = None if policy_file is None else site_policy(policy_file)
+    logs = [store.load(folder) for folder in folders]
+    for log in logs if policy else ():
+        log.campaign, log.policy_file = replace(log.campaign, policy=policy), policy_file
+    return Report(logs)

@@ -72,7 +72,7 @@ def known(value: T | None, reason: str = NOT_IN_FILE) -> T:
     return value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class NodeView:
     machine: Machine
     site_policy: Policy
@@ -135,7 +135,7 @@ class NodeView:
         return 60 * count / max(seconds, RATE_SECONDS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class GpuView:
     node: NodeView
     gpu: Gpu
@@ -182,7 +182,7 @@ View = TypeVar("View", GpuView, NodeView)
 Answers: TypeAlias = Iterable[Fault | Measured]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Rule(Generic[View]):
     """A health check. If neither its default nor the policy requires anything, it only gives advice."""
 
