@@ -14,6 +14,9 @@ from linproof.hardware.nvidia.software import gpu_software
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("timing") or {"cluster", "ssh"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     if any("gpu" in item.keywords for item in items) and not (nvml.read_driver().gpus and gpu_software().has_cupy):
         for item in items:
             if item.get_closest_marker("gpu"):

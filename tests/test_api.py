@@ -27,6 +27,7 @@ CAMPAIGN = TESTS / "stored/campaign-format-1"
 FUNCTIONS = ("run", "plan", "inventory", "check", "burn", "report", "diagnose")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "words", "status"),
     [
@@ -111,6 +112,7 @@ def test_a_refused_run_offers_a_python_call_that_works():
     assert eval(call)[0].passed
 
 
+@pytest.mark.slow
 def test_a_run_returns_its_warnings_and_reports_its_progress(capfd):
     seen = []
     results = linproof.run(
@@ -133,6 +135,7 @@ def test_a_plan_emits_its_script():
     assert linproof.plan(machine=MACHINE, nodes=2, emit="sbatch").emitted.startswith("#!/bin/bash\n#SBATCH")
 
 
+@pytest.mark.slow
 def test_output_files_are_guarded_as_on_the_command_line():
     Path("notes.txt").write_text("mine")
     with pytest.raises(linproof.UsageError, match="json would overwrite it"):
@@ -163,6 +166,7 @@ def test_a_burn_reports_each_run_and_survives_an_interrupt(capfd):
     assert record == linproof.report("out")
 
 
+@pytest.mark.slow
 def test_a_live_check_reports_its_measurements():
     script = """import linproof
 seen = []
@@ -215,6 +219,7 @@ def mark(monkeypatch):
     return mark
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 def test_an_exception_from_progress_reaches_the_caller_and_ends_the_ranks(error, mark):
     def progress(progress):
@@ -244,6 +249,7 @@ def test_the_error_of_a_dead_or_hung_run_has_the_finished_results(number, monkey
     assert [each.n for each in raised.value.results] == [50]
 
 
+@pytest.mark.slow
 def test_under_a_launcher_all_ranks_get_the_results_and_a_failure_is_explained():
     script = """import os, sys, linproof
 os.write(1, f"{linproof.run(size=100, device='cpu')[0].digest}\\n".encode())

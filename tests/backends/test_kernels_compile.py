@@ -7,6 +7,8 @@ import pytest
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from support import missing
 
+pytestmark = pytest.mark.slow
+
 KERNELS = files("linproof.backends.cuda") / "kernels"
 SOURCES = sorted(each.name.removesuffix(".cu") for each in KERNELS.iterdir() if each.name.endswith(".cu"))
 # The oldest and the newest GPUs that use each source. Sources that are not listed are for all GPUs.

@@ -28,6 +28,7 @@ def getrf(load):
     return PanelFactor(load, DEVICE.kernels, 2, np.zeros(SCRATCH_WORDS)).getrf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1), (33, 33), (260, 131), (1600, 37)])
 def test_the_panel_agrees_with_lapack(getrf, shape):
     assert_factors_as_lapack_does(DEVICE, getrf, *shape)
@@ -37,6 +38,7 @@ def test_pivots_stay_in_range_among_nans(getrf):
     assert_pivots_stay_in_range_among_nans(DEVICE, getrf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1), (70, 45), (256, 3)])
 def test_the_triangular_solve_agrees_with_lapack(load, shape):
     assert_solves_as_lapack_does(DEVICE, partial(trsm_leaf, load), *shape)

@@ -45,6 +45,7 @@ def test_a_burn_passes_and_a_run_is_judged_by_the_limit_learned_from_it():
     assert (again.returncode, "is finished" in again.stderr, stored()) == (0, True, before)
 
 
+@pytest.mark.slow
 def test_the_sites_command_gets_its_words_as_they_are():
     note = "import sys; print(sys.argv[1:], file=open('received', 'w'))"
     report = document_of_burn("--duration=2s", "--", sys.executable, "-c", note, "$HOME; x", "--out")
@@ -57,16 +58,19 @@ def document_of_burn(*options, status=0, env=None):
         return burn.report(status)
 
 
+@pytest.mark.slow
 def test_a_command_that_fails_fails_its_node_with_its_last_output():
     report = document_of_burn("--duration=1h", "--", "sh", "-c", "echo no licence >&2; exit 3", status=1)
     assert 'status 3. Its last output: "no licence"' in finding(report, "run-failed")["evidence"]
 
 
+@pytest.mark.slow
 def test_a_command_that_never_ends_did_no_work():
     report = document_of_burn("--duration=1s", "--", "sleep", "600", status=1)
     assert (finding(report, "no-work")["severity"], report["units"][0]["state"]) == ("fail", "failed")
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_loads_and_says_how_to_resume():
     with burning(*ON_CPU, "--duration=1h", *QUICK) as burn:
         wait_for(stored_runs)
@@ -79,6 +83,7 @@ def test_a_signal_ends_the_loads_and_says_how_to_resume():
     assert "stopped by a signal" in finding(report, "incomplete")["evidence"]
 
 
+@pytest.mark.slow
 def test_an_error_in_the_progress_callback_is_a_clean_stop():
     def failing(progress):
         if progress.measurements:
@@ -109,6 +114,7 @@ def test_a_signal_while_entries_are_written_leaves_no_gap(monkeypatch):
     assert (log.damaged, len(log.runs), log.ending.cut_by) == ([], 40, "a signal")
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_and_the_burn_resumes():
     with burning(*ON_CPU, "--duration=3s", *QUICK) as burn:
         wait_for(stored_runs)
@@ -121,6 +127,7 @@ def test_a_full_disk_loses_nothing_and_the_burn_resumes():
     assert before.items() < stored().items()
 
 
+@pytest.mark.slow
 def test_it_stops_before_the_jobs_time_limit_and_checks_health():
     limit = {"SLURM_JOB_END_TIME": str(int(time.time()) + 19)}
     report = document_of_burn("--duration=1h", *QUICK, status=1, env=limit)
@@ -129,6 +136,7 @@ def test_it_stops_before_the_jobs_time_limit_and_checks_health():
     assert ("stopped by the job's time limit" in evidence, "Health was not" in evidence) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_node_that_lacks_the_gpus_of_its_policy_fails():
     report = document_of_burn("--duration=0.5s", policy("[node]\ngpus = 2"), *QUICK, status=1, env=Node({}).env)
     assert finding(report, "gpus-missing")["severity"] == "fail"
@@ -145,6 +153,7 @@ def test_a_host_file_burns_over_ssh_and_a_host_that_never_reports_fails(ssh):
     assert {each["load"] for each in stored_runs(hosts=["node-a", "node-b"]) if each.get("rate")} == {"link", "pair"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

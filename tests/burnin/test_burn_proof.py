@@ -15,6 +15,8 @@ from support import ON_CPU, TESTS, document, finding, linproof, wait_for
 
 from linproof.core.messages import module_command
 
+pytestmark = pytest.mark.slow
+
 BUSY = {"UtilizationRates": {"gpu": 99}}
 HOT = {"CurrentClocksEventReasons": 0x48, "TemperatureV": {"temperature": 91}}
 NAP = ("--", "sleep", "0.2")

@@ -28,6 +28,7 @@ def test_a_campaign_of_format_1_opens_whole():
     assert (report["campaigns"][0]["runs"], "incomplete" in str(report["findings"])) == (runs, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [None, b"", b'{"format": 1, "kind": "wo', b"\xff\0", b'{"kind": "work"}', b"[" * 10**5]
 )

@@ -7,6 +7,8 @@ from burns import burning, failures, stored, stored_runs
 from nodes import SMALL, Node, xid
 from support import finding, wait_for
 
+pytestmark = pytest.mark.slow
+
 HW_THERMAL = {"CurrentClocksEventReasons": 0x48, "TemperatureV": {"temperature": 91}}
 
 

@@ -22,6 +22,7 @@ cupy.RawKernel('extern "C" __global__ void stray(int *p) { *p = 1; }', "stray")(
 cupy.cuda.Device().synchronize()"""
 
 
+@pytest.mark.slow
 def test_two_minutes_pass_with_one_digest_near_the_power_limit():
     with burning("--here", "--duration=2m") as burn:
         burn.process.wait(300)
@@ -32,6 +33,7 @@ def test_two_minutes_pass_with_one_digest_near_the_power_limit():
     assert (len(unit["digests"]), unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == (1, [], True)
 
 
+@pytest.mark.slow
 def test_a_burn_measures_what_the_policy_asks_and_a_stricter_one_fails_it():
     floors = "[gpu]\nhost_bandwidth = {{ fail = {0} }}\nmemory_bandwidth = {{ fail = {0} }}\n"
     floors += "linpack_gflops = {{ fail = {0} }}\n[node]\nlinpack_gflops = {{ fail = {0} }}\nhours_under_load = 0.005"
@@ -56,6 +58,7 @@ def test_nvmls_events_give_the_xid_of_a_program_that_writes_out_of_bounds():
     assert set(wait_for(lambda: events.take()[0], 10)) <= {13, 31, 43}
 
 
+@pytest.mark.slow
 def test_the_runs_beside_a_rival_are_flagged():
     with burning("--here", "--duration=1m") as burn:
         wait_for(lambda: len(stored_runs(load="gpu")) >= 4, 120)

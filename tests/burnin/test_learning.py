@@ -25,6 +25,7 @@ def learned(*folders, status=0):
     return tomllib.loads(Path("site.toml").read_text())["learned"]
 
 
+@pytest.mark.slow
 def test_limits_are_learned_from_passing_runs_and_the_sites_text_stays():
     Path("site.toml").write_text(SITE)
     Path("site.toml").chmod(0o640)
@@ -47,6 +48,7 @@ def test_limits_are_learned_from_passing_runs_and_the_sites_text_stays():
     assert failures(document("report", "later", "--policy=site.toml", status=1)) == ["fleet-slow node0001"]
 
 
+@pytest.mark.slow
 def test_learning_again_tightens_and_never_loosens():
     fleet = Fleet(8, between_runs=0.005, policy=Policy(node=NodePolicy(gpus=8), model={"H100": GpuPolicy(ecc=True)}))
     [first] = learned(saved(fleet))
@@ -87,6 +89,7 @@ def test_a_rate_is_judged_by_a_known_figure(name, n, gflops, kind, words):
     assert (verdict.id, words in verdict.evidence) == (kind, True)
 
 
+@pytest.mark.slow
 def test_a_low_rate_or_a_broken_policy_only_warns_a_run():
     run, env = ("run", "--size=200", *ON_CPU), {"LINPROOF_POLICY": "policy.toml"}
     hardware = document(*run)["rate_verdict"]["subject"].partition(" on ")[2]

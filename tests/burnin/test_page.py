@@ -12,6 +12,8 @@ from support import command, linproof
 
 from linproof.burnin.report.page import report_page
 
+pytestmark = pytest.mark.slow
+
 # It looks at the page from outside, since the page's own policy lets no script run.
 OBSERVER = """<body><iframe src="page.html" width="1200" height="900" onload="
 const page = this.contentDocument, top = each => each.getBoundingClientRect().top;

@@ -79,6 +79,7 @@ def test_a_setting_that_was_not_read_is_not_shown():
     assert unmet(Fleet(8, policy=Policy(gpu=GpuPolicy(persistence=True))).report()) == [("persistence", "not-shown")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "floor", "expected"),
     [(86_016, 45_000, []), (86_016, 56_000, ["failed"]), (16_384, 45_000, []), (16_384, 56_000, ["not-shown"])],
@@ -150,6 +151,7 @@ def interrupted(fleet, meanwhile=lambda: None, *, cleanly=False):
     return Report([fleet.end()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cleanly", "restarts", "expected"),
     [(False, True, [("node-restarted", "node0002", "")]), (False, False, []), (True, True, [])],
@@ -191,6 +193,7 @@ def test_a_node_that_joins_late_has_not_had_the_whole_time():
     assert (unmet(report), len(row(report, "time-under-load").subjects)) == ([("time-under-load", "not-shown")], 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [(), ("[node]\ngpus = 8",)])
 def test_seven_of_eight_gpus_fail_with_or_without_a_policy(given):
     fleet = Fleet(24)
@@ -290,6 +293,7 @@ def with_one_at(share, seed, policy=None):
     return fleet
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gap_of_ten_percent_fails_whatever_the_scatter_between_boards(seed):
     fleet = with_one_at(0.9, seed)

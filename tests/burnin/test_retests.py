@@ -160,6 +160,7 @@ def test_a_clock_that_disagrees_with_the_order_of_the_arguments_clears_nothing()
     assert (report.verdict, ("order-unknown", "", "") in named(report, "warn")) == ("failed", True)
 
 
+@pytest.mark.slow
 def test_a_retest_is_judged_from_the_stored_folders():
     fleet, _ = with_a_slow_board()
     fleet.save("first")

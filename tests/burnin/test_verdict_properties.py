@@ -16,6 +16,8 @@ from linproof.cluster.records import AttributedFinding, Point
 from linproof.core.finding import Finding
 from linproof.policy.site import Floor, GpuPolicy, Learned, Policy
 
+pytestmark = pytest.mark.slow
+
 RANK = {"failed": 0, "incomplete": 1, "passed": 2}
 ROUNDS = 6
 

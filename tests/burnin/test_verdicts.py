@@ -23,6 +23,7 @@ def on(unit):
     return lambda run: run.gpu == unit[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "fleets"), [(8, 300), (64, 60), (1000, 4)])
 def test_a_slow_gpu_is_named_and_healthy_fleets_pass(gpus, fleets):
     """benchmarks/burn.py does the same with enough fleets to bound the rates closely."""
@@ -30,6 +31,7 @@ def test_a_slow_gpu_is_named_and_healthy_fleets_pass(gpus, fleets):
     assert (caught >= 0.95, alarms < 0.02) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "fleets"), [(8, 100), (64, 30)])
 def test_among_boards_that_differ_widely_only_those_that_are_truly_slow_fail(gpus, fleets):
     for seed in range(fleets):
@@ -78,6 +80,7 @@ def test_a_slow_gpu_is_reported_with_how_it_differs(readings, kind, words, is_pu
     assert (words in text_of(report, kind), bool(report.to_pull)) == (True, is_pulled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("repeats", "events"), [(5, ClockEvent.SW_THERMAL), (20, 0)])
 def test_a_decline_with_heat_is_cooling(seed, repeats, events):
@@ -107,6 +110,7 @@ def test_runs_that_keep_dipping_are_unsteady():
     assert named(fleet.report(20)) == [("unsteady", *fleet.units[2])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [4, 16])
 def test_where_all_runs_scatter_widely_no_unit_is_failed(gpus):
     for seed in range(40):
@@ -124,6 +128,7 @@ def test_runs_beside_another_process_are_flagged_and_do_not_fail_the_board():
     assert len(report.units[fleet.units[0]].slow_runs) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [1, 4, 1000])
 @pytest.mark.parametrize("change", [{"digest": f"{ORDER ^ 1:064x}"}, {"wrong": "a NaN", "residual": math.nan}])
 def test_one_wrong_run_is_silent_corruption(gpus, change):

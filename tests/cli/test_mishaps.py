@@ -54,6 +54,7 @@ def test_when_one_output_fails_the_other_is_still_written(name, monkeypatch, cap
     assert (status, "/dev/full: It cannot be written" in error, bool(capfd.readouterr().out)) == (1, True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["linproof --help", "xhpl --version", "linproof bind --dry-run -- true"])
 def test_a_full_stdout_is_a_message(line):
     done = shell(f"{line} >/dev/full")
@@ -65,6 +66,7 @@ def test_a_full_stderr_does_not_end_a_run():
     assert (done.returncode, done.stdout.count("PASSED")) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_burn_outlives_the_reader_of_its_output():
     shell('linproof burn --out=b --duration=1s --json=b.json "$@" -- true 2>&1 | true', *ON_CPU)
     assert strict_json(Path("b.json").read_text())["verdict"] == "passed"
@@ -90,6 +92,7 @@ def test_the_tests_go_on_when_the_json_has_no_more_room():
     assert sorted(os.listdir()) == ["HPL.dat", "run.json"]
 
 
+@pytest.mark.slow
 def test_a_limit_on_files_that_stops_mpi_is_named():
     done = shell('ulimit -f 100; linproof run --size=20 --ranks=2 "$@"', *ON_CPU)
     assert (done.returncode, "`ulimit -f` is set" in done.stderr) == (1, True)
@@ -168,6 +171,7 @@ def test_a_monitor_that_loses_its_terminal_takes_its_file_away():
         assert (process.wait(60), Path("gpu.prom").exists()) == (128 + signal.SIGHUP, False)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_still_starting_dies_quietly_with_its_peer():
     Path("sitecustomize.py").write_text(
         "import os, time\n"

@@ -121,6 +121,7 @@ def test_every_option_that_writes_a_file_is_tested_here():
     assert found == set(OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flag"), OPTIONS)
 def test_an_option_replaces_an_empty_file_and_its_own_but_not_the_users(name, flag):
     target = Path("target")
@@ -135,6 +136,7 @@ def test_an_option_replaces_an_empty_file_and_its_own_but_not_the_users(name, fl
         assert (target.stat().st_mtime_ns != before, target.stat().st_size > 0) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JSON_COMMANDS)
 def test_among_the_files_of_release_0_1_a_command_replaces_only_its_own_json(name):
     for other in (*STORED.glob("*.*"), CAMPAIGN / "campaign.json", CAMPAIGN / "sitting-1/0000/0000000.json"):
@@ -178,6 +180,7 @@ def test_json_that_somebody_else_wrote_or_added_to_is_kept():
     assert may_replace(json.dumps(fields | {"findings": ["gr\udcf6\udcdfe \\ud"]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "other"), [("check", "report"), ("report", "check")])
 def test_megabytes_of_requirements_do_not_hide_whose_json_it_is(name, other):
     requirements = [{"requirement": "level", "pull": [], "status": "met"}] * 50_000
@@ -198,6 +201,7 @@ def test_a_huge_file_is_judged_without_reading_it(name, flag):
     os.unlink("huge")
 
 
+@pytest.mark.slow
 def test_the_json_of_a_hundred_thousand_tests_is_recognized_quickly():
     fields = json.loads(stored_json("run").read_text())
     results = ",".join([json.dumps(fields["results"][0])] * 100_000)
@@ -217,6 +221,7 @@ def test_one_commands_other_output_is_kept():
     assert [may_replace(text, flag="--csv") for text in (*others, table.replace("1000", "9"))] == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_somebody_elses_page_is_kept():
     assert succeeds("report", "--html=page")
     page = Path("page").read_text()
@@ -232,6 +237,7 @@ OLD_LOG = (
 NEW_LOG = "requirement  required  measured  status\ngpus         1         1         met\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "is_own"),
     [
@@ -254,6 +260,7 @@ def test_healthmon_replaces_only_the_log_of_one_check(text, is_own):
     assert (done.returncode, Path("health.log").read_text()) == ((0, done.stdout) if is_own else (2, text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("-v",)])
 @pytest.mark.parametrize("gpus", [(), ({}, {"lost": True})])
 def test_healthmon_knows_the_log_that_it_writes_today(gpus, options):
@@ -333,6 +340,7 @@ def test_streams_are_written_to_and_never_replaced():
     assert Path("fifo").is_fifo()
 
 
+@pytest.mark.slow
 def test_the_names_in_a_burns_folder_are_kept_even_if_empty_or_not_yet_created():
     for name in ("out", "out/campaign.json", "out/lock", "out/sitting-1"):
         refusal("burn", f"--json={name}")
@@ -361,6 +369,7 @@ def test_learning_refuses_what_is_no_policy_before_it_writes_anything(text):
     assert (Path("mine").read_text().startswith("# Ours\n"), len(site_policy("mine").learned)) == (True, 1)
 
 
+@pytest.mark.slow
 def test_a_file_that_appears_during_a_burn_is_kept_and_the_other_outputs_are_written():
     # The agent writes it as it starts. The load cannot: it may be stopped before it has written, or in the middle.
     Path("sitecustomize.py").write_text(
@@ -423,6 +432,7 @@ def monitoring(name):
             process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_monitor_neither_replaces_nor_removes_other_metrics():
     theirs = "# HELP backup_age_seconds Since the last backup.\nbackup_age_seconds 7\n"
     with monitoring("gpu.prom") as process:
@@ -447,6 +457,7 @@ def test_a_monitor_that_ends_keeps_a_link_and_leaves_no_values_behind_it():
     assert (Path("gpu.prom").is_symlink(), Path("target").read_text()) == (True, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [False, True])
 def test_json_cannot_go_to_the_report_file_of_hpl_dat(launcher):
     xhpl = (*(hydra(2) if launcher else ()), XHPL, *ON_CPU)
@@ -517,6 +528,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", REFUSALS)
 def test_a_refused_run_makes_no_file_and_leaves_the_last_runs(stage):
     ranks, lines, options, environment, status, words = REFUSALS[stage]
@@ -555,6 +567,7 @@ def test_ranks_that_die_as_they_start_fail_the_json_and_leave_the_report():
     assert Path("HPL.out").read_text() == LOG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_busy", [True, False])
 def test_a_health_test_still_learns_why_its_run_was_refused(is_busy, monkeypatch):
     node = Node(SMALL | ({"pids": [999_999_999]} if is_busy else {})).with_solver()

@@ -88,6 +88,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(kind):
         read(kind, text.encode("utf-16"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(kind):
     rng, outcomes = random.Random(4), set()

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from linproof.cluster.coordinator import AgentPool, JointRun
 from linproof.cluster.messages import AgentConfig, NodeReport, Task
 from linproof.hpl.options import RunOptions
@@ -9,6 +11,8 @@ from linproof.launch.targets import Place
 from linproof.workloads.host_memory import HostMemory
 from linproof.workloads.linpack import Linpack
 from linproof.workloads.site_command import SiteCommand
+
+pytestmark = pytest.mark.slow
 
 SOLVE = Linpack(options=RunOptions(size=200, device="cpu"), least_runs=2)
 

@@ -230,6 +230,7 @@ def test_no_mix_of_commands_lets_a_credential_through(seed):
         assert secret not in " ".join(masked_command(["sh", "-c", script])), script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece",
     [
@@ -406,6 +407,7 @@ def test_a_wrong_line_without_credentials_is_quoted_as_it_is(tmp_path):
         read_hostfile(str(tmp_path / "hosts"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

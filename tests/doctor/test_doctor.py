@@ -69,6 +69,7 @@ def test_a_case_gets_exactly_its_causes(name):
     assert all(each.quotes and each.fix for each in found)
 
 
+@pytest.mark.slow
 def test_every_sample_gets_exactly_its_causes_from_files_or_from_one_paste():
     folders = sorted(path for path in shared("samples/troubles").iterdir() if path.is_dir())
     assert folders
@@ -89,6 +90,7 @@ def test_no_passing_report_gets_a_failure():
             assert ids(diagnose(folder / name)) == faulty.get(name, []), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EMIT_KINDS)
 def test_nothing_that_plan_emits_gets_a_failure(kind, capfd):
     Path("node.json").write_text(files.document(machine=server(4)))
@@ -102,6 +104,7 @@ def test_nothing_that_plan_emits_gets_a_failure(kind, capfd):
             assert ids(diagnose(*written([script]))) == [], script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -120,6 +123,7 @@ def test_a_log_gives_the_same_causes_however_it_was_saved(saved):
             assert ids(diagnose(*written(texts.values()))) == sorted(case["causes"]), name
 
 
+@pytest.mark.slow
 def test_latin_1_bytes_change_no_diagnosis():
     def found(texts, word):
         marked = [re.sub(r"(?m)^(mpirun .*\w)$", rf"\1 {word}", text) + f"# {word}\n" for text in texts.values()]
@@ -243,6 +247,7 @@ def test_faults_are_looked_for_past_the_opening(monkeypatch):
     assert (lines["world-of-one"], lines["needs-processes"]) == ([1], [2, 4])
 
 
+@pytest.mark.slow
 def test_mangled_files_never_crash_the_doctor():
     chance = random.Random(6)
     cases = [texts_of(case) for case in CASES.values()]
@@ -297,6 +302,7 @@ def test_a_here_document_expands_variables_unless_its_marker_is_quoted():
     assert [each.line for each in commands] == [1, 5, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["$(", "${", '"$(', "*(;'", ")", "a|", "a=(", "<<E\n", "$(cat <<E\n", "\udcff'"])
 def test_a_hostile_script_takes_little_cpu_time(piece):
     path = written(["#!/bin/bash\nmpirun -np 4 ./app \u2013v\n" + piece * (500_000 // len(piece))])[0]

@@ -46,6 +46,7 @@ def run(program):
     return provoke
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -64,6 +65,7 @@ def test_a_launch_that_goes_wrong(script, cause, run):
     assert run(script) == [cause]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -108,6 +110,7 @@ def test_threads_on_one_core(run):
     assert run(script, grid=(1, 1)) == ["bound-to-one-core"]
 
 
+@pytest.mark.slow
 def test_a_library_that_is_not_there(run, program):
     Path("xhpl").write_bytes(Path(program("hpcc")).read_bytes().replace(b"libblas.so.3", b"libgone.so.3"))
     Path("xhpl").chmod(0o755)
@@ -150,6 +153,7 @@ def failing_ranks(code):
     return {"PYTHONPATH": os.getcwd()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
 def test_what_the_ranks_of_our_own_launch_print_is_explained(stream):
     message = "NCCL WARN Call to posix_fallocate failed : No space left on device"
@@ -169,11 +173,13 @@ def test_a_caller_in_python_gets_the_cause_before_the_ending(monkeypatch):
     assert [each.id for each in raised.value.findings][-2:] == ["fabric-manager-down", "rank-lost"]
 
 
+@pytest.mark.slow
 def test_a_death_that_nothing_explains_gets_no_guess():
     report = document("run", "--size=100", "--ranks=2", *ON_CPU, env=failing_ranks("os.kill(os.getpid(), 9)"), status=1)
     assert [each["id"] for each in report["findings"] if each["severity"] == "fail"] == ["rank-lost"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", ["01", "1"])
 def test_an_error_in_a_rank_is_explained_under_any_launcher(ranks):
     error = "cudaErrorNoKernelImageForDevice: no kernel image is available for execution on the device"

@@ -236,6 +236,7 @@ def test_a_file_that_describes_no_machine_is_refused(text, words):
         loaded(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [MATRIX, HWLOC, SMI], ids=["matrix", "hwloc", "smi"])
 def test_mangled_machine_files_read_or_are_refused(text):
     rng, outcomes = random.Random(2), set()
@@ -264,6 +265,7 @@ LOCALITY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOCALITY)
 def test_plans_for_real_machines_agree_with_their_locality(name):
     ranks = document("plan", "--machine", shared(f"samples/machines/{name}"))["ranks"]
@@ -288,6 +290,7 @@ def test_nvlink_domains_of_real_machines():
     assert [len({gpu.nvlink_domain for gpu in machine.gpus}) for machine in machines] == [1, 2, 1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ranks"), [("8xh100", 8), ("8xb200", 8), ("4xgb200", 4), ("1xt4", 1), ("1xa100-mig", 4)]
 )
@@ -296,6 +299,7 @@ def test_real_nvidia_smi_files(name, ranks):
     assert (len(plan["ranks"]), plan["tests"][0]["fits"]) == (ranks, True)
 
 
+@pytest.mark.slow
 def test_a_dgx_preset_on_a_four_gpu_node():
     machine = ("--machine", shared("samples/machines/topo/esc8000-4xrtx6000ada.txt"))
     dat = shared("samples/hpl-dat/nvidia-sample-dgx-a100-1n.dat")

@@ -51,6 +51,7 @@ def test_an_old_driver_is_read_through_its_older_calls():
     assert skipped(report, "row-remapping") == ["NVML says: Insufficient Permissions. It needs root."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("driver", "fields"),
     [
@@ -129,6 +130,7 @@ def test_a_gpu_with_a_stuck_probe_is_not_probed_again():
     assert "temperature" in passed(report)
 
 
+@pytest.mark.slow
 def test_counters_are_remembered_for_one_boot_and_a_repair_is_acknowledged():
     node = Node({"field 162": 5}, {})
     assert faults(node.document("check")) == []
@@ -143,6 +145,7 @@ def test_counters_are_remembered_for_one_boot_and_a_repair_is_acknowledged():
     assert faults(node.document("check")) == []
 
 
+@pytest.mark.slow
 def test_an_xid_stands_until_it_is_acknowledged_even_if_the_log_has_moved_on():
     node = Node({}, UNCORRECTED)
     node.log(xid(0, 119), xid(1, 48), xid(0, 13))
@@ -157,6 +160,7 @@ def test_an_xid_stands_until_it_is_acknowledged_even_if_the_log_has_moved_on():
     assert faults(node.document("check", status=1)) == ["xid-hardware fail 0"]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_state_stops_no_check():
     node = Node({})
     node.linproof("check")
@@ -166,11 +170,13 @@ def test_a_damaged_or_unwritable_state_stops_no_check():
     assert skipped(node.document("check", env={"LINPROOF_STATE": "/proc/none"}), "history")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["1", "GPU-1", "1650001", "00000000:E1:00.0", "0000:e1:00.0", "e1:00.0"])
 def test_a_gpu_is_chosen_by_any_of_its_names(name):
     assert faults(Node(UNCORRECTED, WARM).document("check", "--gpus", name)) == ["gpu-too-hot warn 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", ["--gpus=7", "--gpus=", "--level=deep", "--timeout=0", "--timeout=2h", "--acknowledge --machine=x"]
 )
@@ -180,6 +186,7 @@ def test_bad_usage(arguments):
     assert "fix: " in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "status", "state"), [({}, 0, "OK"), (WARM, 1, "WARNING"), (UNCORRECTED, 2, "CRITICAL")]
 )
@@ -192,6 +199,7 @@ def test_nagios(gpu, status, state):
     assert "gpu0_temp=35" in data.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", ["--no-such-flag", "--level=deep"])
 def test_a_usage_error_is_unknown_for_nagios_and_does_not_fail_a_prolog(mistake):
     done = linproof("check", "--nagios", mistake)
@@ -201,6 +209,7 @@ def test_a_usage_error_is_unknown_for_nagios_and_does_not_fail_a_prolog(mistake)
     assert "not checked" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "reason"),
     [

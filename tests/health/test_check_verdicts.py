@@ -22,6 +22,7 @@ def test_each_requirement_gives_the_required_and_measured_values_and_its_subject
     assert all(each["status"] == "met" and each["evidence"] and not each["subjects"] for each in rest)
 
 
+@pytest.mark.slow
 def test_a_gpu_of_which_only_the_name_was_read_does_not_pass():
     Path("node.xml").write_text(
         "<nvidia_smi_log><driver_version>580.95.05</driver_version>"
@@ -49,6 +50,7 @@ def test_a_reading_that_the_driver_refuses_is_not_shown():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("visible", "expected"), [(4, []), (1, ["gpu-count not-shown"])])
 def test_a_container_that_sees_one_gpu_of_the_policys_four_does_not_pass(visible, expected):
     node = Node(*[{}] * visible, on_bus=4)
@@ -68,6 +70,7 @@ def test_a_floor_is_asked_only_of_the_level_that_measures_it():
     assert (report["verdict"], requirement(report, "host-bandwidth")) == ("passed", None)
 
 
+@pytest.mark.slow
 def test_a_kernel_log_that_cannot_be_read_is_not_shown_unless_the_policy_waives_it():
     node = Node({})
     (node.root / "dev/kmsg").unlink()
@@ -79,6 +82,7 @@ def test_a_kernel_log_that_cannot_be_read_is_not_shown_unless_the_policy_waives_
     assert node.linproof("check", "--nagios").stdout.startswith("GPU UNKNOWN: kernel-log")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "status"),
     [
@@ -98,6 +102,7 @@ def test_a_file_that_is_not_a_kernel_log_is_refused(text, status):
     assert (done.returncode, "no line of a kernel's log" in done.stderr) == (status, status == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "expected", "meant"),
     [(CAPPED, "power-limit", "power_limit_watts = 400"), (THIRD_GENERATION, "pcie-generation", "pcie_generation = 3")],
@@ -109,6 +114,7 @@ def test_a_limit_on_all_gpus_fails_unless_the_policy_asks_for_it(gpu, expected, 
     assert node.linproof("check", "--prolog", env={"SLURM_JOB_GPUS": "0,1"}).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("odd", "expected"),
     [({}, []), ({"state": "1: DOWN"}, ["nic-down fail"]), ({"rate": "200 Gb/sec (4X HDR)"}, ["nic-slow fail"])],
@@ -133,6 +139,7 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", MISTAKES)
 def test_a_mistake_in_the_policy_neither_drains_nor_hides_a_fault(text):
     given = "--policy=absent" if text is None else policy(text)
@@ -149,6 +156,7 @@ def test_a_mistake_in_the_policy_neither_drains_nor_hides_a_fault(text):
     assert ":gpu_fault:1" in sick.linproof("check", "--load-sensor", given, input="\nquit\n").stdout
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_mistyped_policy_still_holds():
     node = Node({}, {})
     node.log(xid(0, 119))
@@ -160,6 +168,7 @@ def test_the_rest_of_a_mistyped_policy_still_holds():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "status"), [({}, 0), (CAPPED, 0), (UNCORRECTED, 1)])
 def test_nhc_takes_a_node_out_for_a_fault_and_not_for_a_typo_or_a_setting(gpu, status):
     Path("policy.toml").write_text("[gpu]\necc_mode = true")

@@ -37,6 +37,7 @@ def test_a_node_that_is_as_it_should_be_needs_no_change():
     assert Node({}).document("config")["changes"] == []
 
 
+@pytest.mark.slow
 def test_apply_can_be_repeated_and_restore_brings_the_first_values_back():
     node = Node({"PersistenceMode": 0})
     report = node.document("config", policy(SETTINGS), "--apply")
@@ -49,6 +50,7 @@ def test_apply_can_be_repeated_and_restore_brings_the_first_values_back():
     assert node.linproof("config", "--restore").stdout == "There is nothing to restore.\n"
 
 
+@pytest.mark.slow
 def test_restoring_a_jobs_clocks_brings_back_the_sites_clocks():
     node = Node({}, {})
     node.document("config", policy("[gpu]\nclock_mhz = 1410"), "--apply")
@@ -58,6 +60,7 @@ def test_restoring_a_jobs_clocks_brings_back_the_sites_clocks():
     assert node.commands == [f"nvidia-smi -i GPU-10000000-aaaa -lgc {mhz},{mhz}" for mhz in (900, 1410)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "text", "refusal"),
     [
@@ -88,6 +91,7 @@ def test_nothing_is_changed_unless_the_old_value_is_saved():
     assert (faults(report).count("state-unwritable fail"), node.commands) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_busy_or_lost_keeps_its_saved_values_for_later():
     node, lowered = Node({}, {}), {"PowerManagementLimit": 500_000}
     node.document("config", policy("[gpu]\npower_limit_watts = 500"), "--apply")
@@ -101,6 +105,7 @@ def test_a_gpu_that_is_busy_or_lost_keeps_its_saved_values_for_later():
     assert node.commands == [f"nvidia-smi -i GPU-{gpu}0000000-aaaa -pl 700" for gpu in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "initramfs", "boot_loader"),
     [
@@ -133,6 +138,7 @@ def test_the_hosts_changes_suit_its_distribution(release, initramfs, boot_loader
     assert (list(node.root.glob("etc/*/linproof*")), node.commands) == ([], [initramfs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["--apply --restore", "--apply --machine=x", "--name=../x", "--emit=cron"])
 def test_bad_usage(arguments):
     node = Node({})

@@ -8,6 +8,8 @@ import pytest
 from nodes import UNCORRECTED, WARM, Node, policy, xid
 from support import command, linproof, wait_for
 
+pytestmark = pytest.mark.slow
+
 REASON = "linproof: GPU {0} serial 165000{0}: ecc-uncorrected"
 SETTINGS = '[node]\ndriver = "570"\n[gpu]\nvbios = "97"\npower_limit_watts = 600\npersistence = false'
 

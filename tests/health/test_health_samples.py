@@ -8,6 +8,8 @@ import pytest
 from nodes import Node, add_pci_device, faults, passed, policy, skipped, write_tree
 from support import document, finding, shared
 
+pytestmark = pytest.mark.slow
+
 HEALTHY = "8xh100 8xb200 4xgb200 4xgb300 1xl40s 1xt4 1xa100 1xa100-mig"
 
 

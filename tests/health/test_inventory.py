@@ -26,6 +26,7 @@ def two_sockets():
     return node
 
 
+@pytest.mark.slow
 def test_the_boards_their_tree_and_the_layouts_that_cost_speed():
     text = two_sockets().linproof("inventory", "--json=saved.json").stdout
     lines = [" ".join(line.split()) for line in text.splitlines()]
@@ -41,6 +42,7 @@ def test_a_lost_gpu_is_listed_and_fails():
     assert [gpu["pci_address"] for gpu in report["machine"]["gpus"]] == ["0000:e0:00.0", "0000:e1:00.0"]
 
 
+@pytest.mark.slow
 def test_every_real_machine_can_be_listed():
     folder = shared("samples/machines")
     for path in (path for kind in ("hwloc", "topo") for path in folder.glob(f"{kind}/*")):
@@ -48,6 +50,7 @@ def test_every_real_machine_can_be_listed():
         assert (done.returncode, "NVML  CUDA" in done.stdout) == (0, True), path
 
 
+@pytest.mark.slow
 def test_real_mpis_say_whether_they_are_cuda_aware(program):
     Path("mpirun").symlink_to(program("mpirun.openmpi"))
     mpi = document("inventory", env={"PATH": f"{Path.cwd()}:/usr/bin"})["mpi"]

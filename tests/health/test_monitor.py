@@ -101,6 +101,7 @@ def test_prometheus_scrapes_it_and_alerts_until_the_fault_clears(program):
                 wait_for(lambda expression=expression: query(expression), 10)
 
 
+@pytest.mark.slow
 def test_promtool_accepts_the_rules_and_their_tests(program):
     Path("alerts.yml").write_text(linproof("config", "--emit=alerts").stdout)
     shutil.copy(TESTS / "health/alerts_test.yml", ".")
@@ -125,6 +126,7 @@ def test_scrapes_answer_while_a_call_is_stuck_and_never_with_old_readings():
         wait_for(lambda: values(get(url), "linproof_findings", severity="fail") == [0])
 
 
+@pytest.mark.slow
 def test_between_samples_it_holds_no_gpu_open():
     node = Node({})
     node.env["STAND_IN_DEVICE"] = str(device := node.root / "dev/nvidia0")
@@ -139,6 +141,7 @@ def test_between_samples_it_holds_no_gpu_open():
             assert len(holders()) == 1
 
 
+@pytest.mark.slow
 def test_a_textfile_is_updated_and_is_removed_when_the_monitor_exits():
     node, file = Node({}), Path("gpu.prom")
     with started(LINPROOF, "monitor", f"--textfile={file}", "--interval=0.2", env=node.env) as process:
@@ -149,6 +152,7 @@ def test_a_textfile_is_updated_and_is_removed_when_the_monitor_exits():
     assert node.linproof("monitor", "--textfile=absent/gpu.prom").returncode == 1
 
 
+@pytest.mark.slow
 def test_gmond_shows_the_values(program):
     port = free_port()
     Path("gmond.conf").write_text(

@@ -28,6 +28,7 @@ def with_program(node, name, script):
     return {"PATH": f"{Path.cwd()}:{node.env['PATH']}"}
 
 
+@pytest.mark.slow
 def test_a_check_escapes_them_and_its_history_survives(node):
     assert "on n\\udcff1." in node.linproof("check").stdout
     node.write({"dev/kmsg": ""})
@@ -37,6 +38,7 @@ def test_a_check_escapes_them_and_its_history_survives(node):
     assert faults(node.document("check", "--acknowledge")) == faults(node.document("check")) == []
 
 
+@pytest.mark.slow
 def test_prometheus_gets_valid_text(node):
     done = node.linproof("monitor", "--once")
     assert (done.returncode, 'hostname="n\\\\udcff1",id="xid-hardware"' in done.stdout) == (0, True)
@@ -44,6 +46,7 @@ def test_prometheus_gets_valid_text(node):
     assert 'id="xid-hardware"' in Path("gpu.prom").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_ganglia_gets_its_values_and_its_errors_are_shown(node):
     env = with_program(node, "gmetric", 'echo "$1 $2" >> sent')
     assert node.linproof("monitor", "--once", "--ganglia", env=env).returncode == 0
@@ -68,6 +71,7 @@ def test_draining_keeps_the_bytes_of_the_node_name_and_of_an_admins_reason(node)
     assert Path("calls").read_bytes() == b"show node n\xff1\nupdate NodeName=n\xff1 State=DRAIN Reason=caf\xe9\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old", [b"# caf\xe9\nblacklist x\n", b"# a\r\n\x0c# \xe2\x80\xa8 no end of line", b""])
 def test_a_restored_file_has_exactly_its_old_bytes(node, old):
     node.write({"etc/modules-load.d/linproof-uvm.conf": old, "proc/modules": "nvidia 1 0"})

@@ -21,6 +21,7 @@ def faults(text):
     return {int(finding.subject.rpartition(" ")[2]): str(finding) for finding in lines}, verdict.evidence
 
 
+@pytest.mark.slow
 def test_every_real_file_reads_as_expected():
     folder = shared("samples/hpl-dat")
     cases = json.loads((folder / "expected.json").read_text())
@@ -158,6 +159,7 @@ def test_what_is_past_a_limit_is_refused(content, words):
         read_dat("HPL.dat")
 
 
+@pytest.mark.slow
 def test_mangled_files_read_or_are_refused_and_never_crash():
     chance, outcomes = random.Random(7), set()
     for _ in range(3000):

@@ -26,6 +26,7 @@ def test_the_product_agrees_with_exact_arithmetic():
     assert_products_are_right(CpuDevice(1))
 
 
+@pytest.mark.slow
 def test_the_gpu_kernels_agree_with_exact_arithmetic_when_run_on_the_host(program, tmp_path):
     """NumPy stands in for cuBLAS's integer product."""
     device = CpuDevice(1)
@@ -35,6 +36,7 @@ def test_the_gpu_kernels_agree_with_exact_arithmetic_when_run_on_the_host(progra
     assert np.array_equal(emulated(device, *problem, kernels=kernels), emulated(device, *problem))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", ["1x1", "2x2"])
 def test_emulation_gives_netlibs_norms_the_same_bits_twice_and_a_residual_near_fp64s(grid):
     dat = write_dat([257, 257], [32], [tuple(map(int, grid.split("x")))])
@@ -49,6 +51,7 @@ def test_emulation_gives_netlibs_norms_the_same_bits_twice_and_a_residual_near_f
     assert first["residual"] < 4 * plain["residual"]
 
 
+@pytest.mark.slow
 def test_every_output_says_that_emulation_gives_no_top500_figure():
     write_dat([100], [16])
     done = command(XHPL, *EMULATED)

@@ -10,6 +10,8 @@ import pytest
 from long_job import running
 from support import ON_CPU, XHPL, command, hydra, processes_marked, wait_for, write_dat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -43,6 +43,7 @@ def test_one_gpu_gives_netlibs_norms_and_repeats_bit_for_bit(gpu):
     assert [result["digest"] for result in first] == [result["digest"] for result in second]
 
 
+@pytest.mark.slow
 def test_grids_agree_with_lapack_and_both_transports_give_the_same_bits():
     grids = ["1x1", "2x1", "2x3", "3x2"]
     over_nccl = property_tests_over_mpi(6, "gpu", "nccl", grids)
@@ -71,6 +72,7 @@ def test_look_ahead_repeats_bit_for_bit_where_both_streams_are_busy():
     assert len({result["digest"] for result in results}) == 1
 
 
+@pytest.mark.slow
 def test_no_writable_home_is_needed():
     run = document("run", "--size=1000", "--ranks=2", "--ranks-per-gpu=2", "--here", env={"HOME": "/proc"})
     assert_netlib_norms(run["results"][0])
@@ -81,6 +83,7 @@ def test_a_corrupted_entry_or_a_nan_fails_the_check():
     assert done.stdout.split() == ["PASSED", "FAILED", "FAILED", "FAILED"], done.stderr
 
 
+@pytest.mark.slow
 def test_open_mpi_ranks_share_the_gpu(program):
     write_dat([1000], [128], [(2, 1)])
     launcher = [program("mpirun.openmpi", "orterun"), "--allow-run-as-root", "-n", 2]
@@ -102,6 +105,7 @@ def test_bind_hands_the_gpu_over_by_uuid(gpu, monkeypatch):
     assert linproof("bind", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout.strip() == gpu.uuid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("grid", "transport"), [((1, 1), "mpi"), ((2, 2), "mpi"), ((2, 2), "nccl")])
 def test_compute_sanitizer_finds_nothing(grid, transport):
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")

@@ -13,6 +13,7 @@ def test_every_mode_agrees_with_lapack():
     assert len(property_tests_over_mpi(4, "gpu", "mpi", grids)) == 11 * len(grids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [(1, 1), (2, 2)])
 @pytest.mark.parametrize("options", [("--math=emulated",), ("--hybrid",), ("--hybrid", "--math=emulated")])
 def test_every_mode_gives_netlibs_norms_and_repeats_bit_for_bit(options, grid):
@@ -27,6 +28,7 @@ def test_a_matrix_larger_than_the_memory_that_it_may_use_passes():
     assert (result["passed"], result["host_columns"] > 0) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_emulated_residual_is_within_four_times_fp64s():
     plain, emulated = (
         document("run", "--size=32768", f"--math={math}", "--here")["results"][0] for math in ("fp64", "emulated")

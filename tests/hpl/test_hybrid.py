@@ -77,6 +77,7 @@ def test_no_rank_needs_more_than_the_fullest():
         assert max(needs) == fullest_rank_bytes(problem), problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grid", "room", "variables"),
     [((1, 1), 6_000_000, {}), ((2, 2), 2_600_000, {"CUDA_DGEMM_SPLIT": "0.7", "CUDA_DTRSM_SPLIT": "0.9"})],
@@ -104,6 +105,7 @@ def test_a_cpu_share_that_was_not_given_is_measured():
     assert 0 < result["cpu_share"] < planned_test["cpu_share"]
 
 
+@pytest.mark.slow
 def test_hybrid_has_no_effect_without_a_gpu_and_a_bad_split_is_refused():
     assert finding(document("run", "--size=100", "--hybrid", *ON_CPU), "hybrid-unused")["severity"] == "info"
     done = linproof("plan", "--hybrid", env={"CUDA_DGEMM_SPLIT": "85"})

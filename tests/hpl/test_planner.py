@@ -66,6 +66,7 @@ def test_host_memory_limits_n(changes, source):
     assert not planned(server(0, **changes), size=largest).failed
 
 
+@pytest.mark.slow
 def test_what_is_offered_fits_and_a_little_more_does_not():
     chance = random.Random(3)
     for _ in range(40):

@@ -23,6 +23,7 @@ def layout(text):
     return [lines[0], *lines[5:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("passing", 0), ("failing", 1), ("unchecked", 0)])
 def test_the_layout_is_netlibs(name, status):
     reference = shared(f"reference/xhpl-runs/{name}")
@@ -33,6 +34,7 @@ def test_the_layout_is_netlibs(name, status):
     assert done.returncode == status
 
 
+@pytest.mark.slow
 def test_netlibs_default_file_passes_all_864_tests_on_4_ranks():
     knobs = {14: "3", 15: "0 1 2", 16: "2", 17: "2 4", 20: "3", 21: "0 1 2", 23: "0", 25: "0"}
     write_dat([29, 30, 34, 35], [1, 2, 3, 4], [(2, 2), (1, 4), (4, 1)], lines=knobs)
@@ -63,6 +65,7 @@ def test_long_lists_wrap_after_eight_values():
     assert "       7        8 \n               9 \nNB     :" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [7, 8])
 def test_the_report_goes_to_the_chosen_device(device):
     write_dat(grids=[(1, 2)], lines={4: str(device)})
@@ -72,6 +75,7 @@ def test_the_report_goes_to_the_chosen_device(device):
     assert ("PASSED" in done.stderr, "PASSED" in Path("HPL.out").read_text()) == (device == 7, device == 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"), [("no/such/file", "cannot open file no/such/file."), ("HPL.dat", "overwritten")]
 )
@@ -82,6 +86,7 @@ def test_an_unusable_output_file_is_refused_by_all_ranks(name, words):
     assert Path("HPL.dat").read_text().startswith("A title")
 
 
+@pytest.mark.slow
 def test_a_missing_or_malformed_file_is_reported_once():
     done = command(*hydra(3), XHPL, *ON_CPU)
     assert (done.returncode, done.stderr.count("cannot open file HPL.dat")) == (2, 1)

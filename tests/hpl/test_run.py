@@ -31,6 +31,7 @@ from linproof.hardware.live import read_machine
 without_gpus = pytest.mark.skipif(bool(read_machine().pci_gpus), reason="this node has GPUs")
 
 
+@pytest.mark.slow
 def test_norms_are_netlibs_on_every_grid_and_repeat_bit_for_bit():
     dat = write_dat(list(NETLIB_NORMS), [40], [(1, 1), (2, 2), (2, 3), (3, 2)], lines={14: "2", 15: "0 1"})
     run = document("run", dat, *ON_CPU)
@@ -53,6 +54,7 @@ def test_with_no_gpu_it_says_so_and_ends_with_the_result_and_a_summary():
     assert re.search(r"PASSED\n.*End of Tests.*\nPassed: 1 test.*Rate: ", done.stdout, re.DOTALL)
 
 
+@pytest.mark.slow
 @without_gpus
 @pytest.mark.parametrize(
     ("env", "cause"),
@@ -74,6 +76,7 @@ def test_a_gpu_that_cannot_be_used_stops_the_run_unless_the_cpu_was_asked_for(en
     assert document("run", "--size", 50, *ON_CPU, env=env)["results"][0]["passed"]
 
 
+@pytest.mark.slow
 @without_gpus
 def test_a_rank_that_cannot_open_its_gpu_ends_the_job_and_is_named():
     Path("cupy.py").write_text("")
@@ -109,6 +112,7 @@ def test_too_few_ranks_are_refused_with_the_grids_that_work():
     assert "1x3, 3x1" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_failed_check_exits_with_1_and_an_unchecked_run_with_0():
     failed = document("run", write_dat(lines={13: "1e-30"}), *ON_CPU, status=1)
     assert (failed["results"][0]["passed"], finding(failed, "residual-failed")["severity"]) == (False, "fail")
@@ -116,6 +120,7 @@ def test_a_failed_check_exits_with_1_and_an_unchecked_run_with_0():
     assert (unchecked["passed"], unchecked["residual"]) == (None, None)
 
 
+@pytest.mark.slow
 def test_options_override_the_file():
     [result] = document("run", "--dat", write_dat([10, 20]), "--size", 0, "--nb", 5, "--grid", "2x1", *ON_CPU)[
         "results"
@@ -158,6 +163,7 @@ def test_a_flag_of_hpl_sh_that_changes_nothing_is_accepted():
     assert in_process("plan", *ON_CPU, "--no-multinode") == (0, "")
 
 
+@pytest.mark.slow
 def test_json_goes_to_a_file_beside_the_text_and_never_replaces_a_device_or_the_input():
     assert "PASSED" in linproof("run", "--size", 20, *ON_CPU, "--json", "a b.json").stdout
     assert strict_json(Path("a b.json").read_text())["results"][0]["n"] == 20
@@ -168,6 +174,7 @@ def test_json_goes_to_a_file_beside_the_text_and_never_replaces_a_device_or_the_
     assert linproof("run", write_dat(), *ON_CPU, "--json", "HPL.dat").returncode == 2
 
 
+@pytest.mark.slow
 def test_a_file_whose_name_is_not_in_the_locales_encoding():
     dat = write_dat(name="gr\udcf6\udcdfe \u8757.dat")
     assert document("run", dat, *ON_CPU)["complete"]
@@ -187,12 +194,14 @@ def test_a_full_disk_is_a_message_and_the_json_is_still_written():
     assert finding(strict_json(Path("r.json").read_text()), "write-failed")
 
 
+@pytest.mark.slow
 def test_a_closed_stream_loses_only_what_went_to_it():
     for closing, passes in ((">&-", 0), ("2>&-", 1)):
         done = command("sh", "-c", f'"$@" {closing}', "sh", LINPROOF, "run", "--size=20", *ON_CPU)
         assert (done.returncode, done.stdout.count("PASSED")) == (0, passes)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_with_the_time_left():
     terminal, theirs = pty.openpty()
     arguments = [

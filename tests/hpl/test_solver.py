@@ -18,6 +18,7 @@ from linproof.hpl.solver.matrix import Axis
 from linproof.hpl.solver.system import System
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [1, 2, 3, 4])
 @pytest.mark.parametrize("q", [1, 2, 3, 4])
 def test_every_grid_agrees_with_lapack_without_deadlock_whenever_the_background_runs(p, q):
@@ -25,6 +26,7 @@ def test_every_grid_agrees_with_lapack_without_deadlock_whenever_the_background_
         assert len({on_threads(problem, eagerness) for eagerness in (0, 0.5, 1)}) == 1, problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("p", "q"), [(1, 1), (2, 2), (1, 3), (3, 2)])
 def test_emulated_and_hybrid_runs_agree_with_lapack(p, q, mode):
@@ -32,6 +34,7 @@ def test_emulated_and_hybrid_runs_agree_with_lapack(p, q, mode):
         assert len({on_threads(problem, eagerness) for eagerness in (0, 0.7)}) == 1, problem
 
 
+@pytest.mark.slow
 def test_real_mpi_agrees_with_lapack_with_spare_ranks_and_staging_changes_no_bit():
     grids = ["1x1", "1x2", "2x1", "2x2", "1x5", "2x3", "3x2"]
     direct = property_tests_over_mpi(6, "cpu", "mpi", grids)
@@ -39,6 +42,7 @@ def test_real_mpi_agrees_with_lapack_with_spare_ranks_and_staging_changes_no_bit
     assert direct == property_tests_over_mpi(6, "cpu", "staged", grids)
 
 
+@pytest.mark.slow
 def test_threads_share_large_row_moves_without_changing_the_answer():
     solutions = []
     for threads in (1, 3):

@@ -44,6 +44,7 @@ def test_the_emitted_dat_is_the_plan(gpu_node):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCRIPTS)
 def test_every_script_passes_shellcheck(kind, gpu_node, program):
     emitted(
@@ -70,6 +71,7 @@ def test_a_script_asks_for_one_task_a_gpu(kind, line, gpu_node):
     assert line in emitted(kind, *gpu_node, "--nodes", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pbs", "lsf", "sge"])
 def test_the_body_of_a_script_runs_whatever_the_file_is_called(kind):
     emitted(kind, *ON_CPU, "--dat", write_dat(grids=[(1, 2)], name=AWKWARD))
@@ -78,6 +80,7 @@ def test_the_body_of_a_script_runs_whatever_the_file_is_called(kind):
     assert sorted(os.listdir()) == sorted([AWKWARD, "job.sh"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "runtime"), [("docker", "docker"), ("apptainer", "apptainer"), ("enroot", "srun")])
 def test_a_container_runtime_is_handed_the_users_text_unharmed(kind, runtime, gpu_node):
     Path("a $b 'c'").mkdir()

@@ -73,14 +73,17 @@ def solved_under(*launcher, env=None):
     return result["mpi_library"]
 
 
+@pytest.mark.slow
 def test_mpich():
     assert solved_under(*hydra(4)).startswith("MPICH")
 
 
+@pytest.mark.slow
 def test_open_mpi(open_mpi):
     assert solved_under(*open_mpi, "-n", 4, env=LOOPBACK).startswith("Open MPI")
 
 
+@pytest.mark.slow
 def test_open_mpis_default_binding_to_one_core_is_undone_and_a_chosen_one_is_kept(open_mpi):
     def cpus(*options):
         done = command(*open_mpi, "-n", 1, *options, LINPROOF, "run", "--size=9", *ON_CPU, "--json=-", env=LOOPBACK)
@@ -93,6 +96,7 @@ def test_open_mpis_default_binding_to_one_core_is_undone_and_a_chosen_one_is_kep
         assert cpus("taskset", "-c", everywhere[-1]) == everywhere[-1:]
 
 
+@pytest.mark.slow
 def test_intel_mpi(program):
     root = Path(program(os.environ.get("LINPROOF_TEST_INTEL_MPI", "Intel MPI (LINPROOF_TEST_INTEL_MPI)"))).parent.parent
     env = {
@@ -104,12 +108,14 @@ def test_intel_mpi(program):
     assert solved_under(root / "bin/mpiexec.hydra", "-n", 4, env=env).startswith("Intel")
 
 
+@pytest.mark.slow
 def test_ranks_that_would_each_run_alone_are_refused_once(open_mpi):
     done = command(*hydra(3), "env", "MPI4PY_LIBMPI=libmpi.so.40", LINPROOF, "run", "--size=9", *ON_CPU, env=LOOPBACK)
     assert (done.returncode != 0, "PASSED" in done.stdout) == (True, False)
     assert done.stderr.count("Hydra started 3 ranks, but Open MPI") == 1
 
 
+@pytest.mark.slow
 def test_a_library_that_does_not_load():
     done = command(*hydra(2), XHPL, *ON_CPU, env={"MPI4PY_LIBMPI": "libno-such-mpi.so"})
     assert (done.returncode != 0, done.stderr.count("cannot be loaded")) == (True, 1)
@@ -120,6 +126,7 @@ def test_ranks_must_match_the_launchers_count():
     assert (done.returncode, done.stderr.count("launcher has started 2")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_bad_option_is_reported_once():
     done = command(*hydra(3), XHPL, "--size=abc")
     assert (done.returncode != 0, done.stderr.count("is not a size")) == (True, 1)
@@ -133,6 +140,7 @@ def test_a_corrected_command_keeps_the_users_other_options():
     )
 
 
+@pytest.mark.slow
 def test_a_login_node_asks_for_here():
     Path("bsub").touch(0o755)
     env = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}

@@ -12,7 +12,7 @@ from support import TESTS, in_process
 from linproof import UsageError
 from linproof.core.files import write_atomically
 from linproof.hardware.machine import Gpu
-from linproof.health.site_policy import policy_for_guarding, site_policy
+from linproof.health.site_policy import lenient_policy, site_policy
 from linproof.policy.healthmon_file import load_healthmon_file
 from linproof.policy.site import Floor
 
@@ -62,7 +62,7 @@ def test_a_mistake_in_a_policy_names_its_fix(text, fix):
 def test_latin_1_is_kept_in_a_name_and_is_a_mistake_in_a_keyword():
     text = '[node]\ngpus = 8\ngpu_model = "caf\xe9"\n[gpu]\ncompute_mode = "d\xe9faut"\nhost_bandwidth = { "\xe9" = 1 }'
     Path("file").write_bytes(text.encode("latin-1"))
-    valid, mistakes = policy_for_guarding("file")
+    valid, mistakes = lenient_policy("file")
     assert (valid.node.gpus, os.fsencode(valid.node.gpu_model)) == (8, b"caf\xe9")
     assert ["not UTF-8" in mistakes[0].evidence, "not a key" in mistakes[1].evidence] == [True, True]
 

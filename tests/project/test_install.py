@@ -26,6 +26,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert {name for name in ZipFile(wheel).namelist() if ".dist-info/" not in name} == files
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_two_ranks_from_a_path_with_a_space_with_no_home_and_no_path(wheel):
     folder = Path("my tools").resolve()
     venv.create(folder, symlinks=True)

@@ -143,6 +143,7 @@ def test_the_example_policies_are_read_and_fit_the_schema(page):
     assert len(schema_errors("policy", {"gpu": {"eec": True, "pcie_width": 3}, "node": {"skip": ["hat"]}})) == 3
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(capsys):
     run_code, check_code = examples(DOCS / "interfaces.md", "python")
     exec(run_code, {})
@@ -191,6 +192,7 @@ def run_example(name, words, node, capfd):
     return out
 
 
+@pytest.mark.slow
 def test_the_examples_run_and_their_json_fits_the_schemas(capfd):
     node, validated = Node({}, {}).with_solver(), set()
     write_example_inputs()

@@ -22,6 +22,7 @@ def measured(report, test):
     return [each for each in report["measurements"] if each["test"] == test and each["value"]]
 
 
+@pytest.mark.slow
 def test_every_test_of_the_extended_level_runs_with_no_home_to_write_to():
     report = Node({}, {}).with_cupy().document("check", "--level=extended", policy(NO_SOLVES), env={"HOME": "/proc"})
     assert report["findings"] == []
@@ -40,6 +41,7 @@ def test_a_gpu_that_is_busy_faulty_in_mig_mode_or_hidden_is_left_alone():
     assert all(word in reason for word, reason in zip(words, skipped(report, "solve"), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("busy", [1, 2])
 def test_a_level_that_could_not_test_a_gpu_is_incomplete(busy):
     node = Node(*[{"pids": [999_999_999]}] * busy, *[{}] * (2 - busy)).with_cupy()
@@ -54,6 +56,7 @@ def test_a_level_that_could_not_test_a_gpu_is_incomplete(busy):
     assert node.document("check")["verdict"] == "passed"
 
 
+@pytest.mark.slow
 def test_wrong_data_is_found():
     node = Node({"CurrPcieLinkGeneration": 4}).with_cupy({0: "corrupt-copy"})
     report = node.document("check", "--level=quick", policy(NO_SOLVES), status=1)

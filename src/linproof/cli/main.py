@@ -1,6 +1,8 @@
 """The entry points. They load only the requested command, and load nothing before Ctrl-C can be caught."""
 
+import atexit
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -8,6 +10,9 @@ from collections.abc import Iterator
 
 def linproof() -> None:
     asked = next(iter(sys.argv[1:]), None)
+    if asked == "check":
+        # Python's last garbage collection would take a tenth of a passive check's time, and no file is left open.
+        atexit.register(gc.freeze)
     # bind's program must inherit the signals as the launcher has set them.
     with _process(handles_signals=asked != "bind"):
         if asked == "bind":
