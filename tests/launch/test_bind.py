@@ -23,10 +23,9 @@ from support import (
     wait_for,
 )
 
-from linproof.launch.affinity import Affinity
 from linproof.launch.binding import Placement
 from linproof.launch.pinning import pin
-from linproof.launch.task_binding import TaskOptions, bind_task
+from linproof.launch.task_binding import BindOptions, bind_task
 
 SHOW = (
     sys.executable,
@@ -97,7 +96,7 @@ def test_tasks_that_see_one_gpu_each_on_one_socket_split_its_cores():
         }
         own = resources(machine, gpus=machine.gpus[task : task + 1])
         step |= {"SLURM_GPUS_ON_NODE": "4", "SLURM_CPUS_ON_NODE": "64"}
-        cpus += bind_task(own, TaskOptions(Affinity(), 1, False, ()), step).placement.cpus
+        cpus += bind_task(own, BindOptions(), step, ()).placement.cpus
     assert sorted(cpus) == list(machine.gpus[0].cpus)
 
 
@@ -147,17 +146,18 @@ def test_on_a_large_machine_it_is_the_binding_that_run_would_give():
         "MPI_LOCALNRANKS": "4",
         "SLURM_CPUS_ON_NODE": "64",
     }
-    task = bind_task(resources(server(4)), TaskOptions(Affinity(), 1, False, ()), environment)
+    task = bind_task(resources(server(4)), BindOptions(), environment, ())
     assert (task.placement.rank, task.placement.cpus[0], task.placement.numa) == (6, 16, 1)
     assert task.variables.items() >= {"UCX_NET_DEVICES": "mlx5_2:1", "OMP_NUM_THREADS": "8"}.items()
 
 
 def test_nccl_gets_the_same_adapters_in_all_tasks_unless_the_site_has_chosen():
     def adapters(nics=None, **variables):
-        options = TaskOptions(Affinity(nics=nics), 1, False, ())
+        options = BindOptions(ucx_affinity=nics)
         tasks = ({"PMI_RANK": task, "MPI_LOCALRANKID": task, "MPI_LOCALNRANKS": "2"} for task in "01")
         return {
-            bind_task(resources(server(4)), options, each | variables).variables.get("NCCL_IB_HCA") for each in tasks
+            bind_task(resources(server(4)), options, each | variables, ()).variables.get("NCCL_IB_HCA")
+            for each in tasks
         }
 
     assert adapters() == {"=mlx5_0:1,mlx5_1:1,mlx5_2:1,mlx5_3:1"}

@@ -5,72 +5,50 @@ import os
 import shlex
 import signal
 import sys
-from typing import Annotated
 
 from linproof.cli.streams import print_findings
 from linproof.core.finding import Finding
-from linproof.core.options import Option, Options, choice, flag_of
+from linproof.core.options import flag_of
 from linproof.core.streams import put
 from linproof.core.text import printable, shown_command
 from linproof.core.units import format_cpus
-from linproof.launch.affinity import Affinity
 from linproof.launch.launchers import detect_launcher
 from linproof.launch.mpi_library import check_linkage
-from linproof.launch.options import CpuAffinity, GpuAffinity, MemAffinity, RanksPerGpu, UcxAffinity
 from linproof.launch.pinning import pin
 from linproof.launch.resources import task_resources
-from linproof.launch.task_binding import TaskOptions, bind_task
+from linproof.launch.task_binding import BindOptions, bind_task
 
 SUMMARY = "Give this rank of any program its GPU, cores, memory and NIC, and then run that program."
 # The exit statuses that a shell uses.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
-_VISIBLE_HELP = "Show the program only its own GPU, which is the default, or all if it picks one by its local rank."
-
-
-class BindOptions(Options, frozen=True, kw_only=True):
-    visible: Annotated[str, choice(_VISIBLE_HELP, ("one", "all"))] = "one"
-    dry_run: Annotated[bool, Option("Print this task's binding, and run nothing.")] = False
-    ranks_per_gpu: RanksPerGpu = 1
-    gpu_affinity: GpuAffinity = None
-    cpu_affinity: CpuAffinity = None
-    mem_affinity: MemAffinity = None
-    ucx_affinity: UcxAffinity = None
 
 
 def parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         "linproof bind", "%(prog)s [OPTION]... -- PROGRAM [ARGUMENT]...", SUMMARY, allow_abbrev=False
     )
-    add = made.add_argument
     for name, option in BindOptions.declared().items():
         if option.metavar:
-            add(flag_of(name), metavar=option.metavar, help=option.help)
+            made.add_argument(flag_of(name), metavar=option.metavar, help=option.help)
         else:
-            add(flag_of(name), action="store_true", help=option.help)
-    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+            made.add_argument(flag_of(name), action="store_true", help=option.help)
+    made.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return made
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
-    options, unknown = parser().parse_known_args(words)
+def bind(words: list[str]) -> None:
+    known, unknown = parser().parse_known_args(words)
     if unknown:
         parser().error(f"unrecognized arguments: {printable(shown_command(unknown))}")
-    options.program = options.program[options.program[:1] == ["--"] :]
-    if not options.program:
-        parser().error("name the program, after --")
-    return options
-
-
-def bind(words: list[str]) -> None:
-    given = vars(_parse(words))
+    given = vars(known)
     program = given.pop("program")
+    if program[:1] == ["--"]:
+        del program[0]
+    if not program:
+        parser().error("name the program, after --")
     options = BindOptions.parse(**given)
-    kept = BindOptions(visible=options.visible, ranks_per_gpu=options.ranks_per_gpu).as_words()
-    affinity = Affinity(options.gpu_affinity, options.cpu_affinity, options.mem_affinity, options.ucx_affinity)
-    command = ["linproof", "bind", *kept, "--", *program]
-    task = TaskOptions(affinity, options.ranks_per_gpu, options.visible == "all", command)
     resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
-    placement, variables, findings = bind_task(resources, task, os.environ)
+    placement, variables, findings = bind_task(resources, options, os.environ, program)
     print_findings(*findings)
     if launcher and launcher.rank == 0 and launcher.size != 1 and (mismatch := check_linkage(program[0], os.environ)):
         print_findings(mismatch)

@@ -8,12 +8,13 @@ import math
 import os
 import socket
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec.structs import replace
 
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
+from linproof.core.options import Option, Options, choice
 from linproof.core.text import count_of, shown_command
 from linproof.hardware.machine import Gpu
 from linproof.launch import binding, launchers
@@ -21,18 +22,22 @@ from linproof.launch.affinity import Affinity, check_affinity
 from linproof.launch.binding import Placement
 from linproof.launch.gpu_access import gpu_evidence, gpu_obstacle
 from linproof.launch.launchers import Daemon, Environment, Launcher, number
+from linproof.launch.options import CpuAffinity, GpuAffinity, MemAffinity, RanksPerGpu, UcxAffinity
 from linproof.launch.pinning import nic_variables, not_set_yet, thread_variables
 from linproof.launch.resources import Cores, RankResources
 
 _MAX_SOCKET_NAME = 100
+_VISIBLE_HELP = "Show the program only its own GPU, which is the default, or all if it picks one by its local rank."
 
 
-class TaskOptions(NamedTuple):
-    affinity: Affinity
-    ranks_per_gpu: int
-    show_all_gpus: bool
-    # The `linproof bind` command without its affinity flags, for the corrected one.
-    command: Sequence[str]
+class BindOptions(Options, frozen=True, kw_only=True):
+    visible: Annotated[str, choice(_VISIBLE_HELP, ("one", "all"))] = "one"
+    dry_run: Annotated[bool, Option("Print this task's binding, and run nothing.")] = False
+    ranks_per_gpu: RanksPerGpu = 1
+    gpu_affinity: GpuAffinity = None
+    cpu_affinity: CpuAffinity = None
+    mem_affinity: MemAffinity = None
+    ucx_affinity: UcxAffinity = None
 
 
 class TaskBinding(NamedTuple):
@@ -41,28 +46,31 @@ class TaskBinding(NamedTuple):
     findings: list[Finding]
 
 
-def bind_task(resources: RankResources, options: TaskOptions, environment: Environment) -> TaskBinding:
+def bind_task(
+    resources: RankResources, options: BindOptions, environment: Environment, program: Sequence[str]
+) -> TaskBinding:
     launcher = launchers.detect_launcher(environment) or Launcher("", 0, 1, 0, 1)
     if launcher.local_rank is None:
         evidence = f"{launcher.name} does not say which of this node's tasks this is."
         fix = "Start it with srun, mpirun or mpiexec."
         raise LinproofError(Finding("wrong-local-rank-variable", "fail", resources.host, evidence, fix))
     resources = replace(resources, gpus=resources.gpus or _granted_gpus(resources, environment))
-    me, affinity, daemon = launcher.local_rank, options.affinity, launchers.launcher_daemon(environment)
+    me, daemon, shows_all = launcher.local_rank, launchers.launcher_daemon(environment), options.visible == "all"
+    affinity = Affinity(options.gpu_affinity, options.cpu_affinity, options.mem_affinity, options.ucx_affinity)
     tasks = max(launcher.local_size or len(resources.gpus) * options.ranks_per_gpu, me + 1)
     node_gpus = _count_node_gpus(resources, launcher, tasks, daemon, environment)
     sees_a_part, node_ranks = len(resources.gpus) < node_gpus, [resources] * tasks
 
     if faults := list(check_affinity(affinity, node_ranks)):
         raise LinproofError(*faults)
-    findings = _check_task_count(resources, launcher, tasks, node_gpus, options)
+    findings = _check_task_count(resources, launcher, tasks, node_gpus, options, program)
 
     gpus: Sequence[Gpu | None] = [None] * tasks
     if sees_a_part:
         gpus = [_claim_gpu(resources, me, options, daemon)] * tasks
     elif resources.gpus:
         # A program that sees all GPUs takes its local rank modulo their number.
-        in_turn = [resources.gpus[task % node_gpus].index for task in range(tasks)] if options.show_all_gpus else None
+        in_turn = [resources.gpus[task % node_gpus].index for task in range(tasks)] if shows_all else None
         gpus = binding.assign_gpus(node_ranks, options.ranks_per_gpu, affinity.gpus or in_turn)
         if None in gpus:
             raise _shared_gpu(resources, "--gpu-affinity names a GPU twice.", "Name each once, or add --ranks-per-gpu.")
@@ -88,7 +96,7 @@ def bind_task(resources: RankResources, options: TaskOptions, environment: Envir
     nics = nic_variables(placement.nic, affinity.nics or binding.main_fabric(resources.machine), resources.machine)
     variables = not_set_yet(thread_variables(placement) | nics, environment) | (nics if affinity.nics else {})
     if gpu:
-        visible = _in_rank_order(resources, gpus, sees_a_part) if options.show_all_gpus else gpu.key
+        visible = _in_rank_order(resources, gpus, sees_a_part) if shows_all else gpu.key
         variables["CUDA_VISIBLE_DEVICES"] = visible
     return TaskBinding(replace(placement, rank=launcher.rank), variables, findings)
 
@@ -114,7 +122,7 @@ def _count_node_gpus(
 
 
 def _check_task_count(
-    resources: RankResources, launcher: Launcher, tasks: int, gpus: int, options: TaskOptions
+    resources: RankResources, launcher: Launcher, tasks: int, gpus: int, options: BindOptions, program: Sequence[str]
 ) -> list[Finding]:
     """Raise if the node has too few GPUs for its tasks, and return a warning if GPUs stay idle."""
     if gpus == 0:
@@ -126,8 +134,10 @@ def _check_task_count(
     evidence = f"It has {count_of(tasks, 'task')} for {count_of(gpus, 'GPU')}."
 
     def command() -> str:
-        program = shown_command(options.command)
-        return launchers.launch_line(launcher.name or "Hydra", most_tasks * nodes, nodes, program)
+        # The affinity flags are left out, since they were written for another count of tasks.
+        kept = BindOptions(visible=options.visible, ranks_per_gpu=options.ranks_per_gpu).as_words()
+        bind = shown_command(["linproof", "bind", *kept, "--", *program])
+        return launchers.launch_line(launcher.name or "Hydra", most_tasks * nodes, nodes, bind)
 
     if tasks > most_tasks:
         fix = f"Ask for more GPUs, share them with --ranks-per-gpu {math.ceil(tasks / gpus)}, or run: {command()}"
@@ -154,8 +164,8 @@ def _claim(name: str, daemon: Daemon) -> bool:
     return True
 
 
-def _claim_gpu(resources: RankResources, me: int, options: TaskOptions, daemon: Daemon) -> Gpu:
-    first, wanted = me % len(resources.gpus), options.affinity.gpus
+def _claim_gpu(resources: RankResources, me: int, options: BindOptions, daemon: Daemon) -> Gpu:
+    first, wanted = me % len(resources.gpus), options.gpu_affinity
     for slot in range(options.ranks_per_gpu):
         for gpu in (*resources.gpus[first:], *resources.gpus[:first]):
             if (wanted is None or gpu.index == wanted[me]) and _claim(f"GPU {gpu.key} {slot}", daemon):
@@ -165,7 +175,7 @@ def _claim_gpu(resources: RankResources, me: int, options: TaskOptions, daemon: 
     raise _shared_gpu(resources, evidence, fix)
 
 
-def _core_users(resources: RankResources, gpu: Gpu | None, near: Cores, tasks: int, options: TaskOptions) -> int:
+def _core_users(resources: RankResources, gpu: Gpu | None, near: Cores, tasks: int, options: BindOptions) -> int:
     """Return how many tasks may want these cores. Hidden GPUs are assumed to be spread evenly."""
     if gpu and len(resources.machine.gpus) > len(resources.gpus) and near != binding.near_cores(resources, None):
         return min(tasks, options.ranks_per_gpu * sum(other.cpus == gpu.cpus for other in resources.machine.gpus))
