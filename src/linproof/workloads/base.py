@@ -16,14 +16,8 @@ from linproof.policy.site import Floor, Policy
 from linproof.workloads.measurement import Measurement, OnMeasurement
 
 Level: TypeAlias = Literal["passive", "quick", "extended"]
-
-
-class Alive(msgspec.Struct, frozen=True, tag=True):
-    """A workload's process sends this during a long run, so that it does not time out."""
-
-
-class Measured(msgspec.Struct, frozen=True, tag=True):
-    measurement: Measurement
+# A workload's process sends this during a long run, so that it does not time out.
+ALIVE = "alive"
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -105,10 +99,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         """Start ranks that call `measure_all`. A failure is reported as the first measurement that is still `due`."""
         last = due[-1]
 
-        def on_message(message: Alive | Measured) -> None:
-            if isinstance(message, Measured):
+        def on_message(message: Measurement | str) -> None:
+            if isinstance(message, Measurement):
                 del due[:1]
-                on_measurement(replace(message.measurement, hosts=place.hosts))
+                on_measurement(replace(message, hosts=place.hosts))
 
         def on_exit(ending: Exit) -> None:
             if due or (ending.error and ranks == 1):
@@ -117,7 +111,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
         command = place.command(ranks, module_command("linproof.workloads", (self, place.gpus)))
         timeout = self.timeout + (LAST_RESORT_SECONDS if ranks > 1 else 0)
-        return children.start(command, Child(Alive | Measured, on_message, on_exit, timeout))
+        return children.start(command, Child(Measurement | str, on_message, on_exit, timeout))
 
 
 class Step(NamedTuple):

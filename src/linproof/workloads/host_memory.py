@@ -6,7 +6,7 @@ from linproof.core.messages import send
 from linproof.core.text import count_of
 from linproof.core.units import format_bytes
 from linproof.hardware.machine import Gpu
-from linproof.workloads.base import Alive, Workload
+from linproof.workloads.base import ALIVE, Workload
 from linproof.workloads.measurement import Measurement
 
 
@@ -16,6 +16,6 @@ class HostMemory(Workload, frozen=True, kw_only=True):
     def measure(self, gpus: Sequence[Gpu]) -> Measurement:
         from linproof.backends.cpu.patterns import check_free_memory
 
-        size, rate, words = check_free_memory(self.seconds, lambda: send(Alive()))
+        size, rate, words = check_free_memory(self.seconds, lambda: send(ALIVE))
         wrong = f"{count_of(words, 'word')} of {format_bytes(size)} read back changed" if words else None
         return self.measurement(gpus, value=rate, wrong=wrong, memory_bytes=size)
