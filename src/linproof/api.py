@@ -1,7 +1,4 @@
-"""The public functions. The command line calls the same ones, through their `with_options`.
-
-Each imports its package only when it is called, so that a health check loads neither the solver nor a burn.
-"""
+"""The public functions. Each imports its package when called, so that a check loads neither the solver nor a burn."""
 
 import inspect
 import math
@@ -57,6 +54,7 @@ class Answer(NamedTuple, Generic[Found, Returned]):
 
 
 class Function(Protocol[Asked, Found, Returned]):
+    # The command line calls this.
     with_options: Callable[[Asked, OnProgress], Answer[Found, Returned]]
 
     def __call__(self, *arguments: object, progress: OnProgress | None = None, **options: object) -> Returned: ...

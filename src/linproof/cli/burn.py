@@ -1,6 +1,7 @@
 """`linproof burn`."""
 
 import shlex
+import sys
 from collections import Counter
 
 from linproof import api
@@ -8,7 +9,7 @@ from linproof.burnin.options import BurnOptions
 from linproof.cli.parameters import command
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.report import report_text
-from linproof.cli.streams import print_findings, write_stderr
+from linproof.cli.streams import print_findings
 from linproof.core.errors import Interrupted
 from linproof.core.text import printable
 from linproof.workloads.measurement import Progress
@@ -27,7 +28,7 @@ class BurnDisplay(ProgressDisplay):
 
     def __call__(self, progress: Progress) -> None:
         if progress.done is not None and self._stage is None:
-            write_stderr(f"{printable(progress.title)}.\n")
+            sys.stderr.write(f"{printable(progress.title)}.\n")
         for finding in progress.findings:
             self._shown[finding.id] += 1
             if self._shown[finding.id] <= _MOST_OF_A_KIND:

@@ -31,26 +31,17 @@ def _text(found: ConfigDocument) -> str:
     return "".join(f"{part}\n" for part in (made, findings, "".join(f"{line}\n" for line in script)) if part)
 
 
-def _restore_summary(found: ConfigDocument) -> str:
-    if failures(found.findings):
-        return "Some settings were not restored.\n"
-    return "Restored.\n" if found.made else "There is nothing to restore.\n"
-
-
 def _summary(found: ConfigDocument, results: Sequence[CheckResult]) -> str:
-    text = f"Changes made: {len(found.made)}. Left to make: {len(found.changes)}. {_counts(results)}.\n"
+    kinds = Counter[str](each.finding.severity for each in results if each.finding)
+    passed, skipped = sum(each.passed for each in results), sum(bool(each.skipped) for each in results)
+    counts = [count_of(kinds[kind], noun) for kind, noun in (("fail", "failure"), ("warn", "warning")) if kinds[kind]]
+    counts += [f"{count_of(passed, 'check')} passed", f"{skipped:,} skipped"]
+    text = f"Changes made: {len(found.made)}. Left to make: {len(found.changes)}. {', '.join(counts)}.\n"
     if any(not change.by_hand for change in found.changes):
         text += "As root, --apply makes those that are not marked [by hand].\n"
     if any(change.lost_at_reboot and not change.by_hand for change in (*found.made, *found.changes)):
         text += "`linproof config --emit settings-unit` keeps those that are lost at reboot.\n"
     return text
-
-
-def _counts(results: Sequence[CheckResult]) -> str:
-    found = Counter[str](each.finding.severity for each in results if each.finding)
-    passed, skipped = sum(each.passed for each in results), sum(bool(each.skipped) for each in results)
-    parts = [count_of(found[kind], noun) for kind, noun in (("fail", "failure"), ("warn", "warning")) if found[kind]]
-    return ", ".join([*parts, f"{count_of(passed, 'check')} passed", f"{skipped:,} skipped"])
 
 
 @command(ConfigOptions)
@@ -63,6 +54,12 @@ def config(options: ConfigOptions) -> int:
         outputs.write(os.fsencode(text))
         return 0
     found, results = configure(options)
-    summary = _restore_summary(found) if options.restore else _summary(found, results)
+    failed = bool(failures(found.findings))
+    if not options.restore:
+        summary = _summary(found, results)
+    elif failed:
+        summary = "Some settings were not restored.\n"
+    else:
+        summary = "Restored.\n" if found.made else "There is nothing to restore.\n"
     outputs.write(_text(found) + summary, json=found.to_json)
-    return int(bool(failures(found.findings)))
+    return int(failed)

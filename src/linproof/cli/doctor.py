@@ -27,8 +27,7 @@ def _shown(quote: Quote) -> str:
 def _paragraph(diagnosis: Diagnosis) -> str:
     heading = "Likely cause" if diagnosis.is_guess else _HEADINGS[diagnosis.severity]
     lines = [f"{heading} ({diagnosis.id}): {diagnosis.why}"]
-    shown = diagnosis.quotes[: 1 if diagnosis.severity == "info" else None]
-    lines += map(_shown, shown)
+    lines += map(_shown, diagnosis.quotes[:1] if diagnosis.severity == "info" else diagnosis.quotes)
     return "".join(f"{printable(line)}\n" for line in (*lines, f"  fix: {diagnosis.fix}"))
 
 

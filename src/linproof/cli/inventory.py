@@ -11,7 +11,8 @@ from linproof.core.finding import failures
 from linproof.core.text import count_of, printable
 from linproof.core.units import format_bytes, format_cpus
 from linproof.hardware.machine import Gpu, Machine, Peer
-from linproof.health.inventory import InventoryDocument, nearest_nics
+from linproof.hardware.readings import Readings
+from linproof.health.inventory import nearest_nics
 from linproof.health.options import InventoryOptions
 from linproof.launch.mpi_library import MpiBuild
 
@@ -53,19 +54,15 @@ def _boards(machine: Machine) -> str:
     return table(("NVML", "CUDA", "minor", "model", "memory", "serial", "PCI", "UUID"), rows, None)
 
 
-def _link(gpu: Gpu) -> str | None:
-    readings = gpu.readings
-    known = readings and readings.pcie_max_generation and readings.pcie_width
-    return f"gen {readings.pcie_max_generation} x{readings.pcie_width}" if readings and known else None
-
-
 def _affinities(machine: Machine) -> str:
     rows = []
     for gpu in machine.gpus:
         nics = nearest_nics(machine, gpu)
         nearest = f"{', '.join(nic.name for nic in nics)} ({gpu.nic_distances[nics[0].name].name})" if nics else None
-        links = gpu.readings and gpu.readings.nvlinks_up
-        rows.append((gpu.index, _link(gpu), links, gpu.numa, format_cpus(gpu.cpus or ()) or None, nearest))
+        readings = gpu.readings or Readings()
+        generation, width = readings.pcie_max_generation, readings.pcie_width
+        pcie = f"gen {generation} x{width}" if generation and width else None
+        rows.append((gpu.index, pcie, readings.nvlinks_up, gpu.numa, format_cpus(gpu.cpus or ()) or None, nearest))
     return table(("GPU", "PCIe", "NVLinks", "NUMA", "local CPUs", "nearest NIC"), rows, None)
 
 
@@ -124,16 +121,13 @@ def _mpi(mpi: MpiBuild | None) -> str:
     return f"{printable(text)} linproof itself does not need that.\n"
 
 
-def _text(found: InventoryDocument, *, is_live: bool) -> str:
-    machine, mpi, findings = found.machine, found.mpi, found.findings
-    gpu_tables = (_boards(machine), _affinities(machine)) if machine.gpus else ()
-    parts = (_headline(machine), *gpu_tables, _tree(machine), _peers(machine), _nics(machine))
-    return "\n".join(filter(None, (*parts, _mpi(mpi) if is_live else "", "".join(map(finding_text, findings)))))
-
-
 @command(InventoryOptions)
 def inventory(options: InventoryOptions) -> int:
     """List this node's GPUs and NICs, and how they are connected. Its JSON serves as a --machine file."""
     answer = api.inventory.with_options(options, print_new_findings)
-    answer.write(_text(answer.found, is_live=options.machine is None))
-    return int(bool(failures(answer.found.findings)))
+    machine, findings = answer.found.machine, answer.found.findings
+    gpu_tables = (_boards(machine), _affinities(machine)) if machine.gpus else ()
+    parts = (_headline(machine), *gpu_tables, _tree(machine), _peers(machine), _nics(machine))
+    mpi = _mpi(answer.found.mpi) if options.machine is None else ""
+    answer.write("\n".join(filter(None, (*parts, mpi, "".join(map(finding_text, findings))))))
+    return int(bool(failures(findings)))

@@ -10,7 +10,6 @@ from linproof.cli.text import finding_text
 from linproof.core.errors import bad_usage
 from linproof.core.overwriting import STDOUT
 from linproof.hpl.options import PlanOptions
-from linproof.hpl.plan.record import Plan
 
 
 @command(PlanOptions, hpl_sh.PARAMETERS, hpl_sh.take_dat_option)
@@ -20,18 +19,14 @@ def plan(options: PlanOptions) -> int:
         raise bad_usage("--json", "It would share stdout with --emit.", "Name a file for the JSON.")
     answer = api.plan.with_options(options, print_new_findings)
     planned, emitted = answer.found.plan, answer.found.emitted
-    if emitted is None:
-        answer.write(_text(planned))
-    else:
+    findings = "".join(map(finding_text, planned.findings))
+    if emitted is not None:
         print_findings(*planned.findings)
         # As bytes, so that a file's name stays what it is in any locale.
         answer.write(os.fsencode(emitted))
+    elif planned.dat is None:
+        answer.write(findings)
+    else:
+        tables = run_text.forecast_table(planned.forecasts), run_text.binding_table(planned.placements)
+        answer.write("\n".join((run_text.headline(planned), *tables, findings)))
     return int(planned.failed)
-
-
-def _text(planned: Plan) -> str:
-    findings = "".join(map(finding_text, planned.findings))
-    if planned.dat is None:
-        return findings
-    tables = run_text.forecast_table(planned.forecasts), run_text.binding_table(planned.placements)
-    return "\n".join((run_text.headline(planned), *tables, findings))

@@ -7,12 +7,12 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from linproof.cli.streams import write_stderr
 from linproof.core.units import format_seconds
 from linproof.hpl.events import ANNOUNCED_ORDER, Advanced
 
 _LINES_PER_TEST = 20
 _MIN_SECONDS_BETWEEN_LINES = 5
+_COLUMNS = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[state]}")
 
 
 class ProgressDisplay:
@@ -35,22 +35,17 @@ class ProgressDisplay:
     def show_state(self, title: str, done: float, state: str, pause: float, *, is_news: bool) -> None:
         """Update the bar. In a log, write a line only if it `is_news`, or if `pause` seconds have passed."""
         if sys.stderr.isatty():
-            bar = self._bar = self._bar or _new_bar()
-            bar.update(bar.task_ids[0], description=title, completed=done, state=state)
+            if self._bar is None:
+                self._bar = Bar(*_COLUMNS, console=Console(stderr=True), transient=True, redirect_stdout=False)
+                self._bar.add_task("", total=1.0, state="")
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], description=title, completed=done, state=state)
         elif is_news or time.monotonic() - self._last_line >= max(_MIN_SECONDS_BETWEEN_LINES, pause):
             self._last_line = time.monotonic()
-            write_stderr(f"{title}: {state}\n")
+            sys.stderr.write(f"{title}: {state}\n")
 
     def clear(self) -> None:
         """Remove the bar. Call this before printing anything else."""
         if self._bar:
             self._bar.stop()
         self._bar = None
-
-
-def _new_bar() -> Bar:
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[state]}")
-    bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    bar.add_task("", total=1.0, state="")
-    bar.start()
-    return bar

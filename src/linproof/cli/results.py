@@ -17,30 +17,28 @@ from linproof.hpl.ranking import RankedResult, ResultsDocument, rank_results
 from linproof.hpl.result import shape
 
 
-def _table(results: Sequence[RankedResult]) -> str:
-    def row(result: RankedResult) -> tuple[object, ...]:
-        rate = result.gflops_with_refinement or result.gflops
-        return (
-            f"{result.file}:{result.line}",
-            result.variant,
-            result.n,
-            result.nb,
-            f"{result.p}x{result.q}",
-            None if result.seconds is None else f"{result.seconds:.2f}",
-            f"{rate:,.1f}" if rate >= 100 else f"{rate:.4g}",
-            None if result.residual is None else f"{result.residual:.3g}",
-            result.verdict + (" (best)" if result.best else ""),
-        )
+def _row(result: RankedResult) -> tuple[object, ...]:
+    rate = result.gflops_with_refinement or result.gflops
+    return (
+        f"{result.file}:{result.line}",
+        result.variant,
+        result.n,
+        result.nb,
+        f"{result.p}x{result.q}",
+        None if result.seconds is None else f"{result.seconds:.2f}",
+        f"{rate:,.1f}" if rate >= 100 else f"{rate:.4g}",
+        None if result.residual is None else f"{result.residual:.3g}",
+        result.verdict + (" (best)" if result.best else ""),
+    )
 
+
+def _text(results: Sequence[RankedResult]) -> str:
     heading = ("where", "T/V", "N", "NB", "grid", "seconds", "GFLOP/s", "residual", "verdict")
-    return table(heading, list(map(row, results)), most_rows=None)
-
-
-def _closing(best: RankedResult | None) -> str:
-    if best is None:
-        return "No valid run: only an FP64 result that passed its residual check counts.\n"
-    where = f"{printable(best.file)}, line {best.line}"
-    return f"Best valid run: {format_rate(best.gflops)} ({shape(best)}), in {where}.\n"
+    closing = "No valid run: only an FP64 result that passed its residual check counts."
+    if best := next((each for each in results if each.best), None):
+        where = f"{printable(best.file)}, line {best.line}"
+        closing = f"Best valid run: {format_rate(best.gflops)} ({shape(best)}), in {where}."
+    return table(heading, list(map(_row, results)), most_rows=None) + f"\n{closing}\n"
 
 
 RESULTS_COLUMNS = (
@@ -73,9 +71,8 @@ def results(options: ResultsOptions) -> int:
     outputs = Outputs(*options.files, json=(options.json, json_kind(ResultsDocument)), csv=csv)
     found = rank_results(options.files)
     print_findings(*found.findings)
-    best = next((each for each in found.results if each.best), None)
     outputs.write(
-        _table(found.results) + "\n" + _closing(best) if found.results else "",
+        _text(found.results) if found.results else "",
         json=found.to_json,
         csv=lambda: csv_text(RESULTS_COLUMNS, map(attrgetter(*RESULTS_COLUMNS), found.results)),
     )

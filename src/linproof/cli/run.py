@@ -14,7 +14,7 @@ from linproof.cli.parameters import Version, command, parameter
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.signals import exit_on_signal
-from linproof.cli.streams import print_findings, write_stderr
+from linproof.cli.streams import print_findings
 from linproof.core.errors import Interrupted, LinproofError, UsageError
 from linproof.core.outputs import attempt_each
 from linproof.core.overwriting import STDOUT
@@ -63,22 +63,21 @@ class RunDisplay:
             self._show(event)
 
     def _show(self, event: Event) -> None:
-        log = self._log
         match event:
             case Planned(plan):
                 self._show_plan(plan)
             case Started():
                 self._start()
             case Solved(result):
-                self._report_result(report.result_block(result, first=len(log.results) == 1))
+                self._report_result(report.result_block(result, first=len(self._log.results) == 1))
             case Skipped():
                 self._to_report(report.SKIPPED_TEST)
             case Noted(finding):
-                if sum(each.id == finding.id for each in log.findings[-1000:]) <= _MAX_NOTES_PER_ID:
+                if sum(each.id == finding.id for each in self._log.findings[-1000:]) <= _MAX_NOTES_PER_ID:
                     print_findings(finding)
             case Stopped(finding):
                 print_findings(*event.findings)
-                self._close(was_refused=not (self._started or (log.plan and finding.id in _RANK_FAILURES)))
+                self._close(was_refused=not (self._started or (self._log.plan and finding.id in _RANK_FAILURES)))
             case Ended():
                 self._end()
         self._save_so_far()
@@ -92,9 +91,9 @@ class RunDisplay:
         if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
             self._report_device = ReportDevice(plan.dat.output, self._json, *self._inputs)
         print_findings(*plan.findings)
-        write_stderr(run_text.headline(plan) + run_text.binding_table(plan.placements))
+        sys.stderr.write(run_text.headline(plan) + run_text.binding_table(plan.placements))
         if plan.dat.output not in ("stdout", "stderr"):
-            write_stderr(f"The report goes to {printable(plan.dat.output)}.\n")
+            sys.stderr.write(f"The report goes to {printable(plan.dat.output)}.\n")
 
     def _start(self) -> None:
         """Open the files. None is changed before this, so a refused run leaves the last run's files."""
@@ -114,7 +113,7 @@ class RunDisplay:
         attempt_each(
             self._close,
             lambda: self._to_report(closing),
-            lambda: write_stderr(summary) if self._summary_to_stderr else put(sys.stdout, summary),
+            lambda: sys.stderr.write(summary) if self._summary_to_stderr else put(sys.stdout, summary),
         )
 
     def _to_report(self, lines: str) -> None:
@@ -126,7 +125,7 @@ class RunDisplay:
         try:
             self._to_report(block)
         except LinproofError:
-            write_stderr(block)
+            sys.stderr.write(block)
             raise
 
     def _save_so_far(self) -> None:

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from types import FrameType
 
 from linproof.core.errors import ENDING_SIGNALS, Interrupted
 from linproof.core.finding import Finding
@@ -12,7 +11,7 @@ from linproof.core.finding import Finding
 _REPORT_SECONDS = 3
 
 
-def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
+def _handle(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     for number in ENDING_SIGNALS:
         # Under nohup, SIGHUP must stay ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -22,7 +21,7 @@ def _handle(handler: Callable[[int, FrameType | None], None] | signal.Handlers) 
 def raise_on_signal() -> None:
     """Raise Interrupted on the first signal, so that children are ended and temporary files are removed."""
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
+    def interrupt(number: int, frame: object) -> None:
         _handle(signal.SIG_IGN)
         raise Interrupted(number)
 

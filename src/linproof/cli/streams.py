@@ -35,17 +35,13 @@ def _prepare_streams() -> None:
     sys.stderr = io.TextIOWrapper(notes, sys.stdout.encoding, "backslashreplace", write_through=True)
 
 
-def write_stderr(text: str) -> None:
-    sys.stderr.write(text)
-
-
 def print_new_findings(progress: "Progress") -> None:
     """Print the new findings. This is the progress callback of a command that shows no progress."""
     print_findings(*progress.findings)
 
 
 def print_findings(*findings: Finding) -> None:
-    write_stderr("".join(map(finding_text, findings)))
+    sys.stderr.write("".join(map(finding_text, findings)))
 
 
 _LIMITS = (

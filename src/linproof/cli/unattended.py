@@ -5,7 +5,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 
-from linproof.cli.streams import print_findings, write_stderr
+from linproof.cli.streams import print_findings
 from linproof.cli.text import finding_text
 from linproof.core.errors import LinproofError
 from linproof.core.streams import put
@@ -42,7 +42,7 @@ def check_unattended() -> None:
             with contextlib.suppress(LinproofError):
                 put(sys.stdout, f"GPU UNKNOWN: {_plain(cause)}\n")
             sys.exit(_UNKNOWN)
-        write_stderr(f"error: the GPUs were not checked: {printable(cause)}\n")
+        sys.stderr.write(f"error: the GPUs were not checked: {printable(cause)}\n")
 
 
 def _plain(text: str) -> str:

@@ -1,7 +1,4 @@
-"""Starting and supervising child processes, all from one thread.
-
-Nothing here blocks on a child, because one that is stuck in a driver may never end.
-"""
+"""Starting and supervising children from one thread. Nothing blocks on one, since it may be stuck in a driver."""
 
 import contextlib
 import ctypes
@@ -52,9 +49,7 @@ class Command(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """How a child ended."""
-
-    # None if it could not be started, or has timed out. A negative status is the number of a signal.
+    # None if the child could not be started, or has timed out. A negative status is the number of a signal.
     status: int | None
     # What went wrong, in sentences that quote its last output. None after status 0.
     error: str | None

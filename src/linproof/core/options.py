@@ -1,13 +1,10 @@
-"""Options records. The command line, the Python functions and corrected commands all derive from them.
-
-An option is one field of an `Options` subclass, annotated with its `Option`.
-"""
+"""Options records, whose annotated fields define the command line, the Python functions and corrected commands."""
 
 import contextlib
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cache, partial
+from functools import cache
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
 import msgspec
@@ -81,13 +78,6 @@ def byte_count(flag: str, value: object) -> int:
     return max(int(count), 1)
 
 
-def _one_of(choices: tuple[str, ...], flag: str, value: object) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise bad_value(flag, value, "one of its values", f"Write {' or '.join(choices)}.")
-    # A subclass of str, such as NumPy's, could not be sent to the ranks.
-    return choices[choices.index(value)]
-
-
 def _number_or_text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
@@ -111,30 +101,33 @@ class Option(NamedTuple):
 
 def choice(help: str, choices: Any, group: str | None = None, **more: Any) -> Option:
     """Declare an option that takes one of these words, given as a tuple or a Literal type."""
-    words = get_args(choices) or tuple(choices)
-    return Option(help, "|".join(words), partial(_one_of, words), group=group)._replace(**more)
+    words: tuple[str, ...] = get_args(choices) or tuple(choices)
+
+    def parse(flag: str, value: object) -> str:
+        if not isinstance(value, str) or value not in words:
+            raise bad_value(flag, value, "one of its values", f"Write {' or '.join(words)}.")
+        # A subclass of str, such as NumPy's, could not be sent to the ranks.
+        return words[words.index(value)]
+
+    return Option(help, "|".join(words), parse, group=group)._replace(**more)
 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@cache
-def _declared(record: type["Options"]) -> dict[str, Option]:
-    # typing.get_type_hints would cost a health check a millisecond for each record.
-    hints = [each for base in record.__mro__ for each in vars(base).get("__annotations__", {}).items()]
-    found = [(name, hint.__metadata__[0]) for name, hint in hints if hasattr(hint, "__metadata__")]
-    groups = list(dict.fromkeys(option.group for _, option in found))
-    return dict(sorted(found, key=lambda each: groups.index(each[1].group)))
-
-
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """The checked options of a command. A field without an `Option` is filled in by linproof itself."""
 
     @classmethod
+    @cache
     def declared(cls) -> dict[str, Option]:
         """Return the options by their field names, in the order of the help."""
-        return _declared(cls)
+        # typing.get_type_hints would cost a health check a millisecond for each record.
+        hints = [each for base in cls.__mro__ for each in vars(base).get("__annotations__", {}).items()]
+        found = [(name, hint.__metadata__[0]) for name, hint in hints if hasattr(hint, "__metadata__")]
+        groups = list(dict.fromkeys(option.group for _, option in found))
+        return dict(sorted(found, key=lambda each: groups.index(each[1].group)))
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

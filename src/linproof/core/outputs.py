@@ -78,7 +78,7 @@ class Outputs:
             if first.collides_with(second):
                 evidence = f"It cannot be used with {first.flag}: both would go to the same place."
                 raise bad_usage(second.flag, evidence, "Name another file for one of them.")
-        self.shows_text = all(name != STDOUT for name, _ in files.values())
+        self._shows_text = all(name != STDOUT for name, _ in files.values())
 
     def write(self, text: str | bytes, /, **documents: Callable[[], str]) -> None:
         """Write the files, and then the text to stdout. The text is last, since a pager may block it or exit early."""
@@ -87,4 +87,4 @@ class Outputs:
             self._destinations[option].save(documents[option]())
 
         saves = (partial(save, option) for option in self._destinations)
-        attempt_each(*saves, *([partial(put, sys.stdout, text)] if text and self.shows_text else []))
+        attempt_each(*saves, *([partial(put, sys.stdout, text)] if text and self._shows_text else []))

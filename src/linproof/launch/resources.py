@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from linproof.hardware.live import read_machine
 from linproof.hardware.machine import Core, Gpu, Machine
-from linproof.hardware.nvidia.software import GpuSoftware
+from linproof.hardware.nvidia.software import GpuSoftware, gpu_software
 from linproof.hardware.nvidia.visibility import visible_gpus
 from linproof.launch import launchers
 from linproof.launch.launchers import Environment, detect_launcher
@@ -89,8 +89,6 @@ def task_resources(environment: Environment, machine: Machine | None = None) -> 
 
 
 def own_resources(environment: Environment, node: int = 0, machine: Machine | None = None) -> RankResources:
-    from linproof.hardware.nvidia.software import gpu_software
-
     resources = task_resources(environment, machine)
     return replace(resources, node=node, software=gpu_software() if resources.machine.gpus else None)
 

@@ -158,23 +158,22 @@ def target_finding(
 
 
 def _start_command(target: LaunchTarget, ranks: int, program: Sequence[str], environment: Environment) -> Command:
-    nodes = target.nodes
     clean = {name: value for name, value in environment.items() if not name.startswith(_INHERITED)}
-    per_node = -(-ranks // nodes)
+    per_node = -(-ranks // target.nodes)
     if target.slurm_nodes:
-        # Slurm refuses a total of GPUs to a step that overlaps another.
-        gpus = [f"--gpus-per-node={target.slurm_gpus}"] if target.slurm_gpus else []
         arguments = [
             *("srun", "--quiet", "--mpi=pmi2", "--kill-on-bad-exit=1", "--export=ALL", "--distribution=block"),
-            *(f"--nodes={nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),
+            *(f"--nodes={target.nodes}", f"--ntasks={ranks}", f"--ntasks-per-node={per_node}"),
             # Start even if the job has few CPUs, and give all of them to the step, for linproof to divide.
             *("--overcommit", "--whole", "--cpu-bind=none"),
             *(["--overlap", f"--nodelist={','.join(target.slurm_names)}"] if target.slurm_names else []),
         ]
-        if gpus:
+        if target.slurm_gpus:
+            # Slurm refuses a total of GPUs to a step that overlaps another.
+            arguments.append(f"--gpus-per-node={target.slurm_gpus}")
             clean.pop("SLURM_GPUS", None)
         clean = {name: value for name, value in clean.items() if not name.startswith(_NOT_FOR_OUR_STEPS)}
-        return Command([*arguments, *gpus, *program], clean)
+        return Command([*arguments, *program], clean)
     if target.hosts:
         hosts = ",".join(f"{host}:{per_node}" for host in target.hosts)
         # Otherwise Hydra would start its proxies through srun, and the ranks would take this node's name.

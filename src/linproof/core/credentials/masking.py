@@ -1,7 +1,4 @@
-"""Masking passwords, tokens and keys in the commands and quoted lines that are shown or stored.
-
-Masking what is already masked changes nothing, and the time is linear in the length of the text.
-"""
+"""Masking credentials in what is shown or stored. It takes linear time, and masking twice changes nothing."""
 
 from bisect import bisect_right
 from collections import defaultdict
