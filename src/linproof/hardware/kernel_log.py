@@ -20,16 +20,12 @@ _WORTH_READING = re.compile(rf"{MAYBE_DRIVER_LINE}|Linux version|^-- |_BOOT_ID")
 _SECONDS = re.compile(r"^[0-9]{1,4},[0-9]{1,20},([0-9]{1,20}),|\[ *([0-9]{1,12}\.[0-9]{6})\]")
 # How dmesg in its forms, /dev/kmsg, syslog and the journal mark a kernel's line, and words that only the kernel writes.
 _DMESG_TIME = r" *\+?[0-9]+\.[0-9]{6}|\w+ \w+ +[0-9]+ [0-9:]{8} [0-9]{4}|\w+ ?[0-9]+ [0-9:]{5}"
-_KERNEL_LINE = re.compile(
+KERNEL_LINE = re.compile(
     rf"^\W{{0,4}}(?:<[0-9]+>|kern +:\w+ *: )?\[(?:{_DMESG_TIME})(?: < *[0-9.]+>)?\]"
     r"|^[0-9]{1,4},[0-9]+,[0-9]+,\S*;|^[0-9-]{10}T[0-9:]{8},[0-9]{6}[+-]"
     rf'|\bkernel(?:\[0\])?: |"_TRANSPORT" ?: ?"kernel"|{DRIVER_LINE}|\bLinux version [0-9]',
     re.MULTILINE,
 )
-
-
-def has_kernel_line(text: str) -> bool:
-    return bool(_KERNEL_LINE.search(text))
 
 
 def parse_lines(lines: Iterable[str], earlier: KernelLog | None = None) -> KernelLog:
@@ -55,19 +51,14 @@ def parse_lines(lines: Iterable[str], earlier: KernelLog | None = None) -> Kerne
 
 
 def _kmsg(path: Path) -> list[str]:
-    """Return the lines of /dev/kmsg. Each read gives one record, or EPIPE if the next has been overwritten."""
-    kmsg, records = os.open(path, os.O_RDONLY | os.O_NONBLOCK), []
-    try:
+    """Return the lines of /dev/kmsg. Each read gives one record, None at the end, or EPIPE after lost ones."""
+    records: list[bytes] = []
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as kmsg:
         while True:
             with contextlib.suppress(BrokenPipeError):
-                records.append(os.read(kmsg, _LONGEST_RECORD))
-                if not records[-1]:
-                    break
-    except BlockingIOError:
-        pass
-    finally:
-        os.close(kmsg)
-    return decode(b"".join(records)).splitlines()
+                if not (record := kmsg.read(_LONGEST_RECORD)):
+                    return decode(b"".join(records)).splitlines()
+                records.append(record)
 
 
 def read_live(root: Path, earlier: KernelLog | None) -> KernelLog | None:

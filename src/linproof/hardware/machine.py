@@ -143,6 +143,9 @@ class Machine(msgspec.Struct, frozen=True):
     # Describes a call that hung and belongs to no single GPU.
     stuck: str | None = None
 
+    def pci_devices_of(self, kind: str) -> list[PciDevice]:
+        return [device for device in (self.system and self.system.pci) or () if device.kind == kind]
+
     def pci_path(self, gpu: Gpu) -> list[PciDevice]:
         """Return the bridges above the GPU from the top down, and then the GPU."""
         devices = {device.address: device for device in (self.system and self.system.pci) or ()}

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from linproof.hardware import deadline, kernel_log, live
 from linproof.hardware.deadline import WHOLE_DRIVER, Send
-from linproof.hardware.live import read_system
 from linproof.hardware.machine import Driver, Gpu, Machine, Peer, distance, link_domains
 from linproof.hardware.nvidia.probe import Denied, Link, send_gpus
 from linproof.hardware.processes import allowed_cpus
-from linproof.hardware.readings import KernelLog, PciDevice, Readings, System
+from linproof.hardware.readings import KernelLog, System
 
 
 class SnapshotOptions(NamedTuple):
@@ -32,7 +31,7 @@ def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Se
         # The log goes first, since reading a device's state through sysfs can hang too.
         if wanted.log is not None and (log := kernel_log.read_live(root, wanted.log)):
             send(log)
-        send(read_system(root))
+        send(live.read_system(root))
 
     thread = threading.Thread(target=read_host)
     thread.start()
@@ -77,22 +76,17 @@ def take_snapshot(root: Path, wanted: SnapshotOptions) -> Machine:
 def _with_host_readings(root: Path, machine: Machine, gpu: Gpu) -> Gpu:
     if gpu.readings is None:
         return gpu
-    readings = _with_pci_errors(gpu.readings, machine.pci_path(gpu))
+    # The kernel counts the errors at both ends of the link, and the driver only those at the GPU's end.
+    readings, ends = gpu.readings, machine.pci_path(gpu)[-2:]
+    for name in ("corrected", "nonfatal", "fatal"):
+        if counts := [count for end in ends if (count := getattr(end, f"{name}_errors")) is not None]:
+            total = max(sum(counts), getattr(readings, f"pcie_{name}") or 0)
+            readings = replace(readings, **{f"pcie_{name}": total})
     # In a container the driver gives the host's pids, which mean nothing here.
     if gpu.cpus and gpu.processes is not None and not machine.in_container:
         remote = (pid for pid in gpu.processes if set(allowed_cpus(root, pid) or gpu.cpus).isdisjoint(gpu.cpus))
         readings = replace(readings, remote_processes=tuple(remote))
     return replace(gpu, readings=readings)
-
-
-def _with_pci_errors(readings: Readings, path: list[PciDevice]) -> Readings:
-    """Add the kernel's counts of errors, which cover both ends of the link. The driver counts only the GPU's end."""
-    totals = {}
-    for name in ("corrected", "nonfatal", "fatal"):
-        counts = [getattr(device, f"{name}_errors") for device in path[-2:]]
-        if counts.count(None) < len(counts):
-            totals[f"pcie_{name}"] = max(sum(filter(None, counts)), getattr(readings, f"pcie_{name}") or 0)
-    return replace(readings, **totals)
 
 
 def _with_peers(machine: Machine, links: list[Link]) -> Machine:

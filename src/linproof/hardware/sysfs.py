@@ -132,12 +132,11 @@ def _port_folders(root: Path) -> list[Path]:
 
 def ports(root: Path) -> tuple[Port, ...]:
     """Return the RDMA ports with their counters, for which the kernel must ask each adapter's firmware."""
-
-    def counted(port: Path) -> Port:
+    found = []
+    for port in _port_folders(root):
         errors = {name: count for name in _PORT_ERRORS if (count := read_number(port / "counters" / name)) is not None}
-        return replace(_port(port), times_down=read_number(port / "counters/link_downed"), errors=errors)
-
-    return tuple(map(counted, _port_folders(root)))
+        found.append(replace(_port(port), times_down=read_number(port / "counters/link_downed"), errors=errors))
+    return tuple(found)
 
 
 def nics(root: Path) -> tuple[Nic, ...]:

@@ -15,7 +15,6 @@ from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import visibility
 from linproof.hardware.nvidia.software import gpu_software
-from linproof.hardware.nvidia.visibility import visible_gpus
 from linproof.health.results import TITLE, CheckResult
 from linproof.health.rules.judge import SWITCHED_OFF, drains, judge_measurements
 from linproof.health.rules.views import NodeView
@@ -26,7 +25,6 @@ from linproof.workloads.base import Level, Step, Workload
 from linproof.workloads.measurement import Measurement, OnProgress, Progress
 from linproof.workloads.registry import workloads_at
 
-_FAILED_BEFORE = "It failed an earlier test."
 _OUT_OF_TIME = "The time for this check ran out first."
 
 
@@ -58,7 +56,7 @@ def _skip_reason(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | N
         return busy
     if gpu.compute_mode == "prohibited":
         return "Its compute mode is prohibited."
-    if gpu.key not in {each.key for each in visible_gpus(machine, os.environ.get("CUDA_VISIBLE_DEVICES"))}:
+    if gpu.key not in {each.key for each in visibility.visible_gpus(machine, os.environ.get("CUDA_VISIBLE_DEVICES"))}:
         return "CUDA_VISIBLE_DEVICES hides it."
     obstacle = software_obstacle(machine, gpu_software(), [gpu], "The GPU is there")
     return obstacle and f"{obstacle[1]} {obstacle[2]}"
@@ -76,14 +74,11 @@ def _measure_each(steps: list[Step], seconds: float, send: deadline.Send) -> Non
             return
 
 
-def _failed_gpus(measurements: Iterable[Measurement]) -> set[str]:
-    return {key for each in measurements if each.error or each.stuck for key in each.gpus}
-
-
-def _without(failed: set[str], steps: list[Step]) -> tuple[list[Step], list[Measurement]]:
-    """Return the steps that use no failed GPU, and skipped measurements for the others."""
+def _without_failed_gpus(steps: list[Step], measured: list[Measurement]) -> tuple[list[Step], list[Measurement]]:
+    """Return the steps that use no GPU that has failed so far, and skipped measurements for the others."""
+    failed = {key for each in measured if each.error or each.stuck for key in each.gpus}
     left = [step for step in steps if failed.isdisjoint(gpu.key for gpu in step.gpus)]
-    return left, [step.measurement(skipped=_FAILED_BEFORE) for step in steps if step not in left]
+    return left, [step.measurement(skipped="It failed an earlier test.") for step in steps if step not in left]
 
 
 def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
@@ -92,11 +87,9 @@ def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
         answers = deadline.within(limits.seconds, partial(_measure_each, steps, limits.seconds), limits.end)
         done = answers.all(Measurement)
         if not answers.complete and len(done) < len(steps) and (answers.late or time.monotonic() < limits.end):
-            step = steps[len(done)]
-            done.append(
-                step.measurement(stuck=True) if answers.late else step.measurement(error="Its process crashed.")
-            )
-        steps, skipped = _without(_failed_gpus(done), steps[len(done) :])
+            cause = {"stuck": True} if answers.late else {"error": "Its process crashed."}
+            done.append(steps[len(done)].measurement(**cause))
+        steps, skipped = _without_failed_gpus(steps[len(done) :], done)
         yield from (*done, *skipped)
     yield from (step.measurement(skipped=_OUT_OF_TIME) for step in steps)
 
@@ -156,7 +149,7 @@ def run_workloads(
     for each in workloads:
         if each.longest_seconds and not each.obstacle():
             begin(each.name)
-            steps, skipped = _without(_failed_gpus(measured), each.steps(free))
+            steps, skipped = _without_failed_gpus(each.steps(free), measured)
             measured += (*skipped, *_all_at_once(steps, each.longest_seconds, limits))
     begin("judging")
     hosts = (machine.host or "node",)

@@ -39,7 +39,7 @@ def saved_log(path: str) -> KernelLog | None:
         nonlocal first_line, is_a_log
         for text in (unpasted(block.text) for block in read_blocks(path)):
             first_line = first_line or text.strip().partition("\n")[0]
-            is_a_log = is_a_log or kernel_log.has_kernel_line(text)
+            is_a_log = is_a_log or bool(kernel_log.KERNEL_LINE.search(text))
             yield from text.split("\n")
 
     log = kernel_log.parse_lines(lines())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from linproof.core.errors import LinproofError
+from linproof.core.errors import LinproofError, bad_usage
 from linproof.hardware.live import boot_id, sysroot
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import visibility
@@ -27,9 +27,8 @@ def read_node(
 ) -> NodeView:
     """Read the saved machine in `file`, or else this node."""
     if file is None:
-        return read_live_node(
-            policy, SnapshotOptions(driver_timeout(policy, timeout), visibility.as_gpu_numbers(gpus), peers=peers)
-        )
+        wanted = SnapshotOptions(driver_timeout(policy, timeout), visibility.as_gpu_numbers(gpus), peers=peers)
+        return read_live_node(policy, wanted)
     # A live check starts faster without the readers of saved files.
     from linproof.hardware.saved import load_machine
 
@@ -38,9 +37,10 @@ def read_node(
 
 def chosen_gpus(node: NodeView, names: Sequence[str] | None) -> list[Gpu] | None:
     """Return the GPUs with these names. None stands for the whole node."""
+    absent = visibility.unmatched(node.machine, names or ())
     # If the driver has failed, report that, and not a wrong name.
-    if names and not (node.between_jobs or node.has_driver_failed):
-        visibility.refuse_unmatched(node.machine, names)
+    if absent and not (node.between_jobs or node.has_driver_failed):
+        raise bad_usage("--gpus", f"The node shows no GPU {', '.join(absent)}.", "`linproof inventory` lists them.")
     return None if names is None else visibility.named_gpus(node.machine, names)
 
 

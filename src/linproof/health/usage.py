@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from linproof.core.files import Document
 from linproof.core.finding import Finding, Severity
-from linproof.hardware.machine import Machine, describe_gpu
 from linproof.hardware.nvidia.accounting import Account, Process, read_accounts
 from linproof.health.passive import chosen_gpus, driver_timeout, read_node
+from linproof.health.rules.views import NodeView
 from linproof.policy.site import Policy
 
 _SWITCH_ON = "As root: nvidia-smi -pm 1; nvidia-smi -am 1. Only processes that start after that are recorded."
@@ -25,19 +25,18 @@ def read_usage(gpus: tuple[str, ...] | None, since: float, timeout: float | None
     accounts = read_accounts(node.machine.gpus if chosen is None else chosen, driver_timeout(Policy(), timeout))
     processes = [each for account in accounts for each in account.processes if each.started >= since]
     processes.sort(key=lambda each: (each.started, each.gpu))
-    return UsageDocument(findings=tuple(_findings(node.machine, accounts)), processes=tuple(processes))
+    return UsageDocument(findings=tuple(_findings(node, accounts)), processes=tuple(processes))
 
 
-def _findings(machine: Machine, accounts: list[Account]) -> Iterator[Finding]:
+def _findings(node: NodeView, accounts: list[Account]) -> Iterator[Finding]:
     """Yield the problems with accounting. They are failures only if no GPU has it switched on."""
-    host = machine.host or "node"
     severity: Severity = "warn" if any(account.enabled for account in accounts) else "fail"
     if not accounts:
-        cause = machine.stuck or machine.driver_error or "the driver shows none"
+        cause = node.machine.stuck or node.machine.driver_error or "the driver shows none"
         evidence = f"There is no GPU to account for: {cause}."
-        yield Finding("no-gpu", "fail", host, evidence, "`linproof check` says more.")
+        yield Finding("no-gpu", "fail", node.host, evidence, "`linproof check` says more.")
     for account in accounts:
-        subject = describe_gpu(host, account.gpu)
+        subject = node.describe(account.gpu)
         if account.enabled is None:
             evidence = f"Its accounting cannot be read: {account.reason}."
             yield Finding("accounting-unreadable", severity, subject, evidence)

@@ -20,7 +20,7 @@ from linproof.policy.site import Floor, Learned, Policy, highest_floor, over_def
 # The shares of a nominal rate below which a measurement warns and fails.
 _PCIE_SHARES, _MEMORY_SHARES, _PORT_SHARES = (0.6, 0.4), (0.7, 0.55), (0.8, 0.65)
 _NVLINK_SHARES, _ALL_REDUCE_SHARES = (0.7, 0.5), (0.6, 0.4)
-# Those of Linpack. Another program's result says less about linproof's rate than its own result does.
+# The same for Linpack. Another program's result says less about linproof's rate than its own result does.
 _OWN_SHARES, _PUBLISHED_SHARES, _DATA_SHEET_SHARES = (0.9, 0.75), (0.8, 0.6), (0.5, 0.33)
 
 
@@ -84,10 +84,9 @@ def default_expectation(policy: Policy, gpus: Sequence[Gpu], n: int, *, is_full_
         return None
     if expected := sourced_expectation([gpu.name for gpu in gpus], n):
         return expected
-    peak = data_sheet_gflops(gpus[0]) if len(gpus) == 1 and is_full_size else None
-    return (
-        Expectation(Floor(*(share * peak for share in _DATA_SHEET_SHARES)), "the data sheet's peak") if peak else None
-    )
+    if len(gpus) == 1 and is_full_size and (peak := data_sheet_gflops(gpus[0])):
+        return Expectation(Floor(*(share * peak for share in _DATA_SHEET_SHARES)), "the data sheet's peak")
+    return None
 
 
 def with_default(own: Floor | None, learned: Learned | None, default: Expectation | None) -> Expectation | None:
@@ -132,8 +131,7 @@ def _nvlink_rate(machine: Machine, gpu: Gpu, others: Sequence[Gpu]) -> int | Non
     if not neighbours.issuperset(other.index for other in others):
         return None
     links = (gpu.readings and gpu.readings.nvlinks_up) or data_sheet_nvlinks(gpu) or 0
-    devices = (machine.system and machine.system.pci) or ()
-    has_switch = any(each.kind == "nvswitch" for each in devices) or (gpu.readings and gpu.readings.fabric_state)
+    has_switch = machine.pci_devices_of("nvswitch") or (gpu.readings and gpu.readings.fabric_state)
     return nvlink_bandwidth(gpu) * (links if has_switch else links // len(neighbours) * len(others))
 
 

@@ -1,7 +1,6 @@
 """NVML's record of the processes that have used each GPU."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -54,15 +53,13 @@ def _account(index: int, device: nvml.Device) -> Account:
     return Account(gpu, bool(enabled), "", tuple(processes), len(pids) == device.get("AccountingBufferSize"))
 
 
-def _send_accounts(indices: Collection[int], seconds: float, send: deadline.Send) -> None:
-    if nvml.start() is None:
-        for index in indices:
-            deadline.name_thread(seconds, index)
-            send(_account(index, nvml.open_gpu(index)))
-
-
 def read_accounts(gpus: Collection[Gpu], seconds: float) -> list[Account]:
-    working = [gpu.index for gpu in gpus if not gpu.error]
-    answers = deadline.within(seconds, partial(_send_accounts, working, seconds))
+    def send_accounts(send: deadline.Send) -> None:
+        if nvml.start() is None:
+            for index in (gpu.index for gpu in gpus if not gpu.error):
+                deadline.name_thread(seconds, index)
+                send(_account(index, nvml.open_gpu(index)))
+
+    answers = deadline.within(seconds, send_accounts)
     found = {account.gpu.index: account for account in answers.all(Account)}
     return [found.get(gpu.index, Account(gpu, None, gpu.error or "No answer")) for gpu in gpus]

@@ -63,12 +63,6 @@ class Caller:
         if code in _FATAL:
             self.fatal = error_text(code)
 
-    def value_of(self, field: Any) -> int | None:
-        if field.nvmlReturn:
-            self._record_error(field.nvmlReturn)
-            return None
-        return int(getattr(field.value, _FIELD_MEMBERS[field.valueType]))
-
 
 class Device(Caller):
     def __init__(self, handle: Any) -> None:
@@ -87,8 +81,12 @@ class Device(Caller):
     def field(self, which: str | int, *scopes: int) -> int | None:
         """Read a field by its number, or its name without `NVML_FI_DEV_`. Return the sum over the scopes (links)."""
         number = which if isinstance(which, int) else getattr(pynvml, f"NVML_FI_DEV_{which}")
-        fields = self.get("FieldValues", [(number, scope) for scope in scopes or (0,)]) or ()
-        values = [value for value in map(self.value_of, fields) if value is not None]
+        values = []
+        for field in self.get("FieldValues", [(number, scope) for scope in scopes or (0,)]) or ():
+            if field.nvmlReturn:
+                self._record_error(field.nvmlReturn)
+            else:
+                values.append(int(getattr(field.value, _FIELD_MEMBERS[field.valueType])))
         return sum(values) if values else None
 
     def processes(self) -> tuple[int, ...] | None:
@@ -99,10 +97,8 @@ class Device(Caller):
 
     def xid_events(self) -> "XidEvents | None":
         """Start to record the GPU's Xids, or return None if the driver cannot. This needs no access to the log."""
-        events = self.call("EventSetCreate")
-        is_recording = events and self.call(
-            "DeviceRegisterEvents", self.handle, pynvml.nvmlEventTypeXidCriticalError, events
-        )
+        events, kind = self.call("EventSetCreate"), pynvml.nvmlEventTypeXidCriticalError
+        is_recording = events and self.call("DeviceRegisterEvents", self.handle, kind, events)
         return XidEvents(events) if is_recording else None
 
     def fabric(self) -> Any:

@@ -66,19 +66,15 @@ class _Collector:
 
 def read_readings(device: Device, *, profile: bool = False) -> Readings:
     found = _Collector(device)
-    for read_part in (
-        _settings,
-        _memory,
-        _pcie,
-        _temperatures,
-        _clocks,
-        _slowdown_times,
-        _power,
-        _nvlink,
-        _fabric,
-        _activity,
-    ):
-        read_part(device, found)
+    _settings(device, found)
+    _memory(device, found)
+    _pcie(device, found)
+    _temperatures(device, found)
+    _clocks(device, found)
+    _power(device, found)
+    _nvlink(device, found)
+    _fabric(device, found)
+    _activity(device, found)
     if profile:
         _profile(device, found)
     return Readings(**found.values, unread=found.unread)
@@ -165,14 +161,6 @@ def _clock_events(device: Device) -> Any:
     return _first(device.get(f"CurrentClocks{word}Reasons") for word in ("Event", "Throttle"))
 
 
-def _slowdown_times(device: Device, found: _Collector) -> None:
-    driver = tuple(map(int, re.findall("[0-9]+", nvml.versions().version or "")))
-    first = next((field for since, field in _FIRST_SLOWDOWN_FIELD.items() if driver >= since), None)
-    if first:
-        for number, name in enumerate(_SLOWDOWN_TIMES, first):
-            found.put(name, device.field(number))
-
-
 def _clocks(device: Device, found: _Collector) -> None:
     found.put("clock_events", events := _clock_events(device))
     if events and events & ClockEvent.HW_SLOWDOWN:
@@ -182,6 +170,10 @@ def _clocks(device: Device, found: _Collector) -> None:
     found.put("sm_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_SM))
     found.put("memory_clock_mhz", device.get("ClockInfo", pynvml.NVML_CLOCK_MEM))
     found.put("max_memory_clock_mhz", device.get("MaxClockInfo", pynvml.NVML_CLOCK_MEM))
+    driver = tuple(map(int, re.findall("[0-9]+", nvml.versions().version or "")))
+    if first := next((field for since, field in _FIRST_SLOWDOWN_FIELD.items() if driver >= since), None):
+        for number, name in enumerate(_SLOWDOWN_TIMES, first):
+            found.put(name, device.field(number))
 
 
 def _power(device: Device, found: _Collector) -> None:

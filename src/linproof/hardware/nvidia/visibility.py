@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from linproof.core.errors import bad_usage
 from linproof.hardware.machine import Gpu, Machine
 
 
@@ -92,8 +91,3 @@ def named_gpus(machine: Machine, names: Sequence[str]) -> list[Gpu]:
 
 def unmatched(machine: Machine, names: Sequence[str]) -> list[str]:
     return [name for name in names if not named_gpus(machine, [name])]
-
-
-def refuse_unmatched(machine: Machine, names: Sequence[str]) -> None:
-    if absent := unmatched(machine, names):
-        raise bad_usage("--gpus", f"The node shows no GPU {', '.join(absent)}.", "`linproof inventory` lists them.")

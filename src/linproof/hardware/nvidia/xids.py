@@ -20,7 +20,7 @@ _OFF_THE_BUS = re.compile(rf"NVRM: (?:GPU (?:at )?|The NVIDIA GPU ){_ADDRESS}(?:
 _IDENTITY = re.compile(rf"NVRM: GPU at {_ADDRESS}: (GPU-[0-9a-fA-F-]+)")
 _SERIAL = re.compile(rf"NVRM: GPU (?:Board Serial Number:|{_ADDRESS}: GPU serial number is) ([0-9]+)")
 _FATAL = re.compile(r"\b(Non-?)?fatal\b", re.IGNORECASE)
-_FELL_OFF, _NVLINK_FAULTS = 79, range(144, 151)
+FELL_OFF, _NVLINK_FAULTS = 79, range(144, 151)
 _MOST_RECORDS, _QUOTED_CHARACTERS = 4096, 200
 
 
@@ -142,8 +142,8 @@ class LogReader:
                 fatal = None if stated is None else not stated[1]
                 self._add(Xid(address, code, text.strip()[:_QUOTED_CHARACTERS], seconds, 1, is_switch, fatal))
         elif match := _OFF_THE_BUS.search(line):
-            if (_address(match[1]), _FELL_OFF, None) not in self.xids:
-                self._add(Xid(_address(match[1]), _FELL_OFF, "GPU has fallen off the bus.", seconds))
+            if (_address(match[1]), FELL_OFF, None) not in self.xids:
+                self._add(Xid(_address(match[1]), FELL_OFF, "GPU has fallen off the bus.", seconds))
         elif match := _IDENTITY.search(line):
             self._last_address = _address(match[1])
             self.boards[self._last_address] = Board(self._last_address, match[2])

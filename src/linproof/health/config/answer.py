@@ -82,10 +82,7 @@ def _as_advice(result: CheckResult) -> CheckResult:
 
 
 def _compare(node: NodeView, chosen: Sequence[Gpu] | None) -> tuple[list[CheckResult], list[Change], list[Finding]]:
-    """Return the checks' results, the changes needed, and the policy's values that a card would refuse.
-
-    If GPUs are `chosen`, the host is not changed.
-    """
+    """Return the results, the changes (none to the host if GPUs are `chosen`), and the values that a card refuses."""
     node_rules = {"driver": presence.RULES["driver"], **host.CONFIGURABLE}
     results = list(map(_as_advice, judge(node, chosen, node_rules, settings.CONFIGURABLE)))
     changes = list(host_changes(node, findings_of(results)) if chosen is None else ())

@@ -15,7 +15,6 @@ from linproof.core.files import read_stored, write_atomically
 from linproof.core.finding import Finding
 from linproof.core.text import KEEP_BYTES, decode, encode
 from linproof.hardware.live import sysroot
-from linproof.hardware.machine import describe_gpu
 from linproof.health import state
 from linproof.health.config.changes import SETTINGS, Change, Command, Locks, Saved, Value, undo_change
 from linproof.health.rules.views import NodeView
@@ -65,7 +64,7 @@ def _refuse_busy_gpus(node: NodeView, changes: Sequence[Change]) -> None:
             pids = ", ".join(map(str, gpu.processes or ()))
             evidence = f"It is in use by process {pids}." if pids else "The driver does not say whether it is in use."
             fix = "Nothing was changed. Wait until it is idle, or leave it out with --gpus."
-            refusals.append(Finding("gpu-in-use", "fail", describe_gpu(node.host, gpu), evidence, fix))
+            refusals.append(Finding("gpu-in-use", "fail", node.describe(gpu), evidence, fix))
     if refusals:
         raise LinproofError(*refusals)
 

@@ -90,10 +90,10 @@ _OWN_FILES = {
     "gpudirect-rdma": "/etc/modules-load.d/linproof-peermem.conf",
 }
 _FAMILIES = {"debian": "debian", "ubuntu": "debian", "rhel": "rhel", "fedora": "rhel", "suse": "suse", "sles": "suse"}
-_INITRAMFS: dict[str | None, Command] = {
-    "debian": ("update-initramfs", "-u", "-k", "all"),
-    "rhel": ("dracut", "--force", "--regenerate-all"),
-    "suse": ("dracut", "--force", "--regenerate-all"),
+_INITRAMFS: dict[str | None, tuple[Command, ...]] = {
+    "debian": (("update-initramfs", "-u", "-k", "all"),),
+    "rhel": (("dracut", "--force", "--regenerate-all"),),
+    "suse": (("dracut", "--force", "--regenerate-all"),),
 }
 
 
@@ -167,14 +167,10 @@ def _family(node: NodeView) -> str | None:
     return next((_FAMILIES[name] for name in names if name in _FAMILIES), None)
 
 
-def _initramfs_commands(node: NodeView) -> tuple[Command, ...]:
-    return (command,) if (command := _INITRAMFS.get(_family(node))) else ()
-
-
 def _block_modules(node: NodeView) -> Change:
     named = ("nouveau", *(node.policy.forbidden_modules or ()))
     names = list(dict.fromkeys(name for name in named if re.fullmatch(r"[\w-]+", name, re.ASCII)))
-    commands = _initramfs_commands(node)
+    commands = _INITRAMFS.get(_family(node), ())
     what = f"keep {', '.join(names)} from loading" + ("" if commands else ", and rebuild the initramfs")
     text = "".join(f"blacklist {name}\n" for name in names) + "options nouveau modeset=0\n"
     file = _OWN_FILES["forbidden-modules"]
@@ -232,7 +228,7 @@ def host_changes(node: NodeView, findings: list[Finding]) -> Iterator[Change]:
 def undo_change(node: NodeView, saved: Saved) -> Change | None:
     if saved.gpu is None:
         file, text = _OWN_FILES[saved.setting], None if saved.old is None else str(saved.old)
-        commands = _initramfs_commands(node) if saved.setting == "forbidden-modules" else ()
+        commands = _INITRAMFS.get(_family(node), ()) if saved.setting == "forbidden-modules" else ()
         what = f"remove {file}" if text is None else f"restore {file}"
         return Change(saved.setting, node.host, what, commands, file, text)
     gpu = next(gpu for gpu in node.machine.gpus if gpu.key == saved.gpu)

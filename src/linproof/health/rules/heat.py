@@ -1,7 +1,7 @@
 """Rules for temperatures, and for clocks that are slowed down by heat or power."""
 
 from linproof.hardware.readings import ClockEvent, Readings
-from linproof.health.rules.views import Answers, Fault, GpuView, Measured, Rule, always
+from linproof.health.rules.views import Answers, Fault, GpuView, Measured, Rule
 
 _NEAR_DEGREES = 5
 COOLING = "Check the fans or pump, the inlet temperature, and the heat sink's seating."
@@ -69,8 +69,8 @@ def _past_slowdowns(view: GpuView) -> Answers:
 
 
 RULES = {
-    "temperature": Rule(_temperature, "below the slowdown point", is_essential=always),
+    "temperature": Rule(_temperature, "below the slowdown point", is_essential=lambda view: True),
     "memory-temperature": Rule(_memory_temperature),
-    "clock-events": Rule(_clock_events, "no hardware slowdown", is_essential=always),
+    "clock-events": Rule(_clock_events, "no hardware slowdown", is_essential=lambda view: True),
     "past-slowdowns": Rule(_past_slowdowns),
 }

@@ -67,11 +67,6 @@ def _evaluate(rule: Rule[View], view: View) -> tuple[list[Fault], list[Measured]
     return faults, seen, None
 
 
-def _finding(node: NodeView, fault: Fault, gpu: Gpu | None) -> Finding:
-    name = (gpu.uuid or gpu.pci_address or str(gpu.index)) if gpu else ""
-    return Finding(fault.id, fault.severity, node.describe(gpu), fault.evidence, fault.fix.replace("{gpu}", name))
-
-
 def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], view: View) -> Iterator[CheckResult]:
     """Yield a result for each fault, or else one for the GPU or node. A rule that does not apply yields none."""
     if check in (node.policy.skip or ()):
@@ -101,14 +96,15 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
         return Outcome(check, subject, status, wanted, text, evidence, lowest.value, bool(stated), command)
 
     for fault in faults:
-        finding = _finding(node, fault, fault.gpu or gpu)
+        board = fault.gpu or gpu
+        name = (board.uuid or board.pci_address or str(board.index)) if board else ""
+        fix = fault.fix.replace("{gpu}", name)
+        finding = Finding(fault.id, fault.severity, node.describe(board), fault.evidence, fix)
         subject = finding.subject if fault.severity == "fail" else node.describe(gpu)
-        yield CheckResult(check, finding.subject, fault.gpu or gpu, finding, outcome=outcome(subject, fault))
+        yield CheckResult(check, finding.subject, board, finding, outcome=outcome(subject, fault))
     if not faults or (unknown and not is_waived and all(fault.severity != "fail" for fault in faults)):
-        subject = node.describe(gpu)
-        yield CheckResult(
-            check, subject, gpu, skipped=str(unknown) if unknown else None, outcome=outcome(subject, None)
-        )
+        subject, reason = node.describe(gpu), str(unknown) if unknown else None
+        yield CheckResult(check, subject, gpu, skipped=reason, outcome=outcome(subject, None))
 
 
 def judge_measurements(node: NodeView, measurements: Iterable[Measurement], command: str) -> Iterator[CheckResult]:

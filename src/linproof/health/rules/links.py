@@ -42,9 +42,8 @@ def _pcie_generation(view: GpuView) -> Answers:
     """Judge the link's maximum generation, since an idle link slows down."""
     most, expected = view.need("pcie_max_generation"), view.policy.pcie_generation
     reaches = f"Its PCIe link reaches generation {most}"
-    own = (
-        0 if bypasses_pcie(view.gpu) else view.readings.pcie_gpu_generation or data_sheet_pcie_generation(view.gpu) or 0
-    )
+    supported = view.readings.pcie_gpu_generation or data_sheet_pcie_generation(view.gpu) or 0
+    own = 0 if bypasses_pcie(view.gpu) else supported
     yield Measured(f"generation {most}", most, f"generation {own - 1} or later" if own > 1 else None)
     if expected:
         if most < expected:
@@ -136,8 +135,7 @@ def _fabric(view: GpuView) -> Answers:
     has_joined = state == _FABRIC_COMPLETED and status in (None, "Success")
     yield Measured("not joined" if not has_joined else "unhealthy" if health == _FABRIC_UNHEALTHY else "joined")
     if state != _FABRIC_COMPLETED:
-        system = view.node.machine.system
-        switchless = system and not any(device.kind == "nvswitch" for device in system.pci or ())
+        switchless = view.node.machine.system and not view.node.machine.pci_devices_of("nvswitch")
         evidence = "It has not joined the NVLink fabric, so CUDA may fail with error 802."
         fix = "Check the Fabric Manager of the host or rack." if switchless else FABRIC_MANAGER
         yield Fault("fabric-manager-down", "warn" if switchless else "fail", evidence, fix)

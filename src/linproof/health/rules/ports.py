@@ -76,7 +76,7 @@ def _states(node: NodeView) -> Answers:
 
 def _physical_ports(node: NodeView) -> list[Port]:
     """Return the ports that are not virtual functions. The list of PCI devices leaves those out."""
-    on_the_bus = {device.address for device in node.system.pci or () if device.kind == "nic"}
+    on_the_bus = {device.address for device in node.machine.pci_devices_of("nic")}
     virtual = {nic.name for nic in node.machine.nics if on_the_bus and nic.pci_address not in (None, *on_the_bus)}
     return [port for port in node.system.ports if port.adapter not in virtual]
 

@@ -26,24 +26,12 @@ def board_at(node: NodeView, address: str) -> Gpu:
 
 
 def _gpus_on_the_bus(node: NodeView) -> list[str]:
-    devices = (node.machine.system and node.machine.system.pci) or ()
-    passed_on = {device.address for device in devices if device.driver in _PASSED_TO_A_GUEST}
+    passed_on = {gpu.address for gpu in node.machine.pci_devices_of("gpu") if gpu.driver in _PASSED_TO_A_GUEST}
     return [address for address in node.machine.pci_gpus if address not in passed_on]
-
-
-def _vanished_gpus(node: NodeView) -> set[str]:
-    """Return the addresses of the GPUs that an earlier check saw, and that are gone now."""
-    seen = {board.address for board in node.history.boards} if node.history else set()
-    return seen - set(node.machine.pci_gpus) - {gpu.pci_address for gpu in node.machine.gpus}
 
 
 def _is_denied(node: NodeView) -> bool:
     return bool(node.machine.system and node.machine.system.gpus_denied)
-
-
-def _is_confined(node: NodeView) -> bool:
-    """Return whether this is a job or a container, which is often given only some of the GPUs."""
-    return _is_denied(node) or bool(node.machine.in_container and _gpus_on_the_bus(node))
 
 
 def _evidence_of_gpus(node: NodeView) -> str | None:
@@ -90,9 +78,12 @@ def _driver_version(node: NodeView) -> Answers:
 
 def _count(node: NodeView) -> Answers:
     machine, expected, on_the_bus = node.machine, node.policy.gpus, _gpus_on_the_bus(node)
-    shown, confined = len(machine.gpus), _is_confined(node)
+    shown = len(machine.gpus)
+    # A job or a container is often given only some of the GPUs.
+    confined = _is_denied(node) or bool(machine.in_container and on_the_bus)
     yield Measured(f"{shown}", shown)
-    gone = sorted(_vanished_gpus(node)) if not machine.in_container else []
+    earlier = {board.address for board in node.history.boards} if node.history and not machine.in_container else set()
+    gone = sorted(earlier - set(machine.pci_gpus) - {gpu.pci_address for gpu in machine.gpus})
     for address in gone:
         evidence = "It has left the PCI bus since an earlier check of this boot."
         yield Fault("gpus-missing", "fail", evidence, _INSPECT, board_at(node, address))

@@ -194,7 +194,3 @@ class Rule(Generic[View]):
     # Whether an absent reading prevents a pass, even if the policy does not ask for it.
     is_essential: Callable[[View], bool] = lambda view: False
     source: str = "NVML"
-
-
-def always(view: object) -> bool:
-    return True

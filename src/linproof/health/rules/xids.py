@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from linproof.hardware.machine import Gpu
-from linproof.hardware.nvidia.xids import ALWAYS_FATAL_SXIDS, SXID_COOLED, SXID_TOO_HOT, meaning_of
+from linproof.hardware.nvidia.xids import ALWAYS_FATAL_SXIDS, FELL_OFF, SXID_COOLED, SXID_TOO_HOT, meaning_of
 from linproof.hardware.readings import KernelLog, Xid
 from linproof.health.rules.memory import recovery_fault
 from linproof.health.rules.presence import NO_NUMBER, board_at
 from linproof.health.rules.views import ONCE_REPAIRED, Answers, Fault, Measured, NodeView, NotAsked, Rule, needs_root
 
-_FELL_OFF = 79
 _LOG_UNREADABLE = (
     "The kernel's log cannot be read. That needs CAP_SYSLOG, kernel.dmesg_restrict=0, or the group systemd-journal."
     " Or give --kernel-log."
@@ -75,7 +74,7 @@ def _switches(in_order: list[Xid]) -> Iterator[Fault]:
         last = same[-1]
         evidence = f'SXid {code} on NVSwitch {", ".join(each.address for each in same)}: "{last.text}"'
         earlier = in_order[: in_order.index(same[0])]
-        fallen = next((xid for xid in earlier if xid.code == _FELL_OFF and not xid.of_switch), None)
+        fallen = next((xid for xid in earlier if xid.code == FELL_OFF and not xid.of_switch), None)
         if code == SXID_TOO_HOT:
             cooled = {xid.address: place for place, xid in enumerate(in_order) if xid.code == SXID_COOLED}
             if any(in_order.index(hot) > cooled.get(hot.address, -1) for hot in same):
