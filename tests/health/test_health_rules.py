@@ -391,3 +391,7 @@ def test_wrong_data_and_a_hang_drain_but_a_software_error_does_not(test):
 def test_leftover_work_is_no_fault_while_jobs_run():
     view = dataclasses.replace(node(gpu={"processes": (7,)}), between_jobs=False)
     assert findings_in(judge(view)) == set()
+
+
+def test_only_gpus_count_towards_the_assigned_bars():
+    assert [result.outcome.measured for result in judge(node()) if result.check == "bars"] == ["2 of 2 assigned"]

@@ -55,7 +55,7 @@ def _device_nodes(node: NodeView) -> Answers:
 
 def _bars(node: NodeView) -> Answers:
     """Read sysfs as well as NVML, since the driver never sees a GPU whose BAR is unassigned."""
-    devices = (node.machine.system and node.machine.system.pci) or ()
+    devices = node.machine.pci_devices_of("gpu")
     sizes = {gpu.pci_address: gpu.readings.bar1_bytes for gpu in node.machine.gpus if gpu.readings}
     sizes |= {each.address: each.bar1_bytes for each in devices if sizes.get(each.address) is None}
     if all(size is None for size in sizes.values()):
