@@ -15,9 +15,10 @@ from support import ON_CPU, document, finding, linproof, wait_for
 
 from linproof import api
 from linproof.backends.cpu import patterns
-from linproof.burnin import pairing, store
+from linproof.burnin import store
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
+from linproof.burnin.phases import round_robin
 from linproof.burnin.records import Campaign, Ending, StoredRun
 
 QUICK = ("--", sys.executable, "-S", "-c", "pass")
@@ -184,6 +185,6 @@ def test_a_changed_word_of_host_memory_is_counted():
 @pytest.mark.parametrize("count", [2, 3, 4, 7, 16])
 def test_every_node_meets_every_other(count):
     hosts = [f"n{number:02}" for number in range(count)]
-    waves = [pairing.round_robin(hosts, turn) for turn in range(count)]
+    waves = [round_robin(hosts, turn) for turn in range(count)]
     assert all(len({host for pair in wave for host in pair}) == count - count % 2 == 2 * len(wave) for wave in waves)
     assert len({pair for wave in waves for pair in wave}) == count * (count - 1) // 2

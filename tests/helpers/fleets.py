@@ -5,10 +5,11 @@ from itertools import count, pairwise
 
 from msgspec.structs import replace
 
-from linproof.burnin import pairing, store
+from linproof.burnin import store
 from linproof.burnin.analysis.judge import ending_of, suspects_of
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
+from linproof.burnin.phases import round_robin, with_new_partners
 from linproof.burnin.records import Campaign, Checkup, Ending, StoredRun, Trace
 from linproof.burnin.report.report import Report
 from linproof.cluster.records import Point
@@ -180,13 +181,11 @@ class Fleet:
             self.load_hosts()
             for host in (host for host in self.hosts if self.loaded(host)[1:]):
                 self.solve_together("node", (host,))
-            self.pair_wave(pairing.round_robin(self.hosts, turn) if self.hosts[1:] else ())
+            self.pair_wave(round_robin(self.hosts, turn) if self.hosts[1:] else ())
             if self.hosts[2:]:
                 self.solve_together("all", self.hosts)
         paired = {run.hosts for run in self.log.runs if run.load == "pair"}
-        self.pair_wave(
-            pairing.with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ()
-        )
+        self.pair_wave(with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ())
         for _ in range(retries):
             if not (suspects := suspects_of(self.log)):
                 break
@@ -209,7 +208,7 @@ class Fleet:
         for host in self.hosts * (5 if by_load["node"] else 0):
             self.solve_together("node", (host,), rerun=True)
         tried = {run.hosts for run in self.log.runs if run.load == "pair"}
-        self.pair_wave(pairing.with_new_partners(by_load["pair"], self.hosts, tried), rerun=True)
+        self.pair_wave(with_new_partners(by_load["pair"], self.hosts, tried), rerun=True)
 
     def report(self, *arguments, **options):
         return Report([self.burn(*arguments, **options)])

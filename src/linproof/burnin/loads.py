@@ -56,7 +56,7 @@ class Load(StrEnum):
     NODE = "node", "Linpack on each node", Linpack, Scope.NODE, 3, "node-solves", "node-linpack", _SLOW_NODE
     CPU = "cpu", "Linpack on the CPUs", Linpack, Scope.HOST, 1.2, "cpu-solves", "cpu-linpack", _SLOW_CPUS
     MEMORY = "memory", "Host memory", HostMemory, Scope.HOST, 1, "host-memory", "", ""
-    # It runs in the phase of PAIR, before each pair's solves.
+    # LINK runs in the phase of PAIR, before each pair's solves.
     LINK = "link", "Bandwidth between nodes", LinkBandwidth, Scope.PAIR, 0, "link-data", "link-bandwidth", ""
     PAIR = "pair", "Linpack on pairs of nodes", Linpack, Scope.PAIR, 3, "pair-solves", "pair-linpack", ""
     ALL = "all", "Linpack on all nodes", Linpack, Scope.CLUSTER, 2, "cluster-solves", "cluster-linpack", ""

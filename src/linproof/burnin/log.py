@@ -14,7 +14,6 @@ from linproof.burnin.loads import Load
 from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, StoredRun, Trace, UnitName
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
-from linproof.core.text import name_hosts
 from linproof.hardware.machine import Gpu, describe_gpu
 from linproof.hardware.nvidia.visibility import board_of
 
@@ -54,7 +53,7 @@ class Log:
         self.policy_file: str | None = None
         self.runs: list[StoredRun] = []
         self.checkups: list[Checkup] = []
-        self.incidents: list[Incident] = []
+        self.incidents: list[AttributedFinding] = []
         self.attempts: list[AttemptLog] = []
         # The first and the latest checkup of each host.
         self.first: dict[str, Checkup] = {}
@@ -107,7 +106,7 @@ class Log:
                 for gpu in entry.gpus:
                     self.gpus.setdefault((entry.host, gpu.key), gpu)
             case Incident():
-                self.incidents.append(entry)
+                self.incidents.append(entry.attributed)
             case Trace():
                 for host, points in entry.points.items():
                     for point in points:
@@ -170,14 +169,6 @@ class Log:
         """Return a finding about a GPU or node. `breaks` names the requirement that fails if this is a failure."""
         finding = Finding(kind, severity, self.describe(unit), evidence, fix.replace("{gpu}", unit[1] or ""))
         return AttributedFinding(finding, unit[:1], unit[1], breaks)
-
-
-def hosts_finding(
-    hosts: tuple[str, ...], kind: str, severity: Severity, evidence: str, fix: str = "", breaks: str = ""
-) -> AttributedFinding:
-    """Return a finding about these hosts, or about the whole fleet if there are none."""
-    finding = Finding(kind, severity, name_hosts(hosts) or "the fleet", evidence, fix)
-    return AttributedFinding(finding, hosts, None, breaks)
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:

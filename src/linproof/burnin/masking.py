@@ -63,5 +63,5 @@ def mask_log(log: Log) -> None:
     log.campaign = replace(log.campaign, command=masked_command(log.campaign.command))
     log.runs = [replace(run, error=masked(run.error, known)) if run.error else run for run in log.runs]
     for index, incident in enumerate(log.incidents):
-        finding = replace(incident.attributed.finding, evidence=masked(incident.attributed.finding.evidence, known))
-        log.incidents[index] = replace(incident, attributed=replace(incident.attributed, finding=finding))
+        finding = replace(incident.finding, evidence=masked(incident.finding.evidence, known))
+        log.incidents[index] = replace(incident, finding=finding)

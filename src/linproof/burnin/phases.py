@@ -9,7 +9,6 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from linproof.burnin import pairing
 from linproof.burnin.loads import LEAST_NODES, Load, Scope
 from linproof.burnin.log import grouped
 from linproof.burnin.recorder import Recorder
@@ -34,6 +33,8 @@ _ALL_MEMORY = 1 << 60
 # In a rerun, a command may take this many times as long as its slowest run.
 _RERUN_TIME_FACTOR = 2
 
+Pair = tuple[str, ...]
+
 
 class Turn(NamedTuple):
     """The settings for one run of a phase."""
@@ -44,6 +45,27 @@ class Turn(NamedTuple):
     least_runs: int = 1
     # The hosts to run again. In a phase of pairs only they and their partners run. In other phases all nodes do.
     suspects: Collection[str] | None = None
+
+
+def round_robin(hosts: Sequence[str], turn: int) -> list[Pair]:
+    """Pair each host with a new partner in each turn, until it has had all. Of an odd number, one is left out."""
+    fixed, ring = (None, list(hosts)) if len(hosts) % 2 else (hosts[-1], list(hosts[:-1]))
+    ring = ring[turn % len(ring) :] + ring[: turn % len(ring)]
+    pairs = [(ring[0], fixed), *((ring[place], ring[-place]) for place in range(1, (len(ring) + 1) // 2))]
+    return [tuple(sorted((one, other))) for one, other in pairs if other is not None]
+
+
+def with_new_partners(wanting: Collection[str], hosts: Sequence[str], tried: Collection[Pair]) -> list[Pair]:
+    """Pair each host that is `wanting` a partner. Prefer an untried partner, and then one that is not wanting."""
+    free, pairs = dict.fromkeys(hosts), []
+    for host in hosts:
+        if host in wanting and host in free and len(free) > 1:
+            del free[host]
+            choices = ((tuple(sorted((host, other))), other) for other in free)
+            chosen, partner = min(choices, key=lambda each: (each[0] in tried, each[1] in wanting, each))
+            del free[partner]
+            pairs.append(chosen)
+    return pairs
 
 
 class Phases:
@@ -97,7 +119,7 @@ class Phases:
     def _record(self, load: Load, turn: Turn, made: Measurement, *, is_full_size: bool = False) -> None:
         """Record a run. A load that could not run on one GPU or node is not tried there again."""
         run = StoredRun.from_measurement(load, made, is_full_size=is_full_size, rerun=turn.suspects is not None)
-        self._recorder.record_run(run, made)
+        self._recorder.record(run, made)
         if run.error and run.gpu:
             self._pool.members[run.hosts[0]].retire(run.gpu)
         elif run.error and len(run.hosts) == 1:
@@ -157,18 +179,18 @@ class Phases:
         runs = ((nodes, self._workload(load, nodes, turn, turn.seconds)) for nodes in groups)
         self._pool.run_together([JointRun(tuple(node.host for node in nodes), *run) for nodes, run in runs if run])
 
-    def _tried_pairs(self) -> set[pairing.Pair]:
+    def _tried_pairs(self) -> set[Pair]:
         return {run.hosts for run in self._log.runs if run.load.scope is Scope.PAIR}
 
     def _run_in_pairs(self, load: Load, turn: Turn) -> None:
         wanting = turn.suspects
         if wanting is None:
-            self._run_wave(load, lambda hosts: pairing.round_robin(hosts, turn.round), turn)
+            self._run_wave(load, lambda hosts: round_robin(hosts, turn.round), turn)
             wanting = set(self._pool.members).difference(*self._tried_pairs())
-        self._run_wave(load, partial(pairing.with_new_partners, wanting, tried=self._tried_pairs()), turn)
+        self._run_wave(load, partial(with_new_partners, wanting, tried=self._tried_pairs()), turn)
 
-    def _run_wave(self, load: Load, pair_up: Callable[[list[str]], list[pairing.Pair]], turn: Turn) -> None:
-        """Measure the links of each pair, and then run the load on it."""
+    def _run_wave(self, load: Load, pair_up: Callable[[list[str]], list[Pair]], turn: Turn) -> None:
+        """Measure the links of each pair, and then run the load on it. The pairs have no node in common."""
         pool, pairs, links = self._pool, [], []
         for like in self._like_nodes(load.scope):
             nodes, fabric = {node.host: node for node in like}, fabric_of(like)

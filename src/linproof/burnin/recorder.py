@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import Checkup, Entry, Incident, StoredRun, Trace
+from linproof.burnin.records import Checkup, Entry, Incident, Trace
 from linproof.burnin.store import Attempt
 from linproof.cluster.messages import Alert, NodeReport, Points
 from linproof.cluster.records import Point
@@ -31,20 +31,16 @@ class Recorder:
     def run_clock(self, running: bool) -> None:
         self._spent, self._loading_since = self.spent, time.monotonic() if running else None
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: Entry, *measurements: Measurement) -> None:
         self._unstored.append(replace(entry, at=round(self.spent, 3)))
-
-    def record_run(self, run: StoredRun, made: Measurement) -> None:
-        self.record(run)
-        self._measurements.append(made)
+        self._measurements += measurements
 
     def on_message(self, host: str, message: NodeReport | Alert | Points) -> None:
         match message:
             case NodeReport(machine, findings, gpus, measurements, earlier_ids):
                 when: Literal["before", "after"] = "after" if host in self._inspected else "before"
                 self._inspected.add(host)
-                self.record(Checkup(host, when, machine, gpus, findings, measurements, earlier_ids))
-                self._measurements += measurements
+                self.record(Checkup(host, when, machine, gpus, findings, measurements, earlier_ids), *measurements)
             case Alert(finding):
                 self.record(Incident(finding))
             case Points(points):

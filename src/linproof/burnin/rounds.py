@@ -32,18 +32,6 @@ class _AtLimit(Exception):
     """A limit of the job is near. The exception's text names it."""
 
 
-def _deadline(nodes: Place) -> float:
-    if (left := slurm_seconds_left(nodes.environment)) is None:
-        return math.inf
-    return time.monotonic() + left - min(max(left / 10, _MARGIN_SECONDS[0]), _MARGIN_SECONDS[1])
-
-
-def _most_steps(nodes: Place) -> float:
-    """Return how many steps may be started. One wave of pairs takes fewer steps than there are nodes."""
-    limit = slurm_step_limit() if nodes.target.slurm_nodes else None
-    return _SHARE_OF_STEPS * limit - len(nodes.hosts) if limit else math.inf
-
-
 class Burn:
     def __init__(
         self, attempt: Attempt, nodes: Place, command: tuple[str, ...], timeout: float, progress: OnProgress
@@ -57,7 +45,12 @@ class Burn:
         self._progress = BurnProgress(campaign, progress)
         self._round_seconds = min(campaign.duration / _LEAST_ROUNDS, _LONGEST_ROUND_SECONDS)
         self._stage, self._is_loading = "Checking health", False
-        self._deadline, self._most_steps = _deadline(nodes), _most_steps(nodes)
+        self._deadline = self._most_steps = math.inf
+        if (left := slurm_seconds_left(nodes.environment)) is not None:
+            self._deadline = time.monotonic() + left - min(max(left / 10, _MARGIN_SECONDS[0]), _MARGIN_SECONDS[1])
+        if nodes.target.slurm_nodes and (limit := slurm_step_limit()):
+            # One wave of pairs takes fewer steps than there are nodes.
+            self._most_steps = _SHARE_OF_STEPS * limit - len(nodes.hosts)
 
     def _tick(self) -> None:
         self._progress.update(self._stage, self._recorder.spent, len(self._pool.alive()), *self._recorder.flush())

@@ -113,11 +113,6 @@ def locked(folder: str) -> Iterator[None]:
         yield
 
 
-def _encoded(entry: Entry) -> bytes:
-    """Encode an entry as valid Unicode, since msgspec's decoder takes nothing else and a large burn needs its speed."""
-    return f"{to_json({'format': FORMAT, **msgspec.to_builtins(entry)}, as_unicode=True)}\n".encode()
-
-
 def save_campaign(log: Log, campaign: Campaign) -> None:
     with _writing_to(Path(log.folder)):
         write_atomically(Path(campaign_file(log.folder)), document(**msgspec.to_builtins(campaign)))
@@ -141,7 +136,9 @@ class Attempt:
     def _write(self, entry: Entry, number: int) -> None:
         path = self._own / f"{number // _ENTRIES_PER_FOLDER:04}" / f"{number:07}.json"
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, _encoded(entry))
+        # As valid Unicode, since msgspec's decoder takes nothing else and a large burn needs its speed.
+        text = to_json({"format": FORMAT, **msgspec.to_builtins(entry)}, as_unicode=True)
+        write_atomically(path, f"{text}\n".encode())
 
     def store(self, entries: Sequence[Entry]) -> None:
         """Write the entries in parallel, since a shared file system is slow for each file."""

@@ -23,10 +23,9 @@ from linproof.cluster.messages import (
     TaskMeasured,
     Watch,
 )
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import hosts_finding
 from linproof.cluster.telemetry import Samples, SensorSupervisor
 from linproof.core.children import Child, Children, Exit
-from linproof.core.finding import Finding
 from linproof.core.messages import module_command, send
 from linproof.launch.targets import Place
 from linproof.workloads.measurement import Measurement
@@ -108,9 +107,8 @@ class Agent:
 
     def _on_inspection_exit(self, ending: Exit) -> None:
         if ending.error:
-            host, evidence = self._config.host, f"Its health check did not finish. {ending.error}"
-            finding = Finding("node-lost", "fail", host, evidence, "Run `linproof check` there.")
-            send(Alert(AttributedFinding(finding, (host,))))
+            evidence, fix = f"Its health check did not finish. {ending.error}", "Run `linproof check` there."
+            send(Alert(hosts_finding((self._config.host,), "node-lost", "fail", evidence, fix)))
 
     def _on_alert(self, alert: Alert) -> None:
         send(alert)

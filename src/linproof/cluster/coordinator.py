@@ -22,9 +22,8 @@ from linproof.cluster.messages import (
     Task,
     TaskMeasured,
 )
-from linproof.cluster.records import BMC_FIX, AttributedFinding
+from linproof.cluster.records import BMC_FIX, hosts_finding
 from linproof.core.children import Child, Children, Exit
-from linproof.core.finding import Finding
 from linproof.core.messages import module_command
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.visibility import board_of
@@ -63,10 +62,6 @@ class Member:
     # The number of the last `Start` that it has finished, and the callbacks of those that it has not.
     done: int = 0
     callbacks: dict[int, list[OnMeasurement]] = field(default_factory=dict)
-
-    @property
-    def is_alive(self) -> bool:
-        return not self.agent.is_over
 
     @property
     def is_whole(self) -> bool:
@@ -145,7 +140,7 @@ class AgentPool:
         if not member.reports:
             evidence = f"It never reported. {cause}"
             fix = f"Check that it is up, can be reached with no password, and has {sys.executable} and this folder."
-        found = AttributedFinding(Finding("node-lost", "fail", member.host, evidence, fix), (member.host,))
+        found = hosts_finding((member.host,), "node-lost", "fail", evidence, fix)
         self._lost.append((time.monotonic() + _BEFORE_LOST_SECONDS, member.host, Alert(found)))
 
     def wait(self, is_over: Callable[[], bool]) -> None:
@@ -160,7 +155,7 @@ class AgentPool:
         self.wait(lambda: not self._lost)
 
     def alive(self) -> list[Member]:
-        return [member for member in self.members.values() if member.is_alive]
+        return [member for member in self.members.values() if not member.agent.is_over]
 
     def are_whole(self, hosts: Iterable[str]) -> bool:
         return all(self.members[host].is_whole for host in hosts)

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from linproof.core.finding import Finding
+from linproof.core.finding import Finding, Severity
+from linproof.core.text import name_hosts
 from linproof.hardware.readings import ClockEvent
 
 # A slowdown that lasts this long is a failure, so no GPU may go unwatched for longer.
@@ -41,3 +42,11 @@ class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
 DANGEROUS_EVENTS = int(ClockEvent.HW_THERMAL | ClockEvent.HW_POWER_BRAKE)
 BMC_FIX = "Look in its BMC's event log and its kernel's log for a crash, a power loss or an out-of-memory kill."
+
+
+def hosts_finding(
+    hosts: tuple[str, ...], kind: str, severity: Severity, evidence: str, fix: str = "", breaks: str = ""
+) -> AttributedFinding:
+    """Return a finding about these hosts, or about the whole fleet if there are none."""
+    finding = Finding(kind, severity, name_hosts(hosts) or "the fleet", evidence, fix)
+    return AttributedFinding(finding, hosts, None, breaks)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from linproof.burnin.loads import Scope
-from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 
@@ -25,7 +25,7 @@ def _failure(log: Log, run: StoredRun, kind: str, evidence: str, fix: str) -> At
 
 
 def _odd_digests(all_runs: list[StoredRun]) -> Iterator[tuple[StoredRun, str]]:
-    """Yield the runs whose digest is not the majority's. A unit has one vote a digest, however often it gave it."""
+    """Yield the runs whose digest is not the majority's. A unit that repeats a digest has only one vote for it."""
     comparable = (run for run in all_runs if run.digest and run.numerics and not run.wrong)
     for runs in grouped(comparable, lambda run: (run.hardware, run.numerics)).values():
         counts = Counter(run.digest for run in runs)
@@ -68,7 +68,7 @@ def wrong_answers(log: Log) -> Iterator[AttributedFinding]:
 
 
 def failed_runs(log: Log, explained: Collection[str]) -> Iterator[AttributedFinding]:
-    """Yield a finding for each failed load, except on all nodes if one is `explained`. `network` judges pairs."""
+    """Yield a finding for each failed load, but not for pairs (see `network`) or a cluster with an `explained` host."""
     failed = (run for run in log.runs if run.error and run.load.scope is not Scope.PAIR)
     for run, *_ in grouped(failed, lambda run: (run.load, run.hosts, run.gpu)).values():
         if run.load.scope is not Scope.CLUSTER or not any(host in explained for host in run.hosts):

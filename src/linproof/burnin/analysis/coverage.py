@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, new_burn_command, resume_command, right_answers
 from linproof.burnin.loads import LEAST_NODES, Load, Scope
-from linproof.burnin.log import Log, hosts_finding
+from linproof.burnin.log import Log
 from linproof.burnin.records import CLUSTER, UnitName
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import hosts_finding
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_seconds
 
@@ -57,41 +57,34 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     }
     # A finished burn has run each load that it had nodes for. But pairs are still due if a fault has left none to run.
     had = {run.load for run in log.runs}
-    stored = (*(item for each in log.checkups for item in each.findings), *(each.attributed for each in log.incidents))
+    stored = (*(item for each in log.checkups for item in each.findings), *log.incidents)
     if any(item.finding.severity == "fail" for item in stored) or any(run.error for run in log.runs):
         had |= {load for load in Load if load.scope is Scope.PAIR}
     return due | {load: by_scope[load.scope] for load in Load if load in had}
 
 
-def _was_busy(log: Log, unit: UnitName) -> bool:
-    return any(busy >= _BUSY_PERCENT for busy in log.series(unit, "busy_percent")[1])
-
-
 def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
-    """Judge whether each unit has run each load. One with no run of its main load fails, unless it has `failed`."""
+    """Judge whether each unit has run each load. No run of its main load is a failure, unless it already `failed`."""
     runs = Counter((run.load, host, run.gpu) for run in log.runs if run.is_good for host in run.hosts)
     has_had_its_time = log.is_finished or (log.ending is None and log.spent >= log.campaign.duration)
+    evidence, fix = "It did no work.", "Burn it again."
+    if log.campaign.command:
+        evidence = "The command finished no run there, or left this GPU idle."
+        fix = "Give a command that ends by itself well within the duration, and that uses all of the node's GPUs."
     for load, units in _due(log).items():
         asked, source = right_answers(log, load), f"From the stored runs of: {load.label}."
         for unit in units:
             count = runs[load, unit[0], unit[1] if load.scope is Scope.GPU else None]
-            if load is Load.COMMAND and unit[1] and not _was_busy(log, unit):
-                count = 0
+            if load is Load.COMMAND and unit[1]:
+                was_busy = any(busy >= _BUSY_PERCENT for busy in log.series(unit, "busy_percent")[1])
+                count = count if was_busy else 0
             if count:
                 yield asked.judged(unit, "met", count_of(count, "run"), source, count)
                 continue
             yield asked.not_shown(unit, "No run of it is on record.")
             is_main = load is log.main_load(unit[0]) or load is Load.GPU
             if is_main and has_had_its_time and log.was_checked_after(unit[0]) and not is_among(log, unit, failed):
-                yield _no_work(log, unit, asked.name)
-
-
-def _no_work(log: Log, unit: UnitName, requirement: str) -> AttributedFinding:
-    evidence, fix = "It did no work.", "Burn it again."
-    if log.campaign.command:
-        evidence = "The command finished no run there, or left this GPU idle."
-        fix = "Give a command that ends by itself well within the duration, and that uses all of the node's GPUs."
-    return log.unit_finding(unit, "no-work", "fail", evidence, fix, requirement)
+                yield log.unit_finding(unit, "no-work", "fail", evidence, fix, asked.name)
 
 
 def _why_unfinished(log: Log) -> str:
@@ -128,8 +121,7 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
 
 def records(log: Log) -> Iterator[Found]:
     asked = Asked(log, RECORDS, "none lost")
-    incidents = (each.attributed for each in log.incidents)
-    lost = {host for each in incidents if each.finding.id == "node-lost" for host in each.hosts}
+    lost = {host for each in log.incidents if each.finding.id == "node-lost" for host in each.hosts}
     missing = [] if log.is_finished else [_why_unfinished(log)]
     if unchecked := [host for host in log.campaign.hosts if not log.was_checked_after(host) and host not in lost]:
         missing.append(f"Health was not checked afterwards on {name_hosts(unchecked)}.")

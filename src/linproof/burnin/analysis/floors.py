@@ -9,8 +9,9 @@ from linproof.burnin.analysis.outcomes import NODE_SCALING, Asked, Found, Judged
 from linproof.burnin.analysis.outliers import level
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Causes, Peers, Unit
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, StoredRun, UnitName
+from linproof.cluster.records import hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_rate

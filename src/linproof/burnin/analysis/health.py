@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from linproof.burnin.analysis.interruptions import STAYS_UP, has_restarted
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, resume_command
 from linproof.burnin.analysis.telemetry import SENSORS, XIDS
-from linproof.burnin.log import AttemptLog, Log, hosts_finding
+from linproof.burnin.log import AttemptLog, Log
 from linproof.burnin.records import CLUSTER, Checkup, UnitName
-from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding
+from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu, Machine
@@ -59,7 +59,7 @@ def stored_findings(log: Log) -> Iterator[AttributedFinding]:
             is_judged_again = item.requirement in _BY_POLICY and not (item.requirement == GPU_COUNT and item.gpu)
             if not (is_judged_again or log.skips(checkup.host, item.requirement)):
                 yield replace(item, requirement=requirement_of(item))
-    yield from (replace(each.attributed, requirement=requirement_of(each.attributed)) for each in log.incidents)
+    yield from (replace(each, requirement=requirement_of(each)) for each in log.incidents)
 
 
 def once_each(findings: Iterable[AttributedFinding]) -> list[AttributedFinding]:
@@ -100,7 +100,7 @@ def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Ch
         for workload in workloads_with_floors(GpuView(node, gpu)):
             test, is_collective = workload.name, workload.is_collective
             own = [each for each in stored if each.test == test and (each.gpus[0] == gpu.key or is_collective)]
-            # One that was skipped counts only until a later attempt has made it.
+            # A skipped measurement counts only until a later attempt has made it.
             latest = {(each.gpus, each.detail): each for each in own}
             has_run = any(not each.skipped for each in own) and is_collective
             own = [each for each in own if not each.skipped or (latest[each.gpus, each.detail] is each and not has_run)]
@@ -108,8 +108,11 @@ def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[Ch
             yield from judge_measurements(node, own, resume_command(log))
 
 
-def _judge_host(log: Log, host: str) -> Iterator[Found]:
+def judge_host(log: Log, host: str) -> Iterator[Found]:
     attempts = [attempt for attempt in log.attempts if host in attempt.before]
+    if not attempts:
+        yield Asked(log, HEALTH, _REQUIRED).not_shown((host, None), "It was not checked before the load.")
+        return
     views = [
         _view(log, checkup, attempt.before[host])
         for attempt in attempts
@@ -145,14 +148,6 @@ def _by_default(log: Log, unit: UnitName, verdicts: list[CheckResult]) -> Judged
     return asked.judged(unit, "met", "none", "From the health checks before and after the load.")
 
 
-def health(log: Log) -> Iterator[Found]:
-    for host in log.campaign.hosts:
-        if any(host in attempt.before for attempt in log.attempts):
-            yield from _judge_host(log, host)
-        else:
-            yield Asked(log, HEALTH, _REQUIRED).not_shown((host, None), "It was not checked before the load.")
-
-
 def model_tables(log: Log, models: Iterable[Gpu]) -> Iterator[Judged]:
     """Judge whether each model table of the policy matches a GPU. One that does not would be silently ignored."""
     asked, policy = Asked(log, MODEL_TABLES, "each matches a GPU", by_policy=True), log.campaign.policy
@@ -182,7 +177,7 @@ def boards_loaded(log: Log, host: str) -> int:
 
 
 def _gpu_counts(log: Log, like: list[Checkup]) -> Iterator[Found]:
-    """Judge the number of GPUs. If the policy gives it, `health` counts those present, and this those loaded."""
+    """Judge the number of GPUs. If the policy gives it, `judge_host` counts those present, and this those loaded."""
     stated = {each.host: log.campaign.policy.for_host(each.host).gpus for each in like}
     # A few nodes that the policy gives another number are not compared with the rest.
     by_number = Counter(stated.values())
@@ -216,7 +211,7 @@ def _departures(log: Log) -> Iterator[tuple[UnitName, Gpu, Machine]]:
     seen: dict[str, dict[str, Gpu]] = {}
     for checkup in log.checkups:
         known, now = seen.setdefault(checkup.host, {}), checkup.machine.gpus
-        # One that is out of order has failed already, and may not give its UUID.
+        # A board that is out of order has failed already, and may not give its UUID.
         keys, out_of_order = {gpu.key for gpu in now}, {gpu.index for gpu in now if gpu.error}
         for key, gpu in known.items():
             if key not in keys and gpu.index not in out_of_order and not checkup.machine.stuck:
@@ -272,7 +267,7 @@ def _rises(log: Log) -> dict[tuple[str, str], Counter[str]]:
 
 
 def moved_counters(log: Log) -> Iterator[Found]:
-    """Judge the counters of ports, and throttling. A GPU's errors are only listed, since `health` judges them."""
+    """Judge the counters of ports, and throttling. A GPU's errors are only listed, since `judge_host` judges them."""
     for (host, key), rises in _rises(log).items():
         listed = ", ".join(f"{name.replace('_', ' ')} by {count:,}" for name, count in rises.items())
         if log.gpu((host, key)) is None:

@@ -8,9 +8,9 @@ import msgspec
 
 from linproof.burnin.analysis.outcomes import Asked, Found, new_burn_command, right_answers
 from linproof.burnin.loads import Load
-from linproof.burnin.log import AttemptLog, Log, grouped, hosts_finding
+from linproof.burnin.log import AttemptLog, Log, grouped
 from linproof.burnin.records import Checkup
-from linproof.cluster.records import BMC_FIX
+from linproof.cluster.records import BMC_FIX, hosts_finding
 from linproof.core.units import format_seconds
 
 STAYS_UP = "node-stays-up"

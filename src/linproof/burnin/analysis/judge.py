@@ -2,8 +2,6 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -14,15 +12,15 @@ from linproof.burnin.analysis.outcomes import LOAD_OF, Found, Judged, Key, Suspe
 from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
 from linproof.burnin.analysis.speed import NOT_RERUN, slow_units, slowing_as_it_warms, unsteadiness
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, Ending, UnitName
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.policy.requirement import WORST_FIRST, Outcome, Status
 from linproof.workloads.linpack import Linpack
 
 State: TypeAlias = Literal["failed", "not tested", "warning", "passed"]
-# A unit gets one of these at most.
+# A unit gets at most one of these findings.
 _SLOW = ("slow-unit", "slow-by-setting", "cooling", "unsteady")
 SPEED_FINDINGS = (*_SLOW, "gpu-shared", "gpu-throttled")
 _MOST_STORED_FAILURES = 100
@@ -46,7 +44,9 @@ def _judge_peers(log: Log, peers: Peers) -> Iterator[Found]:
     for each in found:
         if not isinstance(each, AttributedFinding) or each.finding.id not in _SLOW:
             yield each
-        elif slow.setdefault((each.hosts, each.gpu), each).finding.severity != "fail" == each.finding.severity:
+            continue
+        kept = slow.setdefault((each.hosts, each.gpu), each)
+        if each.finding.severity == "fail" and kept.finding.severity != "fail":
             slow[each.hosts, each.gpu] = each
     yield from slow.values()
 
@@ -111,13 +111,11 @@ def _units_with(severity: Severity, found: Iterable[Found]) -> set[UnitName]:
 
 def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found]:
     found = _judge_all_rates(log, groups, len({host for each in fleet for host in each.campaign.hosts}))
-    checks = [*health.health(log), *health.lacking_hardware(log), *health.moved_counters(log)]
-    checks += telemetry.traced_faults(log)
+    checks = [each for host in log.campaign.hosts for each in health.judge_host(log, host)]
+    checks += (*health.lacking_hardware(log), *health.moved_counters(log), *telemetry.traced_faults(log))
+    found += only(Judged, checks)
     # Of equal findings the last is kept, and those that were made on the node have the most detail.
-    found += (
-        *only(Judged, checks),
-        *health.once_each((*only(AttributedFinding, checks), *health.stored_findings(log))),
-    )
+    found += health.once_each((*only(AttributedFinding, checks), *health.stored_findings(log)))
     found += (*answers.wrong_answers(log), *interruptions.staying_up(log), *telemetry.watching(log))
     found += answers.failed_runs(log, _failed_hosts(found))
     found += coverage.loads(log, _units_with("fail", found))
@@ -190,26 +188,15 @@ def states_of(
     return {unit: state(unit) for unit in units}
 
 
-@dataclass
 class Assessment:
-    log: Log
-    groups: list[Peers]
-    findings: list[AttributedFinding]
-    outcomes: dict[Key, Judged]
-    # The outcomes that each failure has broken.
-    broken: dict[AttributedFinding, list[Key]]
+    """A judged campaign. `fleet` holds all campaigns of the report, and this one may have only some of their nodes."""
 
-    @cached_property
-    def states(self) -> dict[UnitName, State]:
-        return states_of(self.log, coverage.units_of(self.log), self.outcomes.values(), self.findings)
-
-
-def assess(log: Log, fleet: Sequence[Log] = ()) -> Assessment:
-    """Judge a campaign. `fleet` holds all campaigns of the report, and this one may cover only some of their nodes."""
-    groups = peer_groups(log)
-    found = _findings(log, groups, fleet or [log])
-    outcomes, findings = _outcomes(log, found), only(AttributedFinding, found)
-    return Assessment(log, groups, findings, outcomes, _mark_failed(log, outcomes, findings))
+    def __init__(self, log: Log, fleet: Sequence[Log] = ()) -> None:
+        self.log, self.groups = log, peer_groups(log)
+        found = _findings(log, self.groups, fleet or [log])
+        self.outcomes, self.findings = _outcomes(log, found), only(AttributedFinding, found)
+        # The outcomes that each failure has broken.
+        self.broken = _mark_failed(log, self.outcomes, self.findings)
 
 
 def suspects_of(log: Log) -> set[Suspect]:
@@ -218,7 +205,7 @@ def suspects_of(log: Log) -> set[Suspect]:
 
 def loads_left(log: Log) -> set[Load]:
     """Return the loads that a resume must run again, because one of their requirements is not shown."""
-    gaps = {name for (name, _), each in assess(log).outcomes.items() if each.outcome.status == "not-shown"}
+    gaps = {name for (name, _), each in Assessment(log).outcomes.items() if each.outcome.status == "not-shown"}
     left = {LOAD_OF[name] for name in gaps if name in LOAD_OF}
     if gaps & {Load.NODE.floor, Load.ALL.floor}:
         # A node's or a small cluster's rate may be that of any of these.
@@ -233,4 +220,4 @@ def loads_left(log: Log) -> set[Load]:
 
 def ending_of(log: Log, cut_by: str | None = None) -> Ending:
     """Return an attempt's last entry. It repeats the failures, so that the loss of one entry cannot hide one."""
-    return Ending(cut_by, tuple(assess(log).broken)[:_MOST_STORED_FAILURES])
+    return Ending(cut_by, tuple(Assessment(log).broken)[:_MOST_STORED_FAILURES])

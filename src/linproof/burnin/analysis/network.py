@@ -8,9 +8,9 @@ from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, lin
 from linproof.burnin.analysis.outliers import level, spread
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS
 from linproof.burnin.loads import Load
-from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of, name_hosts
 from linproof.policy.floors import port_floor
@@ -161,12 +161,6 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
             yield hosts_finding((), "fabric-slow", low[0], evidence, FABRIC_FIX, Load.PAIR.floor)
 
 
-def _worst_of_each_node(found: list[Judged]) -> Iterator[Judged]:
-    """Return for each node the outcome of its worst port."""
-    order = sorted(found, key=lambda each: (WORST_FIRST.index(each.outcome.status), each.rate or 0), reverse=True)
-    return iter({each.key: each for each in order}.values())
-
-
 def bad_links(log: Log, slow_alone: Collection[str], is_fleet_slow: bool) -> Iterator[Found]:
     """Judge links and pairs. A node that is `slow_alone` is slow in any pair, so its pairs' solves are left out."""
     for host in log.campaign.hosts:
@@ -179,7 +173,10 @@ def bad_links(log: Log, slow_alone: Collection[str], is_fleet_slow: bool) -> Ite
     for load in (Load.LINK, Load.PAIR):
         groups = _groups(log, load, explained if load is Load.PAIR else ())
         found = [each for group in groups for each in _judge_group(log, group)]
-        yield from _worst_of_each_node(only(Judged, found))
+        # A node has the outcome of its worst port.
+        ports = only(Judged, found)
+        ports.sort(key=lambda each: (WORST_FIRST.index(each.outcome.status), each.rate or 0), reverse=True)
+        yield from {each.key: each for each in ports}.values()
         yield from only(Suspect, found)
         for item in only(AttributedFinding, found):
             if item.finding.severity == "fail":

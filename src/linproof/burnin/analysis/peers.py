@@ -43,28 +43,15 @@ def _known_median(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
-@dataclass(eq=False)
 class Unit:
-    name: UnitName
-    # Its runs that gave a right answer, in order.
-    runs: list[StoredRun]
-
-    @cached_property
-    def own_runs(self) -> list[StoredRun]:
-        """The runs in which no other process used the GPU, or all runs if there are none such."""
-        return [run for run in self.runs if not run.shared] or self.runs
-
-    @cached_property
-    def rates(self) -> list[float]:
-        return [run.rate for run in self.own_runs if run.rate]
-
-    @cached_property
-    def level(self) -> float:
-        return level(self.rates)
-
-    @cached_property
-    def reruns(self) -> list[float]:
-        return [run.rate for run in self.own_runs if run.rerun and run.rate]
+    def __init__(self, name: UnitName, runs: list[StoredRun]) -> None:
+        """`runs` are its runs that gave a right answer, in order."""
+        self.name, self.runs = name, runs
+        # The runs in which no other process used the GPU, or all runs if there are none such.
+        self.own_runs = [run for run in runs if not run.shared] or runs
+        self.rates = [run.rate for run in self.own_runs if run.rate]
+        self.reruns = [run.rate for run in self.own_runs if run.rerun and run.rate]
+        self.level = level(self.rates)
 
     def typical(self, condition: str) -> float | None:
         return _known_median(getattr(run, condition) for run in self.own_runs)
@@ -98,10 +85,6 @@ class Peers:
     @cached_property
     def is_timed(self) -> bool:
         return not self.overlap and median(unit.runs[0].seconds for unit in self.units) >= SHORTEST_SECONDS
-
-    @cached_property
-    def conditions(self) -> dict[str, float | None]:
-        return {name: _known_median(unit.typical(name) for unit in self.units) for name in CONDITIONS}
 
     @property
     def title(self) -> str:
@@ -197,13 +180,15 @@ class Causes:
 
     @cached_property
     def _usual(self) -> dict[str, Any]:
-        """The most common value of each setting. In a tie it is that of the fastest unit."""
-        facts = [self._facts(unit.name) for unit in sorted(self._peers.units, key=lambda unit: -unit.level)]
-        return {name: Counter(each[name] for each in facts).most_common(1)[0][0] for name in facts[0]}
+        """The median of each condition, and the most common value of each setting (in a tie, the fastest unit's)."""
+        units = sorted(self._peers.units, key=lambda unit: -unit.level)
+        facts = [self._facts(unit.name) for unit in units]
+        settings = {name: Counter(each[name] for each in facts).most_common(1)[0][0] for name in facts[0]}
+        return settings | {name: _known_median(unit.typical(name) for unit in units) for name in CONDITIONS}
 
     def _all(self, unit: Unit) -> Iterator[Cause]:
-        own, usual, theirs = self._facts(unit.name), self._usual, self._peers.conditions
-        degrees, usual_degrees = unit.typical("temperature"), theirs["temperature"]
+        own, usual = self._facts(unit.name), self._usual
+        degrees, usual_degrees = unit.typical("temperature"), usual["temperature"]
         against = f" at {degrees:.0f} C, against {usual_degrees:.0f} C" if degrees and usual_degrees else ""
         if is_throttled := has_events(unit, THERMAL):
             yield Cause("cooling", f"Heat held its clocks down{against}.", COOLING)
@@ -221,7 +206,7 @@ class Causes:
                 mine, others = ({True: "on", False: "off"}.get(each[name], each[name]) for each in (own, usual))
                 yield Cause("slow-unit", f"Its {title} is {mine}, against {others}.")
         for name, words in (("clock_mhz", "ran at {:,.0f} MHz"), ("watts", "drew {:,.0f} W")):
-            if (value := unit.typical(name)) and (typical := theirs[name]) and value < _LOWER * typical:
+            if (value := unit.typical(name)) and (typical := usual[name]) and value < _LOWER * typical:
                 yield Cause("slow-unit", f"It {words.format(value)}, against {typical:,.0f}.")
 
     def explain(self, unit: Unit) -> Cause:

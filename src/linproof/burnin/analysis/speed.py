@@ -8,9 +8,9 @@ from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, res
 from linproof.burnin.analysis.outliers import GAP, level, slow_levels
 from linproof.burnin.analysis.peers import LEAST_RUNS, SHORTEST_SECONDS, THERMAL, Causes, Peers, Unit
 from linproof.burnin.loads import Load
-from linproof.burnin.log import Log, hosts_finding
+from linproof.burnin.log import Log
 from linproof.burnin.records import StoredRun
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.heat import COOLING

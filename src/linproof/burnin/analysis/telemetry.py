@@ -55,7 +55,7 @@ def watching(log: Log) -> Iterator[Judged]:
     for attempt in log.attempts:
         for unit in filter(log.gpus.__contains__, attempt.units()):
             taking_part.setdefault(unit, []).append(attempt)
-    incidents = {(each.attributed.finding.id, *each.attributed.hosts, each.attributed.gpu) for each in log.incidents}
+    incidents = {(each.finding.id, *each.hosts, each.gpu) for each in log.incidents}
     for unit, attempts in taking_part.items():
         sensors = _sensors(log, unit, attempts, ("sensors-silent", *unit) in incidents)
         if not log.skips(unit[0], SENSORS):

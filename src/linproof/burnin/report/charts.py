@@ -2,8 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,24 +42,13 @@ _WIDTH = 10.5
 _TRACED = {"Temperature, °C": "temperature", "Power, W": "watts", "Clock, MHz": "clock_mhz"}
 
 Series = tuple[Sequence[float], Sequence[float]]
-
-
-class Chart(NamedTuple):
-    title: str
-    svg: str
+# A title, and an SVG.
+Chart = tuple[str, str]
 
 
 class _Scale(NamedTuple):
     unit: str
     size: float
-
-
-@contextmanager
-def _drawing() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        # The browser sets the text, in fonts that have more letters than matplotlib's own.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield
 
 
 def _svg(figure: Figure) -> str:
@@ -84,7 +72,7 @@ def _rate_scale(peers: Peers) -> _Scale:
 
 def _states(burn: CampaignReport, names: Sequence[UnitName]) -> list[State]:
     """Return the state of each unit. A node with GPUs has the worst state of any of them."""
-    states = dict(burn.assessment.states)
+    states = dict(burn.states)
     for (host, _), state in sorted(states.items(), key=lambda each: list(_COLOURS).index(each[1])):
         states[host, None] = state
     return [states.get(name, "passed") for name in names]
@@ -93,7 +81,7 @@ def _states(burn: CampaignReport, names: Sequence[UnitName]) -> list[State]:
 def _named(burn: CampaignReport, names: Sequence[UnitName]) -> list[UnitName]:
     """Return a few units that have findings, the worst first. In a chart of nodes, a GPU's finding names its node."""
     known = set(names)
-    findings = [each for each in burn.assessment.findings if each.finding.severity != "info" and len(each.hosts) == 1]
+    findings = [each for each in burn.findings if each.finding.severity != "info" and len(each.hosts) == 1]
     findings.sort(key=lambda each: (each.finding.severity != "fail", each.gpu is None))
     found = (name for each in findings for name in ((each.hosts[0], each.gpu), (each.hosts[0], None)) if name in known)
     return list(dict.fromkeys(found))[: len(_LINES)]
@@ -129,15 +117,15 @@ def _against_the_fleet(burn: CampaignReport, peers: Peers) -> str:
             patch = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
             axes.annotate(_label(burn, name), (place, levels[place]), va="center", bbox=patch, **where)  # type: ignore[arg-type]
     axes.set(ylabel=scale.unit, xlim=(-0.7 - len(units) / 100, len(units) * 1.01 - 0.3))
-    _widen(axes, 0.1)
+    _widen(axes)
     figure.legend(loc="outside right upper")
     return _svg(figure)
 
 
-def _widen(axes: Axes, share: float) -> None:
-    """Make the y axis span at least this share of its top value, so that noise does not look like a fault."""
+def _widen(axes: Axes) -> None:
+    """Make the y axis span at least a tenth of its top value, so that noise does not look like a fault."""
     low, high = axes.get_ylim()
-    if (lacking := share * abs(high) - (high - low)) > 0:
+    if (lacking := 0.1 * abs(high) - (high - low)) > 0:
         axes.set_ylim(low - lacking / 2, high + lacking / 2)
 
 
@@ -186,7 +174,7 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
                 [keys["a slow run"]] = axes.plot(*points, "x", color="#222222", markersize=5)
         axes.set_title(title)
         axes.grid(axis="y", color="#eeeeee")
-        _widen(axes, 0.1)
+        _widen(axes)
     axes.set(xlabel=f"Time under load, {time.unit}", xlim=(0, None))
     figure.legend(list(keys.values()), list(keys), loc="outside right upper")
     return _svg(figure)
@@ -203,15 +191,17 @@ def _title(peers: Peers) -> str:
     return f"{peers.load.label}: {peers.title}"
 
 
-def charts_of(burn: CampaignReport) -> Mapping[str, list[Chart]]:
-    """Draw a campaign's charts. Those over time show each unit's main load, and apart the GPUs with no run."""
-    groups, main = burn.assessment.groups, {summary.load for summary in burn.units.values()} | {Load.COMMAND}
-    with _drawing():
+def charts_of(burn: CampaignReport) -> tuple[list[Chart], list[Chart]]:
+    """Return the charts against the fleet, and those of the main loads over time. GPUs with no run get their own."""
+    groups, main = burn.groups, {summary.load for summary in burn.units.values()} | {Load.COMMAND}
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser sets the text, in fonts that have more letters than matplotlib's own.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         compared = (each for each in groups if each.units[1:] or expectation_of(burn.log, each.units[0].runs[0]))
-        against = [Chart(_title(each), _against_the_fleet(burn, each)) for each in compared]
+        against = [(_title(each), _against_the_fleet(burn, each)) for each in compared]
         gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main}
-        over = [Chart(_title(each), _over_time(burn, each, own)) for each, own in gpus.items()]
+        over = [(_title(each), _over_time(burn, each, own)) for each, own in gpus.items()]
         unshown = sorted(set(burn.log.gpus).difference(*gpus.values()))
         if rest := [name for name in unshown if np.isfinite(burn.log.series(name, "temperature")[1]).any()]:
-            over.append(Chart("GPUs that finished no run", _over_time(burn, None, rest)))
-    return {"against": against, "over_time": over}
+            over.append(("GPUs that finished no run", _over_time(burn, None, rest)))
+    return against, over

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from linproof.burnin.analysis.coverage import SLACK_SECONDS
 from linproof.burnin.analysis.health import GPU_COUNT, boards_loaded, is_hidden
-from linproof.burnin.analysis.outcomes import LOAD_OF, Judged, Key
+from linproof.burnin.analysis.outcomes import LOAD_OF, Judged
 from linproof.burnin.analysis.outliers import GAP
 from linproof.burnin.analysis.peers import LEAST_RUNS
 from linproof.burnin.loads import Load
@@ -99,7 +99,7 @@ class Order:
         self._place = {log: place for place, log in enumerate(named)}
         self._remembered = {log: {each for checkup in log.checkups for each in checkup.earlier_burns} for log in named}
         self._boots = {log: _boots(log) for log in named}
-        self._known: dict[tuple[Log, Log], bool] = {}
+        self.is_later = cache(self._is_later)
         self.oldest_first = sorted(named, key=cmp_to_key(self._compare))
 
     def _ran_after(self, one: Log, other: Log) -> bool:
@@ -108,13 +108,10 @@ class Order:
         by_uptime = any(max(times) > min(theirs[boot]) for boot, times in self._boots[one].items() if boot in theirs)
         return other.campaign.id in self._remembered[one] or by_uptime
 
-    def is_later(self, one: Log, other: Log) -> bool:
+    def _is_later(self, one: Log, other: Log) -> bool:
         """Return whether `one` certainly began after `other` had ended."""
-        if (one, other) not in self._known:
-            after, before = self._ran_after(one, other), self._ran_after(other, one)
-            by_clock = one.campaign.started > other.campaign.started and self._place[one] > self._place[other]
-            self._known[one, other] = not before and (after or by_clock)
-        return self._known[one, other]
+        by_clock = one.campaign.started > other.campaign.started and self._place[one] > self._place[other]
+        return not self._ran_after(other, one) and (self._ran_after(one, other) or by_clock)
 
     def _compare(self, one: Log, other: Log) -> int:
         return self.is_later(one, other) - self.is_later(other, one) or self._place[one] - self._place[other]
@@ -122,7 +119,7 @@ class Order:
 
 def _has_the_policys_gpus(burn: CampaignReport, host: str) -> bool:
     """Return whether the policy gives this node's number of GPUs, and the node has them all."""
-    count = burn.assessment.outcomes.get((GPU_COUNT, (host, None)))
+    count = burn.outcomes.get((GPU_COUNT, (host, None)))
     return bool(count and count.outcome.by_policy and count.outcome.status == "met")
 
 
@@ -132,6 +129,7 @@ class Retests:
         self._board = {appearance: board for board in boards for appearance in board}
         self.later = cache(self._later)
         self.departure = cache(self._departure)
+        self.status = cache(self._status)
 
     def _later(self, burn: CampaignReport) -> list[CampaignReport]:
         return [each for each in self._burns if each is not burn and self._order.is_later(each.log, burn.log)]
@@ -194,12 +192,8 @@ class Retests:
         is_as_strict = not outcome.by_policy or again.outcome.required == outcome.required
         return (place, again) if is_as_strict else None
 
-    def statuses(self, burn: CampaignReport) -> dict[Key, RetestStatus]:
-        """Return what has become of each outcome of this campaign that is not met."""
-        outcomes = burn.assessment.outcomes.items()
-        return {key: self._status(burn, each) for key, each in outcomes if each.outcome.status != "met"}
-
     def _status(self, burn: CampaignReport, judged: Judged) -> RetestStatus:
+        """Return what has become of an outcome of this campaign that is not met."""
         outcome = judged.outcome
         if self.departure(burn, judged.unit):
             return "left"

@@ -37,7 +37,7 @@ _Runs = list[tuple[Log, StoredRun]]
 
 def _passing_runs(report: Report) -> Iterator[tuple[Log, StoredRun]]:
     for burn in report.burns:
-        log, findings = burn.log, burn.assessment.findings
+        log, findings = burn.log, burn.findings
         doubts = [each for each in findings if each.finding.id in _DOUBTS]
         barred = {(host, each.gpu) for each in doubts for host in each.hosts}
         for name, summary in burn.units.items():

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from linproof.burnin import store
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
-from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, assess, states_of
+from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
-from linproof.burnin.log import Log, grouped, hosts_finding
+from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import UnitName
 from linproof.burnin.report.history import Order, Retests, decline_of, follow_boards, moves_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
-from linproof.cluster.records import AttributedFinding
+from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
@@ -73,10 +73,9 @@ class Report:
         # The limits that `--learn` has learned from it, each with whether it changed the policy.
         self.learned: list[tuple[Learned, bool]] = []
         self._order = Order(_distinct(logs))
-        self.burns = [CampaignReport(assess(log, self._order.oldest_first)) for log in self._order.oldest_first]
+        self.burns = [CampaignReport(log, self._order.oldest_first) for log in self._order.oldest_first]
         self.boards = follow_boards(self.burns)
         self._retests = Retests(self.burns, self._order, self.boards)
-        self._retest_statuses = {burn: self._retests.statuses(burn) for burn in self.burns}
         vanished = list(self._vanished())
         self._outcomes = [*self._standing_outcomes(), *(judged for judged, _ in vanished)]
         self.requirements = requirements_of(each.outcome for each in self._outcomes)
@@ -91,17 +90,18 @@ class Report:
         """Yield the outcomes of each requirement and part: those still not met, or else the latest met."""
         unmet, met, inherited = list[Judged](), dict[Key, Judged](), dict[Key, Judged]()
         for burn in self.burns:
-            for key, each in burn.assessment.outcomes.items():
-                if later := self._retests.departure(burn, each.unit):
-                    inherited |= {heir.key: heir for heir in self._inherited(each, burn, later)}
+            for judged in burn.outcomes.values():
+                if later := self._retests.departure(burn, judged.unit):
+                    inherited |= {heir.key: heir for heir in self._inherited(judged, burn, later)}
                     continue
-                now_in, unit = self._retests.last_place(burn, each.unit) if each.unit[1] else (burn, each.unit)
-                if unit != each.unit:
-                    each = Judged(unit, replace(each.outcome, subject=now_in.log.describe(unit)))
-                if each.outcome.status == "met":
-                    met[each.key] = each
-                elif self._retest_statuses[burn][key] == "stands":
-                    unmet.append(each)
+                now_in, unit = self._retests.last_place(burn, judged.unit) if judged.unit[1] else (burn, judged.unit)
+                now = judged
+                if unit != judged.unit:
+                    now = Judged(unit, replace(judged.outcome, subject=now_in.log.describe(unit)))
+                if now.outcome.status == "met":
+                    met[now.key] = now
+                elif self._retests.status(burn, judged) == "stands":
+                    unmet.append(now)
         keys = {each.key for each in unmet}
         yield from (*unmet, *(each for key, each in met.items() if key not in keys))
         yield from (each for key, each in inherited.items() if key not in keys and key not in met)
@@ -146,12 +146,10 @@ class Report:
     def _standing_findings(self, burn: CampaignReport) -> Iterator[AttributedFinding]:
         again = (each.log for each in self._retests.later(burn) if each.log.campaign.covers(burn.log.campaign))
         burnt_again = {host for log in again if log.is_finished for host in log.campaign.hosts}
-        is_in_doubt = any(
-            status == "stands" and burn.assessment.outcomes[key].outcome.status == "not-shown"
-            for key, status in self._retest_statuses[burn].items()
-        )
+        gaps = (each for each in burn.outcomes.values() if each.outcome.status == "not-shown")
+        is_in_doubt = any(self._retests.status(burn, each) == "stands" for each in gaps)
         kept = {"incomplete": is_in_doubt, "interrupted": True}
-        for item in burn.assessment.findings:
+        for item in burn.findings:
             is_burnt_again = burnt_again.issuperset(item.hosts or burn.log.campaign.hosts)
             if item.finding.severity == "fail":
                 yield self._as_it_stands(burn, item, is_burnt_again)
@@ -162,7 +160,7 @@ class Report:
         self, burn: CampaignReport, failure: AttributedFinding, is_burnt_again: bool
     ) -> AttributedFinding:
         """Return a failure as it stands after all later campaigns, on the host where its board now is."""
-        statuses = {self._retest_statuses[burn][key] for key in burn.assessment.broken[failure]}
+        statuses = {self._retests.status(burn, burn.outcomes[key]) for key in burn.broken[failure]}
         when = f"That was on {burn.began}"
         if failure.gpu:
             now_in, unit = self._retests.last_place(burn, (failure.hosts[0], failure.gpu))

@@ -1,16 +1,17 @@
 """Summaries of one campaign: its figures for each unit, each load and each kind of node."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from statistics import median
 
 import msgspec
 
+from linproof.burnin.analysis.coverage import units_of
 from linproof.burnin.analysis.health import replaced_boards
-from linproof.burnin.analysis.judge import Assessment, State
-from linproof.burnin.analysis.outcomes import Judged, Key
+from linproof.burnin.analysis.judge import Assessment, State, states_of
+from linproof.burnin.analysis.outcomes import Judged
 from linproof.burnin.analysis.peers import CONDITIONS, Peers, Unit
 from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import MAIN_LOADS, Load
@@ -145,25 +146,26 @@ def has_uuid(unit: UnitName) -> bool:
     return (unit[1] or "").startswith(("GPU-", "MIG-"))
 
 
-@dataclass(eq=False)
-class CampaignReport:
+class CampaignReport(Assessment):
     """One campaign's part of a report."""
 
-    assessment: Assessment
-
-    @property
-    def log(self) -> Log:
-        return self.assessment.log
-
-    @property
-    def began(self) -> str:
-        return f"{datetime.fromtimestamp(self.log.campaign.started, UTC):%Y-%m-%d %H:%M} UTC"
+    def __init__(self, log: Log, fleet: Sequence[Log]) -> None:
+        super().__init__(log, fleet)
+        self.began = f"{datetime.fromtimestamp(log.campaign.started, UTC):%Y-%m-%d %H:%M} UTC"
+        self.states = states_of(log, units_of(log), self.outcomes.values(), self.findings)
+        self.seconds, self.replaced = log.seconds_under_load(), replaced_boards(log)
+        # Every GPU that the campaign has seen, loaded or not, and where each is by its UUID.
+        self.installed = {(each.host, gpu.key) for each in log.checkups for gpu in (*each.machine.gpus, *each.gpus)}
+        self.place_of = {key: (host, key) for host, key in self.installed if has_uuid((host, key))}
+        wrong = (each for each in self.broken if each.gpu and each.finding.id == "silent-corruption")
+        self.wrong_boards = {key for each in wrong for key in self.broken[each]}
+        bad_ports = (each for each in self.broken if each.finding.id.startswith(("port", "nic")))
+        self.with_bad_ports = {host for each in bad_ports for host in each.hosts}
 
     @cached_property
     def units(self) -> dict[UnitName, UnitSummary]:
-        states = self.assessment.states.items()
-        summaries = {name: blank_summary(name[0], state, self.log.gpu(name)) for name, state in states}
-        for peers in (each for each in self.assessment.groups if each.load in MAIN_LOADS):
+        summaries = {name: blank_summary(name[0], state, self.log.gpu(name)) for name, state in self.states.items()}
+        for peers in (each for each in self.groups if each.load in MAIN_LOADS):
             for unit in peers.units:
                 if unit.name in summaries and summaries[unit.name].load is None:
                     summaries[unit.name] = _with_runs(summaries[unit.name], peers, unit)
@@ -182,10 +184,6 @@ class CampaignReport:
         return sorted(found, key=lambda each: -len(each.hosts))
 
     @cached_property
-    def seconds(self) -> dict[UnitName, float]:
-        return self.log.seconds_under_load()
-
-    @cached_property
     def sizes(self) -> dict[UnitName, dict[tuple[Load, str | None], int]]:
         """For each GPU and node, by load and port: the largest order N that it ran, or the most memory tested."""
         sizes: dict[UnitName, dict[tuple[Load, str | None], int]] = {}
@@ -196,37 +194,13 @@ class CampaignReport:
         return sizes
 
     @cached_property
-    def installed(self) -> set[UnitName]:
-        """Every GPU that the campaign has seen, loaded or not."""
-        return {(each.host, gpu.key) for each in self.log.checkups for gpu in (*each.machine.gpus, *each.gpus)}
-
-    @cached_property
-    def place_of(self) -> dict[str, UnitName]:
-        """Where each GPU is, by its UUID."""
-        return {key: (host, key) for host, key in self.installed if key and has_uuid((host, key))}
-
-    @cached_property
-    def replaced(self) -> set[UnitName]:
-        return replaced_boards(self.log)
-
-    @cached_property
-    def wrong_boards(self) -> set[Key]:
-        broken = self.assessment.broken.items()
-        return {key for each, keys in broken if each.gpu and each.finding.id == "silent-corruption" for key in keys}
-
-    @cached_property
-    def with_bad_ports(self) -> set[str]:
-        failures = (each for each in self.assessment.broken if each.finding.id.startswith(("port", "nic")))
-        return {host for each in failures for host in each.hosts}
-
-    @cached_property
     def _gpu_outcomes(self) -> dict[tuple[str, str], list[Judged]]:
-        outcomes = (each for each in self.assessment.outcomes.values() if each.unit[1])
+        outcomes = (each for each in self.outcomes.values() if each.unit[1])
         return grouped(outcomes, lambda each: (each.outcome.name, each.unit[0]))
 
     def outcome_for(self, name: str, unit: UnitName) -> Judged | None:
         """Return a unit's outcome. A GPU without one has its node's, and a node has its worst GPU's."""
-        outcomes, by_gpu = self.assessment.outcomes, self._gpu_outcomes.get((name, unit[0]), [])
+        outcomes, by_gpu = self.outcomes, self._gpu_outcomes.get((name, unit[0]), [])
         if (name, unit) in outcomes or not by_gpu:
             return outcomes.get((name, unit)) or outcomes.get((name, (unit[0], None)))
         own = [each for each in by_gpu if unit[1] is None or self.log.board_of(each.unit) == unit]
