@@ -185,7 +185,3 @@ class PlanOptions(RunOptions, frozen=True, kw_only=True):
     emit: Annotated[
         str | None, choice(f"Write the plan as one of: {', '.join(EMIT_KINDS)}.", EMIT_KINDS, metavar="KIND")
     ] = None
-
-    @property
-    def run_options(self) -> RunOptions:
-        return replace(self.part(RunOptions), json=None)

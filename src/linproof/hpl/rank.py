@@ -31,7 +31,6 @@ _PROGRESS_SECONDS = 0.25
 
 
 def join(options: RunOptions, listener: Listener) -> HostComm:
-    """Join the other ranks of this run."""
     nics, command = options.ucx_affinity or (), options.shell_command()
     return join_world(options.timeout, lambda finding: listener(events.Stopped(finding)), nics, command)
 

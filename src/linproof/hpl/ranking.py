@@ -9,11 +9,9 @@ from msgspec.structs import asdict
 from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.core.logs import shown_name
-from linproof.hpl.dat.record import Dat
 from linproof.hpl.report_reader import Reported, read_report
-from linproof.hpl.result import Result
+from linproof.hpl.result import USUAL_THRESHOLD, Result
 
-USUAL_THRESHOLD = Dat((), (), ()).threshold
 Validity: TypeAlias = Literal["passed", "failed", "unchecked", "invalid", "mixed-precision", "emulated"]
 
 

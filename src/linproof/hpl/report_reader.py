@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -110,10 +110,10 @@ class ReportReader:
         # A rate without an exponent was retyped or cut short, so it must agree with the time.
         if place is None and not math.isclose(rate * float(seconds), Problem(n, nb).flops / 1e9, rel_tol=0.05):
             return
-        tagged = bool(_MIXED_ROW.search(before))
-        refined = float(words[2]) if (tagged or self._mixed) and len(words) == 3 else None
+        is_mixed = self._mixed or bool(_MIXED_ROW.search(before))
+        refined = float(words[2]) if is_mixed and len(words) == 3 else None
         result = Result(n, nb, p, q, float(seconds), rate, None, None, variant=match[1])
-        result = replace(result, mixed_precision=tagged or self._mixed, gflops_with_refinement=refined)
+        result = replace(result, mixed_precision=is_mixed, gflops_with_refinement=refined)
         result = replace(result, math="emulated", moduli=self._moduli) if self._moduli else result
         if nb and p and q and self._add(result):
             self._latest = self._streams[rank_tag(before)]
@@ -158,21 +158,15 @@ class ReportReader:
         self._early_check, self._mxp_shape, self._mixed = None, (), False
 
     def _end_of_tests(self) -> None:
+        """Pair checks with results in their order, since overlapping reports may not name the rank on each line."""
         for stream in self._streams.values():
-            for at, residual, passed in _paired(stream.checks):
-                self._amend(at, residual=residual, passed=passed)
+            otherwise = dict(stream.checks)
+            for row, (_, check) in zip(sorted(otherwise), stream.checks, strict=True):
+                # A result is not called passed if it would have failed in the other order.
+                if otherwise[row].passed or not check.passed:
+                    self._amend(row, residual=check.residual, passed=check.passed)
             stream.checks.clear()
         self._mixed, self._moduli = False, None
-
-
-def _paired(checks: list[tuple[int, _Check]]) -> Iterator[tuple[int, float | None, bool | None]]:
-    """Pair checks with results in their order, for overlapping reports whose lines do not name their rank.
-
-    A result is not called passed if it would have failed in the other order.
-    """
-    otherwise = dict(checks)
-    for row, (_, check) in zip(sorted(otherwise), checks, strict=True):
-        yield (row, None, None) if check.passed and not otherwise[row].passed else (row, *check)
 
 
 def read_report(path: str) -> list[Reported]:

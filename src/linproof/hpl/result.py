@@ -10,6 +10,8 @@ from linproof.hpl.problem import DEFAULT_MODULI
 
 # netlib's machine precision is half of NumPy's.
 EPSILON = 2.0**-53
+# Healthy FP64 stays well below this, so failing a lower threshold does not mean that the hardware is faulty.
+USUAL_THRESHOLD = 16.0
 
 
 class Norms(msgspec.Struct, frozen=True):
@@ -87,10 +89,6 @@ def emulation_notice(moduli: int) -> str:
     return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
 
 
-# Healthy FP64 stays well below this, so failing a lower threshold does not mean that the hardware is faulty.
-_USUAL_THRESHOLD = 16.0
-
-
 def residual_failure(result: Result, threshold: float) -> Finding | None:
     if result.passed is not False or result.residual is None:
         return None
@@ -99,8 +97,8 @@ def residual_failure(result: Result, threshold: float) -> Finding | None:
     fix = "The answer is wrong. Suspect memory, a core or a GPU: run each node and GPU alone to find which."
     if result.math == "emulated" and (result.moduli or 0) < DEFAULT_MODULI:
         fix = f"{result.moduli} moduli may be too few for this check: run it with {DEFAULT_MODULI}."
-    if result.residual < _USUAL_THRESHOLD:
-        fix = f"The answer passes the usual threshold: write {_USUAL_THRESHOLD} in HPL.dat."
+    if result.residual < USUAL_THRESHOLD:
+        fix = f"The answer passes the usual threshold: write {USUAL_THRESHOLD} in HPL.dat."
     return Finding("residual-failed", "fail", subject, evidence, fix)
 
 

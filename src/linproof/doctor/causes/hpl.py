@@ -12,7 +12,8 @@ from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.dat.layout import THRESHOLD, lines_of
 from linproof.hpl.plan.grids import grids_for
-from linproof.hpl.ranking import USUAL_THRESHOLD, best_of
+from linproof.hpl.ranking import best_of
+from linproof.hpl.result import USUAL_THRESHOLD
 
 _LEAST_MEMORY_SHARE = 0.4
 _LEAST_SHARE_OF_PEAK = 0.5
@@ -86,8 +87,7 @@ def slow_run(facts: Facts) -> Iterator[Diagnosis]:
         yield advice("n-too-small", why, fix, where)
     if nb != run.nb:
         fault = "small for fast matrix products" if run.nb < least else "large to spread the work"
-        why = f"NB = {run.nb} is too {fault}."
-        yield advice("poor-nb", why, f"Set NB = {good}, and try values around it.", where)
+        yield advice("poor-nb", f"NB = {run.nb} is too {fault}.", f"Set NB = {good}, and try values around it.", where)
     short, long = sorted((run.p, run.q))
     if long > _LONGEST_GRID * short and ranks < MOST_RANKS and min(grids_for(ranks)[0]) > short:
         why = f"A {run.p} x {run.q} grid is far from square, so its ranks exchange more than they need to."

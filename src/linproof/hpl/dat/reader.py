@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from linproof.core.errors import UsageError
 from linproof.core.files import read_text
 from linproof.core.finding import Finding
+from linproof.core.options import LARGEST_INT32
 from linproof.core.text import count_of
 from linproof.hpl.dat import layout
 from linproof.hpl.dat.layout import HEADER_LINES, MOST_VALUES, Field, line_numbers
@@ -16,7 +17,6 @@ from linproof.hpl.dat.record import Dat
 
 LIMIT_BYTES = 1 << 20
 MOST_TESTS = 100_000
-LARGEST_VALUE = 2**31 - 1
 _LAST_REQUIRED_LINE = layout.LINES[layout.DEPTH]
 _LAST_LINE = _LAST_REQUIRED_LINE + len(layout.TRAILING)
 _REAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -43,7 +43,12 @@ def parse_dat(text: str, name: str = "HPL.dat") -> Dat:
     lines = re.split(r"\r*\n|\r", text.rstrip(), maxsplit=10 * _LAST_LINE)
     reader = _Reader(list(enumerate(lines, 1)))
     if not reader.faults:
-        return _within_limit(reader.dat(), name)
+        dat = reader.dat()
+        if dat.test_count <= MOST_TESTS:
+            return dat
+        evidence = f"Its lists multiply to {dat.test_count:,} tests, and the limit is {MOST_TESTS:,}."
+        fix = "Set the counts of PFACT, NBMIN, NDIV, RFACT and BCAST to 1: they only repeat a test."
+        raise UsageError(Finding("dat-malformed", "fail", name, evidence, fix))
 
     # The file may be a job script. The faults quote words of it, so they are found again with its credentials masked.
     from linproof.core.credentials.masking import masked_lines
@@ -56,14 +61,6 @@ def parse_dat(text: str, name: str = "HPL.dat") -> Dat:
     verdict = f"Illegal input in file {name}.{netlib_note}"
     fix = "Correct the lines above, or let `linproof plan --emit dat` write a new file."
     raise UsageError(*findings, Finding("dat-malformed", "fail", name, verdict, fix))
-
-
-def _within_limit(dat: Dat, name: str) -> Dat:
-    if dat.test_count > MOST_TESTS:
-        evidence = f"Its lists multiply to {dat.test_count:,} tests, and the limit is {MOST_TESTS:,}."
-        fix = "Set the counts of PFACT, NBMIN, NDIV, RFACT and BCAST to 1: they only repeat a test."
-        raise UsageError(Finding("dat-malformed", "fail", name, evidence, fix))
-    return dat
 
 
 def _words(line: str) -> list[str]:
@@ -174,12 +171,11 @@ class _Reader:
                     break
                 self._fault(place, *_not_an_integer(field, word[:40]), None if word[:1].isdigit() else as_zero)
                 return values
-            if len(word) > 20 or int(word) > LARGEST_VALUE:
-                self._fault(place, f"{field.name} is over {LARGEST_VALUE}, the limit.", "Check its digits.")
+            if len(word) > 20 or int(word) > LARGEST_INT32:
+                self._fault(place, f"{field.name} is over {LARGEST_INT32}, the limit.", "Check its digits.")
                 return values
             if field.least is not None and int(word) < field.least:
-                fix = f"Write {field.least} or more."
-                self._fault(place, f"{field.name} is {word}.", fix, field.value_error)
+                self._fault(place, f"{field.name} is {word}.", f"Write {field.least} or more.", field.value_error)
                 return values
             values.append(int(word))
 

@@ -80,7 +80,7 @@ class Planning(NamedTuple):
 
 def plan_run(asked: PlanOptions) -> Planning:
     """Plan for copies of one machine, or else for the nodes that a run from here would use."""
-    options = asked.run_options.with_dat()
+    options = replace(asked.part(RunOptions), json=None).with_dat()
     if asked.machine is None and asked.nodes is None:
         nodes = survey(find_target(options, os.environ), options, pass_to_stderr)
     else:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from linproof.backends.comm.base import Transport
 from linproof.core.finding import Finding
+from linproof.core.options import LARGEST_INT32
 from linproof.core.units import format_bytes
-from linproof.hpl.dat.reader import LARGEST_VALUE
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Forecast, Rank, by_node, gpu_sharers
 from linproof.hpl.problem import Problem, SolverOptions
@@ -68,9 +68,6 @@ class Capacity(NamedTuple):
     def holds(self, shape: Problem) -> bool:
         return self.holds_unchanged(self.fitted(shape))
 
-    def largest_n(self, nb: int, grid: tuple[int, int]) -> int:
-        return _largest_n(_with_margin(self), nb, grid)
-
 
 def _with_margin(room: Capacity) -> Capacity:
     host = _with_margin(room.host) if room.host else None
@@ -78,8 +75,9 @@ def _with_margin(room: Capacity) -> Capacity:
 
 
 @cache
-def _largest_n(room: Capacity, nb: int, grid: tuple[int, int]) -> int:
-    fitting = bisect_left(range(LARGEST_VALUE), True, key=lambda n: not room.holds(Problem(n, nb, *grid)))
+def largest_n(room: Capacity, nb: int, grid: tuple[int, int]) -> int:
+    offered = _with_margin(room)
+    fitting = bisect_left(range(LARGEST_INT32), True, key=lambda n: not offered.holds(Problem(n, nb, *grid)))
     return whole_blocks(max(fitting - 1, 0), nb)
 
 
@@ -88,15 +86,14 @@ def whole_blocks(n: int, nb: int) -> int:
 
 
 def capacity(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
-    host = min(map(_host_capacity, by_node(ranks)), key=attrgetter("usable_bytes"))
-    if ranks[0].gpu is None:
-        return host._replace(solver=options.part(SolverOptions))
-    reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
-    shares = zip(ranks, gpu_sharers(ranks), strict=True)
-    gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
-    room = min(gpus, key=attrgetter("usable_bytes"))
-    if options.split:
-        room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
+    room = host = min(map(_host_capacity, by_node(ranks)), key=attrgetter("usable_bytes"))
+    if ranks[0].gpu:
+        reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
+        shares = zip(ranks, gpu_sharers(ranks), strict=True)
+        gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
+        room = min(gpus, key=attrgetter("usable_bytes"))
+        if options.split:
+            room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
     return room._replace(solver=options.part(SolverOptions))
 
 
@@ -133,10 +130,10 @@ def out_of_memory(test: Forecast, room: Capacity, if_hybrid: Capacity, *, on_gpu
     source, left = short.source or f"an assumed {format_bytes(ASSUMED_BYTES)} of RAM", max(short.usable_bytes, 0)
     evidence = f"With NB = {test.nb} on {test.p}x{test.q} it needs {need}, and {source} leaves {format_bytes(left)}."
     fix = f"No N fits: a rank takes {format_bytes(room.reserve_bytes)} even without a matrix."
-    if largest := room.largest_n(test.nb, grid):
+    if largest := largest_n(room, test.nb, grid):
         fix = f"The largest N that fits is {largest}."
     if if_hybrid.host and not room.host:
-        reach = if_hybrid.largest_n(test.nb, grid)
+        reach = largest_n(if_hybrid, test.nb, grid)
         if reach > largest and (reach >= test.n or not if_hybrid.host.source):
             fix += " With --hybrid, host memory holds what the GPU cannot."
     return Finding(f"{kind}-out-of-memory", "fail", f"N = {test.n}", evidence, fix)

@@ -129,8 +129,7 @@ def _uneven_nodes(options: RunOptions, nodes: Sequence[Sequence[Rank]]) -> Itera
 
 
 def _uneven_gpus(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    gpus = [(rank.resources, rank.gpu) for rank in ranks if rank.gpu]
-    sized = [(resources, gpu, gpu.memory_bytes) for resources, gpu in gpus if gpu.memory_bytes]
+    sized = [(resources, gpu, gpu.memory_bytes) for resources, _, gpu in ranks if gpu and gpu.memory_bytes]
     fix = "Use GPUs of one kind: choose them with CUDA_VISIBLE_DEVICES, or leave the node out."
     if not sized:
         return
@@ -138,7 +137,7 @@ def _uneven_gpus(ranks: Sequence[Rank]) -> Iterator[Finding]:
     if least < _UNEVEN_MEMORY * most:
         evidence = f"It has {format_bytes(least)} where another has {format_bytes(most)}, and so limits N for all."
         yield Finding("uneven-gpu-memory", "warn", describe_gpu(resources.host, gpu), evidence, fix)
-    elif len(models := Counter(gpu.name for _, gpu in gpus)) > 1:
+    elif len(models := Counter(rank.gpu.name for rank in ranks if rank.gpu)) > 1:
         mix = ", ".join(f"{count_of(count, 'rank')} on {name}" for name, count in models.items())
         yield Finding("uneven-gpu-models", "warn", "the job", f"There are {mix}: the slowest limits all.", fix)
 

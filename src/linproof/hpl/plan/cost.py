@@ -32,12 +32,13 @@ class Rates(NamedTuple):
     # getrf takes `pivot_seconds + rows * pivot_seconds_per_row` for each column, beside its arithmetic.
     pivot_seconds: float
     pivot_seconds_per_row: float
-    row_bandwidth: float
-    column_bandwidth: float
     latency: float
     # In an emulated run, an entry of the result takes `rebuilding_seconds` for each modulus, beside its products.
     int8_operations: float
     rebuilding_seconds: float
+    # `rates_for` sets these from the slowest link in a process row and in a process column.
+    row_bandwidth: float = math.inf
+    column_bandwidth: float = math.inf
     # In a hybrid run: the link's bandwidth in each direction, and the dgemm rate of the rank's cores.
     host_bandwidth: float = 1.0
     cpu_flops: float = 0.0
@@ -74,8 +75,6 @@ _H100 = Rates(
     memory_bandwidth=2.8e12,
     pivot_seconds=1.9e-6,
     pivot_seconds_per_row=3.6e-11,
-    row_bandwidth=NVLINK,
-    column_bandwidth=NVLINK,
     latency=50e-6,
     int8_operations=1420e12,
     rebuilding_seconds=1.5e-12,
@@ -184,8 +183,6 @@ def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None) -> Rates | N
         memory_bandwidth=min(15e9 * cores, 100e9),
         pivot_seconds=1e-6,
         pivot_seconds_per_row=8e-9,
-        row_bandwidth=SHARED_MEMORY,
-        column_bandwidth=SHARED_MEMORY,
         latency=100e-6,
         int8_operations=flops,
         rebuilding_seconds=5e-9,

@@ -71,7 +71,7 @@ def _natural_cpu_ranks(node: RankResources) -> int:
     """Return one rank for each NUMA node if they are equal, and more if OpenBLAS could not use all their cores."""
     sizes = Counter(core.numa for core in cores_within(node, node.cpus))
     groups = len(sizes) if len(set(sizes.values())) == 1 else 1
-    return max(groups, 1) * max(math.ceil(sizes.total() / max(groups, 1) / _MOST_THREADS), 1)
+    return groups * max(math.ceil(sizes.total() / groups / _MOST_THREADS), 1)
 
 
 def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:

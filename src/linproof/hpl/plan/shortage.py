@@ -9,6 +9,7 @@ from linproof.backends.comm.base import Transport
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
 from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.capacity import largest_n
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.record import Rank, by_node
 from linproof.hpl.plan.sizing import Sizer
@@ -87,7 +88,7 @@ def _smaller_run(options: RunOptions, ranks: Sequence[Rank], transport: Transpor
     offer = replace(options, grid=grids[0] if options.grids else None, ranks=None, **by_hand)
     sizer = Sizer(offer, ranks, transport)
     dat, room = sizer.complete_dat(), sizer.capacity(grids[0])
-    largest = room.largest_n(max(dat.nbs), grids[0])
+    largest = largest_n(room, max(dat.nbs), grids[0])
     if room.source and largest and not all(map(room.holds, dat.shapes())):
         offer = replace(offer, size=largest)
     command = offer.command(ranks[0].resources.launcher, len(ranks), len(by_node(ranks)))

@@ -13,7 +13,7 @@ from linproof.core.finding import Finding
 from linproof.core.units import format_bytes
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.options import MemoryShare, RunOptions
-from linproof.hpl.plan.capacity import ASSUMED_BYTES, Capacity, capacity, out_of_memory, whole_blocks
+from linproof.hpl.plan.capacity import ASSUMED_BYTES, Capacity, capacity, largest_n, out_of_memory, whole_blocks
 from linproof.hpl.plan.cost import Rates, predicted_seconds, rates_for
 from linproof.hpl.plan.grids import automatic_grid
 from linproof.hpl.plan.record import Forecast, Rank
@@ -59,8 +59,7 @@ class Sizer:
         """Return the HPL.dat with the options applied to it, and with all missing values chosen."""
         options = self._options
         grids = options.grids or (automatic_grid(self._ranks),)
-        sized = options.size is not None
-        ns = (options.n,) if options.n is not None else () if sized else self._dat.ns
+        ns = self._dat.ns if options.size is None else () if options.n is None else (options.n,)
         nbs = (options.nb,) if options.nb else self._dat.nbs
         if not nbs:
             nbs = (self._block_size(ns[0], grids[0]) if ns else self._block_size_for_any_n(grids[0]),)
@@ -99,7 +98,7 @@ class Sizer:
         grid, hybrid = (shape.p, shape.q), self._options.split
         problem = self.capacity(grid).fitted(replace(shape, look_ahead=max(self._dat.depths) > 0))
         if hybrid and self._on_gpus:
-            return with_cpu_share(problem, hybrid, self.capacity(grid), self.rates(grid))
+            return _with_cpu_share(problem, hybrid, self.capacity(grid), self.rates(grid))
         return problem
 
     def _seconds(self, shape: Problem) -> float:
@@ -110,7 +109,7 @@ class Sizer:
     def _choose_n(self, nb: int, grid: tuple[int, int]) -> int:
         room, size = self.capacity(grid), self._options.size
         # If nothing fits, choose N = 1, which is then refused.
-        largest = max(room.largest_n(nb, grid), 1)
+        largest = max(largest_n(room, nb, grid), 1)
         if isinstance(size, MemoryShare):
             wanted = math.isqrt(int(size.fraction * room.nominal_bytes * grid[0] * grid[1] / WORD))
             return min(largest, max(whole_blocks(wanted, nb), 1))
@@ -142,7 +141,6 @@ class Sizer:
             yield Finding("nb-costly", "warn", f"NB = {given.nb}", evidence, f"Add --nb {better.nb}.")
 
     def findings(self, forecasts: Sequence[Forecast]) -> Iterator[Finding]:
-        kind = "GPU" if self._on_gpus else "host"
         too_large: dict[int, Forecast] = {}
         for forecast in forecasts:
             if forecast.fits is False:
@@ -160,8 +158,8 @@ class Sizer:
             yield Finding("cpu-share-unused", "warn", "CUDA_DGEMM_SPLIT", evidence, fix)
 
         if any(forecast.fits is None for forecast in forecasts):
+            kind, fix = ("GPU", "Give --gpu-memory SIZE.") if self._on_gpus else ("host", "Give --size N.")
             evidence = f"The size of {kind} memory is not known: an automatic N assumes {format_bytes(ASSUMED_BYTES)}."
-            fix = "Give --gpu-memory SIZE." if self._on_gpus else "Give --size N."
             yield Finding("memory-unknown", "warn", "the machine", evidence, fix)
 
         if any(forecast.n and forecast.seconds is None for forecast in forecasts):
@@ -179,13 +177,11 @@ class Sizer:
             yield Finding("low-predicted-efficiency", "warn", "the plan", evidence, fix)
 
 
-def with_cpu_share(problem: Problem, hybrid: Hybrid, room: Capacity, rates: Rates | None) -> Problem:
-    """Give the CPUs a share if it helps. `problem` has the fewest host columns that fit.
-
-    A share from the model is measured again before the run.
-    """
+def _with_cpu_share(problem: Problem, hybrid: Hybrid, room: Capacity, rates: Rates | None) -> Problem:
+    """Give the CPUs a share if it helps. `problem` has the fewest host columns that fit."""
     share = hybrid.cpu_share
     if share is None:
+        # This share from the model is measured again before the run.
         share = worthwhile_cpu_share(rates.cpu_flops, rates.update_flops(problem)) if rates and problem.n else 0.0
     helped = hybrid.sharing(problem, share)
     most = max(int(_MOST_ON_HOST * (problem.n // problem.nb)), problem.host_blocks)
