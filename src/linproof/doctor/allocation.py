@@ -36,7 +36,8 @@ def binary_size(text: str | None, bare_unit: str = "") -> float | None:
     return parse_bytes(text or "", bare_unit, all_binary=True) or None
 
 
-def _product(*factors: int | None) -> int | None:
+def known_product(*factors: int | None) -> int | None:
+    """Return the product, or None if a factor is unknown."""
     return math.prod(filter(None, factors)) if all(factors) else None
 
 
@@ -62,12 +63,12 @@ def _slurm(args: CommandLine) -> Allocation:
         nodes = 1
     if total and nodes and not gpus:
         gpus = math.ceil(total / nodes)
-    per_gpu = _product(args.number("ntasks-per-gpu"), total or _product(gpus, nodes))
-    tasks = tasks or _product(nodes, per_node) or per_gpu or (total // per_task if total and per_task else None)
+    per_gpu = known_product(args.number("ntasks-per-gpu"), total or known_product(gpus, nodes))
+    tasks = tasks or known_product(nodes, per_node) or per_gpu or (total // per_task if total and per_task else None)
     if tasks and nodes:
         per_node = min(per_node or tasks, math.ceil(tasks / nodes))
-    gpus, cores = gpus or _product(per_task, per_node), args.number("c", "cpus-per-task")
-    shares = (("mem", 1), ("mem-per-cpu", _product(per_node, cores or 1)), ("mem-per-gpu", gpus))
+    gpus, cores = gpus or known_product(per_task, per_node), args.number("c", "cpus-per-task")
+    shares = (("mem", 1), ("mem-per-cpu", known_product(per_node, cores or 1)), ("mem-per-gpu", gpus))
     sizes = (size * count for name, count in shares if count and (size := binary_size(args.value(name), "m")))
     binding = args.value("gpu-bind", "tres-bind") or ""
     return Allocation(
@@ -95,7 +96,7 @@ def _pbs(args: CommandLine) -> Allocation:
     per_node = per_node or (1 if nodes and not asked.keys() & {"mpiprocs", "ppn"} else None)
     memory = binary_size(asked.get("mem"))
     whole = not asked.keys() & {"ncpus", "ppn"}
-    tasks = _product(nodes, per_node)
+    tasks = known_product(nodes, per_node)
     return Allocation("PBS", nodes, tasks, per_node, "gpu" in text, gpus, bytes_per_node=memory, whole_nodes=whole)
 
 

@@ -27,17 +27,13 @@ class Diagnosis(NamedTuple):
 Proof = Sequence[Match | Quote]
 
 
-def diagnosis(id: str, severity: Severity, why: str, fix: str, *proofs: Proof) -> Diagnosis:
-    """Make a diagnosis. It quotes the first line of each proof, and then further lines that differ from those."""
+def cause(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
+    """Name a proved cause. It quotes the first line of each proof, and then further lines that differ from those."""
     groups = [[each if isinstance(each, Quote) else each.quote for each in proof] for proof in proofs]
     distinct: dict[str, Quote] = {}
     for quote in [group[0] for group in groups if group] + [quote for group in groups for quote in group]:
         distinct.setdefault("".join(filter(str.isalpha, quote.text)), quote)
-    return Diagnosis(id, severity, why, fix, tuple(distinct.values())[:_MOST_QUOTES])
-
-
-def cause(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
-    return diagnosis(id, "fail", why, fix, *proofs)
+    return Diagnosis(id, "fail", why, fix, tuple(distinct.values())[:_MOST_QUOTES])
 
 
 def guess(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
@@ -46,9 +42,9 @@ def guess(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
 
 
 def advice(id: str, why: str, fix: str, *proofs: Proof) -> Diagnosis:
-    return diagnosis(id, "warn", why, fix, *proofs)
+    return cause(id, why, fix, *proofs)._replace(severity="warn")
 
 
 def note(id: str, why: str, proof: Proof, how_to_silence: str = "") -> Diagnosis:
     fix = "Nothing is needed." + (f" To silence it: {how_to_silence}" if how_to_silence else "")
-    return diagnosis(id, "info", why, fix, proof)
+    return cause(id, why, fix, proof)._replace(severity="info")

@@ -90,30 +90,20 @@ class Examination(NamedTuple):
 
 def examine(files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> Examination:
     """Diagnose a job. Credentials from the files and from `environment` are masked in the result."""
-    found, masking = _unmasked(files), Masking(files, environment)
-    diagnoses = [masking.diagnosis(each) for each in found.diagnoses]
-    return found._replace(diagnoses=diagnoses, unexplained=found.unexplained and masking.quote(found.unexplained))
-
-
-def _unmasked(files: JobFiles) -> Examination:
-    facts = Facts(files)
+    facts, masking = Facts(files), Masking(files, environment)
     found = [each for module in _MODULES for rule in module.RULES for each in rule(facts)]
     causes = _root_causes([each for each in found if each.severity == "fail"])
     ids = {each.id for each in causes}
     warnings = _without_consequences([each for each in found if each.severity == "warn"], ids)
-    diagnoses = _first_of_each_id([*causes, *warnings, *harmless(facts, ids)])
+    first_of_id: dict[str, Diagnosis] = {}
+    for each in (*causes, *warnings, *harmless(facts, ids)):
+        first_of_id.setdefault(each.id, each)
+    diagnoses = [masking.diagnosis(each) for each in first_of_id.values()]
     if causes or facts.finished:
         return Examination(diagnoses, [], not causes)
-    explained = {quote.text for each in diagnoses for quote in each.quotes}
+    explained = {quote.text for each in first_of_id.values() for quote in each.quotes}
     errors = (each for each in files.log_lines if _ERROR.search(each.text) and each.text not in explained)
-    return Examination(diagnoses, _next_steps(facts), False, next(errors, None))
-
-
-def _first_of_each_id(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
-    first: dict[str, Diagnosis] = {}
-    for each in diagnoses:
-        first.setdefault(each.id, each)
-    return list(first.values())
+    return Examination(diagnoses, _next_steps(facts), False, next(map(masking.quote, errors), None))
 
 
 def _root_causes(found: list[Diagnosis]) -> list[Diagnosis]:

@@ -29,6 +29,11 @@ _PROBLEM_OPTIONS = {"(?:(?:mpi)?run_)?rochpl": ("N", "NB", "P", "Q"), r"\S*hpl.m
 _GPU_WORK = re.compile(r"(?i)hpl\.sh|hpc-benchmarks|nvcr\.io|cuda|cupy|nvidia-smi|--nv\b|_perf\b|nccl|rochpl")
 
 
+def _mpi_named_in(text: str) -> str | None:
+    named = [name for name, pattern in (("Open MPI", _OPEN_MPI), ("Hydra", _HYDRA)) if pattern.search(text)]
+    return named[0] if len(named) == 1 else None
+
+
 def _largest(ns: Iterable[int], nbs: Iterable[int], grids: Iterable[tuple[int, int]]) -> Problem:
     return Problem(max(ns), max(nbs), *max(grids, key=math.prod))
 
@@ -96,17 +101,13 @@ class Facts:
 
     def family(self, launch: Launch | None) -> str | None:
         """Return "srun", "Open MPI", "Hydra", "jsrun" or "aprun", or "mpirun" if its MPI is unknown."""
-        if launch and launch.args.tool in ("srun", "jsrun", "aprun"):
+        by_output = "Open MPI" if self.seen("open-mpi-output") else "Hydra" if self.seen("hydra-output") else None
+        if launch is None:
+            return by_output or ("srun" if self.seen("srun-output") else None)
+        if launch.args.tool in ("srun", "jsrun", "aprun"):
             return launch.args.tool
-        for text in (launch.command.raw, self.script_text) if launch else ():
-            # A launcher's output is better evidence than the modules that a script loads.
-            if text is self.script_text and self.seen("open-mpi-output", "hydra-output"):
-                break
-            if bool(_OPEN_MPI.search(text)) != bool(_HYDRA.search(text)):
-                return "Hydra" if _HYDRA.search(text) else "Open MPI"
-        if self.seen("open-mpi-output", "hydra-output"):
-            return "Open MPI" if self.seen("open-mpi-output") else "Hydra"
-        return "mpirun" if launch else "srun" if self.seen("srun-output") else None
+        # A launcher's output is better evidence than the modules that a script loads.
+        return _mpi_named_in(launch.command.raw) or by_output or _mpi_named_in(self.script_text) or "mpirun"
 
     @cached_property
     def rank_gpus(self) -> dict[str, dict[int, Match]]:
@@ -225,10 +226,9 @@ class Facts:
         echoed: defaultdict[str, list[int]] = defaultdict(list)
         for each in self.seen("parameter"):
             echoed[each.values["name"].lower()] = [int(word[:10]) for word in each.values["values"].split()]
-        if all(any(echoed[name]) for name in ("n", "nb")) and all(echoed["p"] + echoed["q"]):
-            grids = list(zip(echoed["p"], echoed["q"], strict=False))
-            if grids:
-                return _largest(echoed["n"], echoed["nb"], grids)
+        grids = list(zip(echoed["p"], echoed["q"], strict=False))
+        if grids and any(echoed["n"]) and any(echoed["nb"]) and all(echoed["p"] + echoed["q"]):
+            return _largest(echoed["n"], echoed["nb"], grids)
         if self._problem_by_options:
             return self._problem_by_options
         dats = [each.dat for each in self.files.dats if each.dat]

@@ -1,7 +1,4 @@
-"""Masking the credentials in everything that the doctor shows.
-
-The rules read the files as they are. Their conclusions are masked first, and cut to length after that.
-"""
+"""Masking credentials in what the doctor shows, after the rules have read the files and before any text is cut."""
 
 import re
 from collections import defaultdict
@@ -21,7 +18,7 @@ _VARIABLE = re.compile(r"\$(?:\{(\w++)\}|(\w++))")
 
 
 class Masking:
-    def __init__(self, files: JobFiles, environment: Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(self, files: JobFiles, environment: Iterable[tuple[str, str]]) -> None:
         """The credentials in `environment` are masked too, since a job that inherited them may print them."""
         self._files, self._environment = files, environment
 

@@ -6,10 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
-from linproof.doctor.allocation import (
-    Allocation,
-    allocation_of,
-)
+from linproof.doctor.allocation import Allocation, allocation_of, known_product
 from linproof.doctor.command_line import CommandLine, read_options, whole_number
 from linproof.doctor.patterns import Quote, quote_of
 from linproof.doctor.shell import Command, Word, split_script
@@ -129,7 +126,7 @@ class Script:
 
         def product(match: re.Match[str]) -> str:
             factors = [whole_number(self.variables.get(each.strip(), each.strip())) for each in match[1].split("*")]
-            return str(math.prod(filter(None, factors))) if all(factors) else match[0]
+            return str(known_product(*factors) or match[0])
 
         text = _LINES_OF_NODE_FILE.sub("${PBS_NP}", word.text)
         text = re.sub(r"\$(?:\{(\w+)(?::?[-=]\w*)?\}|(\w+))", lambda m: self.variables.get(m[1] or m[2], m[0]), text)
@@ -219,9 +216,8 @@ class Script:
             ranks = args.number("p", "np") or (sets and sets * (args.number("a", "tasks-per-rs") or 1))
             return Launch(args, command, quote, allocation, ranks, {}, nodes, None)
         if not args.has("n", "np"):
-            by_mapping = args.has("ppn", "npernode", "N", "perhost", "pernode") or "ppr" in (args.value("map-by") or "")
-            if by_mapping:
-                ranks = per_node * nodes if per_node and nodes else None
+            if args.has("ppn", "npernode", "N", "perhost", "pernode") or "ppr" in (args.value("map-by") or ""):
+                ranks = known_product(per_node, nodes)
             elif not from_file:
                 ranks = sum(hosts.values()) or (allocation and allocation.slots) or None
         if ranks and per_node and not hosts and not allocation and from_file:

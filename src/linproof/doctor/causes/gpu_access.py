@@ -26,6 +26,7 @@ def no_gpu(facts: Facts) -> Iterator[Diagnosis]:
     predicted = not facts.has_log and facts.script_needs_gpus
     without_gpus = [each for each in facts.containers if not each.has_gpus]
     any_has_gpus = len(without_gpus) < len(facts.containers)
+    runs_image = facts.containers or re.search("enroot|container-image", facts.script_text)
     allocation = facts.allocation
     if seen := facts.seen("no-container-toolkit"):
         fix = "Install nvidia-container-toolkit. For Docker: nvidia-ctk runtime configure --runtime=docker; restart it."
@@ -48,7 +49,7 @@ def no_gpu(facts: Facts) -> Iterator[Diagnosis]:
         yield _not_requested(facts, [])
     elif facts.finished or not missing:
         return
-    elif facts.seen("container-banner", "in-container") or (facts.seen("no-driver", "no-smi") and _runs_image(facts)):
+    elif facts.seen("container-banner", "in-container") or (facts.seen("no-driver", "no-smi") and runs_image):
         fix = "Give it GPUs: docker run --gpus all, apptainer exec --nv, or NVIDIA_VISIBLE_DEVICES=all for Enroot."
         yield cause("container-without-gpus", "The container sees no GPU driver.", fix, missing)
     elif facts.seen("step-without-gpus") or (facts.seen("srun-output") and not allocation):
@@ -57,10 +58,6 @@ def no_gpu(facts: Facts) -> Iterator[Diagnosis]:
         why = "The program finds no GPU, and the files do not show why."
         fix = "Run nvidia-smi and `echo $CUDA_VISIBLE_DEVICES` in place of the program. Give the doctor the script too."
         yield cause("no-gpu", why, fix, missing)
-
-
-def _runs_image(facts: Facts) -> bool:
-    return bool(facts.containers or re.search("enroot|container-image", facts.script_text))
 
 
 def _not_requested(facts: Facts, seen: list[Match]) -> Diagnosis:

@@ -105,10 +105,9 @@ def gpu_buffers_in_mpi(facts: Facts) -> Iterator[Diagnosis]:
 def throttled(facts: Facts) -> Iterator[Diagnosis]:
     slow = [each for each in clocks(facts) if each.state in ("hot", "held")]
     heat, brake, setting = facts.seen("slowed-by-heat"), facts.seen("slowed-by-brake"), facts.seen("slowed-by-setting")
-    share = share_of_peak(facts)
-    is_fast, is_slow = (share > _NORMAL_SHARE, share <= _NORMAL_SHARE) if share else (False, False)
-    # Many sites lock the clock at a good value, so a setting alone proves nothing.
-    if is_fast or not (slow or heat or brake or (setting and is_slow)):
+    share = share_of_peak(facts) or 0
+    # Many sites lock the clock at a good value, so a setting proves nothing without a low rate.
+    if share > _NORMAL_SHARE or not (slow or heat or brake or (setting and share)):
         return
     worst = min(slow, key=lambda each: each.mhz, default=None)
     why = "The driver holds a GPU's clock down."
