@@ -7,6 +7,7 @@ from nodes import UNCORRECTED, Node, faults, passed, policy, requirement, skippe
 from running import measurements_of
 from support import write_dat
 
+from linproof.core.children import Child
 from linproof.hardware.machine import Gpu
 from linproof.health.active import Limits, _all_at_once
 from linproof.hpl.options import RunOptions
@@ -92,3 +93,17 @@ def test_a_solve_becomes_a_measurement(threshold):
 def test_a_solve_that_runs_out_of_time_is_skipped_and_not_stuck():
     [made] = _all_at_once([Step(ShortSolve(), (Gpu(0),))], 60, Limits(30, time.monotonic() + 0.01))
     assert (made.skipped, made.stuck) == ("The time for this check ran out first.", False)
+
+
+class HangsAfterItsResult(ShortSolve, frozen=True, kw_only=True):
+    wrong: str | None = None
+
+    def start(self, place, children, on_measurement):
+        on_measurement(self.measurement(place.gpus, value=1.0, wrong=self.wrong))
+        return children.start(place.command(1, ["sleep", "60"]), Child())
+
+
+def test_a_solve_that_gives_its_result_and_then_never_ends_is_stuck():
+    steps = [Step(HangsAfterItsResult(wrong=wrong), (Gpu(0),)) for wrong in (None, "a NaN")]
+    right, wrong = _all_at_once(steps, 0.1, Limits(0.1))
+    assert (right.stuck, right.value, wrong.wrong) == (True, None, "a NaN")

@@ -105,6 +105,9 @@ def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> l
             if time.monotonic() < limits.end
         ]
         children.serve_until(lambda: all(each.is_gone for each in running) or time.monotonic() > end)
+        # A good result does not count if its process never ends: the GPU may have hung just afterwards.
+        ended = {number for number, child in enumerate(running) if child.is_gone}
+        made = {number: each for number, each in made.items() if number in ended or each.wrong}
         children.kill()
     unfinished = {"stuck": True} if stuck_at < limits.end else {"skipped": _OUT_OF_TIME}
     return [made.get(number) or step.measurement(**unfinished) for number, step in enumerate(steps)]
