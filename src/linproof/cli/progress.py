@@ -22,7 +22,6 @@ class ProgressDisplay:
 
     def show(self, event: Advanced) -> None:
         problem, state = event.problem, str(event.stage)
-        test = f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}"
         expected = event.seconds / event.done if event.done else 0
         if event.stage == "solving" and event.done:
             left = expected - event.seconds
@@ -30,7 +29,7 @@ class ProgressDisplay:
         if event.stage == "solving" and not sys.stderr.isatty():
             state = f"{event.done:.0%} done, {state}"
         is_news = event.stage == "starting" and problem.n >= ANNOUNCED_ORDER
-        self.show_state(test, event.done, state, expected / _LINES_PER_TEST, is_news=is_news)
+        self.show_state(problem.label, event.done, state, expected / _LINES_PER_TEST, is_news=is_news)
 
     def show_state(self, title: str, done: float, state: str, pause: float, *, is_news: bool) -> None:
         """Update the bar. In a log, write a line only if it `is_news`, or if `pause` seconds have passed."""

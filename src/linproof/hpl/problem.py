@@ -63,6 +63,10 @@ class Problem(msgspec.Struct, frozen=True):
         return self.n, self.nb, self.p, self.q
 
     @property
+    def label(self) -> str:
+        return f"N = {self.n:,}, NB = {self.nb}, {self.p}x{self.q}"
+
+    @property
     def ranks(self) -> int:
         return self.p * self.q
 

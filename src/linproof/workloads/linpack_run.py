@@ -113,9 +113,8 @@ def progress_of(event: Event, hardware: str, findings: Sequence[Finding]) -> Pro
     progress = Progress(title, type(event).__name__.lower(), findings=tuple(findings))
     match event:
         case Advanced(problem, stage, done, seconds):
-            shape = f"N = {problem.n:,}, NB = {problem.nb}, {problem.p}x{problem.q}"
             total = seconds / done if stage == "solving" and done else None
-            return replace(progress, stage=stage, detail=shape, done=done, total_seconds=total)
+            return replace(progress, stage=stage, detail=problem.label, done=done, total_seconds=total)
         case Solved(result):
             return replace(progress, done=1.0, measurements=(measurement_of(result, hardware),))
     return progress
