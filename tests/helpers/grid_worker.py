@@ -10,6 +10,7 @@ from lapack_oracle import assert_agrees_with_lapack, problems
 
 from linproof.backends.backend import open_grid
 from linproof.backends.comm import mpi
+from linproof.backends.comm.base import Routing
 from linproof.backends.comm.mpi import MpiHostComm
 from linproof.backends.cpu.device import CpuBackend
 from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
@@ -36,7 +37,7 @@ def main(device, transport, *grids):
 
     for shape, _, mode in (grid.partition(" ") for grid in grids):
         cases = problems(*map(int, shape.split("x")), count=4 if device == "gpu" else 8, most_blocks=12, mode=mode)
-        with open_grid(world, (cases[0].p, cases[0].q), cases[0].position(world.rank), backend) as grid:
+        with open_grid(world, (cases[0].p, cases[0].q), cases[0].position(world.rank), backend, Routing()) as grid:
             for problem in cases if grid else ():
                 x = assert_agrees_with_lapack(System(problem, backend.device, grid))
                 if world.rank == 0:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
-from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, NoPeers
+from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, NoPeers, Routing
 
 if TYPE_CHECKING:
     from linproof.backends.comm.mpi import MpiHostComm
@@ -30,7 +30,7 @@ class Backend(Protocol):
 
 @contextmanager
 def open_grid(
-    world: HostComm, shape: tuple[int, int], position: tuple[int, int], backend: Backend | None
+    world: HostComm, shape: tuple[int, int], position: tuple[int, int], backend: Backend | None, routing: Routing
 ) -> Iterator[Grid | None]:
     """Make a P x Q grid in which this rank has this row and column. All ranks call it, and spare ones get None."""
     if world.size == 1:

@@ -88,6 +88,7 @@ class Kernels(Protocol):
 
 
 Job: TypeAlias = Any
+Timestamp: TypeAlias = Any
 
 
 class Device(Protocol):
@@ -95,6 +96,8 @@ class Device(Protocol):
 
     # Whether the queues really run at the same time.
     concurrent: bool
+    # The current queue.
+    queue: int
 
     @property
     def kernels(self) -> Kernels: ...
@@ -129,6 +132,12 @@ class Device(Protocol):
         """Wait for the foreground work from before the previous call, so that the host stays one step ahead at most."""
 
     def synchronize(self) -> None: ...
+
+    def timestamp(self) -> Timestamp:
+        """Note the time at which the current queue gets to this point."""
+
+    def seconds_between(self, first: Timestamp, second: Timestamp) -> float:
+        """Return the time between two points that the device has passed."""
 
     def numerics(self, *, with_cpu: bool = False) -> str:
         """Describe all that may change the bits of a result: this device and, if `with_cpu`, the cores beside it."""

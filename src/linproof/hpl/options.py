@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import PivotChoice, TransportChoice
 from linproof.core.errors import bad_usage
 from linproof.core.options import NUMBER, JsonFile, Option, bad_value, byte_count, choice, path, seconds, whole_number
 from linproof.hardware.options import MachineFile
@@ -117,8 +117,13 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     ] = None
     ranks_per_gpu: RanksPerGpu = 1
     transport: Annotated[
-        Transport | None, choice("How GPUs exchange data. Default: NCCL, where it works.", Transport, WHERE)
-    ] = None
+        TransportChoice,
+        choice("How GPUs exchange data. Default: the fastest route that passes a test.", TransportChoice, WHERE),
+    ] = "auto"
+    pivots: Annotated[
+        PivotChoice,
+        choice("`host` sends pivots through the hosts, even between GPUs with peer access.", PivotChoice, WHERE),
+    ] = "auto"
     hosts: Hosts = None
     hostfile: Hostfile = None
     here: Here = False
@@ -130,6 +135,7 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     mem_affinity: MemAffinity = None
     ucx_affinity: UcxAffinity = None
     json: JsonFile = None
+    trace: Annotated[str | None, Option("Write every rank's timeline to this file, for Perfetto.", "FILE", path)] = None
 
     # The content of `dat`, once `with_dat` has read it.
     parsed_dat: Dat | None = None
@@ -157,6 +163,11 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     @property
     def affinity(self) -> Affinity:
         return Affinity(self.gpu_affinity, self.cpu_affinity, self.mem_affinity, self.ucx_affinity)
+
+    @property
+    def nbs(self) -> tuple[int, ...]:
+        """The block sizes that --nb gives."""
+        return (self.nb,) if self.nb else ()
 
     @property
     def grids(self) -> tuple[tuple[int, int], ...] | None:

@@ -13,13 +13,12 @@ from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.hpl import events
 from linproof.hpl.events import ANNOUNCED_ORDER, Listener, Order, Stage
+from linproof.hpl.loading import bind_and_load
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
 from linproof.hpl.result import residual_failure
-from linproof.launch.binding import Placement
-from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
 from linproof.launch.resources import RankResources, host_name, own_resources
 from linproof.launch.watchdog import Watchdog, ending_job_on_failure
 from linproof.launch.world import join_world
@@ -81,21 +80,6 @@ def _agree_on_plan(
     return shared
 
 
-def _backend_for(placement: Placement, plan: Plan) -> Backend:
-    """Make the backend. This loads NumPy and CuPy, so the rank must be bound already."""
-    if plan.device == "cpu":
-        from linproof.backends.cpu.device import CpuBackend
-
-        return CpuBackend(placement.threads)
-
-    from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
-
-    if plan.transport == "nccl" and plan.shares_gpus:
-        allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
-    threads = plan.hybrid.thread_count(placement.threads) if plan.hybrid else 1
-    return CudaBackend(placement.gpu_uuid, plan.transport, threads)
-
-
 class _Rank:
     def __init__(
         self, world: HostComm, plan: Plan, resources: RankResources, watchdog: Watchdog, listener: Listener
@@ -116,16 +100,11 @@ class _Rank:
                 self._listener(events.Noted(finding))
 
     def _bind_and_load(self) -> Finding | None:
-        """Bind the rank, and only then load the libraries that start threads and take memory."""
         plan, resources = self._plan, self._resources
         if self._world.rank >= len(plan.placements):
             return None
         placement = plan.placements[self._world.rank]
-        os.environ.update(thread_variables(placement))
-        node_nics = (each.nic for each in plan.placements if each.node == placement.node)
-        os.environ.update(not_set_yet(nic_variables(placement.nic, node_nics, resources.machine), os.environ))
-        refusal = pin(placement, resources.machine)
-        self._backend = _backend_for(placement, plan)
+        self._backend, refusal = bind_and_load(plan, self._world.rank, resources)
         self._watchdog.before_ending = self._backend.flush_log
 
         from linproof.hpl.runner import ProblemRunner
@@ -143,7 +122,7 @@ class _Rank:
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
             position = Problem(0, 1, p, q, column_major=dat.pmap == "column").position(world.rank)
-            with open_grid(world, (p, q), position, self._backend) as grid:
+            with open_grid(world, (p, q), position, self._backend, plan.routing) as grid:
                 for test in _repeated(world, least_runs, end, tests):
                     if test.shape in too_large:
                         self._listener(events.Skipped(test))
@@ -163,6 +142,7 @@ class _Rank:
             # Ranks that share a GPU reach each other by sockets on purpose.
             routes = self._backend.routes() if self._backend and not plan.shares_gpus else ()
             self._share_findings(tcp_fallback(self._resources, routes))
+            self._share_findings(grid.finding if grid else None)
         self._listener(events.Ended())
 
     def _on_progress(self, test: Problem, stage: Stage, done: float) -> None:

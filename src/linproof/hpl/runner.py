@@ -19,7 +19,9 @@ from linproof.hpl.problem import Problem
 from linproof.hpl.result import GpuUsage, Result
 from linproof.hpl.solver.linpack import solve, verify, warm_up
 from linproof.hpl.solver.system import System
+from linproof.hpl.solver.tracing import RecordingTracer
 from linproof.hpl.solver.updates import measure_cpu_share
+from linproof.hpl.timeline import Span
 
 # The energy counter moves about ten times a second, so a shorter solve cannot be measured with it.
 _SHORTEST_METERED_SECONDS = 1.0
@@ -36,12 +38,15 @@ class ProblemRunner:
 
     def __init__(self, plan: Plan, backend: Backend, host: str, gpu: Gpu | None) -> None:
         self._plan, self._backend, self._host, self._gpu = plan, backend, host, gpu
+        # Whether solves are traced, and this rank's timeline of the last one.
+        self.traces, self.timeline = False, list[Span]()
         self._warmed: set[tuple[object, ...]] = set()
         self._forecasts = {each.shape: each for each in plan.forecasts}
         # A share is measured once for each shape, so that repeated tests give the same bits.
         self._cpu_shares: dict[tuple[int, int, int, int], float] = {}
 
-    def _system(self, test: Problem, grid: Grid) -> System:
+    def system_for(self, test: Problem, grid: Grid) -> System:
+        """Allocate the system, in the plan's math mode and with its share of the host."""
         hybrid, planned = self._plan.hybrid, self._forecasts.get(test.shape)
         problem = replace(test, options=self._plan.solver)
         if not (hybrid and planned):
@@ -57,12 +62,14 @@ class ProblemRunner:
     def run(self, test: Problem, grid: Grid, threshold: float, on_progress: Callable[[Stage, float], None]) -> Result:
         """Run a test on all ranks of the grid. `on_progress` gets each stage, and the fraction of the solve done."""
         on_progress("starting", 0.0)
-        system = self._system(test, grid)
+        system = self.system_for(test, grid)
         problem = system.problem
         if self._backend.needs_warm_up and (problem.shape, problem.look_ahead) not in self._warmed:
             self._warmed.add((problem.shape, problem.look_ahead))
             warm_up(system, lambda: on_progress("warming up", 0.0))
         on_progress("generating", 0.0)
+        if self.traces:
+            system.tracer = RecordingTracer(system.device)
         system.generate()
         system.device.synchronize()
         grid.comm.barrier()
@@ -70,6 +77,7 @@ class ProblemRunner:
         started, joules_before = time.time(), self._joules()
         x, seconds = solve(system, lambda done: on_progress("solving", done))
         usage = self._usage(joules_before if seconds >= _SHORTEST_METERED_SECONDS else None)
+        self.timeline = system.tracer.spans()
 
         on_progress("checking", 1.0)
         residual, norms = verify(system, x) if threshold > 0 else (None, None)

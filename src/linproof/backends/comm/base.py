@@ -3,13 +3,25 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from linproof.core.finding import Finding
+
 if TYPE_CHECKING:  # MPI starts before a rank is bound, and NumPy must load after that.
     from linproof.backends.device import Array, HostArray
 
 T = TypeVar("T")
-Transport: TypeAlias = Literal["nccl", "mpi"]
+# The routes between devices, fastest first. "peer" is a GPU's access to the memory of another GPU of its node.
+Transport: TypeAlias = Literal["peer", "nccl", "mpi"]
+TransportChoice: TypeAlias = Literal["auto", "peer", "nccl", "mpi"]
+PivotChoice: TypeAlias = Literal["auto", "host"]
 # A peer, and a contiguous vector of 8-byte words on the device. Both ends skip an empty one.
 Message: TypeAlias = tuple[int, "Array"]
+
+
+class Routing(NamedTuple):
+    """What the rows and columns of a grid may use. Each takes the first of `routes` that proves to work."""
+
+    routes: tuple[Transport, ...] = ("mpi",)
+    pivots: PivotChoice = "auto"
 
 
 class DeviceComm(Protocol):
@@ -59,6 +71,8 @@ class Grid(NamedTuple):
     comm: HostComm
     row_comm: DeviceComm
     column_comm: DeviceComm
+    # Why this rank's row or column takes a slower route than it should.
+    finding: Finding | None = None
 
 
 class SingleRankComm:

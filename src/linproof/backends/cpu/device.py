@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,7 @@ class CpuDevice:
     """
 
     concurrent = False
+    queue = 0
 
     def __init__(self, threads: int) -> None:
         self.kernels = CpuKernels(threads)
@@ -191,6 +193,12 @@ class CpuDevice:
 
     def synchronize(self) -> None:
         self.join(self._jobs_done + len(self._queue))
+
+    def timestamp(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, first: float, second: float) -> float:
+        return second - first
 
     def numerics(self, *, with_cpu: bool = False) -> str:
         library = " ".join(scipy_openblas64.get_openblas_config().split())

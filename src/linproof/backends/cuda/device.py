@@ -145,6 +145,7 @@ def _record_event(stream: Any, *, sleeping: bool = False) -> Any:
 
 class CudaDevice:
     concurrent = True
+    queue = 0
 
     def __init__(self, ordinal: int = 0, cpu_threads: int = 1) -> None:
         """Open the GPU. `cpu_threads` is the number of threads for the host's share of a hybrid run."""
@@ -220,6 +221,12 @@ class CudaDevice:
     def synchronize(self) -> None:
         for queue in reversed(self._queues):
             queue.stream.synchronize()
+
+    def timestamp(self) -> Any:
+        return self.stream.record(cupy.cuda.Event())
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return float(cupy.cuda.get_elapsed_time(first, second)) / 1e3
 
     def numerics(self, *, with_cpu: bool = False) -> str:
         gpu = self._gpu

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import Routing, Transport, TransportChoice
 from linproof.core.finding import Finding, failures
 from linproof.core.text import count_of, name_hosts
 from linproof.hardware.machine import Gpu
@@ -152,7 +152,14 @@ def _transport(options: RunOptions, ranks: Sequence[Rank]) -> Transport | None:
         return None
     if ranks[0].gpu is None:
         return "mpi"
-    return options.transport or ("mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl")
+    if options.transport in ("nccl", "mpi"):
+        return options.transport
+    return "mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl"
+
+
+def routing_for(plan: Plan, choice: TransportChoice) -> Routing:
+    """Return the routing that another value of --transport would give to the ranks of a plan made with `auto`."""
+    return plan.routing if choice in ("auto", "peer") else plan.routing._replace(routes=(choice,))
 
 
 def _transport_findings(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
@@ -161,7 +168,7 @@ def _transport_findings(options: RunOptions, ranks: Sequence[Rank], transport: T
     if transport and obstacle and options.transport == "nccl":
         evidence = f"--transport nccl was asked for, but {obstacle}."
         yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
-    elif transport and obstacle and options.transport is None and ranks[0].gpu:
+    elif transport and obstacle and options.transport == "auto" and ranks[0].gpu:
         evidence = f"Messages go through host memory, which is slower: {obstacle}."
         yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")
 

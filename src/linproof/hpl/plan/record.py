@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import Routing, Transport
 from linproof.core.finding import Finding, failures
 from linproof.hardware.machine import Gpu
 from linproof.hpl.dat.record import Dat
@@ -54,6 +54,7 @@ class Plan(msgspec.Struct, frozen=True):
     refused: bool = True
     solver: SolverOptions = SolverOptions()
     hybrid: Hybrid | None = None
+    routing: Routing = Routing()
 
     @property
     def failed(self) -> bool:

@@ -60,7 +60,7 @@ class Sizer:
         options = self._options
         grids = options.grids or (automatic_grid(self._ranks),)
         ns = self._dat.ns if options.size is None else () if options.n is None else (options.n,)
-        nbs = (options.nb,) if options.nb else self._dat.nbs
+        nbs = options.nbs or self._dat.nbs
         if not nbs:
             nbs = (self._block_size(ns[0], grids[0]) if ns else self._block_size_for_any_n(grids[0]),)
         ns = ns or (min(self._choose_n(nb, grid) for nb in nbs for grid in grids),)
@@ -132,7 +132,7 @@ class Sizer:
         """Warn if the NB of the longest test is slow, unless that N is also run with a good NB."""
         timed = [each for each in forecasts if each.fits is not False and (each.seconds or 0) >= _LEAST_ADVISED_SECONDS]
         given = max(timed, key=lambda each: (each.n, each.gflops or 0), default=None)
-        if not (given and given.seconds and self._on_gpus and (self._options.nb or self._dat.nbs)):
+        if not (given and given.seconds and self._on_gpus and (self._options.nbs or self._dat.nbs)):
             return
         grid = given.p, given.q
         better = Problem(given.n, self._block_size(given.n, grid), *grid)

@@ -29,9 +29,11 @@ def solve(system: System, on_progress: Callable[[float], None] = lambda done: No
     system.device.synchronize()
     comm.barrier()
     start = time.perf_counter()
+    system.tracer.start()
     for panel in eliminate(system, range(problem.blocks)):
         on_progress(1 - (1 - panel.first / problem.n) ** 3)
-    substitute(system)
+    with system.tracer.span("substitution", problem.blocks):
+        substitute(system)
     system.device.synchronize()
     seconds = time.perf_counter() - start
     return Solution(collect_solution(system), max(comm.allgather(seconds)))

@@ -21,8 +21,10 @@ def eliminate(system: System, blocks: range) -> Iterator[Panel]:
     for block in blocks:
         panel = Panel(system, block)
         if system.columns.owns(block):
-            factor_panel(system, panel)  # P [A11; A21] = [L11; L21] U11
-        system.grid.row_comm.bcast(panel.message, system.columns.owner(block))
+            with system.tracer.span("panel", block):
+                factor_panel(system, panel)  # P [A11; A21] = [L11; L21] U11
+        with system.tracer.span("broadcast", block):
+            system.grid.row_comm.bcast(panel.message, system.columns.owner(block))
         swaps = RowExchange(system, panel, 0, panel.width)
 
         ahead_stop = problem.span(block + 1)[1] if look_ahead else panel.stop
@@ -30,7 +32,8 @@ def eliminate(system: System, blocks: range) -> Iterator[Panel]:
         for first, stop, update in parts:
             for columns in updates.chunks(first, stop):
                 updates.finish(columns)
-                swaps.laswp(system.a[panel.active, columns], system.u[: panel.width, columns])
+                with system.tracer.span("swap", block):
+                    swaps.laswp(system.a[panel.active, columns], system.u[: panel.width, columns])
                 update(panel, columns)  # U12 = L11^-1 A12, and A22 -= L21 U12
 
         if not look_ahead:

@@ -12,6 +12,7 @@ from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
 from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
+from linproof.hpl.solver.tracing import Tracer
 from linproof.hpl.solver.workspace import STRIP, QueueLayout, buffers, host_buffers, local_part, queue_layouts
 
 
@@ -56,7 +57,7 @@ class System:
 
     def __init__(self, problem: Problem, device: Device, grid: Grid) -> None:
         self.problem, self.device, self.grid = problem, device, grid
-        self.kernels = device.kernels
+        self.kernels, self.tracer = device.kernels, Tracer()
         row, column = problem.position(grid.comm.rank)
         self.rows = Axis(problem.nb, problem.p, row)
         self.columns = Axis(problem.nb, problem.q, column)

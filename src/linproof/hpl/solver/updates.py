@@ -18,12 +18,15 @@ _TIMINGS = 3
 
 def _update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kernels: Kernels) -> None:
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
-    kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
+    step = panel.first // system.problem.nb
+    with system.tracer.span("solve", step):
+        kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
     is_on_host = system.a.is_on_host(columns)
     if panel.is_root:
         (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
     if not is_on_host:
-        queue.gemm(kernels, a22, panel.below, u12)  # A22 -= L21 U12
+        with system.tracer.span("update", step, 2.0 * a22.size * panel.width):
+            queue.gemm(kernels, a22, panel.below, u12)  # A22 -= L21 U12
         return
     for rows, tile in queue.staged(kernels, a22):
         queue.gemm(kernels, tile, panel.below[rows], u12)

@@ -1,0 +1,38 @@
+"""Binding a rank, and then loading its backend."""
+
+import os
+
+from linproof.backends.backend import Backend
+from linproof.core.finding import Finding
+from linproof.hpl.plan.record import Plan
+from linproof.launch.binding import Placement
+from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
+from linproof.launch.resources import RankResources
+
+
+def bind_and_load(plan: Plan, rank: int, resources: RankResources) -> tuple[Backend, Finding | None]:
+    """Bind a rank, and only then load the libraries that start threads and take memory.
+
+    Return the backend, and a finding if the system refused the binding.
+    """
+    placement = plan.placements[rank]
+    os.environ.update(thread_variables(placement))
+    node_nics = (each.nic for each in plan.placements if each.node == placement.node)
+    os.environ.update(not_set_yet(nic_variables(placement.nic, node_nics, resources.machine), os.environ))
+    refusal = pin(placement, resources.machine)
+    return _backend_for(placement, plan), refusal
+
+
+def _backend_for(placement: Placement, plan: Plan) -> Backend:
+    """Make the backend. This loads NumPy and CuPy, so the rank must be bound already."""
+    if plan.device == "cpu":
+        from linproof.backends.cpu.device import CpuBackend
+
+        return CpuBackend(placement.threads)
+
+    from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
+
+    if plan.transport == "nccl" and plan.shares_gpus:
+        allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
+    threads = plan.hybrid.thread_count(placement.threads) if plan.hybrid else 1
+    return CudaBackend(placement.gpu_uuid, plan.transport, threads)
