@@ -13,6 +13,7 @@ KERNELS = files("linproof.backends.cuda") / "kernels"
 SOURCES = sorted(each.name.removesuffix(".cu") for each in KERNELS.iterdir() if each.name.endswith(".cu"))
 # The oldest and the newest GPUs that use each source. Sources that are not listed are for all GPUs.
 TARGETS = {"hopper_product": ["sm_90a"], "triangle": ["sm_80", "sm_100"], "panel": ["sm_80", "sm_100"]}
+MACROS = "-DROWS=4", "-DWIDTH=16", "-DSPILLS=1", "-DDISTRIBUTED=1"
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def nvrtc():
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_kernel_compiles_without_a_warning(nvrtc, source):
     for target in TARGETS.get(source, ["sm_75", "sm_100"]):
-        words = f"-arch={target}", "--std=c++17", "-default-device", f"-I{KERNELS}", "-DROWS=1", "-DWIDTH=32"
+        words = f"-arch={target}", "--std=c++17", "-default-device", f"-I{KERNELS}", *MACROS
         options = (ctypes.c_char_p * len(words))(*map(str.encode, words))
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), (KERNELS / f"{source}.cu").read_bytes(), None, 0, None, None)

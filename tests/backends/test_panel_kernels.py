@@ -12,7 +12,8 @@ from panel_checks import (
 )
 
 from linproof.backends.cpu.device import CpuDevice
-from linproof.backends.cuda.panel import SCRATCH_WORDS, PanelFactor, trsm_leaf
+from linproof.backends.cuda.panel import PanelFactor, trsm_leaf
+from linproof.backends.cuda.strip import StripKernel
 
 DEVICE = CpuDevice(1)
 
@@ -24,12 +25,14 @@ def load(program, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def getrf(load):
-    """Use two multiprocessors, so that small panels reach both the kernel's first shape and its last."""
-    return PanelFactor(load, DEVICE.kernels, 2, np.zeros(SCRATCH_WORDS)).getrf
+    """With two multiprocessors, small panels reach the shapes for tall ones and the rows that stay in memory."""
+    factor = PanelFactor(DEVICE.kernels, StripKernel(load, 2, np.zeros, distributed=False))
+    factor.prepare(5000)
+    return factor.getrf
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(1, 1), (33, 33), (260, 131), (1600, 37)])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 33), (260, 131), (1600, 37), (4500, 37)])
 def test_the_panel_agrees_with_lapack(getrf, shape):
     assert_factors_as_lapack_does(DEVICE, getrf, *shape)
 

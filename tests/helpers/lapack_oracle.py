@@ -44,24 +44,15 @@ def problems(p, q, count, most_blocks=24, mode=""):
     return list(map(in_mode, plain))
 
 
-def global_pivots(system, panel):
-    stacked = [
-        row
-        for process in panel.stacking
-        for run in system.rows.seen_by(process).runs(system.problem.n)
-        for row in run
-        if row >= panel.first
-    ]
-    return [stacked[pivot] for pivot in system.device.download(panel.pivots)]
-
-
 def assert_agrees_with_lapack(system):
     """Solve, compare the pivots and x with LAPACK, and return x. All ranks of the grid call it."""
     n = system.problem.n
     system.generate()
-    pivots = [
-        pivot for panel in eliminate(system, range(system.problem.blocks)) for pivot in global_pivots(system, panel)
-    ]
+    # The pivots are copied in the queue. Reading them at each step would hide a missing wait.
+    found = system.device.allocate(n)
+    for panel in eliminate(system, range(system.problem.blocks)):
+        system.kernels.copy(found[None, panel.first : panel.stop], panel.pivots.view(np.float64)[None])
+    pivots = system.device.download(found).view(np.int64).tolist()
     substitute(system)
     x = collect_solution(system)
     residual, _ = verify(system, x)

@@ -162,10 +162,11 @@ def processes_marked(mark):
     return found
 
 
-def property_tests_over_mpi(ranks, device, transport, grids):
+def property_tests_over_mpi(ranks, device, routing, grids, kernel_folder=""):
     """Return a line for each problem that agreed with LAPACK, with the digest of its solution."""
-    worker = [sys.executable, "-m", "mpi4py", TESTS / "helpers/grid_worker.py", device, transport, *grids]
+    worker = [sys.executable, "-m", "mpi4py", TESTS / "helpers/grid_worker.py", device, routing, *grids]
     env = {
+        "KERNEL_FOLDER": str(kernel_folder),
         "UCX_TLS": "self,sm",
         **SLEEP_WHILE_WAITING,
         "OPENBLAS_NUM_THREADS": "1",

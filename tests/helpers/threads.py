@@ -10,7 +10,7 @@ from queue import Queue
 import numpy as np
 from lapack_oracle import assert_agrees_with_lapack
 
-from linproof.backends.comm.base import Grid
+from linproof.backends.comm.base import Grid, allgather_by_exchange
 from linproof.backends.cpu.device import CpuDevice, CpuKernels
 from linproof.backends.memory import WORD
 from linproof.hpl.solver.system import System
@@ -21,6 +21,8 @@ TIMEOUT_SECONDS = 20
 
 class ThreadComm:
     """A communicator of threads. No call returns until its peers have made theirs, as NCCL may require."""
+
+    route = "mpi"
 
     def __init__(self, members, me, mailboxes):
         self.members, self.rank, self.size, self.mailboxes = members, members.index(me), len(members), mailboxes
@@ -46,6 +48,9 @@ class ThreadComm:
     def bcast(self, vector, root):
         others = [(peer, vector) for peer in range(self.size) if peer != root]
         self.exchange(*((others, []) if self.rank == root else ([], [(root, vector)])))
+
+    def allgather(self, parts):
+        allgather_by_exchange(self, self.rank, parts)
 
     def allreduce(self, vector):
         parts = [vector.copy() for _ in range(self.size)]
@@ -96,7 +101,7 @@ class RandomOrderDevice(CpuDevice):
         return self.fork(work, "cpu")
 
     def join(self, job):
-        while job[1] in self.queues[job[0]]:
+        while job and job[1] in self.queues[job[0]]:
             self.queues[job[0]].popleft()()
 
     def run_one_job(self):
@@ -121,8 +126,8 @@ def on_threads(problem, eagerness):
         )
         device = RandomOrderDevice(eagerness, me)
         system = System(problem, device, grid)
-        assert device.allocated[0] == workspace_bytes(problem, row, column) <= fullest_rank_bytes(problem)
-        assert sum(device.allocated[1:]) <= fullest_host_bytes(problem)
+        assert sum(device.allocated[:2]) == workspace_bytes(problem, row, column) <= fullest_rank_bytes(problem)
+        assert sum(device.allocated[2:]) <= fullest_host_bytes(problem)
         return assert_agrees_with_lapack(system).tobytes()
 
     with ThreadPoolExecutor(problem.ranks) as ranks:

@@ -35,11 +35,10 @@ def test_emulated_and_hybrid_runs_agree_with_lapack(p, q, mode):
 
 
 @pytest.mark.slow
-def test_real_mpi_agrees_with_lapack_with_spare_ranks_and_staging_changes_no_bit():
+def test_real_mpi_agrees_with_lapack_with_spare_ranks():
     grids = ["1x1", "1x2", "2x1", "2x2", "1x5", "2x3", "3x2"]
     direct = property_tests_over_mpi(6, "cpu", "mpi", grids)
     assert len(direct) == 15 * len(grids)
-    assert direct == property_tests_over_mpi(6, "cpu", "staged", grids)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
-from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, NoPeers, Routing
+from linproof.backends.comm.base import ONE_BY_ONE, DeviceComm, Grid, HostComm, Routing
 
 if TYPE_CHECKING:
     from linproof.backends.comm.mpi import MpiHostComm
@@ -18,8 +18,13 @@ class Backend(Protocol):
     @property
     def device(self) -> "Device": ...
 
-    def device_comm(self, comm: "MpiHostComm", is_row: bool, closing: ExitStack) -> DeviceComm:
-        """Connect the devices of these ranks, which are a row or a column of the grid."""
+    def device_comm(self, comm: "MpiHostComm", closing: ExitStack) -> DeviceComm:
+        """Connect the devices of these ranks by the library that they use between nodes, without testing it."""
+
+    def connect(
+        self, comm: "MpiHostComm", row: "MpiHostComm", column: "MpiHostComm", routing: Routing, closing: ExitStack
+    ) -> Grid:
+        """Connect the devices of a grid. `row` and `column` are this rank's, and all ranks of `comm` call it."""
 
     def routes(self) -> set[str]:
         """Return the routes that the communication library has used, such as "P2P"."""
@@ -53,7 +58,5 @@ def open_grid(
     if backend is None or world.rank >= p * q:
         yield None
     else:
-        row_comm = backend.device_comm(split(comm, row, column), True, closing) if q > 1 else NoPeers()
-        column_comm = backend.device_comm(split(comm, column, row), False, closing) if p > 1 else NoPeers()
-        yield Grid(comm, row_comm, column_comm)
+        yield backend.connect(comm, split(comm, row, column), split(comm, column, row), routing, closing)
     closing.close()

@@ -1,6 +1,7 @@
 """The interface that the solver needs from a CPU or a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
@@ -92,12 +93,14 @@ Timestamp: TypeAlias = Any
 
 
 class Device(Protocol):
-    """Memory and work queues. `kernels` runs in the foreground queue, and forked jobs run in the others."""
+    """Memory and work queues. `kernels`, copies and messages go to the current queue, which is at first queue 0."""
 
     # Whether the queues really run at the same time.
     concurrent: bool
-    # The current queue.
-    queue: int
+
+    @property
+    def queue(self) -> int:
+        """The current queue."""
 
     @property
     def kernels(self) -> Kernels: ...
@@ -108,28 +111,34 @@ class Device(Protocol):
     def allocate_mapped(self, words: int) -> tuple[Array, HostArray]:
         """Allocate a vector of doubles in host memory. Return the device's view of it, and the CPU's."""
 
-    def prepare_queues(self, count: int) -> None:
-        """Make sure that there are `count` work queues, including the foreground."""
+    def prepare_queues(self, priorities: Iterable[int]) -> None:
+        """Make sure that there is a work queue for each of these priorities. A higher one runs first."""
+
+    def on_queue(self, queue: int, after: Iterable[Job] = ()) -> AbstractContextManager[None]:
+        """Make this the current queue within the block. Its work waits for the jobs in `after`, and for no others."""
+
+    def mark(self) -> Job:
+        """Return a job that ends with the work that is now in the current queue."""
 
     def upload(self, to: Array, host: HostArray) -> None: ...
 
     def download(self, vector: Array, to: HostArray | None = None) -> HostArray:
-        """Copy a vector to the host. This waits for the foreground queue only."""
+        """Copy a vector to the host. This waits for the current queue only."""
 
     def fork(self, work: Callable[[Kernels], None], queue: int) -> Job:
-        """Queue a job. It runs after the earlier jobs of its queue, and after all foreground work so far."""
+        """Queue a job. It runs after the earlier jobs of its queue, and after those of the current queue."""
 
     def fork_on_cpu(self, work: Callable[[Kernels], None]) -> Job:
         """Like `fork`, but run the job on the host's cores, with kernels that take host arrays."""
 
     def join(self, job: Job) -> None:
-        """Make all later foreground work wait for this job."""
+        """Make all later work of the current queue wait for this job."""
 
     def run_one_job(self) -> bool:
         """Run one background job on the calling thread. Return False if there is none that it can run."""
 
     def limit_run_ahead(self) -> None:
-        """Wait for the foreground work from before the previous call, so that the host stays one step ahead at most."""
+        """Wait for the current queue's work of a few calls ago, so that the host stays only a few steps ahead."""
 
     def synchronize(self) -> None: ...
 

@@ -1,5 +1,9 @@
-"""The units in which every backend allocates memory."""
+"""The sizes that the backends and the planner share."""
 
 WORD = 8
 # ALIGNMENT is in words. Rows that start on 128-byte boundaries let cuBLAS use its fastest kernels.
 ALIGNMENT = 16
+# A GPU factors this many columns of a panel in one kernel.
+STRIP = 128
+# The most channels that NCCL may use in a solve.
+NCCL_CHANNELS = 8

@@ -10,7 +10,8 @@ from linproof.hpl.plan.record import Forecast, Plan
 from linproof.hpl.result import Result, best_result, emulation_notices, shape
 from linproof.launch.binding import Placement
 
-_TRANSPORTS = {"nccl": "NCCL", "mpi": "MPI"}
+_TRANSPORTS = {"peer": "peer access", "nccl": "NCCL", "mpi": "MPI"}
+_PIVOTS = {"peer": "peer access", "host": "the hosts' relay", "gathered": "a panel gathered on one rank"}
 
 
 def binding_table(placements: Sequence[Placement]) -> str:
@@ -89,6 +90,14 @@ def _details(result: Result) -> list[str]:
         )
     else:
         lines.append("Energy: not measured. It takes a solve of a second or more, and a GPU with a counter.")
+    used = ("rows", result.row_routes, _TRANSPORTS), ("columns", result.column_routes, _TRANSPORTS)
+    routes = [
+        f"{what} by {' and '.join(names[route] for route in dict.fromkeys(taken))}"
+        for what, taken, names in (*used, ("pivots", result.pivot_routes, _PIVOTS))
+        if taken
+    ]
+    if routes:
+        lines.append(f"Routes: {', '.join(routes)}")
     if result.nccl_routes:
         lines.append(f"NCCL used: {', '.join(result.nccl_routes)}")
     return lines

@@ -26,13 +26,17 @@ def bind_and_load(plan: Plan, rank: int, resources: RankResources) -> tuple[Back
 def _backend_for(placement: Placement, plan: Plan) -> Backend:
     """Make the backend. This loads NumPy and CuPy, so the rank must be bound already."""
     if plan.device == "cpu":
-        from linproof.backends.cpu.device import CpuBackend
+        from linproof.backends.cpu.backend import CpuBackend
 
         return CpuBackend(placement.threads)
 
-    from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus
+    from linproof.backends.cuda.backend import CudaBackend, allow_shared_gpus, limit_nccl
 
-    if plan.transport == "nccl" and plan.shares_gpus:
-        allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
+    if with_nccl := "nccl" in plan.routing.routes:
+        limit_nccl()
+        if plan.shares_gpus:
+            allow_shared_gpus(placement.rank, on_one_node=plan.nodes == 1)
     threads = plan.hybrid.thread_count(placement.threads) if plan.hybrid else 1
-    return CudaBackend(placement.gpu_uuid, plan.transport, threads)
+    sharers = [each for each in plan.placements if (each.node, each.gpu_uuid) == (placement.node, placement.gpu_uuid)]
+    share = sharers.index(placement), len(sharers)
+    return CudaBackend(placement.gpu_uuid, with_nccl=with_nccl, cpu_threads=threads, share=share)

@@ -57,6 +57,8 @@ class Problem(msgspec.Struct, frozen=True):
     # The CPU's fractions of the update and of trsm, within the host's columns. The second is at most the first.
     cpu_share: float = 0.0
     cpu_solve_share: float = 0.0
+    # If P > 1: whether each rank factors its own rows of a panel. Otherwise one rank gathers each strip.
+    distributed_panel: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -48,8 +48,9 @@ class Result(msgspec.Struct, frozen=True):
     started: float | None = None
     device: str | None = None
     math: str | None = None
-    # "nccl" or "mpi", and the routes that NCCL really took: "P2P", "SHM", "NET/IB/GDRDMA", "NET/Socket".
+    # The slowest route of any row or column of the grid: "peer", "nccl" or "mpi".
     transport: str | None = None
+    # The routes that NCCL really took: "P2P", "SHM", "NET/IB/GDRDMA", "NET/Socket".
     nccl_routes: tuple[str, ...] = ()
     mpi_library: str | None = None
     norms: Norms | None = None
@@ -69,6 +70,11 @@ class Result(msgspec.Struct, frozen=True):
     # HPL-MxP or HPL-AI, where the report says so. HPL-AI's rate to report is the one with refinement.
     mixed_precision: bool = False
     gflops_with_refinement: float | None = None
+    # The route of each process row and of each process column, if it has more than one rank.
+    row_routes: tuple[str, ...] = ()
+    column_routes: tuple[str, ...] = ()
+    # How each column found its pivots: through "peer" memory, through the "host" relay, or "gathered" on one rank.
+    pivot_routes: tuple[str, ...] = ()
 
 
 class Results(list[Result]):

@@ -3,12 +3,12 @@
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from linproof.backends.backend import Backend
-from linproof.backends.comm.base import Grid
+from linproof.backends.comm.base import Grid, Transport
 from linproof.core.version import __version__
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
@@ -31,6 +31,10 @@ class _RankReport(NamedTuple):
     numerics: str
     routes: set[str]
     gpu: GpuUsage | None
+    position: tuple[int, int]
+    row_route: str | None
+    column_route: str | None
+    pivot_route: str
 
 
 class ProblemRunner:
@@ -48,7 +52,7 @@ class ProblemRunner:
     def system_for(self, test: Problem, grid: Grid) -> System:
         """Allocate the system, in the plan's math mode and with its share of the host."""
         hybrid, planned = self._plan.hybrid, self._forecasts.get(test.shape)
-        problem = replace(test, options=self._plan.solver)
+        problem = replace(test, options=self._plan.solver, distributed_panel=grid.pivot_comm is not None)
         if not (hybrid and planned):
             return System(problem, self._backend.device, grid)
         problem = hybrid.sharing(replace(problem, host_blocks=planned.host_blocks), planned.cpu_share)
@@ -82,7 +86,12 @@ class ProblemRunner:
         on_progress("checking", 1.0)
         residual, norms = verify(system, x) if threshold > 0 else (None, None)
         numerics = system.device.numerics(with_cpu=bool(problem.cpu_share))
-        reports = grid.comm.allgather(_RankReport(numerics, self._backend.routes(), usage))
+        routes = grid.row_comm.route, grid.column_comm.route, grid.pivot_comm.route if grid.pivot_comm else "gathered"
+        position = problem.position(grid.comm.rank)
+        reports = grid.comm.allgather(_RankReport(numerics, self._backend.routes(), usage, position, *routes))
+        row_routes = tuple(each.row_route for each in reports if each.position[1] == 0 and each.row_route)
+        columns = [(each.column_route, each) for each in reports if each.position[0] == 0]
+        column_routes = tuple(route for route, _ in columns if route)
         # Ranks that share a GPU have all read the same counter.
         gpus = tuple({(report.gpu.host, report.gpu.uuid): report.gpu for report in reports if report.gpu}.values())
         energy = _total([gpu.energy_joules for gpu in gpus])
@@ -97,7 +106,7 @@ class ProblemRunner:
             started=started,
             device=self._plan.device,
             math=problem.options.math,
-            transport=self._plan.transport if problem.ranks > 1 else None,
+            transport=max(row_routes + column_routes, key=get_args(Transport).index, default=None),
             nccl_routes=tuple(sorted(set().union(*(report.routes for report in reports)))),
             mpi_library=grid.comm.library(),
             norms=norms,
@@ -110,6 +119,9 @@ class ProblemRunner:
             moduli=problem.options.moduli if problem.options.is_emulated else None,
             host_columns=problem.host_blocks * problem.nb if self._plan.hybrid else None,
             cpu_share=problem.cpu_share if self._plan.hybrid else None,
+            row_routes=row_routes,
+            column_routes=column_routes,
+            pivot_routes=tuple(each.pivot_route for route, each in columns if route),
         )
 
     def _joules(self) -> float | None:
@@ -128,7 +140,8 @@ def _solver_numerics(problem: Problem) -> str:
     math = f"emulated with {problem.options.moduli} moduli" if problem.options.is_emulated else problem.options.math
     on_host = f", {problem.host_blocks} blocks on the host" if problem.host_blocks else ""
     split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
-    return f"linproof {__version__}, {shape}, {math}{on_host}{split}"
+    panel = "" if problem.p == 1 else ", distributed panel" if problem.distributed_panel else ", gathered panel"
+    return f"linproof {__version__}, {shape}, {math}{panel}{on_host}{split}"
 
 
 def _total(values: Sequence[float | None]) -> float | None:

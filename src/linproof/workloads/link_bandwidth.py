@@ -128,17 +128,17 @@ class LinkBandwidth(Workload, frozen=True, kw_only=True):
         world = join_world(self.timeout, lambda finding: pass_to_stderr(encode(f"{finding}\n")))
 
         from linproof.backends.comm.mpi import MpiHostComm
-        from linproof.backends.cpu.device import CpuBackend
+        from linproof.backends.cpu.backend import CpuBackend
 
         assert isinstance(world, MpiHostComm)
-        backend = CudaBackend(end.gpu, "nccl") if end.gpu else CpuBackend()
+        backend = CudaBackend(end.gpu, with_nccl=True) if end.gpu else CpuBackend()
         pair = world.split(own_port, world.rank)
         # Measure one port at a time, since two NICs may share a PCIe switch.
         for number, port in enumerate(self.ports):
             made, closing, started, start = None, ExitStack(), time.time(), time.monotonic()
             if number == own_port:
                 try:
-                    comm = backend.device_comm(pair, False, closing)
+                    comm = backend.device_comm(pair, closing)
                     rate, words = _exchange(pair, comm, backend.device)
                 finally:
                     backend.flush_log()

@@ -24,6 +24,18 @@ inline Packet peek(const Packet* from) {
     return *from;
 }
 
+struct alignas(16) Tagged {
+    unsigned long long low, high;
+};
+
+// Other threads run between the two halves, since a link may deliver them apart.
+inline void post(volatile Tagged* to, Tagged words) { to->high = words.high, give_way(), to->low = words.low; }
+
+inline Tagged peek(const volatile Tagged* from) {
+    give_way();
+    return {from->low, from->high};
+}
+
 inline void multiply_add(double (&c)[2], double (&c8)[2], double a, double a8, double b) {
     struct Operands {
         double a, a8, b;

@@ -3,6 +3,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -19,8 +20,7 @@ using std::isfinite, std::isnan, std::min;
 struct Dim {
     unsigned x, y;
 };
-static Dim gridDim, blockDim;
-static thread_local Dim blockIdx, threadIdx;
+static thread_local Dim gridDim, blockDim, blockIdx, threadIdx;
 
 struct Barrier {
     unsigned expected = 0, arrived = 0, round = 0;
@@ -41,7 +41,7 @@ struct Fiber {
 static thread_local std::vector<Fiber> fibers;
 static thread_local ucontext_t scheduler;
 static thread_local Barrier of_block, of_warps[32];
-static std::function<void()> kernel;
+static thread_local std::function<void()> kernel;
 
 inline void give_way() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
 
@@ -77,17 +77,18 @@ inline void run_block(Dim which) {
 }
 
 inline void run_grid(Dim grid, unsigned threads, bool cooperative, std::function<void()> body) {
-    gridDim = grid, blockDim = {threads, 1}, kernel = body;
+    auto run = [&](Dim which) { gridDim = grid, blockDim = {threads, 1}, kernel = body, run_block(which); };
     std::vector<std::thread> blocks;
     for (unsigned y = 0; y < grid.y; y++)
         for (unsigned x = 0; x < grid.x; x++)
-            cooperative ? (void)blocks.emplace_back(run_block, Dim{x, y}) : run_block({x, y});
+            cooperative ? (void)blocks.emplace_back(run, Dim{x, y}) : run({x, y});
     for (std::thread& block : blocks) block.join();
 }
 
 inline void __syncthreads() { wait_at(of_block); }
 inline void __syncwarp() { wait_at(of_warps[threadIdx.x / 32]); }
-inline void __threadfence() {}
+inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void __threadfence_system() { __threadfence(); }
 
 // Returns the value of every lane of the warp.
 template <typename T> std::vector<T> of_lanes(T mine) {

@@ -16,7 +16,7 @@ def _gpus():
     return json.loads(Path(os.environ["STAND_IN_GPUS"]).read_text())
 
 
-def _cuda_device(ordinal, cpu_threads):
+def _cuda_device(ordinal, cpu_threads, share):
     from linproof.backends.cpu.device import CpuDevice
 
     device, solves = CpuDevice(1), []
@@ -36,6 +36,7 @@ def _cuda_device(ordinal, cpu_threads):
 
     device.kernels.generate, device.kernels.trsv = generating, solving
     device.allocate_pinned = device.allocate
+    device.can_access, device.can_distribute_panel = lambda uuid: False, False
     return device
 
 

@@ -1,12 +1,12 @@
 """The interfaces of communicators, and their forms for a single rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from linproof.core.finding import Finding
 
 if TYPE_CHECKING:  # MPI starts before a rank is bound, and NumPy must load after that.
-    from linproof.backends.device import Array, HostArray
+    from linproof.backends.device import Array, HostArray, Job
 
 T = TypeVar("T")
 # The routes between devices, fastest first. "peer" is a GPU's access to the memory of another GPU of its node.
@@ -22,15 +22,83 @@ class Routing(NamedTuple):
 
     routes: tuple[Transport, ...] = ("mpi",)
     pivots: PivotChoice = "auto"
+    # Whether each rank of a process column factors its own rows. Otherwise one rank gathers each strip of a panel.
+    distributed_panel: bool = False
+    # The seconds that the test of a route may take.
+    deadline: float = 150.0
 
 
 class DeviceComm(Protocol):
-    """The devices of one row or column of the process grid. Its calls are ordered with the foreground queue."""
+    """The devices of one row or column of the process grid. Its calls are work in the device's current queue.
 
-    def bcast(self, vector: "Array", root: int) -> None: ...
+    On the peer route, both ends of a message must name the same place in the grid's workspace.
+    """
+
+    @property
+    def route(self) -> Transport | None: ...
+
+    def bcast(self, vector: "Array", root: int) -> "Job | None":
+        """Broadcast a vector. If this rank has it before it has passed it on, return a job that ends at that time."""
+
+    def allgather(self, parts: "Array") -> None:
+        """Give every rank all rows of a contiguous matrix, of which each rank has the row with its own number."""
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """Post all sends and receives together, so none can deadlock. Messages between two ranks keep their order."""
+
+
+def allgather_by_exchange(comm: DeviceComm, rank: int, parts: "Array") -> None:
+    others = [peer for peer in range(len(parts)) if peer != rank]
+    comm.exchange([(peer, parts[rank]) for peer in others], [(peer, parts[peer]) for peer in others])
+
+
+class RowMoves(NamedTuple):
+    """The moves of `Kernels.trace_swaps` in a block-cyclic matrix, and the rows of it that a rank's view has."""
+
+    sources: "Array"
+    targets: "Array"
+    # The global row at which the pivot rows end.
+    top: int
+    nb: int
+    # The view begins at this local row.
+    first: int
+
+
+class PeerRows(Protocol):
+    """Writes rows straight into the workspaces of the other ranks of a process column."""
+
+    def barrier(self) -> None:
+        """Make the current queue wait until all ranks' queues have got here, and their writes have arrived."""
+
+    def send_rows(self, moves: RowMoves, a: "Array", arrived: "Array", displaced: "Array", slice_width: int) -> None:
+        """Send this rank's pivot rows to `arrived`, and the rows that they displace to their new rank's `displaced`.
+
+        Rank k gets the k-th `slice_width` columns of a pivot row. With 0, all ranks get all columns.
+        """
+
+    def place_rows(
+        self, moves: RowMoves, a: "Array", arrived: "Array", displaced: "Array", pivot_rows: "Array | None"
+    ) -> None:
+        """Put the displaced rows in their places in `a`, and copy `arrived` to `pivot_rows` if that is given."""
+
+    def put_rows(self, to: "Array", a: "Array") -> None:
+        """Copy a row-major matrix to the same place on all ranks."""
+
+
+class PivotComm(Protocol):
+    """Factors strips whose rows are spread over a process column. The ranks exchange one row for each column."""
+
+    # "peer", or "host" for the hosts' relay.
+    route: str
+
+    def prepare_getrf(self, most_rows: int) -> None:
+        """Allocate and compile what `getrf` needs, if no rank has more rows than this."""
+
+    def getrf(self, a: "Array", numbers: "Array", pivots: "Array", first: int, most_rows: int) -> None:
+        """Factor a strip as `Kernels.getrf` does, but leave its rows unswapped. All ranks get the pivots.
+
+        `a` is this rank's rows, and `numbers` their global numbers. `most_rows` is the most that any rank has.
+        """
 
 
 class HostComm(Protocol):
@@ -71,6 +139,13 @@ class Grid(NamedTuple):
     comm: HostComm
     row_comm: DeviceComm
     column_comm: DeviceComm
+    # The next two are set if the column is on the peer route. A second channel lets panels run beside the row swaps.
+    peer_rows: PeerRows | None = None
+    panel_channel: tuple[DeviceComm, PeerRows] | None = None
+    # None if one rank gathers each strip of a panel.
+    pivot_comm: PivotComm | None = None
+    # Allocates the buffers that peers access, in place of the previous ones. All ranks call it, with the same size.
+    allocate_shared: "Callable[[int], Array] | None" = None
     # Why this rank's row or column takes a slower route than it should.
     finding: Finding | None = None
 
@@ -110,7 +185,12 @@ class SingleRankComm:
 class NoPeers:
     """A `DeviceComm` of one rank."""
 
+    route = None
+
     def bcast(self, vector: "Array", root: int) -> None:
+        pass
+
+    def allgather(self, parts: "Array") -> None:
         pass
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:

@@ -3,20 +3,21 @@
 import re
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, cast
 
 from mpi4py import MPI
 
-from linproof.backends.comm.base import Message, T
+from linproof.backends.comm.base import Message, T, Transport, allgather_by_exchange
 
 if TYPE_CHECKING:  # A rank imports this module before it is bound, and NumPy must load after that.
     from linproof.backends.device import Array, Device, HostArray
 
 # Open MPI refuses a message of 2^31 elements.
 _PIECE_WORDS = 1 << 27
-# The size of one buffer of a staged communicator.
-SLOT_WORDS = 1 << 20
+# The size of one buffer of a staged communicator. With more than this many, the buffers get smaller.
+SLOT_WORDS, _MOST_SLOTS = 1 << 20, 32
 _EXCHANGE, _PANEL, _READY = range(3)
 # A message that has arrived shows only after MPI has been called a few times.
 _POLLS_BETWEEN_JOBS = 8
@@ -67,12 +68,25 @@ class MpiHostComm:
     def allreduce(self, vector: "HostArray") -> None:
         self.comm.Allreduce(MPI.IN_PLACE, vector)
 
+    def allgather_into(self, own: "HostArray", everyones: "HostArray") -> Callable[[], None]:
+        """Return a function that gathers all ranks' words on every rank. It does as little as it can for each call."""
+        return partial(self.comm.Allgather, (own, MPI.UINT64_T), (everyones, MPI.UINT64_T))
+
+    def combine_bits(self, words: "HostArray") -> None:
+        """Replace each rank's words with the bitwise OR of them all."""
+        self.comm.Allreduce(MPI.IN_PLACE, words, MPI.BOR)
+
 
 class MpiDeviceComm:
     """A `DeviceComm` for vectors in host memory."""
 
+    route: Transport = "mpi"
+
     def __init__(self, comm: MpiHostComm) -> None:
         self._comm = comm.comm
+
+    def allgather(self, parts: "Array") -> None:
+        allgather_by_exchange(self, self._comm.Get_rank(), parts)
 
     def bcast(self, vector: "Array", root: int) -> None:
         for piece in pieces(vector):
@@ -113,22 +127,25 @@ class RingDeviceComm(MpiDeviceComm):
             MPI.Request.Waitall([ready, *sent])
 
 
-def slots_needed(comm_size: int) -> int:
-    """Return the most messages in one exchange: two to each peer, and one from it."""
-    return 3 * (comm_size - 1)
-
-
 class StagedDeviceComm:
     """GPUs that cannot use NCCL. Data goes through small slots of pinned host memory, in as many rounds as it takes."""
 
-    def __init__(self, comm: MpiHostComm, device: "Device", slots: Sequence["HostArray"]) -> None:
+    route: Transport = "mpi"
+
+    def __init__(self, comm: MpiHostComm, device: "Device", allocate: "Callable[[int], HostArray]") -> None:
         self._rank = comm.rank
         self._hosts = MpiDeviceComm(comm)
         self._device = device
-        self._slots = slots
+        # An exchange has at most two messages to each peer, and one from it. Or it is the other way round.
+        count = 3 * (comm.size - 1)
+        self._slot_words = min(SLOT_WORDS, _MOST_SLOTS * SLOT_WORDS // count)
+        self._slots = allocate(count * self._slot_words).reshape(count, -1)
+
+    def allgather(self, parts: "Array") -> None:
+        allgather_by_exchange(self, self._rank, parts)
 
     def bcast(self, vector: "Array", root: int) -> None:
-        for piece in pieces(vector, SLOT_WORDS):
+        for piece in pieces(vector, self._slot_words):
             slot = self._slots[0][: len(piece)].view(piece.dtype)
             if self._rank == root:
                 self._device.download(piece, slot)
@@ -138,7 +155,7 @@ class StagedDeviceComm:
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         messages = [*sends, *receives]
-        for this_round in zip_longest(*(pieces(vector, SLOT_WORDS) for _, vector in messages)):
+        for this_round in zip_longest(*(pieces(vector, self._slot_words) for _, vector in messages)):
             outgoing, incoming, arrivals = [], [], []
             for number, piece in enumerate(this_round):
                 if piece is None:

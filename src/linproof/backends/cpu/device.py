@@ -5,14 +5,11 @@ import os
 import platform
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from linproof.backends.comm.base import DeviceComm
-from linproof.backends.device import Device
 
 # OpenBLAS reads this as it loads. Its idle threads then spin for 2^20 cycles only, and leave the cores to ours.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
@@ -20,7 +17,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 import numpy as np
 import scipy_openblas64
 
-from linproof.backends.blas import Argument, BlasKernels, Option, leading_dimension
+from linproof.backends.blas import Argument, BlasKernels, Option, is_column_major, leading_dimension
 from linproof.backends.cpu.integers import CpuIntegerKernels
 from linproof.backends.device import Array, HostArray, Job, Kernels
 from linproof.backends.memory import ALIGNMENT, WORD
@@ -41,6 +38,14 @@ def _to_c(argument: Argument) -> object:
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     return ctypes.c_void_p(argument.ctypes.data)
+
+
+def _runs(rows: Array) -> Iterator[tuple[slice, slice]]:
+    """Yield each run of consecutive rows in a list, after its place in the list. Negative rows are left out."""
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows == 0))
+    for (start, stop), row in zip(pairwise([*starts.tolist(), len(rows)]), rows[starts].tolist(), strict=True):
+        if row >= 0:
+            yield slice(start, stop), slice(row, row + stop - start)
 
 
 class CpuKernels(BlasKernels):
@@ -95,6 +100,10 @@ class CpuKernels(BlasKernels):
 
     # These two copy row by row, since fancy indexing would make a temporary copy of everything.
     def gather_rows(self, to: Array, a: Array, rows: Array) -> None:
+        if is_column_major(a):
+            for places, run in _runs(rows):
+                to[places] = a[run]
+            return
         sources = rows.tolist()
 
         def gather(part: range) -> None:
@@ -104,6 +113,10 @@ class CpuKernels(BlasKernels):
         self._in_parallel(to, gather)
 
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
+        if is_column_major(to):
+            for places, run in _runs(rows):
+                to[run] = a[places]
+            return
         targets = rows.tolist()
 
         def scatter(part: range) -> None:
@@ -158,8 +171,17 @@ class CpuDevice:
         memory = self.allocate(words)
         return memory, memory
 
-    def prepare_queues(self, count: int) -> None:
-        """Do nothing: all jobs share one queue."""
+    def prepare_queues(self, priorities: Iterable[int]) -> None:
+        """Do nothing: forked jobs share one queue, and all other work is done at once."""
+
+    @contextmanager
+    def on_queue(self, queue: int, after: Iterable[Job] = ()) -> Iterator[None]:
+        for job in after:
+            self.join(job)
+        yield
+
+    def mark(self) -> Job:
+        return 0
 
     def upload(self, to: Array, host: HostArray) -> None:
         to[:] = host
@@ -203,25 +225,3 @@ class CpuDevice:
     def numerics(self, *, with_cpu: bool = False) -> str:
         library = " ".join(scipy_openblas64.get_openblas_config().split())
         return f"{platform.machine()}, {self.kernels.threads} threads, {library}"
-
-
-if TYPE_CHECKING:
-    from linproof.backends.comm.mpi import MpiHostComm
-
-
-class CpuBackend:
-    needs_warm_up = False
-
-    def __init__(self, threads: int = 1) -> None:
-        self.device: Device = CpuDevice(threads)
-
-    def device_comm(self, comm: "MpiHostComm", is_row: bool, closing: ExitStack) -> DeviceComm:
-        from linproof.backends.comm.mpi import MpiDeviceComm, RingDeviceComm
-
-        return RingDeviceComm(comm, self.device.run_one_job) if is_row else MpiDeviceComm(comm)
-
-    def routes(self) -> set[str]:
-        return set()
-
-    def flush_log(self) -> None:
-        pass

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from linproof.backends.comm.base import DeviceComm, Transport
+from linproof.backends.comm.base import DeviceComm, Grid, Routing
+from linproof.backends.memory import NCCL_CHANNELS
 from linproof.core.text import KEEP_BYTES
 from linproof.hardware.nvidia.cuda_order import visible_uuids
 
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 # Without these, NCCL would bypass the NIC between two nodes of one NVLink domain.
 THROUGH_THE_NIC = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}
-
+# The connections that the clients of MPS share on one GPU: two each for 48 clients.
+_MPS_CONNECTIONS = 96
 
 _ROUTE = re.compile(r" via (P2P|SHM|COLLNET|NET/[^/\n]+)(?:/\S*?(/GDRDMA))?")
 
@@ -25,26 +27,34 @@ _ROUTE = re.compile(r" via (P2P|SHM|COLLNET|NET/[^/\n]+)(?:/\S*?(/GDRDMA))?")
 class CudaBackend:
     needs_warm_up = True
 
-    def __init__(self, uuid: str | None, transport: Transport | None, cpu_threads: int = 1) -> None:
-        self._log = NcclLog() if transport == "nccl" else None
+    def __init__(
+        self, uuid: str | None, *, with_nccl: bool = False, cpu_threads: int = 1, share: tuple[int, int] = (0, 1)
+    ) -> None:
+        """`share` is this rank's index among the ranks that use its GPU, and their number."""
+        self._log = NcclLog() if with_nccl else None
+        self._uuid = uuid or ""
+        if share[1] > 1:
+            # A client of MPS gets only two connections by default, and its streams would wait for each other.
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(max(min(_MPS_CONNECTIONS // share[1], 8), 2)))
         ordinal = _ordinal(uuid)
 
         from linproof.backends.cuda.device import CudaDevice
 
-        self.device = CudaDevice(ordinal, cpu_threads)
+        self.device = CudaDevice(ordinal, cpu_threads, share)
 
-    def device_comm(self, comm: "MpiHostComm", is_row: bool, closing: ExitStack) -> DeviceComm:
-        if self._log is None:
-            from linproof.backends.comm.mpi import SLOT_WORDS, StagedDeviceComm, slots_needed
-
-            slots = [self.device.allocate_pinned(SLOT_WORDS) for _ in range(slots_needed(comm.size))]
-            return StagedDeviceComm(comm, self.device, slots)
-
+    def device_comm(self, comm: "MpiHostComm", closing: ExitStack) -> DeviceComm:
         from linproof.backends.cuda.nccl import NcclDeviceComm
 
-        over_nccl = NcclDeviceComm(comm, self.device)
+        over_nccl = NcclDeviceComm(comm, self.device).connect()
         closing.callback(over_nccl.close)
         return over_nccl
+
+    def connect(
+        self, comm: "MpiHostComm", row: "MpiHostComm", column: "MpiHostComm", routing: Routing, closing: ExitStack
+    ) -> Grid:
+        from linproof.backends.cuda.routing import Router
+
+        return Router(self.device, self._uuid, routing, closing).connect(comm, row, column)
 
     def routes(self) -> set[str]:
         return self._log.routes() if self._log else set()
@@ -52,6 +62,13 @@ class CudaBackend:
     def flush_log(self) -> None:
         if self._log:
             self._log.flush()
+
+
+def limit_nccl() -> None:
+    """Limit NCCL's channels. Each takes a multiprocessor from the update, and memory that the planner must count."""
+    os.environ.update(NCCL_MAX_CTAS=str(NCCL_CHANNELS), NCCL_NVLS_ENABLE="0")
+    # These two would override the limit. The environment takes precedence over a site's nccl.conf.
+    os.environ.update(NCCL_MIN_NCHANNELS="1", NCCL_MIN_P2P_NCHANNELS="1")
 
 
 def allow_shared_gpus(rank: int, *, on_one_node: bool) -> None:

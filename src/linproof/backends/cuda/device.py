@@ -1,141 +1,27 @@
-"""An NVIDIA GPU: cuBLAS, our own kernels, and cuSOLVER for the panels that our kernels cannot factor."""
+"""An NVIDIA GPU: its memory, its streams as work queues, and its access to other GPUs."""
 
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
-from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension
+from linproof.backends.cuda import driver
 from linproof.backends.cuda.cupy_import import cupy
-from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
-from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, element_strides
-from linproof.backends.cuda.libraries import Cublas, Cusolver, address
-from linproof.backends.cuda.panel import SCRATCH_WORDS, TRIANGLE_LEAF, PanelFactor, trsm_leaf
-from linproof.backends.cuda.sources import loader_for
+from linproof.backends.cuda.gpu import Flag
+from linproof.backends.cuda.kernel_launch import Kernel
+from linproof.backends.cuda.libraries import address
+from linproof.backends.cuda.operations import AMPERE, CudaKernels, allocate
 from linproof.backends.device import Array, Device, HostArray, Job, Kernels
-from linproof.backends.memory import ALIGNMENT, WORD
+from linproof.backends.memory import WORD
+from linproof.hardware.nvidia.cuda_order import visible_uuids
 
-# These must match kernels/matrix.cu.
-_THREADS, _PER_THREAD, _TILE = 256, 4, 32
-# For an update that is not much taller than wide, cuBLAS picks a kernel that is a tenth slower at the power limit.
-_UPDATE_COLUMNS = 4096
-_AMPERE = 80
-
-
-def _allocate(words: int) -> Array:
-    # Bypass CuPy's pool, which would keep one test's memory from the next test.
-    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(words * WORD), 0)
-    vector: Array = cupy.ndarray(words, np.float64, memory)
-    return vector
-
-
-def _strided(a: Array) -> tuple[Array | int, ...]:
-    return a, *element_strides(a)
-
-
-def _tiles(length: int, most: int) -> list[slice]:
-    """Cut a length into tiles. An unaligned end is a tile of its own, since it gets a slower kernel."""
-    even = length - length % ALIGNMENT
-    return [slice(*ends) for ends in pairwise([*range(0, even, max(most, 1)), even, length]) if ends[0] < ends[1]]
-
-
-class CudaKernels(BlasKernels):
-    triangle_leaf = TRIANGLE_LEAF
-
-    def __init__(self, priority: int) -> None:
-        self.stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
-        self.cublas, self._load = Cublas(self.stream), loader_for(self.stream)
-        gpu = cupy.cuda.Device()
-        self._capability, self._multiprocessors = int(gpu.compute_capability), gpu.attributes["MultiProcessorCount"]
-        self.integers = (
-            HopperIntegerKernels(self._load, self.cublas.multiply_bytes, self._multiprocessors)
-            if self._capability == HOPPER
-            else CudaIntegerKernels(self._load, self.cublas.multiply_bytes)
-        )
-        self._panel: PanelFactor | None = None
-
-    @cached_property
-    def cusolver(self) -> Cusolver:
-        return Cusolver(self.stream)
-
-    def blas(self, routine: str, *arguments: Argument) -> None:
-        self.cublas.blas(routine, *arguments)
-
-    def gemm(self, c: Array, a: Array, b: Array) -> None:
-        height, width = c.shape
-        if width <= _UPDATE_COLUMNS and height % ALIGNMENT == width % ALIGNMENT == 0:
-            super().gemm(c, a, b)
-            return
-        for rows, columns in product(_tiles(height, height), _tiles(width, _UPDATE_COLUMNS)):
-            super().gemm(c[rows, columns], a[rows], b[:, columns])
-
-    def _trsm_leaf(self, lower: Array, b: Array) -> None:
-        if self._capability >= _AMPERE and is_column_major(lower):
-            trsm_leaf(self._load, lower, b)
-        else:
-            super()._trsm_leaf(lower, b)
-
-    def _on_elements(self, name: str, shape: tuple[int, ...], *arguments: float | Array) -> None:
-        rows, columns = shape
-        grid = -(-columns // (_THREADS * _PER_THREAD)), min(rows, MAX_GRID_ROWS)
-        self._load("matrix", name)(grid, (_THREADS,), rows, columns, *arguments)
-
-    def _on_pivots(self, name: str, pivots: Array, *arguments: int | Array) -> None:
-        self._load("pivots", name)((-(-len(pivots) // _THREADS),), (_THREADS,), len(pivots), pivots, *arguments)
-
-    def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
-        self._on_elements("generate", a.shape, a, a.strides[0] // WORD, states, multipliers, increments)
-
-    def fill(self, vector: Array, value: float) -> None:
-        self._on_elements("fill", (1, len(vector)), vector, value)
-
-    def absolute(self, a: Array) -> None:
-        self._on_elements("absolute", a.shape, a, a.strides[0] // WORD)
-
-    def copy(self, to: Array, a: Array) -> None:
-        if is_column_major(a):
-            to, a = to.T, a.T
-        if not is_column_major(to) or min(a.shape) <= 1:
-            self._on_elements("move_rows", a.shape, *_strided(to), 0, *_strided(a), 0)
-            return
-        rows, columns = a.shape
-        grid, block = (-(-columns // _TILE), min(-(-rows // _TILE), MAX_GRID_ROWS)), (_TILE, _THREADS // _TILE)
-        transpose = self._load("matrix", "transpose")
-        transpose(grid, block, rows, columns, to, leading_dimension(to), a, leading_dimension(a))
-
-    def transfer(self, to: Array, a: Array) -> None:
-        if a.size:
-            row_bytes, runtime = WORD * a.shape[1], cupy.cuda.runtime
-            views = address(to), max(to.strides[0], row_bytes), address(a), max(a.strides[0], row_bytes)
-            runtime.memcpy2DAsync(*views, row_bytes, len(a), runtime.memcpyDefault, self.stream.ptr)
-
-    def gather_rows(self, to: Array, a: Array, rows: Array) -> None:
-        self._on_elements("move_rows", to.shape, *_strided(to), 0, *_strided(a), rows)
-
-    def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
-        self._on_elements("move_rows", a.shape, *_strided(to), rows, *_strided(a), 0)
-
-    def prepare_getrf(self, rows: int, columns: int) -> None:
-        if self._capability >= _AMPERE and self._panel is None:
-            scratch = _allocate(SCRATCH_WORDS)
-            self.fill(scratch, 0.0)
-            self._panel = PanelFactor(self._load, self, self._multiprocessors, scratch)
-        if self._panel:
-            self._panel.prepare(rows)
-        self.cusolver.reserve(rows, columns)
-
-    def getrf(self, a: Array, pivots: Array, first: int) -> None:
-        if self._panel and len(a) <= self._panel.most_rows:
-            self._panel.getrf(a, pivots, first)
-        else:
-            self.cusolver.getrf(a, pivots)
-            self._on_pivots("renumber_pivots", pivots, len(a), first)
-
-    def trace_swaps(self, pivots: Array, first: int, sources: Array, targets: Array) -> None:
-        self._on_pivots("trace_swaps", pivots, first, sources, targets)
+# The host queues at most this many steps more than the GPU has begun.
+_RUN_AHEAD = 2
 
 
 def _record_event(stream: Any, *, sleeping: bool = False) -> Any:
@@ -143,22 +29,50 @@ def _record_event(stream: Any, *, sleeping: bool = False) -> Any:
     return stream.record(cupy.cuda.Event(block=sleeping, disable_timing=True))
 
 
+class _ThisThread(threading.local):
+    spare_queue: CudaKernels | None = None
+
+
 class CudaDevice:
     concurrent = True
-    queue = 0
 
-    def __init__(self, ordinal: int = 0, cpu_threads: int = 1) -> None:
-        """Open the GPU. `cpu_threads` is the number of threads for the host's share of a hybrid run."""
+    def __init__(self, ordinal: int = 0, cpu_threads: int = 1, share: tuple[int, int] = (0, 1)) -> None:
+        """Open the GPU. `cpu_threads` is the number of threads for the host's share of a hybrid run.
+
+        `share` is this rank's index among the ranks that use the GPU, and their number.
+        """
         self._gpu, self._cpu_threads = cupy.cuda.Device(ordinal), cpu_threads
         self._gpu.use()
-        self.kernels = CudaKernels(priority=-1)
-        self._queues = [self.kernels, CudaKernels(priority=0)]
+        self._partition = driver.partition(ordinal, *share) if share[1] > 1 else None
+        whole = self._gpu.attributes["MultiProcessorCount"]
+        self.multiprocessors: int = self._partition.multiprocessors if self._partition else whole
+        has_own = share[1] == 1 or self._partition is not None
+        self.can_distribute_panel = has_own and int(self._gpu.compute_capability) >= AMPERE
+        self.queue, self._queues, self._thread = 0, [self._new_queue(1)], _ThisThread()
+        self._idle_spares: list[CudaKernels] = []
         self._on_cpu = ThreadPoolExecutor(1, initializer=self._gpu.use)
-        self.stream = self.kernels.stream
-        self._last_event = _record_event(self.stream)
+        self._steps: deque[Any] = deque()
+
+    def _new_queue(self, priority: int) -> CudaKernels:
+        if self._partition:
+            stream = cupy.cuda.Stream.from_external(self._partition.stream(-priority))
+        else:
+            stream = cupy.cuda.Stream(non_blocking=True, priority=-priority)
+        return CudaKernels(stream, self.multiprocessors)
+
+    @property
+    def kernels(self) -> CudaKernels:
+        return self._thread.spare_queue or self._queues[self.queue]
+
+    @property
+    def stream(self) -> Any:
+        return self.kernels.stream
+
+    def load(self, source: str, name: str, *options: str, shared_bytes: int = 0, cooperative: bool = False) -> Kernel:
+        return self.kernels.load(source, name, *options, shared_bytes=shared_bytes, cooperative=cooperative)
 
     def allocate(self, words: int) -> Array:
-        return _allocate(words)
+        return allocate(words)
 
     def allocate_pinned(self, words: int) -> HostArray:
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(words * WORD), np.float64, words)
@@ -170,9 +84,29 @@ class CudaDevice:
         own = np.frombuffer(cupy.cuda.PinnedMemoryPointer(pinned, 0), np.float64, words)
         return cupy.ndarray(words, np.float64, cupy.cuda.MemoryPointer(mapped, 0)), own
 
-    def prepare_queues(self, count: int) -> None:
-        # These have priority over the background, so that the link to the host never waits for a free GPU.
-        self._queues += (CudaKernels(priority=-1) for _ in range(len(self._queues), count))
+    def prepare_queues(self, priorities: Iterable[int]) -> None:
+        self._queues += map(self._new_queue, list(priorities)[len(self._queues) :])
+
+    @contextmanager
+    def on_queue(self, queue: int, after: Iterable[Job] = ()) -> Iterator[None]:
+        previous, self.queue = self.queue, queue
+        try:
+            for job in after:
+                self.join(job)
+            yield
+        finally:
+            self.queue = previous
+
+    @contextmanager
+    def on_spare_queue(self) -> Iterator[None]:
+        self._gpu.use()
+        self._thread.spare_queue = spare = self._idle_spares.pop() if self._idle_spares else self._new_queue(0)
+        yield
+        self._thread.spare_queue = None
+        self._idle_spares.append(spare)
+
+    def mark(self) -> Job:
+        return _record_event(self.stream)
 
     def upload(self, to: Any, host: HostArray) -> None:
         if host.size:
@@ -185,10 +119,9 @@ class CudaDevice:
         return host
 
     def fork(self, work: Callable[[Kernels], None], queue: int) -> Job:
-        kernels = self._queues[queue]
-        kernels.stream.wait_event(_record_event(self.stream))
-        work(kernels)
-        return _record_event(kernels.stream)
+        with self.on_queue(queue, [self.mark()]):
+            work(self.kernels)
+            return self.mark()
 
     @cached_property
     def _cpu(self) -> Device:
@@ -215,8 +148,9 @@ class CudaDevice:
         return False
 
     def limit_run_ahead(self) -> None:
-        previous, self._last_event = self._last_event, _record_event(self.stream)
-        previous.synchronize()
+        self._steps.append(self.mark())
+        if len(self._steps) > _RUN_AHEAD:
+            self._steps.popleft().synchronize()
 
     def synchronize(self) -> None:
         for queue in reversed(self._queues):
@@ -231,6 +165,33 @@ class CudaDevice:
     def numerics(self, *, with_cpu: bool = False) -> str:
         gpu = self._gpu
         return (
-            f"sm_{gpu.compute_capability}, {gpu.attributes['MultiProcessorCount']} SMs, "
+            f"sm_{gpu.compute_capability}, {self.multiprocessors} SMs, "
             f"cuBLAS {self.kernels.cublas.version()}, cuSOLVER {self.kernels.cusolver.version()}"
         ) + (f", {self._cpu.numerics()}" if with_cpu else "")
+
+    def address(self, array: Array) -> int:
+        return address(array)
+
+    def can_access(self, uuid: str) -> bool | None:
+        visible, bare = visible_uuids(), uuid.partition("-")[2]
+        if uuid.startswith("MIG-"):
+            return False
+        return (
+            bool(cupy.cuda.runtime.deviceCanAccessPeer(self._gpu.id, visible.index(bare))) if bare in visible else None
+        )
+
+    def export_memory(self, memory: Array) -> bytes:
+        return bytes(cupy.cuda.runtime.ipcGetMemHandle(address(memory)))
+
+    def map_memory(self, handle: bytes) -> int:
+        return int(cupy.cuda.runtime.ipcOpenMemHandle(handle))
+
+    def unmap_memory(self, address: int) -> None:
+        cupy.cuda.runtime.ipcCloseMemHandle(address)
+
+    def copy_from_peer(self, to: Array, peer_address: int) -> None:
+        runtime = cupy.cuda.runtime
+        runtime.memcpyAsync(address(to), peer_address, to.nbytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def signal_and_wait(self, signals: Sequence[Flag], waits: Sequence[Flag]) -> None:
+        driver.signal_and_wait(self.stream.ptr, signals, waits)

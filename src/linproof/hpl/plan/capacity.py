@@ -1,6 +1,7 @@
 """How much memory a set of ranks has for a solve, and the largest N that fits in it."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
@@ -8,22 +9,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import Routing
+from linproof.backends.memory import NCCL_CHANNELS
 from linproof.core.finding import Finding
 from linproof.core.options import LARGEST_INT32
 from linproof.core.units import format_bytes
 from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.grids import nvlink_group
 from linproof.hpl.plan.record import Forecast, Rank, by_node, gpu_sharers
 from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
-# What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB, and NCCL 0.5 more.
+# What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB.
 _GPU_RESERVE = 1_500_000_000
-# NCCL's buffers grow with the number of peers, so this is more than was measured on one GPU.
-_NCCL_RESERVE = 2_000_000_000
+# From NCCL's source: a communicator, and each channel to a peer to which a rank sends directly.
+_NCCL_COMMUNICATOR, _NCCL_CHANNEL = 500_000_000, 15_000_000
 _HOST_RESERVE = 100_000_000
 _HOST_RESERVE_PER_THREAD = 16_000_000
-# This is an estimate for CUDA's libraries and the transport's pinned buffers.
+# This is an estimate for CUDA's libraries and the routing's pinned buffers.
 _CUDA_HOST_RESERVE = 2_000_000_000
 # The rest is left to the system and the page cache, so that nothing is swapped out.
 _HOST_SHARE = 0.95
@@ -46,10 +49,11 @@ class Capacity(NamedTuple):
     solver: SolverOptions = SolverOptions()
     # The rank's host memory, in a hybrid run.
     host: "Capacity | None" = None
+    distributed_panel: bool = False
 
     def fitted(self, shape: Problem) -> Problem:
         """Return the problem in the run's math mode, with the fewest columns on the host that let it fit."""
-        problem = replace(shape, options=self.solver)
+        problem = replace(shape, options=self.solver, distributed_panel=self.distributed_panel)
         if self.host is None or self.holds_unchanged(problem):
             return problem
 
@@ -85,16 +89,25 @@ def whole_blocks(n: int, nb: int) -> int:
     return n - n % nb if n >= nb else n
 
 
-def capacity(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Capacity:
+def nccl_bytes(ranks: Sequence[Rank], grid: tuple[int, int]) -> int:
+    """Return the most that NCCL takes on a GPU. A row uses only a ring, and a column connects all pairs."""
+    p, q = grid
+    # Peers across the network share one set of buffers.
+    direct_peers = min(p, max(Counter(map(nvlink_group, ranks)).values())) - 1
+    return _NCCL_COMMUNICATOR * ((p > 1) + (q > 1)) + _NCCL_CHANNEL * NCCL_CHANNELS * direct_peers
+
+
+def capacity(options: RunOptions, ranks: Sequence[Rank], routing: Routing, grid: tuple[int, int]) -> Capacity:
     room = host = min(map(_host_capacity, by_node(ranks)), key=attrgetter("usable_bytes"))
     if ranks[0].gpu:
-        reserve = _GPU_RESERVE + (_NCCL_RESERVE if transport == "nccl" else 0)
+        # NCCL must also fit if it replaces peer access that fails its test.
+        reserve = _GPU_RESERVE + (nccl_bytes(ranks, grid) if "nccl" in routing.routes else 0)
         shares = zip(ranks, gpu_sharers(ranks), strict=True)
         gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
         room = min(gpus, key=attrgetter("usable_bytes"))
         if options.split:
             room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
-    return room._replace(solver=options.part(SolverOptions))
+    return room._replace(solver=options.part(SolverOptions), distributed_panel=routing.distributed_panel)
 
 
 def _gpu_capacity(rank: Rank, sharers: int, reserve: int, limit: int | None) -> Capacity:

@@ -13,7 +13,7 @@ from linproof.hardware.nvidia.data_sheets import estimated_peak_gflops
 from linproof.hpl.plan.grids import nvlink_group
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
 from linproof.hpl.problem import Hybrid, Problem
-from linproof.hpl.solver.workspace import STRIP
+from linproof.hpl.solver.workspace import GATHERED_STRIP as STRIP
 
 # The time of a step changes smoothly, so a sample of this many steps is enough.
 _SAMPLED_STEPS = 128

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Routing, Transport, TransportChoice
 from linproof.core.finding import Finding, failures
 from linproof.core.text import count_of, name_hosts
 from linproof.hardware.machine import Gpu
 from linproof.hpl.dat.record import check_dat
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.checks import check_modes, check_ranks
-from linproof.hpl.plan.record import Plan, Rank, gpu_sharers
+from linproof.hpl.plan.record import Plan, Rank
+from linproof.hpl.plan.routes import expected_route, plan_routing, route_findings
 from linproof.hpl.plan.shortage import shortage
 from linproof.hpl.plan.sizing import Sizer
 from linproof.hpl.problem import SolverOptions
@@ -95,24 +95,25 @@ def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Se
         return Plan(device, "", _once(findings))
 
     ranks, warnings = _place(options, resources, list(by_node.values()), device)
-    transport = _transport(options, ranks)
+    routing = plan_routing(options, ranks)
     if len(ranks) < wanted:
-        findings.append(shortage(options, node_resources, ranks, wanted, transport))
+        findings.append(shortage(options, node_resources, ranks, wanted, routing))
         return Plan(device, _hardware(ranks), _once(findings))
 
-    sizer = Sizer(options, ranks, transport)
+    sizer = Sizer(options, ranks, routing)
+    transport = expected_route(routing, ranks)
     dat = sizer.complete_dat()
     forecasts = tuple(map(sizer.forecast, dict.fromkeys(dat.shapes())))
     findings += warnings
     findings += _spare_ranks(options, resources, wanted)
-    findings += _transport_findings(options, ranks, transport)
+    findings += route_findings(options, ranks, routing)
     findings += check_modes(options, ranks)
     findings += check_ranks(options, ranks, transport)
     # A size that does not fit is skipped, as netlib skips it, and the others run. Anything else stops all.
     refused = bool(failures(findings)) or all(forecast.fits is False for forecast in forecasts)
     findings += sizer.findings(forecasts)
     placements = tuple(rank.placement for rank in ranks)
-    modes = options.part(SolverOptions), options.split if device == "gpu" else None
+    modes = options.part(SolverOptions), options.split if device == "gpu" else None, routing
     return Plan(device, _hardware(ranks), _once(findings), placements, transport, dat, forecasts, refused, *modes)
 
 
@@ -137,40 +138,6 @@ def _place(
             fix = "Run one rank per GPU, as `linproof run` does."
             warnings.append(Finding("gpus-idle", "warn", own[0].host, evidence, fix))
     return sorted(ranks, key=lambda rank: rank.placement.rank), warnings
-
-
-def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
-    if any(rank.gpu and rank.gpu.is_mig_device for rank in ranks):
-        return "NCCL does not support MIG devices"
-    if any(rank.resources.software and not rank.resources.software.has_nccl for rank in ranks):
-        return "NCCL is not installed"
-    return None
-
-
-def _transport(options: RunOptions, ranks: Sequence[Rank]) -> Transport | None:
-    if len(ranks) == 1:
-        return None
-    if ranks[0].gpu is None:
-        return "mpi"
-    if options.transport in ("nccl", "mpi"):
-        return options.transport
-    return "mpi" if _nccl_obstacle(ranks) or max(gpu_sharers(ranks)) > 1 else "nccl"
-
-
-def routing_for(plan: Plan, choice: TransportChoice) -> Routing:
-    """Return the routing that another value of --transport would give to the ranks of a plan made with `auto`."""
-    return plan.routing if choice in ("auto", "peer") else plan.routing._replace(routes=(choice,))
-
-
-def _transport_findings(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> Iterator[Finding]:
-    obstacle = _nccl_obstacle(ranks) if ranks[0].gpu else "the run is on the CPUs"
-    fix = "Use whole GPUs, with linproof's cuda12 or cuda13 extra installed"
-    if transport and obstacle and options.transport == "nccl":
-        evidence = f"--transport nccl was asked for, but {obstacle}."
-        yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
-    elif transport and obstacle and options.transport == "auto" and ranks[0].gpu:
-        evidence = f"Messages go through host memory, which is slower: {obstacle}."
-        yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")
 
 
 def _spare_ranks(options: RunOptions, resources: Sequence[RankResources], wanted: int) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import Routing
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
 from linproof.hpl.options import RunOptions
@@ -23,11 +23,11 @@ def shortage(
     nodes: Sequence[Sequence[RankResources]],
     ranks: Sequence[Rank],
     wanted: int,
-    transport: Transport | None,
+    routing: Routing,
 ) -> Finding:
     """Explain why only `ranks` have a device, and not `wanted`. `nodes` has the resources of all ranks, by node."""
     first, started = nodes[0][0], sum(map(len, nodes))
-    smaller = _smaller_run(options, ranks, transport)
+    smaller = _smaller_run(options, ranks, routing)
     too_few = f"Need at least {wanted} processes for these tests."
 
     def command(**changes: Any) -> str:
@@ -78,7 +78,7 @@ def _need(options: RunOptions, wanted: int, unit: str) -> str:
     return f"The {p}x{q} grid needs {count_of(wanted, unit)}" + ("" if n is None else f" for N = {n:,}")
 
 
-def _smaller_run(options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> str:
+def _smaller_run(options: RunOptions, ranks: Sequence[Rank], routing: Routing) -> str:
     """Describe the grids that these ranks can run, and give a command for the first with an N that fits."""
     if ranks[0].gpu is None and ranks[0].resources.launcher is None and options.ranks is None:
         cores = len({(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus})
@@ -86,7 +86,7 @@ def _smaller_run(options: RunOptions, ranks: Sequence[Rank], transport: Transpor
     grids = grids_for(len(ranks))
     by_hand = dict.fromkeys(("gpu_affinity", "cpu_affinity", "mem_affinity", "ucx_affinity"))
     offer = replace(options, grid=grids[0] if options.grids else None, ranks=None, **by_hand)
-    sizer = Sizer(offer, ranks, transport)
+    sizer = Sizer(offer, ranks, routing)
     dat, room = sizer.complete_dat(), sizer.capacity(grids[0])
     largest = largest_n(room, max(dat.nbs), grids[0])
     if room.source and largest and not all(map(room.holds, dat.shapes())):

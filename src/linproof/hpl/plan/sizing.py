@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Transport
+from linproof.backends.comm.base import Routing
 from linproof.backends.memory import WORD
 from linproof.core.finding import Finding
 from linproof.core.units import format_bytes
@@ -41,19 +41,19 @@ _LEAST_GAIN = 0.05
 class Sizer:
     """Sizes problems for these ranks. A smaller grid uses the first of them."""
 
-    def __init__(self, options: RunOptions, ranks: Sequence[Rank], transport: Transport | None) -> None:
-        self._options, self._ranks, self._transport = options, ranks, transport
+    def __init__(self, options: RunOptions, ranks: Sequence[Rank], routing: Routing) -> None:
+        self._options, self._ranks, self._routing = options, ranks, routing
         self._on_gpus = ranks[0].gpu is not None
         self.capacity, self.rates = cache(self._capacity), cache(self._rates)
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
         self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
 
     def _capacity(self, grid: tuple[int, int]) -> Capacity:
-        return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._transport)
+        return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._routing, grid)
 
     def _rates(self, grid: tuple[int, int]) -> Rates | None:
         shape = Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
-        return rates_for(self._ranks, shape, self._transport, self._options.split)
+        return rates_for(self._ranks, shape, self._routing.routes[0], self._options.split)
 
     def complete_dat(self) -> Dat:
         """Return the HPL.dat with the options applied to it, and with all missing values chosen."""
@@ -147,7 +147,7 @@ class Sizer:
                 too_large.setdefault(forecast.n, forecast)
         for each in too_large.values():
             ranks = self._ranks[: each.p * each.q]
-            if_hybrid = capacity(replace(self._options, split=Hybrid()), ranks, self._transport)
+            if_hybrid = capacity(replace(self._options, split=Hybrid()), ranks, self._routing, (each.p, each.q))
             yield out_of_memory(each, self.capacity((each.p, each.q)), if_hybrid, on_gpus=self._on_gpus)
         yield from self._costly_block(forecasts)
 

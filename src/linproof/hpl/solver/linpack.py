@@ -57,13 +57,12 @@ def warm_up(system: System, on_step: Callable[[], None] = lambda: None) -> None:
 def substitute(system: System) -> None:
     """Compute x = U^-1 y, and leave in `system.x` the entries that belong to this rank's columns.
 
-    Communication for each block: a gather of partial sums in a process row, and a bcast of x in a process column.
+    Communication for each block: an allgather of partial sums in a process row, and a bcast of x in a process column.
     """
     problem, kernels, rows, columns, x = system.problem, system.kernels, system.rows, system.columns, system.x
     # With -1 as the entry for the column of y, one product gives U x - y.
     kernels.fill(x[columns.before(problem.n) :], -1.0)
-    scratch = system.memory["partial_sums"]
-    minus_ones, sums_buffer = scratch[: problem.q], scratch[problem.q :]
+    minus_ones, sums_buffer = system.memory["minus_ones"][: problem.q], system.memory["partial_sums"]
     kernels.fill(minus_ones, -1.0)
 
     for block in reversed(range(problem.blocks)):
@@ -74,13 +73,11 @@ def substitute(system: System) -> None:
             sums = sums_buffer[: problem.q * (stop - first)].reshape(problem.q, stop - first)
             for side in system.a.sides(known, len(x)):
                 kernels.gemv(sums[columns.me], system.a[local_rows, side], x[side], add=side.start > known)
+            system.grid.row_comm.allgather(sums)
             if columns.me == owner:
                 # The sums are added here, in a fixed order, so that no transport can change the bits.
-                system.grid.row_comm.exchange([], [(q, sums[q]) for q in range(problem.q) if q != owner])
                 kernels.gemv(x[unknowns], sums.T, minus_ones)  # y1 - U12 x2
                 kernels.trsv(system.a[local_rows, unknowns], x[unknowns])  # x1 = U11^-1 (y1 - U12 x2)
-            else:
-                system.grid.row_comm.exchange([(owner, sums[columns.me])], [])
         if columns.me == owner:
             system.grid.column_comm.bcast(x[unknowns], rows.owner(block))
 

@@ -2,42 +2,39 @@
 
 from collections.abc import Iterator
 
-from linproof.hpl.solver.panel import Panel, RowExchange, factor_panel
+from linproof.hpl.solver.factor import factor_panel
+from linproof.hpl.solver.panel import Panel
+from linproof.hpl.solver.schedule import Schedule
+from linproof.hpl.solver.swaps import row_exchange
 from linproof.hpl.solver.system import System
-from linproof.hpl.solver.updates import Updates
 
 
 def eliminate(system: System, blocks: range) -> Iterator[Panel]:
     """Eliminate these block columns. Yield each panel once its update is queued.
 
-    At the end the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps. The foreground
-    does all messages and all that the next panel waits for; the background does the rest.
+    At the end the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps. The host only
+    queues the work. The schedule puts each part in its own queue, and makes it wait for just what it needs.
 
     Communication in each step: that of `factor_panel`, a bcast of the panel along the process row, and that of
     `RowExchange.laswp` for each chunk of columns.
     """
-    problem, updates = system.problem, Updates(system)
-    look_ahead = problem.look_ahead and updates.overlap
+    problem, schedule = system.problem, Schedule(system)
     for block in blocks:
         panel = Panel(system, block)
         if system.columns.owns(block):
-            with system.tracer.span("panel", block):
+            with schedule.factoring(panel):
                 factor_panel(system, panel)  # P [A11; A21] = [L11; L21] U11
-        with system.tracer.span("broadcast", block):
-            system.grid.row_comm.bcast(panel.message, system.columns.owner(block))
-        swaps = RowExchange(system, panel, 0, panel.width)
+        schedule.broadcast(panel)
+        swaps = row_exchange(system, panel)
 
-        ahead_stop = problem.span(block + 1)[1] if look_ahead else panel.stop
-        parts = (panel.stop, ahead_stop, updates.run_now), (ahead_stop, problem.n + 1, updates.start)
+        ahead_stop = problem.span(block + 1)[1] if schedule.looks_ahead else panel.stop
+        parts = (panel.stop, ahead_stop, schedule.update_ahead), (ahead_stop, problem.n + 1, schedule.update_behind)
         for first, stop, update in parts:
-            for columns in updates.chunks(first, stop):
-                updates.finish(columns)
-                with system.tracer.span("swap", block):
-                    swaps.laswp(system.a[panel.active, columns], system.u[: panel.width, columns])
+            for columns in schedule.chunks(first, stop):
+                with schedule.swapping(panel, columns):
+                    swaps.laswp(columns)
                 update(panel, columns)  # U12 = L11^-1 A12, and A22 -= L21 U12
 
-        if not look_ahead:
-            updates.finish_all()
-        system.device.limit_run_ahead()
+        schedule.end_step()
         yield panel
-    updates.finish_all()
+    schedule.finish()

@@ -30,6 +30,11 @@ class Axis(NamedTuple):
         rounds, rest = divmod(stop, self.nb * self.procs)
         return rounds * self.nb + min(max(rest - self.me * self.nb, 0), self.nb)
 
+    def local_indices(self, indices: Array) -> Array:
+        """Return the local index of each of these global indices, on the process that has it."""
+        local: Array = indices // (self.nb * self.procs) * self.nb + indices % self.nb
+        return local
+
     def local(self, first: int, stop: int) -> slice:
         """Return the local part of the global indices [first, stop), as local indices."""
         return slice(self.before(first), self.before(stop))

@@ -13,7 +13,21 @@ from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
 from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
 from linproof.hpl.solver.tracing import Tracer
-from linproof.hpl.solver.workspace import STRIP, QueueLayout, buffers, host_buffers, local_part, queue_layouts
+from linproof.hpl.solver.workspace import (
+    FOREGROUND,
+    GATHERED_STRIP,
+    PANEL,
+    PRIORITIES,
+    HostBuffers,
+    OwnBuffers,
+    QueueLayout,
+    SharedBuffers,
+    host_buffers,
+    local_part,
+    own_buffers,
+    queue_layouts,
+    shared_buffers,
+)
 
 
 class HostSide(NamedTuple):
@@ -49,6 +63,10 @@ def _global_indices(axis: Axis, stop: int) -> HostArray:
     return np.fromiter(chain.from_iterable(axis.runs(stop)), np.int64)
 
 
+def _named(memory: Array, sizes: SharedBuffers | OwnBuffers | HostBuffers) -> dict[str, Array]:
+    return dict(zip(sizes._fields, carve(memory, sizes), strict=True))
+
+
 class System:
     """A linear system on one rank. `a` is the local part of [A | b], with b as global column N.
 
@@ -57,18 +75,20 @@ class System:
 
     def __init__(self, problem: Problem, device: Device, grid: Grid) -> None:
         self.problem, self.device, self.grid = problem, device, grid
-        self.kernels, self.tracer = device.kernels, Tracer()
+        self.tracer = Tracer()
         row, column = problem.position(grid.comm.rank)
         self.rows = Axis(problem.nb, problem.p, row)
         self.columns = Axis(problem.nb, problem.q, column)
         self.global_rows = _global_indices(self.rows, problem.n)
         self.global_columns = _global_indices(self.columns, problem.n + 1)
 
-        sizes, host_sizes = buffers(problem, row, column), host_buffers(problem, row, column)
+        shared, own = shared_buffers(problem), own_buffers(problem, row, column)
+        host_sizes = host_buffers(problem, row, column)
         height, width, on_host = part = local_part(problem, row, column)
-        self.memory = dict(zip(sizes._fields, carve(device.allocate(sum(sizes)), sizes), strict=True))
+        self.memory = _named((grid.allocate_shared or device.allocate)(sum(shared)), shared)
+        self.memory |= _named(device.allocate(sum(own)), own)
         views = device.allocate_mapped(sum(host_sizes)) if on_host else (self.memory["x"],) * 2
-        self.host = HostSide(*(dict(zip(host_sizes._fields, carve(view, host_sizes), strict=True)) for view in views))
+        self.host = HostSide(*(_named(view, host_sizes) for view in views))
         self.a = SplitMatrix(
             row_major(self.host.mapped["matrix"], height, on_host) if on_host else None,
             row_major(self.memory["matrix"], height, width - on_host),
@@ -78,9 +98,41 @@ class System:
         layouts = queue_layouts(problem, part)
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
         self.queues = [WorkQueue(device, *each) for each in zip(layouts, scratches, strict=True)]
-        device.prepare_queues(len(self.queues))
+        device.prepare_queues(PRIORITIES[: len(self.queues)])
+        # A column that has only one channel must send the messages of panels and of row swaps in one order.
+        self.panel_queue = PANEL if problem.p == 1 or grid.panel_channel else FOREGROUND
+        self.row_numbers = self._upload_row_numbers()
         if problem.n:
-            self.kernels.prepare_getrf(problem.n, problem.width if problem.p == 1 else min(problem.width, STRIP))
+            with device.on_queue(self.panel_queue):
+                self._prepare_getrf()
+
+    @property
+    def kernels(self) -> Kernels:
+        """The kernels of the device's current queue."""
+        return self.device.kernels
+
+    @property
+    def _gathers_strips(self) -> bool:
+        return self.problem.p > 1 and not self.problem.distributed_panel
+
+    def _upload_row_numbers(self) -> dict[int, Array]:
+        """Return the global numbers of this process row's rows, or of every one's if strips are gathered."""
+        processes = range(self.problem.p) if self._gathers_strips else [self.rows.me]
+        numbers = [_global_indices(self.rows.seen_by(process), self.problem.n) for process in processes]
+        on_device = carve(self.memory["row_numbers"].view(np.int64), list(map(len, numbers)))
+        for to, host in zip(on_device, numbers, strict=True):
+            self.device.upload(to, host)
+        return dict(zip(processes, on_device, strict=True))
+
+    def _prepare_getrf(self) -> None:
+        problem = self.problem
+        if problem.p == 1:
+            self.kernels.prepare_getrf(problem.n, problem.width)
+        elif self._gathers_strips:
+            self.kernels.prepare_getrf(problem.n, min(problem.width, GATHERED_STRIP))
+        else:
+            assert self.grid.pivot_comm
+            self.grid.pivot_comm.prepare_getrf(self.rows.seen_by(0).before(problem.n))
 
     def vectors(self, *lengths: int) -> list[Array]:
         """Return scratch vectors: up to two as long as the local rows, and two as long as the local columns."""

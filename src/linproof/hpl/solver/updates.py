@@ -1,81 +1,45 @@
-"""The trailing update, chunk by chunk, on the device's queues and, in a hybrid run, on the CPU."""
+"""The trailing update of one chunk of columns, on the device or, in a hybrid run, on the CPU."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 from linproof.backends.device import Job, Kernels
 from linproof.hpl.problem import worthwhile_cpu_share
 from linproof.hpl.solver.matrix import column_major, row_major
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System, WorkQueue
-from linproof.hpl.solver.workspace import BACKGROUND, FOREGROUND, STREAMING, chunk_width
+from linproof.hpl.solver.workspace import STREAMING
 
 _TIMINGS = 3
 
 
-def _update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kernels: Kernels) -> None:
+def update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kernels: Kernels) -> None:
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
-    step = panel.first // system.problem.nb
-    with system.tracer.span("solve", step):
-        kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
+    if system.problem.p == 1:
+        with system.tracer.span("solve", panel.block):
+            kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
     is_on_host = system.a.is_on_host(columns)
-    if panel.is_root:
-        (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
-    if not is_on_host:
-        with system.tracer.span("update", step, 2.0 * a22.size * panel.width):
+    with system.tracer.span("update", panel.block, 2.0 * a22.size * panel.width):
+        if panel.is_root:
+            (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
+        if not is_on_host:
             queue.gemm(kernels, a22, panel.below, u12)  # A22 -= L21 U12
-        return
-    for rows, tile in queue.staged(kernels, a22):
-        queue.gemm(kernels, tile, panel.below[rows], u12)
-        kernels.transfer(a22[rows], tile)
+            return
+        for rows, tile in queue.staged(kernels, a22):
+            queue.gemm(kernels, tile, panel.below[rows], u12)
+            kernels.transfer(a22[rows], tile)
 
 
-class Updates:
-    """Assigns chunks of columns to queues, and tracks the last job of each chunk.
-
-    Chunks keep their borders from step to step. Each block column in host memory is a chunk of its own.
-    """
+class CpuUpdates:
+    """The CPU's share of the updates in a hybrid run."""
 
     def __init__(self, system: System) -> None:
-        problem, border, width = system.problem, system.a.border, system.a.shape[1]
-        # A single CPU rank has no waits to overlap, and dgemm is fastest in one piece.
-        self.overlap = system.device.concurrent or problem.ranks > 1
-        step = chunk_width(problem, width) if self.overlap else problem.n + 1
-        self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
         self._system = system
-        self._jobs: dict[int, Job] = {}
         self._panel_on_host: Panel | None = None
 
-    def _chunk_of(self, columns: slice) -> int:
-        return bisect_right(self._borders, columns.start)
-
-    def chunks(self, first: int, stop: int) -> list[slice]:
-        """Return the local part of the global columns [first, stop), cut at the borders of chunks."""
-        local = self._system.columns.local(first, stop)
-        inner = (border for border in self._borders[self._chunk_of(local) :] if border < local.stop)
-        return [slice(*ends) for ends in pairwise((local.start, *inner, local.stop)) if ends[0] < ends[1]]
-
-    def run_now(self, panel: Panel, columns: slice) -> None:
-        _update(self._system, panel, columns, self._system.queues[FOREGROUND], self._system.kernels)
-
-    def start(self, panel: Panel, columns: slice) -> None:
-        system, chunk = self._system, self._chunk_of(columns)
-        if self._in_cpu_share(system.problem.cpu_share, panel, columns):
-            self._jobs[chunk] = self._start_on_cpu(panel, columns)
-            return
-        queue = STREAMING[chunk % len(STREAMING)] if system.a.is_on_host(columns) else BACKGROUND
-        self._jobs[chunk] = system.device.fork(partial(_update, system, panel, columns, system.queues[queue]), queue)
-
-    def finish(self, columns: slice) -> None:
-        if (job := self._jobs.pop(self._chunk_of(columns), None)) is not None:
-            self._system.device.join(job)
-
-    def finish_all(self) -> None:
-        while self._jobs:
-            self._system.device.join(self._jobs.popitem()[1])
+    def takes(self, panel: Panel, columns: slice) -> bool:
+        return self._in_cpu_share(self._system.problem.cpu_share, panel, columns)
 
     def _in_cpu_share(self, share: float, panel: Panel, columns: slice) -> bool:
         """The CPU takes `share` of the local trailing columns: the host's last blocks, which stay there longest."""
@@ -83,13 +47,14 @@ class Updates:
         blocks = round(share * (system.a.shape[1] - system.columns.before(panel.stop)) / nb)
         return bool(system.a.border - blocks * nb <= columns.start < system.a.border)
 
-    def _start_on_cpu(self, panel: Panel, columns: slice) -> Job:
+    def start(self, panel: Panel, columns: slice) -> Job:
         system, kernels = self._system, self._system.kernels
         if self._panel_on_host is not panel:
             self._panel_on_host = panel
             kernels.transfer(panel.stack_in(system.host.mapped).T, panel.stack_in(system.memory).T)
-        solves = self._in_cpu_share(system.problem.cpu_solve_share, panel, columns)
-        if not solves:
+        # With P > 1, the row exchange has solved already.
+        solves = system.problem.p == 1 and self._in_cpu_share(system.problem.cpu_solve_share, panel, columns)
+        if system.problem.p == 1 and not solves:
             kernels.trsm(panel.top, system.u[: panel.width, columns])
         u12 = row_major(system.host.mapped["u"], panel.width, system.a.border)[:, columns]
         kernels.transfer(u12, system.u[: panel.width, columns])

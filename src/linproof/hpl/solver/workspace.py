@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
-from linproof.backends.memory import ALIGNMENT, WORD
+from linproof.backends.memory import ALIGNMENT, STRIP, WORD
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver.matrix import Axis, aligned, padded_stride
 
-# When P > 1, one rank gathers and factors this many columns of a panel at a time.
-STRIP = 256
+# Without a distributed panel, one rank gathers and factors this many columns at a time.
+GATHERED_STRIP = 256
 # The trailing update is cut into this many parts, so that one part hides the row exchange of the next.
 CHUNKS = 4
-# The work queues. Three stream the host's columns, so that one tile arrives while one is updated and one leaves.
-FOREGROUND, BACKGROUND, STREAMING = 0, 1, (2, 3, 4)
+# The work queues. The foreground swaps rows. Three stream the host's columns, so that one tile arrives while one is
+# updated and one leaves.
+FOREGROUND, PANEL, BROADCAST, BACKGROUND, STREAMING = 0, 1, 2, 3, (4, 5, 6)
+# Their priorities. All come before the background, so that no other rank and no link waits for a free GPU.
+PRIORITIES = 1, 2, 2, 0, 1, 1, 1
 # A deeper emulated product would overflow its sums, so it is split.
 EMULATED_DEPTH = 8192
 
@@ -19,6 +22,15 @@ EMULATED_DEPTH = 8192
 def chunk_width(problem: Problem, local_columns: int) -> int:
     """Return the columns in one chunk of the update. It has whole blocks, so that no panel lies in two chunks."""
     return max(local_columns // (CHUNKS * problem.nb) + 1, 2) * problem.nb
+
+
+def strip_width(problem: Problem) -> int:
+    return STRIP if problem.distributed_panel else GATHERED_STRIP
+
+
+def slice_width(problem: Problem, columns: int) -> int:
+    """Return how many of these columns of U12 one rank of the process column solves."""
+    return aligned(-(-columns // problem.p))
 
 
 class LocalPart(NamedTuple):
@@ -78,6 +90,8 @@ def queue_layouts(problem: Problem, part: LocalPart) -> list[QueueLayout]:
     """Size each queue's scratch. The background updates all the device's columns; the others, one block column."""
 
     def layout(queue: int) -> QueueLayout:
+        if queue in (FOREGROUND, BROADCAST):
+            return QueueLayout(0, 0, None)
         staged = max(min(part.rows, 16 * problem.nb, 8192), 1) if part.host_columns and queue != BACKGROUND else 0
         rows = staged if queue in STREAMING else part.rows
         columns = part.columns if queue == BACKGROUND else problem.width + 1
@@ -85,7 +99,9 @@ def queue_layouts(problem: Problem, part: LocalPart) -> list[QueueLayout]:
         emulated = tiling(options.moduli, rows, columns, problem.width) if options.is_emulated else None
         return QueueLayout(staged, staged * padded_stride(problem.width), emulated)
 
-    return [layout(queue) for queue in (FOREGROUND, BACKGROUND, *(STREAMING if part.host_columns else ()))]
+    return [
+        layout(queue) for queue in (FOREGROUND, PANEL, BROADCAST, BACKGROUND, *(STREAMING if part.host_columns else ()))
+    ]
 
 
 def _panel_words(problem: Problem, part: LocalPart) -> int:
@@ -93,47 +109,77 @@ def _panel_words(problem: Problem, part: LocalPart) -> int:
     return aligned(width) + (padded_stride(min(problem.n, width + part.rows)) + ALIGNMENT) * width
 
 
-class Buffers(NamedTuple):
-    """The size in words of every buffer on one rank's device."""
+class SharedBuffers(NamedTuple):
+    """The size in words of each buffer that messages use. All ranks have the same, so a place is the same on all."""
 
-    matrix: int
     even_panel: int
     odd_panel: int
     u: int
-    moves: int
+    # A row exchange packs rows, receives pivot rows, and sends or receives the rows that they displace.
     packed: int
+    arrived: int
     displaced: int
-    strip: int
-    send_buffer: int
+    # The same for the exchanges within a panel, which run at the same time.
+    strip_arrived: int
+    strip_displaced: int
+    # Each rank's rows of a gathered strip, and its diagonal block.
+    strip_parts: int
+    diagonal: int
     x: int
     partial_sums: int
+
+
+def shared_buffers(problem: Problem) -> SharedBuffers:
+    width, part = problem.width, local_part(problem, 0, 0)
+    exchanged = width if problem.p > 1 else 0
+    columns = slice_width(problem, min(part.columns, chunk_width(problem, part.columns)))
+    strip = min(exchanged, strip_width(problem))
+    gathered = 0 if problem.distributed_panel else strip
+    sizes = SharedBuffers(
+        even_panel=_panel_words(problem, part),
+        odd_panel=_panel_words(problem, part),
+        u=width * padded_stride(part.columns),
+        packed=exchanged * columns * problem.p,
+        arrived=exchanged * columns,
+        displaced=exchanged * columns * problem.p,
+        strip_arrived=strip * width,
+        strip_displaced=strip * width,
+        strip_parts=gathered * problem.n,
+        diagonal=gathered * gathered,
+        x=part.columns,
+        partial_sums=problem.q * width,
+    )
+    return SharedBuffers(*map(aligned, sizes))
+
+
+class OwnBuffers(NamedTuple):
+    """The size in words of the other buffers on one rank's device."""
+
+    matrix: int
+    moves: int
+    strip_moves: int
+    row_numbers: int
+    gathered_strip: int
+    minus_ones: int
     vectors: int
     queues: int
 
 
-def buffers(problem: Problem, row: int, column: int) -> Buffers:
+def own_buffers(problem: Problem, row: int, column: int) -> OwnBuffers:
     """Return the buffer sizes of the rank in this process row and column."""
-    n, width = problem.n, problem.width
     rows, columns, host_columns = part = local_part(problem, row, column)
-    shared = problem.p > 1
-    in_transit = width * max(width, min(columns, chunk_width(problem, columns))) if shared else 0
-    strip = aligned(n + ALIGNMENT) * min(STRIP, width) if shared else 0
-    sizes = Buffers(
+    gathers = problem.p > 1 and not problem.distributed_panel
+    sizes = OwnBuffers(
         matrix=rows * padded_stride(columns - host_columns),
-        even_panel=_panel_words(problem, part),
-        odd_panel=_panel_words(problem, part),
-        u=width * padded_stride(columns),
-        moves=6 * width,
-        packed=in_transit,
-        displaced=in_transit,
-        strip=strip,
-        send_buffer=strip,
-        x=columns,
-        partial_sums=problem.q * (width + 1),
+        moves=6 * problem.width,
+        strip_moves=6 * min(problem.width, strip_width(problem)),
+        row_numbers=problem.n if gathers else rows,
+        gathered_strip=padded_stride(problem.n) * min(GATHERED_STRIP, problem.width) if gathers else 0,
+        minus_ones=problem.q,
         vectors=2 * (rows + columns),
         queues=sum(queue.words for queue in queue_layouts(problem, part)),
     )
-    return Buffers(*map(aligned, sizes))
+    return OwnBuffers(*map(aligned, sizes))
 
 
 class HostBuffers(NamedTuple):
@@ -155,7 +201,7 @@ def host_buffers(problem: Problem, row: int, column: int) -> HostBuffers:
 
 def workspace_bytes(problem: Problem, row: int = 0, column: int = 0) -> int:
     """Return all the device memory that one rank needs, including its part of the matrix."""
-    return WORD * sum(buffers(problem, row, column))
+    return WORD * (sum(shared_buffers(problem)) + sum(own_buffers(problem, row, column)))
 
 
 def fullest_rank_bytes(problem: Problem) -> int:

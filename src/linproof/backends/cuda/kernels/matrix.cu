@@ -57,6 +57,15 @@ extern "C" __global__ void move_rows(Index rows, Index columns, double* to, Inde
     }
 }
 
+// The same for the columns of row-major matrices, which are the rows of column-major ones.
+extern "C" __global__ void move_columns(Index rows, Index columns, double* to, Index to_down, const Index* to_columns,
+                                        const double* from, Index from_down, const Index* from_columns) {
+    for_each_element(rows, columns, [=](Index i, Index j) {
+        const Index target = to_columns ? to_columns[j] : j;
+        if (target >= 0) to[i * to_down + target] = from[i * from_down + (from_columns ? from_columns[j] : j)];
+    });
+}
+
 // to = from^T, both row-major; `rows` and `columns` are those of `from`. Blocks are TILE threads wide.
 extern "C" __global__ void transpose(Index rows, Index columns, double* to, Index to_stride,
                                      const double* from, Index from_stride) {

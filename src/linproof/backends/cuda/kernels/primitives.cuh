@@ -34,6 +34,24 @@ __device__ inline Packet peek(const Packet* from) {
     return packet;
 }
 
+// Only eight bytes arrive whole on every link between GPUs. So each half of these 64 bits has a tag of its own.
+struct alignas(16) Tagged {
+    unsigned long long low, high;
+};
+
+__device__ inline void post(Tagged* to, Tagged words) {
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" : : "l"(to), "l"(words.low), "l"(words.high) : "memory");
+}
+
+__device__ inline Tagged peek(const Tagged* from) {
+    Tagged words;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(words.low), "=l"(words.high)
+                 : "l"(from)
+                 : "memory");
+    return words;
+}
+
 // C += A B on the tensor cores, for a warp's A of 16 x 4 and B of 4 x 8. Lane 4g + t holds A[g][t] and A[g + 8][t],
 // B[t][g], and the columns 2t and 2t + 1 of C's rows g and g + 8.
 __device__ inline void multiply_add(double (&c)[2], double (&c8)[2], double a, double a8, double b) {

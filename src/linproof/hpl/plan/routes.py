@@ -1,0 +1,79 @@
+"""The routes that a run may take between its devices. The ranks test them, and take the first that works."""
+
+from collections.abc import Iterator, Sequence
+
+from linproof.backends.comm.base import Routing, Transport, TransportChoice
+from linproof.core.finding import Finding
+from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.record import Plan, Rank, gpu_sharers
+
+_AMPERE = (8, 0)
+# A row and a column may each test two routes, and the watchdog must not end the job meanwhile.
+_TESTS_PER_TIMEOUT = 4
+
+
+def _has_mig(ranks: Sequence[Rank]) -> bool:
+    return any(rank.gpu and rank.gpu.is_mig_device for rank in ranks)
+
+
+def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
+    if ranks[0].gpu is None:
+        return "the run is on the CPUs"
+    if _has_mig(ranks):
+        return "NCCL does not support MIG devices"
+    if any(rank.resources.software and not rank.resources.software.has_nccl for rank in ranks):
+        return "NCCL is not installed"
+    return None
+
+
+def plan_routing(options: RunOptions, ranks: Sequence[Rank]) -> Routing:
+    if len(ranks) == 1 or ranks[0].gpu is None:
+        return Routing()
+    sharers = gpu_sharers(ranks)
+    # Between ranks of one GPU, NCCL can use only sockets.
+    usable = {"peer": not _has_mig(ranks), "nccl": not _nccl_obstacle(ranks) and max(sharers) == 1, "mpi": True}
+    by_speed: tuple[Transport, ...] = "peer", "nccl", "mpi"
+    # Ranks that take turns on a GPU would wait a whole turn for each pivot.
+    distributed = all(
+        rank.gpu
+        and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE
+        and (count == 1 or rank.resources.machine.mps_running)
+        for rank, count in zip(ranks, sharers, strict=True)
+    )
+    routes = tuple(route for route in by_speed if usable[route])
+    return _chosen(
+        Routing(routes, options.pivots, distributed, options.timeout / _TESTS_PER_TIMEOUT), options.transport
+    )
+
+
+def _chosen(routing: Routing, choice: TransportChoice) -> Routing:
+    return routing if choice in ("auto", "peer") else routing._replace(routes=(choice,))
+
+
+def routing_for(plan: Plan, choice: TransportChoice) -> Routing:
+    """Return the routing that another value of --transport would give to the ranks of a plan made with `auto`."""
+    return _chosen(plan.routing, choice)
+
+
+def expected_route(routing: Routing, ranks: Sequence[Rank]) -> Transport | None:
+    """Return the route that joins all of these ranks, if it passes its test."""
+    if len(ranks) == 1:
+        return None
+    on_one_node = len({rank.resources.node for rank in ranks}) == 1
+    return next(route for route in routing.routes if on_one_node or route != "peer")
+
+
+def route_findings(options: RunOptions, ranks: Sequence[Rank], routing: Routing) -> Iterator[Finding]:
+    obstacle, route = _nccl_obstacle(ranks), expected_route(routing, ranks)
+    fix = "Use whole GPUs, with linproof's cuda12 or cuda13 extra installed"
+    if route and obstacle and options.transport == "nccl":
+        evidence = f"--transport nccl was asked for, but {obstacle}."
+        yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
+    elif route and options.transport == "peer" and "peer" not in routing.routes:
+        evidence = (
+            f"--transport peer was asked for, but {'MIG devices' if ranks[0].gpu else 'CPUs'} have no peer access."
+        )
+        yield Finding("peer-unavailable", "fail", "the job", evidence, "Use whole GPUs, or drop the option.")
+    elif route == "mpi" and obstacle and options.transport != "mpi" and ranks[0].gpu:
+        evidence = f"Messages go through host memory, which is slower: {obstacle}."
+        yield Finding("nccl-unavailable", "warn", "the job", evidence, f"{fix}.")

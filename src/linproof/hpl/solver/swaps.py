@@ -1,0 +1,171 @@
+"""Row swaps. They are combined into one permutation, so that each row moves once.
+
+With P > 1 the ranks of a process column also share the triangular solve: each gets a slice of the pivot rows' columns,
+solves it, and sends it to the others.
+"""
+
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from linproof.backends.comm.base import Message, PeerRows, RowMoves
+from linproof.backends.device import Array
+from linproof.hpl.solver.matrix import cuts
+from linproof.hpl.solver.panel import Panel
+from linproof.hpl.solver.system import System
+from linproof.hpl.solver.workspace import slice_width
+
+
+class RowExchange(Protocol):
+    def laswp(self, columns: slice) -> None:
+        """Swap the rows of these local columns, and put the pivot rows in `system.u`. With P > 1 they are solved too.
+
+        Unlike dlaswp, this does not write the pivot rows to the matrix.
+        """
+
+
+def row_exchange(system: System, panel: Panel) -> RowExchange:
+    """Prepare a panel's swaps. This overwrites the buffers of the previous panel's."""
+    moves = _moves(system, panel, "moves", 0, panel.width)
+    if system.problem.p == 1:
+        return _LocalExchange(system, panel, moves)
+    if system.grid.peer_rows:
+        return _PeerExchange(system, panel, moves, system.grid.peer_rows)
+    return _MessageExchange(system, panel, moves, "moves")
+
+
+def swap_strip(system: System, panel: Panel, left: int, right: int) -> None:
+    """Apply a strip's swaps to all columns of the panel. Every rank gets the pivot rows, in `panel.top`.
+
+    Communication in the process column: pivot rows from all to all, and displaced rows from the root.
+    """
+    moves, pivot_rows = _moves(system, panel, "strip_moves", left, right), panel.top[left:right]
+    if not system.grid.panel_channel:
+        _MessageExchange(system, panel, moves, "strip_moves").swap_strip(pivot_rows)
+        return
+    peers = system.grid.panel_channel[1]
+    # All ranks have taken part in this strip's factorization, so they are done with the last strip's buffers.
+    buffers = [_rows(system.memory[name], *pivot_rows.shape) for name in ("strip_arrived", "strip_displaced")]
+    peers.send_rows(moves, panel.local, buffers[0], buffers[1], 0)
+    peers.barrier()
+    peers.place_rows(moves, panel.local, buffers[0], buffers[1], pivot_rows)
+
+
+def _moves(system: System, panel: Panel, buffer: str, left: int, right: int) -> RowMoves:
+    sources, targets = _rows(system.memory[buffer].view(np.int64), 2, right - left)
+    system.kernels.trace_swaps(panel.pivots[left:right], panel.first + left, sources, targets)
+    return RowMoves(sources, targets, panel.first + left, system.problem.nb, panel.active.start)
+
+
+def _rows(buffer: Array, count: int, width: int) -> Array:
+    return buffer[: count * width].reshape(count, width)
+
+
+def _solve(system: System, panel: Panel, u12: Array) -> None:
+    with system.tracer.span("solve", panel.block):
+        system.kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
+
+
+class _LocalExchange:
+    def __init__(self, system: System, panel: Panel, moves: RowMoves) -> None:
+        self._system, self._panel, self._moves = system, panel, moves
+
+    def laswp(self, columns: slice) -> None:
+        system, panel, a = self._system, self._panel, self._system.a[:, columns]
+        system.kernels.gather_rows(system.u[: panel.width, columns], a, self._moves.sources)
+        system.kernels.scatter_rows(a, self._moves.targets, a[panel.first : panel.stop])
+
+
+class _PeerExchange:
+    """Kernels write the rows into peers' memory. Communication for each call: two writes, each with a barrier."""
+
+    def __init__(self, system: System, panel: Panel, moves: RowMoves, peers: PeerRows) -> None:
+        self._system, self._panel, self._moves, self._peers = system, panel, moves, peers
+
+    def laswp(self, columns: slice) -> None:
+        system, panel, peers = self._system, self._panel, self._peers
+        a, u = system.a[panel.active, columns], system.u[: panel.width, columns]
+        width = slice_width(system.problem, u.shape[1])
+        arrived = _rows(system.memory["arrived"], panel.width, width)
+        displaced = _rows(system.memory["displaced"], panel.width, width * system.problem.p)
+        peers.send_rows(self._moves, a, arrived, displaced, width)
+        # After this barrier, no rank's update still reads these columns of U.
+        peers.barrier()
+        own = u[:, system.rows.me * width : (system.rows.me + 1) * width]
+        _solve(system, panel, arrived[:, : own.shape[1]])
+        peers.put_rows(own, arrived[:, : own.shape[1]])
+        peers.place_rows(self._moves, a, arrived, displaced, None)
+        peers.barrier()
+
+
+class _MessageExchange:
+    """Rows are packed into messages. Their sizes depend on the pivots, so the host reads those once, at the start."""
+
+    def __init__(self, system: System, panel: Panel, moves: RowMoves, buffer: str) -> None:
+        self._system, self._panel = system, panel
+        rows, count, lists = system.rows, len(moves.sources), system.memory[buffer].view(np.int64)
+        self._others = [process for process in range(rows.procs) if process != rows.me]
+        sources, targets = system.device.download(lists[: 2 * count]).reshape(2, count)
+
+        def by_process(global_rows: Array) -> tuple[Array, list[slice], Array]:
+            """Sort the rows by their process. Return the order, each process's part of it, and the local rows here."""
+            owners = np.where(global_rows < 0, rows.procs, global_rows // rows.nb % rows.procs)
+            order = np.argsort(owners, kind="stable")
+            bounds = np.searchsorted(owners[order], np.arange(rows.procs + 1)).tolist()
+            parts = [slice(*ends) for ends in pairwise(bounds)]
+            return order[: bounds[-1]], parts, rows.local_indices(global_rows[order[parts[rows.me]]]) - moves.first
+
+        arrivals, self._pivot_parts, own_sources = by_process(sources)
+        departures, self._displaced_parts, own_targets = by_process(targets)
+        indices = [own_sources, own_targets, arrivals, departures + (moves.top - panel.first)]
+        bounds = np.cumsum([2 * count, *map(len, indices)]).tolist()
+        system.device.upload(lists[bounds[0] : bounds[-1]], np.concatenate(indices))
+        self._sources, self._targets, self._arrivals, self._departures = (lists[i:j] for i, j in pairwise(bounds))
+
+    def _exchange(self, a: Array, sends: list[Message], arrived: Array, buffer: str) -> None:
+        """Send the packed pivot rows, and receive the others' in `arrived`. Move the displaced rows meanwhile."""
+        system, panel = self._system, self._panel
+        displaced = _rows(system.memory[buffer], len(self._departures), a.shape[1])
+        own = displaced[self._displaced_parts[system.rows.me]]
+        receives = [(process, arrived[self._pivot_parts[process]].reshape(-1)) for process in self._others]
+        if panel.is_root:
+            system.kernels.gather_rows(displaced, a, self._departures)
+            sends += [(process, displaced[self._displaced_parts[process]].reshape(-1)) for process in self._others]
+        else:
+            receives.append((panel.root, own.reshape(-1)))
+        system.grid.column_comm.exchange(sends, receives)
+        system.kernels.scatter_rows(a, self._targets, own)
+
+    def swap_strip(self, pivot_rows: Array) -> None:
+        system, a = self._system, self._panel.local
+        arrived = _rows(system.memory["strip_arrived"], *pivot_rows.shape)
+        own = arrived[self._pivot_parts[system.rows.me]]
+        system.kernels.gather_rows(own, a, self._sources)
+        self._exchange(a, [(process, own.reshape(-1)) for process in self._others], arrived, "strip_displaced")
+        system.kernels.scatter_rows(pivot_rows, self._arrivals, arrived)
+
+    def laswp(self, columns: slice) -> None:
+        """Communication in the process column: one exchange, and an allgather of the solved slices."""
+        system, panel, kernels, me = self._system, self._panel, self._system.kernels, self._system.rows.me
+        a, u = system.a[panel.active, columns], system.u[: panel.width, columns]
+        width = slice_width(system.problem, u.shape[1])
+        slices = cuts(u.shape[1], width)
+        parts = _rows(system.memory["packed"], system.problem.p, panel.width * width)
+        own_width = u[:, me * width : (me + 1) * width].shape[1]
+        arrived, sends = _rows(system.memory["arrived"], panel.width, own_width), list[Message]()
+        for process, part in enumerate(slices):
+            if process == me:
+                kernels.gather_rows(arrived[self._pivot_parts[me]], a[:, part], self._sources)
+            else:
+                packed = _rows(parts[process], len(self._sources), part.stop - part.start)
+                kernels.gather_rows(packed, a[:, part], self._sources)
+                sends.append((process, packed.reshape(-1)))
+        self._exchange(a, sends, arrived, "displaced")
+
+        own = _rows(parts[me], panel.width, width)[:, :own_width]
+        kernels.scatter_rows(own, self._arrivals, arrived)
+        _solve(system, panel, own)
+        system.grid.column_comm.allgather(parts)
+        for process, part in enumerate(slices):
+            kernels.copy(u[:, part], _rows(parts[process], panel.width, width)[:, : part.stop - part.start])
