@@ -1,5 +1,6 @@
 """On a real Slurm of two nodes on loopback, each with 8 cores and 4 GPUs that exist only for Slurm."""
 
+import json
 import os
 import re
 import shlex
@@ -252,3 +253,10 @@ def test_killing_one_rank_leaves_no_process_behind(launcher):
         status, messages = job.ending()
     assert status != 0
     assert ("rank 2 on n2: It has died" if "srun" in launcher else "n2: task 2") in messages, messages
+
+
+@pytest.mark.parametrize("start", [("srun", "--mpi=pmi2", "-N2", "-n2"), ("salloc", "-N2", "-n2")], ids=["srun", "job"])
+def test_a_trace_holds_every_span_of_both_nodes(start):
+    run = strict_json(command(*start, *RUN, "--nb=2", "--grid=1x2", "--trace=trace.json").stdout)
+    spans = [each for each in json.loads(Path("trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    assert (len({each["pid"] for each in spans}), len(spans) - 2) == (2, run["traces"][0]["sample"]["spans"])

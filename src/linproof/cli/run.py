@@ -9,13 +9,14 @@ from typing import TextIO
 from msgspec.structs import replace
 
 from linproof import api
-from linproof.cli import hpl_sh, run_text
+from linproof.cli import hpl_sh, run_text, trace_text
 from linproof.cli.parameters import Version, command, parameter
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.run_files import ReportDevice, RunJson
 from linproof.cli.signals import exit_on_signal
 from linproof.cli.streams import print_findings
 from linproof.core.errors import Interrupted, LinproofError, UsageError
+from linproof.core.finding import failures
 from linproof.core.outputs import attempt_each
 from linproof.core.overwriting import STDOUT
 from linproof.core.streams import put
@@ -36,7 +37,7 @@ class RunDisplay:
     """Rank 0's listener. Everything is flushed as it comes, since the process may be killed at any time."""
 
     def __init__(self, log: RunLog, options: RunOptions) -> None:
-        self._log, self._json_name = log, options.json
+        self._log, self._json_name, self._trace_name = log, options.json, options.trace
         self._inputs = options.dat, options.hostfile
         self._json: RunJson | None = None
         self._report_device: ReportDevice | None = None
@@ -109,12 +110,19 @@ class RunDisplay:
         log, plan = self._log, self._log.plan
         assert plan and plan.dat
         closing = report.closing(plan.dat, log.results, log.skipped)
-        summary = "\n" + run_text.summary(plan, log.results, log.skipped, log.rate_verdict)
+        summary = "\n" + run_text.summary(plan, log.results, log.skipped, log.rate_verdict) + self._trace_text(plan)
         attempt_each(
             self._close,
             lambda: self._to_report(closing),
             lambda: sys.stderr.write(summary) if self._summary_to_stderr else put(sys.stdout, summary),
         )
+
+    def _trace_text(self, plan: Plan) -> str:
+        log, name = self._log, self._trace_name
+        if name is None:
+            return trace_text.advice_to_trace(plan, log.results)
+        is_written = not any(each.subject == name for each in failures(log.findings))
+        return trace_text.summary(name, log.results, log.traces, is_written=is_written)
 
     def _to_report(self, lines: str) -> None:
         if self._report:

@@ -1,4 +1,4 @@
-"""The two files that a run keeps up to date. Both are checked before it starts, and written only once it has."""
+"""The report and the JSON, which a run keeps up to date. Both are checked before it starts, and written once it has."""
 
 import errno
 import os
@@ -9,55 +9,25 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from linproof.core.errors import LinproofError, bad_usage
-from linproof.core.files import is_taken
-from linproof.core.outputs import Destination
+from linproof.core.outputs import LockedDestination, open_locked
 from linproof.core.overwriting import is_same_file, json_kind, refuse_input
-from linproof.core.streams import writing_to
 from linproof.hpl.events import RunDocument
 
 # Saving may take this share of a run's time. It matters only where tests take milliseconds.
 _SAVING_SHARE = 0.1
 
 
-def _open_locked(name: str, *, create: bool = False) -> TextIO:
-    """Open a file, locked until it is closed. Two runs that wrote one file would lose the results of one."""
-
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags if create else flags & ~os.O_CREAT, 0o666)
-
-    file = open(name, "a", encoding="utf-8", opener=opener)  # noqa: SIM115
-    if os.path.isfile(name) and is_taken(file):
-        file.close()
-        raise bad_usage(name, "Another run is writing it.", "Wait for that one, or name another file or folder.")
-    return file
-
-
-class RunJson(Destination):
+class RunJson(LockedDestination):
     """The JSON of a run. A file is updated during the run, while a stream gets only the final document."""
 
     def __init__(self, name: str, *inputs: str | None) -> None:
         super().__init__("--json", name, json_kind(RunDocument), *inputs)
         self._next_save = 0.0
-        self._locked_file: TextIO | None = None
-        self._renew_lock()
 
     def save_so_far(self, text: Callable[[], str]) -> None:
         if self._is_replaced and (start := time.monotonic()) >= self._next_save:
             self.save(text())
             self._next_save = start + (time.monotonic() - start) / _SAVING_SHARE
-
-    def save(self, text: str) -> None:
-        self._renew_lock()
-        super().save(text)
-        self._renew_lock()
-
-    def _renew_lock(self) -> None:
-        """Lock the file again. A lock belongs to a file and not to its name, and each save makes a new file."""
-        if self._locked_file:
-            self._locked_file.close()
-        if self.is_file and os.path.isfile(self.name) and os.access(self.name, os.W_OK):
-            with writing_to(self.name):
-                self._locked_file = _open_locked(self.name)
 
 
 class ReportDevice:
@@ -70,14 +40,14 @@ class ReportDevice:
             return
         with self._explaining_failure():
             if os.path.exists(output) and not os.path.isfile(output):
-                self._stream = _open_locked(output)
+                self._stream = open_locked(output)
                 return
             refuse_input(output, inputs)
             if json and json.is_file and is_same_file(json.name, output):
                 evidence = f"HPL.dat sends its report to {output} too, and one would overwrite the other."
                 raise bad_usage("--json", evidence, "Name another file after --json, or on line 3 of the HPL.dat.")
             try:
-                _open_locked(output).close()
+                open_locked(output).close()
             except FileNotFoundError:
                 folder = os.path.dirname(os.path.realpath(output) if os.path.islink(output) else output) or "."
                 if not os.path.isdir(folder):
@@ -101,7 +71,7 @@ class ReportDevice:
             return
         is_new = not os.path.exists(self._output)
         with self._explaining_failure():
-            report = _open_locked(self._output, create=True)
+            report = open_locked(self._output, create=True)
         try:
             yield report
         except LinproofError:

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import combinations
+from typing import TextIO
 
 from linproof.core.errors import LinproofError, bad_usage
+from linproof.core.files import is_taken
 from linproof.core.options import flag_of
 from linproof.core.overwriting import STDOUT, Kind, is_same_file, is_stream, refuse_to_destroy, replace_own
 from linproof.core.streams import put, writing_to
@@ -51,6 +53,45 @@ class Destination:
             else:
                 with open(self.name, "a", encoding="utf-8") as stream:
                     put(stream, text)
+
+
+def open_locked(name: str, *, create: bool = False) -> TextIO:
+    """Open a file, locked until it is closed. Two runs that wrote one file would lose the results of one."""
+
+    def opener(path: str, flags: int) -> int:
+        return os.open(path, flags if create else flags & ~os.O_CREAT, 0o666)
+
+    file = open(name, "a", encoding="utf-8", opener=opener)  # noqa: SIM115
+    if os.path.isfile(name) and is_taken(file):
+        file.close()
+        raise bad_usage(name, "Another run is writing it.", "Wait for that one, or name another file or folder.")
+    return file
+
+
+class LockedDestination(Destination):
+    """An output that is written during a run. A file is locked meanwhile, so that another run is refused."""
+
+    def __init__(self, flag: str, name: str, kind: Kind, *inputs: str | None) -> None:
+        super().__init__(flag, name, kind, *inputs)
+        self.locked_file: TextIO | None = None
+        self._renew_lock()
+
+    def save(self, text: str) -> None:
+        self._renew_lock()
+        super().save(text)
+        self._renew_lock()
+
+    def unlock(self) -> None:
+        if self.locked_file:
+            self.locked_file.close()
+            self.locked_file = None
+
+    def _renew_lock(self) -> None:
+        """Lock the file again. A lock belongs to a file and not to its name, and each save makes a new file."""
+        self.unlock()
+        if self.is_file and os.path.isfile(self.name) and os.access(self.name, os.W_OK):
+            with writing_to(self.name):
+                self.locked_file = open_locked(self.name)
 
 
 def _has_writable_folder(name: str, to_come: str | None) -> bool:

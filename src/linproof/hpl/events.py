@@ -11,6 +11,7 @@ from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
 from linproof.hpl.result import Result
+from linproof.hpl.trace.record import TraceSummary, Track
 from linproof.launch.binding import Placement
 
 Stage: TypeAlias = Literal["starting", "warming up", "generating", "solving", "checking"]
@@ -36,6 +37,19 @@ class Advanced(msgspec.Struct, frozen=True, tag=True):
 
 class Solved(msgspec.Struct, frozen=True, tag=True):
     result: Result
+
+
+class TrackPart(msgspec.Struct, frozen=True, tag=True):
+    """Some spans of one rank, in the test that was solved last. Only rank 0 sends these."""
+
+    rank: int
+    track: Track
+
+
+class Traced(msgspec.Struct, frozen=True, tag=True):
+    """All spans of the test that was solved last have been sent."""
+
+    summary: TraceSummary
 
 
 class Skipped(msgspec.Struct, frozen=True, tag=True):
@@ -65,7 +79,7 @@ class Ended(msgspec.Struct, frozen=True, tag=True):
     rate_verdict: Finding | None = None
 
 
-Event: TypeAlias = Planned | Started | Advanced | Solved | Skipped | Noted | Stopped | Ended
+Event: TypeAlias = Planned | Started | Advanced | Solved | TrackPart | Traced | Skipped | Noted | Stopped | Ended
 Listener: TypeAlias = Callable[[Event], None]
 
 
@@ -84,12 +98,14 @@ class Order(msgspec.Struct, frozen=True):
 
 class RunDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof run` or `xhpl`"
+    OPTIONAL_KEYS = ("traces",)
 
     complete: bool
     results: tuple[Result, ...]
     ranks: tuple[Placement, ...]
     findings: tuple[Finding, ...]
     rate_verdict: Finding | None
+    traces: tuple[TraceSummary, ...] = ()
 
 
 class RunLog:
@@ -98,6 +114,7 @@ class RunLog:
     def __init__(self) -> None:
         self.plan: Plan | None = None
         self.results: list[Result] = []
+        self.traces: list[TraceSummary] = []
         self.findings: list[Finding] = []
         self.skipped = 0
         self.ended = False
@@ -111,6 +128,8 @@ class RunLog:
                 self.findings += plan.findings
             case Solved(result):
                 self.results.append(result)
+            case Traced(summary):
+                self.traces.append(summary)
             case Skipped():
                 self.skipped += 1
             case Noted(finding):
@@ -138,4 +157,5 @@ class RunLog:
             results=tuple(self.results),
             ranks=self.plan.placements if self.plan else (),
             rate_verdict=self.rate_verdict,
+            traces=tuple(self.traces),
         )

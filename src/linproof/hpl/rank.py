@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import count, groupby
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ from linproof.launch.world import join_world
 
 if TYPE_CHECKING:
     from linproof.hpl.runner import ProblemRunner
+    from linproof.hpl.trace.collector import TraceCollector
 
 _PROGRESS_SECONDS = 0.25
 
@@ -42,7 +44,8 @@ def serve(world: HostComm, order: Order, listener: Listener) -> None:
         resources = own_resources(os.environ, world.node())
         agreed = order.plan or _agree_on_plan(world, options, resources, listener)
         if isinstance(agreed, Plan) and not agreed.refused:
-            _Rank(world, agreed, resources, watchdog, listener).run_tests(order.least_runs, began + order.seconds)
+            rank = _Rank(world, agreed, resources, watchdog, listener)
+            rank.run_tests(order.least_runs, began + order.seconds, traces=options.trace is not None)
     watchdog.close()
     if isinstance(agreed, LinproofError):
         raise agreed
@@ -113,12 +116,13 @@ class _Rank:
         self._runner = ProblemRunner(plan, self._backend, resources.host, gpu if plan.device == "gpu" else None)
         return refusal
 
-    def run_tests(self, least_runs: int, end: float) -> None:
+    def run_tests(self, least_runs: int, end: float, *, traces: bool = False) -> None:
         world, plan, dat = self._world, self._plan, self._plan.dat
         assert dat
         self._share_findings(self._bind_and_load())
         self._listener(events.Started())
         too_large = {each.shape for each in plan.forecasts if each.fits is False}
+        collector = self._start_tracing(dat.test_count) if traces else None
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
             position = Problem(0, 1, p, q, column_major=dat.pmap == "column").position(world.rank)
@@ -137,6 +141,8 @@ class _Rank:
                     self._listener(events.Solved(result))
                     if failure := residual_failure(result, dat.threshold):
                         self._listener(events.Noted(failure))
+                    if collector:
+                        self._collect_trace(collector, test, result.seconds)
             if self._backend:
                 self._backend.flush_log()
             # Ranks that share a GPU reach each other by sockets on purpose.
@@ -144,6 +150,21 @@ class _Rank:
             self._share_findings(tcp_fallback(self._resources, routes))
             self._share_findings(grid.finding if grid else None)
         self._listener(events.Ended())
+
+    def _start_tracing(self, tests: int) -> "TraceCollector":
+        from linproof.hpl.trace.collector import TraceCollector
+
+        if self._runner:
+            self._runner.traces = True
+        return TraceCollector(self._world, self._plan.placements, tests)
+
+    def _collect_trace(self, collector: "TraceCollector", test: Problem, seconds: float) -> None:
+        """Collect a test's trace. Its result has been reported, so a failure here cannot lose that."""
+        # The other ranks wait while rank 0 passes on their spans. If it gets stuck, its own watchdog ends the job.
+        with self._watchdog.waiting() if self._world.rank else nullcontext():
+            for event in collector.collect(test, seconds, self._runner.timeline if self._runner else ()):
+                self._listener(event)
+                self._watchdog.progressed()
 
     def _on_progress(self, test: Problem, stage: Stage, done: float) -> None:
         self._watchdog.progressed()

@@ -5,6 +5,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.start import raise_if_not_running, survey
+from linproof.hpl.trace.writer import TraceWriter
 from linproof.launch.launchers import world_to_join
 from linproof.launch.targets import LaunchTarget, Place, find_target, target_finding
 from linproof.workloads.linpack import Linpack, measurement_of
@@ -36,6 +38,18 @@ def run_linpack(options: RunOptions, listener: Listener, on_output: Callable[[by
 
     `on_output` gets what the launcher and the ranks write beside their events.
     """
+    launcher = world_to_join(os.environ)
+    if options.trace is None or (launcher and launcher.rank):
+        _run(options, listener, on_output)
+        return
+    with closing(TraceWriter(options, listener)) as writer:
+        if not launcher:
+            options = options.with_dat()
+            writer.check_file(options.parsed_dat)
+        _run(options, writer, on_output)
+
+
+def _run(options: RunOptions, listener: Listener, on_output: Callable[[bytes], None]) -> None:
     if world_to_join(os.environ):
         if options.hosts or options.hostfile:
             flag = "--hosts" if options.hosts else "--hostfile"
