@@ -54,7 +54,6 @@ JSON_COMMANDS = [name for name in ARGUMENTS if name != "monitor"]
 OPTIONS = [
     *((name, "--json") for name in JSON_COMMANDS),
     *(("results", "--csv"), ("report", "--html"), ("burn", "--html"), ("monitor", "--textfile")),
-    ("run", "--trace"),
 ]
 
 
@@ -119,8 +118,8 @@ def test_every_option_that_writes_a_file_is_tested_here():
         for option in each.params
         if option.metavar == "FILE" and option.opts[0] not in inputs
     }
-    # `plan` only passes --trace on to the job that it describes.
-    assert found - {("plan", "--trace")} == set(OPTIONS)
+    # test_trace_option.py has the same tests for --trace.
+    assert found == {*OPTIONS, ("run", "--trace"), ("plan", "--trace")}
 
 
 @pytest.mark.slow

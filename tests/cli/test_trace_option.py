@@ -249,12 +249,12 @@ class Writing:
         self.writer(Planned(planned(server(1), size=60_000)))
         self.writer(Started())
 
-    def add_test(self, spans=1, lost=0):
+    def add_test(self, spans=1, lost=0, has_summary=True):
         self.writer(Solved(Result(10, 1, 1, 1, 1.0, 1.0, 0.1, True)))
         self.writer(TrackPart(0, Track("panel", [TrackSpan("panel", step, step, step + 1) for step in range(spans)])))
-        self.writer(
-            Traced(TraceSummary(0, Breakdown(*[0.0] * 7), Holdup("none"), Sample(10, 3, spans + lost), (None,)))
-        )
+        if has_summary:
+            sample = Sample(10, 3, spans + lost)
+            self.writer(Traced(TraceSummary(0, Breakdown(*[0.0] * 7), Holdup("none"), sample, (None,))))
 
     def end(self):
         self.writer(Ended())
@@ -290,3 +290,30 @@ def test_the_file_says_that_it_is_a_sample_and_the_run_that_spans_were_lost():
         ["trace-incomplete"],
         True,
     )
+
+
+def test_a_test_whose_summary_was_lost_does_not_mix_with_the_next():
+    writing = Writing()
+    for has_summary in (False, True, False):
+        writing.add_test(has_summary=has_summary)
+    assert writing.end() == ["trace-incomplete"] * 2
+    starts = [span["ts"] for span in read_trace()[1] if span["cat"] == "panel"]
+    assert (len(starts), starts) == (3, sorted(set(starts)))
+
+
+def test_only_an_empty_file_or_a_trace_of_any_release_is_replaced():
+    Writing().end()
+    own = Path("trace.json").read_text()
+
+    def is_replaced(text):
+        Path("trace.json").write_text(text)
+        try:
+            Writing().end()
+        except library.UsageError:
+            assert Path("trace.json").read_text() == text
+            return False
+        return Path("trace.json").read_text() == own
+
+    assert all(map(is_replaced, ("", own, own.replace(library.__version__, "0.0.1"))))
+    others = ("#!/bin/sh\n", own + "A note\n", "A note\n" + own, own[:-9], own.replace('"format":1', '"format":2'))
+    assert not any(map(is_replaced, (*others, json.dumps(json.loads(own) | {"signed": "me"}))))

@@ -100,8 +100,8 @@ class TraceEvents:
                 f'"args":{{"step":{span.step}{flops}}}}}'
             )
 
-    def ending_test(self, result: Result, summary: TraceSummary) -> str:
-        """Return the spans of a test as a whole, and move on to the next test."""
+    def of_test(self, result: Result, summary: TraceSummary) -> str:
+        """Return the spans of a test as a whole. They come after those of its tracks."""
         sample, length = summary.sample, max(self._length, microseconds(result.seconds))
         name = shape(result) + ("" if sample.stride == 1 else f" (a sample: {sample.label})")
         arguments = {"result": summary.result, "gflops": result.gflops, "steps": sample.steps, "kept": sample.label}
@@ -110,5 +110,8 @@ class TraceEvents:
             tid, naming = self._track(rank, _TEST_TRACK)
             place = {"pid": _pid(rank), "tid": tid, "ts": self._origin, "dur": length}
             events += naming, _event(ph="X", name=name, cat=_TEST_TRACK, **place, args=arguments)
-        self._origin, self._length = self._origin + length + int(_GAP * length) + 1, 0
+        self._length = length
         return "".join(events)
+
+    def next_test(self) -> None:
+        self._origin, self._length = self._origin + int((1 + _GAP) * self._length) + 1, 0

@@ -23,6 +23,7 @@ class TraceWriter:
         self._options, self._listener = options, listener
         self._file: TraceFile | None = None
         self._plan: Plan | None = None
+        # The test whose spans are arriving.
         self._result: Result | None = None
         self._events = TraceEvents()
         self._texts: list[str] = []
@@ -42,6 +43,7 @@ class TraceWriter:
                 self.check_file(plan.dat)
                 self._plan = plan
             case Solved(result):
+                self._add_test(None)
                 self._result = result
             case TrackPart(rank, track):
                 self._texts.append("".join(self._events.of_track(rank, track)))
@@ -50,6 +52,7 @@ class TraceWriter:
             case Traced(summary):
                 self._add_test(summary)
             case Ended():
+                self._add_test(None)
                 self._write(TraceFile.close)
         self._listener(event)
         # The listener comes first here: it may still refuse the run, and a failure must be reported at once.
@@ -58,18 +61,20 @@ class TraceWriter:
         elif isinstance(event, Stopped):
             self.close()
 
-    def _add_test(self, summary: TraceSummary) -> None:
-        assert self._result
-        texts, lost = (
-            [*self._texts, self._events.ending_test(self._result, summary)],
-            summary.sample.spans - self._spans,
-        )
-        self._texts, self._spans = [], 0
-        self._write(lambda file: file.append(texts))
-        if lost:
-            evidence = f"The trace lacks {lost:,} of its spans: other output of the ranks was mixed into their lines."
-            fix = "Send the ranks' debugging output to files, as NCCL_DEBUG_FILE does. The summary is not affected."
-            self._listener(Noted(Finding("trace-incomplete", "warn", shape(self._result), evidence, fix)))
+    def _add_test(self, summary: TraceSummary | None) -> None:
+        """Write the test that was solved last, unless that is done. It has no summary if that line was damaged."""
+        result, texts, spans = self._result, self._texts, self._spans
+        self._result, self._texts, self._spans = None, [], 0
+        if result and summary:
+            texts.append(self._events.of_test(result, summary))
+        if texts:
+            self._events.next_test()
+            self._write(lambda file: file.append(texts))
+        if result and not (summary and summary.sample.spans == spans):
+            missing = f"{summary.sample.spans - spans:,} of its spans" if summary else "its summary"
+            evidence = f"The trace lacks {missing}: other output of the ranks was mixed into its lines."
+            fix = "Send the ranks' debugging output to files, as NCCL_DEBUG_FILE does."
+            self._listener(Noted(Finding("trace-incomplete", "warn", shape(result), evidence, fix)))
 
     def _write(self, write: Callable[[TraceFile], None]) -> None:
         try:
