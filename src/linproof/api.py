@@ -178,7 +178,7 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
             error = LinproofError(*failures(log.findings))
             error.results = log.results
             raise error
-        return Results(log.results, tuple(log.findings), log.rate_verdict)
+        return Results(log.results, tuple(log.findings), log.rate_verdict, tuple(log.traces))
 
     try:
         run_with_listener(replace(options, program="linproof.run"), listener)

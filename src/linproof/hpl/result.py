@@ -7,6 +7,7 @@ import msgspec
 
 from linproof.core.finding import Finding
 from linproof.hpl.problem import DEFAULT_MODULI
+from linproof.hpl.trace.record import TraceSummary
 
 # netlib's machine precision is half of NumPy's.
 EPSILON = 2.0**-53
@@ -81,10 +82,14 @@ class Results(list[Result]):
     """The results of a run, with its findings and the verdict on its best rate."""
 
     def __init__(
-        self, results: Iterable[Result] = (), findings: tuple[Finding, ...] = (), rate_verdict: Finding | None = None
+        self,
+        results: Iterable[Result] = (),
+        findings: tuple[Finding, ...] = (),
+        rate_verdict: Finding | None = None,
+        traces: tuple[TraceSummary, ...] = (),
     ) -> None:
         super().__init__(results)
-        self.findings, self.rate_verdict = findings, rate_verdict
+        self.findings, self.rate_verdict, self.traces = findings, rate_verdict, traces
 
 
 def emulation_notices(result: Result) -> list[str]:
