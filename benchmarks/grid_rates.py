@@ -11,17 +11,8 @@ from statistics import median
 
 from mps import mps_daemon
 
-from linproof.launch.mpi_library import embedded_program
-
-RANKS = 8
-if sys.argv[1:] != ["rank"]:
-    with mps_daemon():
-        command = [embedded_program("mpiexec.gforker"), "-n", str(RANKS), sys.executable, __file__, "rank"]
-        sys.exit(subprocess.run(command, env=os.environ | {"UCX_TLS": "self,sm"}).returncode)
-
 from linproof.backends.backend import open_grid
 from linproof.backends.comm.base import Routing
-from linproof.backends.comm.mpi import MpiHostComm
 from linproof.backends.cuda.backend import CudaBackend
 from linproof.hardware.nvidia import nvml
 from linproof.hpl.problem import Problem
@@ -30,10 +21,9 @@ from linproof.hpl.solver.lu import eliminate
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.swaps import row_exchange
 from linproof.hpl.solver.system import System
+from linproof.launch.mpi_library import embedded_program
 
-world = MpiHostComm()
-backend = CudaBackend(nvml.read_driver().gpus[0].uuid, share=(world.rank, RANKS))
-device = backend.device
+RANKS = 8
 
 
 def report(line):
@@ -107,7 +97,9 @@ def report_parts(system):
         *_, panel = eliminate(system, range(steps))
         issuing.append(max(world.allgather(time.perf_counter() - start)) / steps)
     del device.limit_run_ahead
-    report(f"Python, NB {nb}, {problem.p}x{problem.q}: {median(issuing[1:]) * 1e6:.0f} us to queue one of the first steps")
+    report(
+        f"Python, NB {nb}, {problem.p}x{problem.q}: {median(issuing[1:]) * 1e6:.0f} us to queue one of the first steps"
+    )
     swaps = row_exchange(system, panel)
     for columns in (64, width):
         exchange = seconds(lambda columns=columns: swaps.laswp(slice(0, columns)))
@@ -117,6 +109,17 @@ def report_parts(system):
         report(f"broadcast, Q {problem.q}, {8 * words:,} bytes: {bcast * 1e6:.0f} us")
 
 
+if sys.argv[1:] != ["rank"]:
+    with mps_daemon():
+        command = [embedded_program("mpiexec.gforker"), "-n", str(RANKS), sys.executable, "-m", "mpi4py", __file__]
+        environment = os.environ | {"UCX_TLS": "self,sm", "PYTHONPATH": os.path.dirname(__file__)}
+        sys.exit(subprocess.run([*command, "rank"], env=environment).returncode)
+
+from linproof.backends.comm.mpi import MpiHostComm  # noqa: E402 (this starts MPI)
+
+world = MpiHostComm()
+backend = CudaBackend(nvml.read_driver().gpus[0].uuid, share=(world.rank, RANKS))
+device = backend.device
 for p, pivots in ((1, "auto"), (2, "auto"), (4, "auto"), (8, "auto"), (2, "host"), (4, "host"), (8, "host")):
     for system in systems(p, pivots):
         report_panels(system, pivots)

@@ -9,10 +9,12 @@ from unittest import mock
 
 @contextmanager
 def mps_daemon():
-    with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, CUDA_MPS_PIPE_DIRECTORY=folder, CUDA_MPS_LOG_DIRECTORY=folder):
-            subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
-            try:
-                yield
-            finally:
-                subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, CUDA_MPS_PIPE_DIRECTORY=folder, CUDA_MPS_LOG_DIRECTORY=folder),
+    ):
+        subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=True)

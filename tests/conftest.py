@@ -99,3 +99,10 @@ def ssh(program, tmp_path):
             }
         finally:
             server.terminate()
+
+
+@pytest.fixture(scope="session")
+def kernel_folder(program, tmp_path_factory):
+    """A folder in which g++ builds the GPU's kernels for the host."""
+    program("g++")
+    return tmp_path_factory.mktemp("kernels")

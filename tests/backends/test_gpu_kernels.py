@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 
 
 def panels(device):
-    """Cover every shape of the kernel on an H100, and one panel so tall that cuSOLVER gets it."""
+    """Cover every shape of the kernel on an H100, and one panel so tall that some rows stay in memory."""
     device.kernels.prepare_getrf(300_000, 700)
     for shape in ((1, 1), (33, 33), (5000, 700), (40_000, 150), (90_000, 140), (190_000, 70), (300_000, 40)):
         assert_factors_as_lapack_does(device, device.kernels.getrf, *shape)

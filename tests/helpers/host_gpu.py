@@ -40,7 +40,6 @@ class HostGpu(CpuDevice):
         self.cpu_kernels, self.compiled = CpuKernels(1), loader("g++", folder)
         self.chance, self.fault, self.lag, self.lagging = random.Random(seed), fault, lag, 0
         self.queues, self.thread, self.files, self.mapped = {}, threading.local(), {}, {}
-        self.host_reads = 0
 
     @property
     def queue(self):
@@ -96,6 +95,9 @@ class HostGpu(CpuDevice):
         with self.on_queue(99, [self.mark()]):
             return self.submit(work, self.cpu_kernels)
 
+    def numerics(self, with_cpu=False):
+        return "the host"
+
     def synchronize(self):
         for queue in [each for name, each in self.queues.items() if isinstance(name, int)]:
             queue.submit(int).result()
@@ -104,7 +106,6 @@ class HostGpu(CpuDevice):
         self.submit(np.copyto, to, host, casting="unsafe").result()
 
     def download(self, vector, to=None):
-        self.host_reads += 1
         self.mark().result()
         return super().download(vector, to)
 

@@ -8,8 +8,10 @@ import scipy.linalg
 from msgspec.structs import replace
 
 from linproof.hpl.problem import Problem, SolverOptions
+from linproof.hpl.solver.factor import factor_panel
 from linproof.hpl.solver.linpack import collect_solution, substitute, verify
 from linproof.hpl.solver.lu import eliminate
+from linproof.hpl.solver.panel import Panel
 
 
 @cache
@@ -66,3 +68,24 @@ def assert_agrees_with_lapack(system):
         expected = scipy.linalg.lu_solve(factors, whole[:, n])
         assert np.abs(x - expected).max() <= 1e-8 * np.abs(expected).max(), system.problem
     return x
+
+
+def assert_first_panel_agrees_with_lapack(system):
+    """Factor a panel whose first pivot is a tie between process rows, and return its diagonal block."""
+    (n, nb, p, _), device = system.problem.shape, system.device
+    whole = np.random.default_rng(n).uniform(-1, 1, (n, nb))
+    # The first of these rows must win, although the root has the second.
+    whole[[nb + 3, p * nb + 1], 0] = -2, 2
+    panel, own = Panel(system, 0), device.allocate(len(system.global_rows) * nb).reshape(-1, nb)
+    device.upload(own, whole[system.global_rows])
+    system.kernels.copy(system.a[:, :nb], own)
+    factor_panel(system, panel)
+    top = device.allocate(nb * nb).reshape(nb, nb)
+    system.kernels.copy(top, panel.top)
+    system.kernels.copy(own, panel.local)
+
+    factors, pivots = scipy.linalg.lu_factor(whole)
+    assert device.download(panel.pivots).tolist() == pivots.tolist()
+    assert np.abs(device.download(top) - factors[:nb]).max() < 1e-10
+    assert np.abs(device.download(own) - factors[system.global_rows]).max() < 1e-10
+    return device.download(top)

@@ -177,6 +177,12 @@ def property_tests_over_mpi(ranks, device, routing, grids, kernel_folder=""):
     return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
 
 
+def assert_routes_give_the_same_bits(ranks, device, routings, grids, kernel_folder=""):
+    lines = property_tests_over_mpi(ranks, device, ", ".join(routings), grids, kernel_folder)
+    assert len(lines) >= 2 * len(routings) * len(grids)
+    assert lines == lines[: len(lines) // len(routings)] * len(routings)
+
+
 # A wrapper for the tasks of `bind`, and a program that keeps its GPU until the wrapper has seen another task fail.
 NOTING_FAILURE = ("sh", "-c", '"$@" || { touch failed; exit 1; }', "wrapper")
 UNTIL_A_FAILURE = "until [ -e failed ]; do sleep 0.05; done"

@@ -11,11 +11,11 @@ from support import (
     TESTS,
     XHPL,
     assert_netlib_norms,
+    assert_routes_give_the_same_bits,
     command,
     document,
     finding,
     linproof,
-    property_tests_over_mpi,
     strict_json,
     write_dat,
 )
@@ -44,14 +44,11 @@ def test_one_gpu_gives_netlibs_norms_and_repeats_bit_for_bit(gpu):
 
 
 @pytest.mark.slow
-def test_grids_agree_with_lapack_and_both_transports_give_the_same_bits():
-    grids = ["1x1", "2x1", "2x3", "3x2"]
-    over_nccl = property_tests_over_mpi(6, "gpu", "nccl", grids)
-    assert len(over_nccl) == 11 * len(grids)
-    assert over_nccl == property_tests_over_mpi(6, "gpu", "mpi", grids)
+def test_grids_agree_with_lapack_and_all_transports_give_the_same_bits():
+    assert_routes_give_the_same_bits(6, "gpu", ["peer", "nccl", "mpi"], ["1x1", "2x3", "3x2"])
 
 
-@pytest.mark.parametrize("transport", ["nccl", "mpi"])
+@pytest.mark.parametrize("transport", ["peer", "nccl", "mpi"])
 def test_ranks_that_share_the_gpu_give_netlibs_norms_and_repeat_bit_for_bit(transport):
     # Two values of PFACT run each test twice.
     dat = write_dat([257, 1000], [96], GRIDS, lines={14: "2", 15: "0 1"})
@@ -106,7 +103,7 @@ def test_bind_hands_the_gpu_over_by_uuid(gpu, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("grid", "transport"), [((1, 1), "mpi"), ((2, 2), "mpi"), ((2, 2), "nccl")])
+@pytest.mark.parametrize(("grid", "transport"), [((1, 1), "mpi"), ((2, 2), "peer"), ((2, 2), "mpi"), ((2, 2), "nccl")])
 def test_compute_sanitizer_finds_nothing(grid, transport):
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
     if sanitizer is None:

@@ -1,7 +1,8 @@
 """Stands in for CUDA under the real solver: each GPU is one CPU thread, slowed to a steady speed.
 
 A GPU's object in STAND_IN_GPUS may hold "seconds", the time of a solve, and "flips": the number of the solve, in each
-process, in which one low bit of the matrix changes.
+process, in which one low bit of the matrix changes. With "peer", it is a `HostGpu` that has this fault, or none if
+that is "works". Other GPUs have no peer access.
 """
 
 import json
@@ -17,6 +18,12 @@ def _gpus():
 
 
 def _cuda_device(ordinal, cpu_threads, share):
+    if fault := _gpus()[ordinal].get("peer"):
+        sys.path.append(str(Path(__file__).parents[2] / "helpers"))
+        from host_gpu import HostGpu
+
+        return HostGpu(os.environ["KERNEL_FOLDER"], ordinal, fault, lag=0)
+
     from linproof.backends.cpu.device import CpuDevice
 
     device, solves = CpuDevice(1), []

@@ -65,7 +65,7 @@ class RowMoves(NamedTuple):
 
 
 class PeerRows(Protocol):
-    """Writes rows straight into the workspaces of the other ranks of a process column."""
+    """Moves rows straight between the workspaces of the ranks of a process column."""
 
     def barrier(self) -> None:
         """Make the current queue wait until all ranks' queues have got here, and their writes have arrived."""
@@ -81,8 +81,16 @@ class PeerRows(Protocol):
     ) -> None:
         """Put the displaced rows in their places in `a`, and copy `arrived` to `pivot_rows` if that is given."""
 
-    def put_rows(self, to: "Array", a: "Array") -> None:
-        """Copy a row-major matrix to the same place on all ranks."""
+    def get_slices(self, to: "Array", own: "Array") -> None:
+        """Put all ranks' contiguous matrices `own` side by side in `to`, as far as it has columns."""
+
+
+class ColumnWork(NamedTuple):
+    """The size of the work of the fullest rank in a process column. It is the same on all its ranks."""
+
+    rows: int
+    # The columns of the update that can run beside the panel.
+    columns: int
 
 
 class PivotComm(Protocol):
@@ -91,13 +99,13 @@ class PivotComm(Protocol):
     # "peer", or "host" for the hosts' relay.
     route: str
 
-    def prepare_getrf(self, most_rows: int) -> None:
-        """Allocate and compile what `getrf` needs, if no rank has more rows than this."""
+    def prepare_getrf(self, most: ColumnWork) -> None:
+        """Allocate and compile what `getrf` needs, for work up to this size."""
 
-    def getrf(self, a: "Array", numbers: "Array", pivots: "Array", first: int, most_rows: int) -> None:
+    def getrf(self, a: "Array", numbers: "Array", pivots: "Array", first: int, work: ColumnWork) -> None:
         """Factor a strip as `Kernels.getrf` does, but leave its rows unswapped. All ranks get the pivots.
 
-        `a` is this rank's rows, and `numbers` their global numbers. `most_rows` is the most that any rank has.
+        `a` is this rank's rows, and `numbers` their global numbers.
         """
 
 

@@ -5,10 +5,10 @@ A receiver copies from the sender's workspace. Streams wait for counters that th
 
 from collections.abc import Callable, Iterable, Sequence
 
-from linproof.backends.comm.base import HostComm, Message, RowMoves, Transport, allgather_by_exchange
+from linproof.backends.comm.base import HostComm, Message, Transport, allgather_by_exchange
 from linproof.backends.cuda.gpu import Flag, Gpu
-from linproof.backends.cuda.kernel_launch import element_strides
 from linproof.backends.cuda.peer_memory import LEAST_SHARED_WORDS, PeerMemory, zeros
+from linproof.backends.cuda.peer_rows import PeerRowKernels
 from linproof.backends.device import Array, Job
 
 # The counters that each peer has here: of messages that are ready there, of those that it has taken, and of barriers.
@@ -16,20 +16,16 @@ _READY, _TAKEN, _BARRIER = _KINDS = range(3)
 _COUNTER_BYTES = 128
 # A broadcast goes round a ring in pieces, so that all links work at once.
 _MOST_PIECES, _LEAST_PIECE_WORDS = 8, 1 << 22
-# These must match kernels/swaps.cu.
-_THREADS, _SEGMENT = 512, 1024
-# These blocks are enough to fill a link. More would only take multiprocessors from the update.
-_MOST_BLOCKS = 32
 
 
-class PeerComm:
+class PeerComm(PeerRowKernels):
     """A `DeviceComm` and `PeerRows`. Its calls must follow one another on the GPU too."""
 
     route: Transport = "peer"
 
     def __init__(self, gpu: Gpu, comm: HostComm, workspace: Callable[[], PeerMemory]) -> None:
-        self._gpu, self._comm, self._workspace = gpu, comm, workspace
-        self._rank, self._size = comm.rank, comm.size
+        super().__init__(gpu, comm, workspace)
+        self._comm = comm
         self._others = [(comm.rank + turn) % comm.size for turn in range(1, comm.size)]
         self._counters = PeerMemory.shared(gpu, comm, zeros(gpu, LEAST_SHARED_WORDS))
         self._base = gpu.address(self._counters.own)
@@ -77,26 +73,3 @@ class PeerComm:
             if len(vector):
                 self._gpu.copy_from_peer(vector, self._workspace().address(peer, vector))
         self._signal_and_wait(_TAKEN, senders, receivers)
-
-    def _launch(self, name: str, rows: int, columns: int, *arguments: int | Array) -> None:
-        blocks = min(-(-rows * -(-columns // _SEGMENT) * 32 // _THREADS), _MOST_BLOCKS)
-        self._gpu.load("swaps", name)((blocks,), (_THREADS,), rows, columns, *arguments)
-
-    def _operands(self, moves: RowMoves, a: Array, *buffers: Array) -> list[int | Array]:
-        operands: list[int | Array] = [moves.nb, self._size, self._rank, moves.first, len(a), a, *element_strides(a)]
-        return operands + [each for buffer in buffers for each in (buffer, element_strides(buffer)[0])]
-
-    def send_rows(self, moves: RowMoves, a: Array, arrived: Array, displaced: Array, slice_width: int) -> None:
-        shape, lists = (len(moves.sources), a.shape[1]), (moves.sources, moves.targets, moves.top)
-        operands = self._operands(moves, a, arrived, displaced)
-        self._launch("send_rows", *shape, *lists, *operands, slice_width, self._workspace().offsets_on_gpu)
-
-    def place_rows(self, moves: RowMoves, a: Array, arrived: Array, displaced: Array, pivot_rows: Array | None) -> None:
-        to: Sequence[int | Array] = (0, 0, 0) if pivot_rows is None else (pivot_rows, *element_strides(pivot_rows))
-        operands = self._operands(moves, a, arrived, displaced)
-        self._launch("place_rows", len(moves.targets), a.shape[1], moves.targets, *operands, *to)
-
-    def put_rows(self, to: Array, a: Array) -> None:
-        matrices = to, element_strides(to)[0], a, element_strides(a)[0]
-        rows, columns = a.shape
-        self._launch("put_rows", rows, columns, *matrices, self._size, self._rank, self._workspace().offsets_on_gpu)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from linproof.backends.comm.base import ColumnWork
 from linproof.backends.cuda.gpu import Gpu
 from linproof.backends.cuda.liveness import robust_mutex
 from linproof.backends.cuda.peer_memory import LEAST_SHARED_WORDS, PeerMemory, zeros
@@ -29,13 +30,13 @@ class _Pivots:
         self._strips = StripKernel(gpu.load, multiprocessors, partial(zeros, gpu), distributed=True)
         self._inbox = zeros(gpu, max(2 * _REST + 2 * comm.size * _CANDIDATE, LEAST_SHARED_WORDS))
 
-    def prepare_getrf(self, most_rows: int) -> None:
-        self._strips.prepare(most_rows)
+    def prepare_getrf(self, most: ColumnWork) -> None:
+        self._strips.prepare(*most)
 
     def _launch(
-        self, a: Array, numbers: Array, pivots: Array, first: int, most_rows: int, *carrier: Array | int
+        self, a: Array, numbers: Array, pivots: Array, first: int, work: ColumnWork, *carrier: Array | int
     ) -> Shape:
-        shape = self._strips.shape_for(most_rows)
+        shape = self._strips.shape_for(*work)
         column = numbers, self._comm.rank, self._comm.size, self._inbox, *carrier, self._mutex
         self._strips.factor(shape, a, pivots, first, column)
         return shape
@@ -48,8 +49,8 @@ class PeerPivots(_Pivots):
         super().__init__(gpu, comm)
         self._inboxes = PeerMemory.shared(gpu, comm, self._inbox)
 
-    def getrf(self, a: Array, numbers: Array, pivots: Array, first: int, most_rows: int) -> None:
-        self._launch(a, numbers, pivots, first, most_rows, self._inboxes.offsets_on_gpu, 0)
+    def getrf(self, a: Array, numbers: Array, pivots: Array, first: int, work: ColumnWork) -> None:
+        self._launch(a, numbers, pivots, first, work, self._inboxes.offsets_on_gpu, 0)
 
     def close(self) -> None:
         self._inboxes.unmap(self._comm)
@@ -66,10 +67,10 @@ class RelayedPivots(_Pivots):
         self._words, self._rest = memoryview(words.data), words[_RELAYED_REST:_OWN_CANDIDATE]
         self._allgather = comm.allgather_into(*np.split(words[_OWN_CANDIDATE:], [_CANDIDATE]))
 
-    def getrf(self, a: Array, numbers: Array, pivots: Array, first: int, most_rows: int) -> None:
+    def getrf(self, a: Array, numbers: Array, pivots: Array, first: int, work: ColumnWork) -> None:
         """Launch the kernel, and serve its requests until it is done."""
         tag, columns = self._strips.tag, a.shape[1]
-        width = self._launch(a, numbers, pivots, first, most_rows, 0, self._relay).width
+        width = self._launch(a, numbers, pivots, first, work, 0, self._relay).width
         words, allgather = self._words, self._allgather
         for left in range(0, columns, width):
             right = min(left + width, columns)

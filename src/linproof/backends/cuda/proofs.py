@@ -7,9 +7,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from linproof.backends.comm.base import DeviceComm, HostComm, allgather_by_exchange
+from linproof.backends.comm.base import DeviceComm, HostComm, RowMoves, allgather_by_exchange
 from linproof.backends.cuda.gpu import Gpu
 from linproof.backends.cuda.peer_memory import PeerMemory, zeros
+from linproof.backends.cuda.peer_rows import PeerRowKernels
 from linproof.backends.device import Array, HostArray
 from linproof.backends.memory import WORD
 from linproof.core.units import format_seconds
@@ -65,23 +66,27 @@ def _check(gpu: Gpu, got: Array, expected: HostArray, how: str) -> None:
 
 
 def prove_peer_access(gpu: Gpu, comm: HostComm, deadline: float) -> None:
-    """Test writes by kernels, reads by copy engines, and counters. Nothing on the GPU waits for what may be lost."""
+    """Test the kernels' writes and reads, copies, and counters. Nothing on the GPU waits for what may be lost."""
     step = partial(_on_all_ranks, gpu, comm, deadline)
     rank, size, words = comm.rank, comm.size, _WORDS // comm.size
-    expected, own = _patterns(size, words), zeros(gpu, (2 * words + 1) * size + words)
-    written, read = own[: 2 * size * words].reshape(2, size, words)
-    counters, source = own[2 * size * words : -words], own[-words:]
-    gpu.upload(source, expected[rank])
+    expected, own = _patterns(size, words), zeros(gpu, 4 * size * words)
+    written, read, copied, rest = own.reshape(4, size, words)
+    source, numbers = rest[:1], rest[1].view(np.int64)
+    counters, sources, targets = numbers[: 3 * size].reshape(3, size)
+    gpu.upload(source, expected[rank : rank + 1])
+    gpu.upload(sources, np.arange(size))
+    gpu.upload(targets, np.full(size, -1))
     # Compiling must not count against the deadline.
-    gpu.load("swaps", "put_rows")
+    gpu.load("swaps", "send_rows")
     handles = comm.allgather(step(lambda: gpu.export_memory(own)))
 
     def send() -> PeerMemory:
         memory = PeerMemory(gpu, rank, own, handles)
-        matrices = written[rank], words, source, words
-        gpu.load("swaps", "put_rows")((8,), (512,), 1, words, *matrices, size, rank, memory.offsets_on_gpu)
+        kernels = PeerRowKernels(gpu, comm, lambda: memory)
+        kernels.send_rows(RowMoves(sources, targets, 0, 1, 0), source, written, written, 0)
+        kernels.get_slices(read.reshape(1, -1), source)
         for peer in range(size):
-            gpu.copy_from_peer(read[peer], memory.address(peer, source))
+            gpu.copy_from_peer(copied[peer], memory.address(peer, source))
         gpu.signal_and_wait([(memory.address(peer, counters) + WORD * rank, rank + 1) for peer in range(size)], ())
         gpu.download(counters)
         return memory
@@ -89,7 +94,8 @@ def prove_peer_access(gpu: Gpu, comm: HostComm, deadline: float) -> None:
     def receive() -> None:
         _check(gpu, written, expected, "that peers wrote")
         _check(gpu, read, expected, "read from peers")
-        _check(gpu, counters.view(np.int64), np.arange(1, size + 1), "in the counters that peers wrote")
+        _check(gpu, copied, expected, "copied from peers")
+        _check(gpu, counters, np.arange(1, size + 1), "in the counters that peers wrote")
         gpu.signal_and_wait((), [(gpu.address(counters) + WORD * peer, peer + 1) for peer in range(size)])
         gpu.download(counters)
 

@@ -25,6 +25,9 @@ class Shape(NamedTuple):
 
 # The first that has room for the strip is the fastest. The last has room for any.
 _SHAPES = (Shape(1, 32), Shape(2, 32), Shape(3, 32), Shape(6, 16), Shape(4, 16, spills=True))
+# An update of this many entries for each multiprocessor outlasts a distributed panel. The panel then takes a denser
+# shape: it is slower, but leaves multiprocessors to the update while it waits for other ranks. Its bits are the same.
+_LONG_UPDATE, _DENSE = 3_000_000, 2
 # The kernel's arguments that describe the process column, for a rank that is alone in it.
 _ALONE = (0,) * 7
 
@@ -41,19 +44,22 @@ class StripKernel:
         # The number of the next column, counted over all launches.
         self.tag = 1
 
-    def shape_for(self, rows: int) -> Shape:
-        return next(each for each in _SHAPES if each.spills or rows <= each.rows * _THREADS * self._blocks)
+    def shape_for(self, rows: int, update_columns: int = 0) -> Shape:
+        """Choose a shape for a strip, beside which an update of this many columns is to run."""
+        shapes = _SHAPES[_DENSE:] if rows * update_columns >= _LONG_UPDATE * self._blocks else _SHAPES
+        return next(each for each in shapes if each.spills or rows <= each.rows * _THREADS * self._blocks)
 
     def kernel(self, shape: Shape, name: str = "factor_strip") -> Kernel:
         values = zip(("ROWS", "WIDTH", "SPILLS", "DISTRIBUTED"), (*shape, self._distributed), strict=True)
         options = (f"-D{macro}={value:d}" for macro, value in values)
         return self._load("panel", name, *options, cooperative=name == "factor_strip")
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, rows: int, most_columns: int = 0) -> None:
         """Compile the kernels for strips up to this height, and allocate their scratch."""
-        for shape in _SHAPES[: _SHAPES.index(self.shape_for(rows)) + 1]:
+        last = self.shape_for(rows, most_columns)
+        for shape in _SHAPES[: _SHAPES.index(last) + 1]:
             self.kernel(shape)
-        if shape.spills and len(self._places) < rows:
+        if last.spills and len(self._places) < rows:
             self._places = self._zeros(rows // 2 + 1).view(np.int32)
 
     def factor(

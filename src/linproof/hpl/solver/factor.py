@@ -1,5 +1,6 @@
 """The factorization of a panel, with exact partial pivoting."""
 
+from linproof.backends.comm.base import ColumnWork
 from linproof.backends.device import Array
 from linproof.hpl.solver.matrix import carve, column_major
 from linproof.hpl.solver.panel import Panel
@@ -53,12 +54,13 @@ def _factor_in_place(system: System, panel: Panel, left: int, right: int) -> Non
     assert grid.pivot_comm
     # The root has most rows, unless the part of its block that is done gives the next process row more.
     shares = (rows.seen_by(process % rows.procs).local(first, n) for process in (panel.root, panel.root + 1))
-    most_rows = max(share.stop - share.start for share in shares)
+    columns = system.a.shape[1] - system.columns.before(panel.stop) if system.problem.look_ahead else 0
+    work = ColumnWork(max(share.stop - share.start for share in shares), columns)
     strip, numbers = panel.local_from(left)[:, left:right], system.row_numbers[rows.me][rows.before(first) :]
     if grid.panel_channel:
         # The kernel holds the GPU while it waits. So it must not start while another rank still needs work from here.
         grid.panel_channel[1].barrier()
-    grid.pivot_comm.getrf(strip, numbers, panel.pivots[left:right], first, most_rows)
+    grid.pivot_comm.getrf(strip, numbers, panel.pivots[left:right], first, work)
     swap_strip(system, panel, left, right)
 
 

@@ -78,7 +78,7 @@ class _LocalExchange:
 
 
 class _PeerExchange:
-    """Kernels write the rows into peers' memory. Communication for each call: two writes, each with a barrier."""
+    """Kernels move the rows through peers' memory. Communication for each call: a write, two barriers and a read."""
 
     def __init__(self, system: System, panel: Panel, moves: RowMoves, peers: PeerRows) -> None:
         self._system, self._panel, self._moves, self._peers = system, panel, moves, peers
@@ -90,13 +90,15 @@ class _PeerExchange:
         arrived = _rows(system.memory["arrived"], panel.width, width)
         displaced = _rows(system.memory["displaced"], panel.width, width * system.problem.p)
         peers.send_rows(self._moves, a, arrived, displaced, width)
-        # After this barrier, no rank's update still reads these columns of U.
         peers.barrier()
-        own = u[:, system.rows.me * width : (system.rows.me + 1) * width]
-        _solve(system, panel, arrived[:, : own.shape[1]])
-        peers.put_rows(own, arrived[:, : own.shape[1]])
         peers.place_rows(self._moves, a, arrived, displaced, None)
+        # The next call's rows may arrive while other ranks still read this slice, so it is solved in another buffer.
+        own = slice(u[:, system.rows.me * width :][:, :width].shape[1])
+        solved = _rows(system.memory["packed"], panel.width, width)
+        system.kernels.copy(solved[:, own], arrived[:, own])
+        _solve(system, panel, solved[:, own])
         peers.barrier()
+        peers.get_slices(u, solved)
 
 
 class _MessageExchange:

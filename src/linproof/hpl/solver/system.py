@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linproof.backends.comm.base import Grid
+from linproof.backends.comm.base import ColumnWork, Grid
 from linproof.backends.device import Array, Device, HostArray, Kernels
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
@@ -132,7 +132,7 @@ class System:
             self.kernels.prepare_getrf(problem.n, min(problem.width, GATHERED_STRIP))
         else:
             assert self.grid.pivot_comm
-            self.grid.pivot_comm.prepare_getrf(self.rows.seen_by(0).before(problem.n))
+            self.grid.pivot_comm.prepare_getrf(ColumnWork(self.rows.seen_by(0).before(problem.n), self.a.shape[1]))
 
     def vectors(self, *lengths: int) -> list[Array]:
         """Return scratch vectors: up to two as long as the local rows, and two as long as the local columns."""

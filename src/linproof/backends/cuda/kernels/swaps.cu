@@ -2,8 +2,8 @@
 
 typedef long long Index;
 
-// These must match peer_comm.py. A warp moves a segment of a row at a time.
-constexpr int THREADS = 512, SEGMENT = 1024, IN_FLIGHT = 8;
+// These must match peer_rows.py.
+constexpr int THREADS = 512, IN_FLIGHT = 8;
 
 // The block-cyclic distribution of rows. This rank's view has `rows` of them, from its local row `first`.
 struct Layout {
@@ -18,23 +18,29 @@ struct Layout {
     }
 };
 
+// A warp moves a segment of a row at a time. Segments are longer if there is enough work for all warps.
 template <typename Body> __device__ void for_each_segment(int rows, int columns, Body body) {
-    const int segments = (columns + SEGMENT - 1) / SEGMENT, warps = gridDim.x * THREADS / 32;
+    const int length = ((Index)rows * columns > 1 << 20 ? 4 : 1) * 32 * IN_FLIGHT;
+    const int segments = (columns + length - 1) / length, warps = gridDim.x * THREADS / 32;
     for (int unit = (blockIdx.x * THREADS + threadIdx.x) / 32; unit < rows * segments; unit += warps)
-        body(unit / segments, unit % segments * SEGMENT, min((unit % segments + 1) * SEGMENT, columns));
+        body(unit / segments, unit % segments * length, min((unit % segments + 1) * length, columns));
 }
 
-// Calls `store(column, value)` for the columns [left, right) of a row.
-template <typename Store> __device__ void move(const double* row, Index across, int left, int right, Store store) {
+// Calls `store(column, load(column))` for the columns [left, right).
+template <typename Load, typename Store> __device__ void move(int left, int right, Load load, Store store) {
     for (int first = left + threadIdx.x % 32; first < right; first += 32 * IN_FLIGHT) {
         double values[IN_FLIGHT];
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++)
-            if (first + 32 * k < right) values[k] = row[(first + 32 * k) * across];
+            if (first + 32 * k < right) values[k] = load(first + 32 * k);
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++)
             if (first + 32 * k < right) store(first + 32 * k, values[k]);
     }
+}
+
+template <typename Store> __device__ void move(const double* row, Index across, int left, int right, Store store) {
+    move(left, right, [&](int c) { return row[c * across]; }, store);
 }
 
 // `offsets` are the distances in bytes from this rank's workspace to that of each rank.
@@ -80,14 +86,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     });
 }
 
-// Copies a row-major matrix to the same place on all ranks. Each rank starts with another peer, to spread the load.
+// The k-th `slice` of the columns of `to` comes from rank k's `from`. Both are row-major.
+//
+// The ranks read the slices. If they wrote them, each would touch the pages of all ranks' wide rows, and miss the TLB.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    put_rows(Index rows, Index columns, double* to, Index to_down, const double* from, Index from_down, Index ranks,
-             Index rank, const Index* __restrict__ offsets) {
+    get_slices(Index rows, Index columns, double* to, Index to_down, double* from, Index slice,
+               const Index* __restrict__ offsets) {
     for_each_segment(rows, columns, [&](int j, int left, int right) {
-        move(from + j * from_down, 1, left, right, [&](int c, double value) {
-            for (int turn = 0, peer = rank; turn < ranks; turn++, peer = peer + 1 < ranks ? peer + 1 : 0)
-                at_peer(to[j * to_down + c], offsets, peer) = value;
-        });
+        auto load = [&](int c) { return at_peer(from[j * slice + c % (int)slice], offsets, c / (int)slice); };
+        move(left, right, load, [&](int c, double value) { to[j * to_down + c] = value; });
     });
 }
