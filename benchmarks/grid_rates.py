@@ -76,15 +76,15 @@ def report_panels(system, pivots):
 
 def report_parts(system):
     problem, panel, kernels = system.problem, Panel(system, 0), device.kernels
-    nb, width = problem.nb, 4096
+    nb, width = problem.nb, 2048
     kernels.copy(panel.below, system.a[panel.trailing, :nb])
-    kernels.copy(system.u, system.a[:nb, :])
-    c, u = system.a[panel.trailing, :width], system.u[:, :width]
+    c, u = system.a[panel.trailing, :width], system.u[:, 0:width]
+    kernels.copy(u, system.a[:nb, :width])
     gemm = seconds(lambda: kernels.gemm(c, panel.below, u), 200_000_000_000 * 6 // (2 * c.size * nb))
     report(f"gemm, NB {nb}: {2 * c.size * nb / gemm / 1e12:.2f} TFLOP/s on {device.multiprocessors} multiprocessors")
     kernels.copy(panel.top, system.a[:nb, :nb])
     for columns in (32, width):
-        trsm = seconds(lambda columns=columns: kernels.trsm(panel.top, system.u[:, :columns]))
+        trsm = seconds(lambda columns=columns: kernels.trsm(panel.top, u[:, :columns]))
         report(f"trsm, NB {nb}, {columns} columns: {trsm * 1e6:.0f} us")
 
     system.generate()

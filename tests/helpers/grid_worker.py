@@ -1,7 +1,7 @@
 """One rank of the property tests over real MPI: `python -m mpi4py grid_worker.py DEVICE ROUTINGS GRID...`.
 
-DEVICE is `cpu`, `gpu`, or `host-gpu` for the stand-in. ROUTINGS are separated by ", ". Each is a transport, and may go on
-with `distributed` and `host`, for the panel and its pivots. A grid is written like `2x2`, `2x2 hybrid` or `2x1 panels`.
+DEVICE is `cpu`, `gpu`, or `host-gpu` for the stand-in. ROUTINGS are separated by ", ". Each is a transport, and may go
+on with `distributed` and `host`, for the panel and its pivots. A grid is like `2x2`, `2x2 hybrid` or `2x1 panels`.
 """
 
 import hashlib
@@ -38,7 +38,10 @@ def backend_for(device, with_nccl, world):
     if device == "gpu":
         allow_shared_gpus(world.rank, on_one_node=True)
         uuid = nvml.read_driver().gpus[0].uuid
-        return CudaBackend(uuid, with_nccl=with_nccl, share=(world.rank, world.size))
+        backend = CudaBackend(uuid, with_nccl=with_nccl, share=(world.rank, world.size))
+        # compute-sanitizer does not run under MPS. Ranks that take turns are slow, but can wait for each other too.
+        backend.device.can_distribute_panel |= "TAKE_TURNS" in os.environ
+        return backend
     return HostGpuBackend(world.rank) if device == "host-gpu" else CpuBackend()
 
 

@@ -93,7 +93,7 @@ def test_a_rank_killed_inside_a_panel_ends_the_job_and_leaves_no_kernel_spinning
     env = {"PYTHONPATH": os.getcwd(), "PIVOTS": pivots, "LINPROOF_TEST": mark}
     done = linproof(*run, f"--pivots={pivots}", env=env)
     print(f"The job ended {time.time() - Path('killed').stat().st_mtime:.1f} s after the kill.")
-    assert (done.returncode, "rank-lost" in done.stderr, "PASSED" in done.stdout) == (1, True, False), done.stderr
+    assert (done.returncode, "died" in done.stderr, "PASSED" in done.stdout) == (1, True, False), done.stderr
     wait_for(lambda: not processes_marked(mark), 15)
     wait_for(gpu_is_idle, 15)
     assert document(*run)["results"][0]["passed"]

@@ -1,5 +1,6 @@
 """The two carriers of pivots within a process column: peers' memory, and a relay through the hosts and MPI."""
 
+import os
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -71,18 +72,19 @@ class RelayedPivots(_Pivots):
         """Launch the kernel, and serve its requests until it is done."""
         tag, columns = self._strips.tag, a.shape[1]
         width = self._launch(a, numbers, pivots, first, work, 0, self._relay).width
+        # The waits yield the core, since a rank that has only one shares it with the threads of NCCL and MPI.
         words, allgather = self._words, self._allgather
         for left in range(0, columns, width):
             right = min(left + width, columns)
             for request in range(2 * (tag + left), 2 * (tag + right), 2):
                 while words[_REQUEST] != request:
-                    pass
+                    os.sched_yield()
                 allgather()
                 words[_ANSWER] = request
             if right < columns:
                 request = 2 * (tag + left) + 1
                 while words[_REQUEST] != request:
-                    pass
+                    os.sched_yield()
                 # Only one rank has each row. The others have written zeros.
                 self._comm.combine_bits(self._rest[: width * (columns - right)])
                 words[_ANSWER] = request

@@ -30,20 +30,19 @@ def plan_routing(options: RunOptions, ranks: Sequence[Rank]) -> Routing:
     if len(ranks) == 1 or ranks[0].gpu is None:
         return Routing()
     sharers = gpu_sharers(ranks)
-    # Between ranks of one GPU, NCCL can use only sockets.
-    usable = {"peer": not _has_mig(ranks), "nccl": not _nccl_obstacle(ranks) and max(sharers) == 1, "mpi": True}
-    by_speed: tuple[Transport, ...] = "peer", "nccl", "mpi"
-    # Ranks that take turns on a GPU would wait a whole turn for each pivot.
-    distributed = all(
-        rank.gpu
-        and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE
-        and (count == 1 or rank.resources.machine.mps_running)
-        for rank, count in zip(ranks, sharers, strict=True)
+    # A rank that waits on the GPU for another that takes turns with it would wait for milliseconds each time.
+    take_turns = any(
+        count > 1 and not rank.resources.machine.mps_running for rank, count in zip(ranks, sharers, strict=True)
     )
-    routes = tuple(route for route in by_speed if usable[route])
-    return _chosen(
-        Routing(routes, options.pivots, distributed, options.timeout / _TESTS_PER_TIMEOUT), options.transport
-    )
+    usable: dict[Transport, bool] = {
+        "peer": not _has_mig(ranks) and (not take_turns or options.transport == "peer"),
+        # Between ranks of one GPU, NCCL can use only sockets.
+        "nccl": not _nccl_obstacle(ranks) and max(sharers) == 1,
+        "mpi": True,
+    }
+    is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
+    routes, deadline = tuple(filter(usable.get, usable)), options.timeout / _TESTS_PER_TIMEOUT
+    return _chosen(Routing(routes, options.pivots, is_recent and not take_turns, deadline), options.transport)
 
 
 def _chosen(routing: Routing, choice: TransportChoice) -> Routing:

@@ -11,7 +11,7 @@ from linproof.backends.device import Array, Device, HostArray, Kernels
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
-from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
+from linproof.hpl.solver.matrix import Axis, ChunkedRows, SplitMatrix, carve, cuts, row_major
 from linproof.hpl.solver.tracing import Tracer
 from linproof.hpl.solver.workspace import (
     FOREGROUND,
@@ -22,6 +22,7 @@ from linproof.hpl.solver.workspace import (
     OwnBuffers,
     QueueLayout,
     SharedBuffers,
+    chunk_width,
     host_buffers,
     local_part,
     own_buffers,
@@ -93,7 +94,11 @@ class System:
             row_major(self.host.mapped["matrix"], height, on_host) if on_host else None,
             row_major(self.memory["matrix"], height, width - on_host),
         )
-        self.u = row_major(self.memory["u"], problem.width, width)
+        # A single CPU rank has no waits to overlap, and dgemm is fastest in one piece.
+        self.overlaps = device.concurrent or problem.ranks > 1
+        # The first column of each chunk on the device. Chunks keep their borders from step to step.
+        self.chunk_starts = range(on_host, width, chunk_width(problem, width) if self.overlaps else problem.n + 1)
+        self.u = ChunkedRows(self.memory["u"], problem.width, sorted({0, *self.chunk_starts, width}))
         self.x = self.memory["x"][:width]
         layouts = queue_layouts(problem, part)
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])

@@ -114,7 +114,6 @@ class SharedBuffers(NamedTuple):
 
     even_panel: int
     odd_panel: int
-    u: int
     # A row exchange packs rows, receives pivot rows, and sends or receives the rows that they displace.
     packed: int
     arrived: int
@@ -138,7 +137,6 @@ def shared_buffers(problem: Problem) -> SharedBuffers:
     sizes = SharedBuffers(
         even_panel=_panel_words(problem, part),
         odd_panel=_panel_words(problem, part),
-        u=width * padded_stride(part.columns),
         packed=exchanged * columns * problem.p,
         arrived=exchanged * columns,
         displaced=exchanged * columns * problem.p,
@@ -156,6 +154,7 @@ class OwnBuffers(NamedTuple):
     """The size in words of the other buffers on one rank's device."""
 
     matrix: int
+    u: int
     moves: int
     strip_moves: int
     row_numbers: int
@@ -171,6 +170,8 @@ def own_buffers(problem: Problem, row: int, column: int) -> OwnBuffers:
     gathers = problem.p > 1 and not problem.distributed_panel
     sizes = OwnBuffers(
         matrix=rows * padded_stride(columns - host_columns),
+        # Each chunk's rows are padded, and the host's columns are one more piece.
+        u=problem.width * (columns + 2 * ALIGNMENT * (CHUNKS + 1)),
         moves=6 * problem.width,
         strip_moves=6 * min(problem.width, strip_width(problem)),
         row_numbers=problem.n if gathers else rows,

@@ -77,20 +77,20 @@ struct Pivot {
 
 // The first warp calls this.
 __device__ Pivot best_of_grid(const Mailbox& box, unsigned tag, Liveness liveness) {
+    // Spare lanes read the last block's bid again. Conditional loads would not all be in flight at once.
+    auto block = [](unsigned k) { return min(32 * k + threadIdx.x, gridDim.x - 1); };
     Packet bids[MOST_BLOCKS / 32];
     bool complete;
     do {
         complete = true;
 #pragma unroll
-        for (int k = 0; k < MOST_BLOCKS / 32; k++)
-            bids[k] =
-                32 * k + threadIdx.x < gridDim.x ? peek(&box.bids[32 * k + threadIdx.x]) : Packet{0, NOWHERE, tag};
+        for (int k = 0; k < MOST_BLOCKS / 32; k++) bids[k] = peek(&box.bids[block(k)]);
 #pragma unroll
         for (Packet bid : bids) complete &= bid.tag == tag;
     } while (!complete && liveness.keeps_waiting());
     Bid best;
 #pragma unroll
-    for (unsigned k = 0; k < MOST_BLOCKS / 32; k++) best.raise({bids[k].payload, bids[k].place, 32 * k + threadIdx.x});
+    for (unsigned k = 0; k < MOST_BLOCKS / 32; k++) best.raise({bids[k].payload, bids[k].place, block(k)});
     best = best.best_of_warp_with_origin();
     if (DISTRIBUTED && best.place == NOWHERE) return {0, NOWHERE, -1};
     Packet entry;

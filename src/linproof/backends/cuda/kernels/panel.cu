@@ -149,17 +149,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         if (left > 0 && me < columns - left && me % gridDim.x == blockIdx.x)
 #pragma unroll 4
             for (int k = 0; k < WIDTH; k++)
-                if (const int source = sources[left - WIDTH + k]; source >= 0)
+                if (const int source = sources[left - WIDTH + k]; !DISTRIBUTED || source >= 0)
                     a[source + (left + me) * stride] = u12[me][k];
         if (rest == 0) break;
 
         // U12 = L11^-1 A12. Every block computes its own copy.
-        double x[WIDTH] = {};
+        double x[WIDTH];
+#pragma unroll
+        for (int k = 0; DISTRIBUTED && k < WIDTH; k++) x[k] = 0;
         if (me < rest && (!DISTRIBUTED || blockIdx.x == 0)) {
             __threadfence();
 #pragma unroll
-            for (int k = 0; k < WIDTH; k++)
-                if (sources[left + k] >= 0) x[k] = __ldcg(&a[sources[left + k] + (right + me) * stride]);
+            for (int k = 0; k < WIDTH; k++) x[k] = __ldcg(&a[max(sources[left + k], 0) + (right + me) * stride]);
         }
         if (DISTRIBUTED) column_comm().share_rest(x, &sources[left], rest, first_tag + left);
         if (me < rest) {
