@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
     )
     for name, option in BindOptions.declared().items():
         if option.metavar:
-            made.add_argument(flag_of(name), metavar=option.metavar, help=option.help)
+            made.add_argument(flag_of(name), action="append", metavar=option.metavar, help=option.help)
         else:
             made.add_argument(flag_of(name), action="store_true", help=option.help)
     made.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -46,7 +46,7 @@ def bind(words: list[str]) -> None:
         del program[0]
     if not program:
         parser().error("name the program, after --")
-    options = BindOptions.parse(**given)
+    options = BindOptions.from_command_line(given)
     resources, launcher = task_resources(os.environ), detect_launcher(os.environ)
     placement, variables, findings = bind_task(resources, options, os.environ, program)
     print_findings(*findings)

@@ -7,6 +7,7 @@ import typer
 
 from linproof.cli.parameters import parameter
 from linproof.core.errors import bad_usage
+from linproof.core.options import only_value, path
 from linproof.hpl.problem import PROBLEM
 
 _BINDS_ITSELF = "Leave it out: linproof binds its ranks by itself."
@@ -32,13 +33,13 @@ def _parameter(flag: str) -> inspect.Parameter:
 
 _DAT = typer.Option("--dat", metavar="FILE", help="The HPL.dat, as NVIDIA's hpl.sh takes it.", rich_help_panel=PROBLEM)
 PARAMETERS = (
-    parameter("dat_option", Annotated[str | None, _DAT]),
+    parameter("dat_option", Annotated[list[str] | None, _DAT]),
     *map(_parameter, dict.fromkeys((*_FIXES, *_SWITCHES))),
 )
 
 
 def take_dat_option(given: dict[str, Any]) -> None:
-    if given["dat_option"] is not None:
+    if (name := only_value("--dat", given["dat_option"], path)) is not None:
         if given["dat"] is not None:
             raise bad_usage("--dat", "An HPL.dat is named twice.", "Name one.")
-        given["dat"] = given["dat_option"]
+        given["dat"] = name

@@ -40,7 +40,9 @@ def _parameter_of(name: str, option: Option, default: object) -> inspect.Paramet
     declared = typer.Option(*flags, rich_help_panel=option.group, **shown)
     if not option.metavar:
         return parameter(name, Annotated[bool, declared], False)
-    return parameter(name, Annotated[str | None, declared], default if default is inspect.Parameter.empty else None)
+    # A list, since typer would otherwise keep only the last value of a repeated flag.
+    is_required = default is inspect.Parameter.empty
+    return parameter(name, Annotated[list[str] | None, declared], default if is_required else None)
 
 
 def command(
@@ -56,7 +58,7 @@ def command(
     def decorate(work: Callable[[Asked], int]) -> Callable[..., None]:
         def run(**given: Any) -> None:
             prepare(given)
-            raise typer.Exit(work(kind.parse(**{name: given[name] for name in kind.declared()})))
+            raise typer.Exit(work(kind.from_command_line(given)))
 
         defaults, required = kind.defaults(), inspect.Parameter.empty
         parameters = [_parameter_of(name, each, defaults.get(name, required)) for name, each in kind.declared().items()]

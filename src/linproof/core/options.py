@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
@@ -18,7 +18,7 @@ Record = TypeVar("Record", bound="Options")
 LARGEST_INT32 = 2**31 - 1
 # A shell command that a message suggests, up to the end of its sentence.
 _SHELL_COMMAND = (
-    r"\b(?:linproof (?:run|plan|check|burn|report|config)|xhpl|srun|sbatch|docker)\b[^`)]*?(?=[`)]|\.\s|\.?$)"
+    r"\b(?:linproof (?:run|plan|tune|check|burn|report|config)|xhpl|srun|sbatch|docker)\b[^`)]*?(?=[`)]|\.\s|\.?$)"
 )
 NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?)"
 
@@ -97,6 +97,8 @@ class Option(NamedTuple):
     is_argument: bool = False
     # The fields that cannot be given with it.
     excludes: tuple[str, ...] = ()
+    # Set if the flag may be repeated. It splits the field's value into its entries, each of which `show` writes.
+    entries: Callable[[Any], tuple[Any, ...]] | None = None
 
 
 def choice(help: str, choices: Any, group: str | None = None, **more: Any) -> Option:
@@ -114,6 +116,18 @@ def choice(help: str, choices: Any, group: str | None = None, **more: Any) -> Op
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def only_value(flag: str, words: Sequence[str] | None, parse: Parser) -> str | None:
+    """Return the word of a flag that takes one value. It may be repeated only with the same value."""
+    if not words:
+        return None
+    first, *others = words
+    for other in others:
+        if parse(flag, other) != parse(flag, first):
+            evidence = f"It is given as {first[:60]!r} and as {other[:60]!r}, and it takes one value."
+            raise bad_usage(flag, evidence, "Give it once.")
+    return first
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -149,6 +163,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
                 if all(each in values and values[each] is not False for each in (name, other)):
                     raise bad_usage(flag_of(name), f"It cannot be used with {flag_of(other)}.", "Give one of them.")
         return cls(**values).completed(values)
+
+    @classmethod
+    def from_command_line(cls, given: Mapping[str, Any]) -> Self:
+        """Make the record from a parser's values, in which each flag that takes a value has a list of its words."""
+        values = {name: given[name] for name in cls.declared()}
+        for name, option in cls.declared().items():
+            if option.entries:
+                values[name] = values[name] or None
+            elif option.metavar and not option.is_argument:
+                values[name] = only_value(flag_of(name), values[name], option.parse)
+        return cls.parse(**values)
 
     def completed(self, given: Mapping[str, object]) -> Self:
         """Check the options against each other, and fill in the other fields. A subclass may override it."""
@@ -186,14 +211,22 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             if option.is_argument:
                 names = value if isinstance(value, tuple) else (value,)
                 words += [f"./{each}" if each.startswith("-") else each for each in names]
+            elif option.metavar:
+                for each in option.entries(value) if option.entries else (value,):
+                    words += [flag_of(name), option.show(each)]
             else:
-                words += [flag_of(name), option.show(value)] if option.metavar else [flag_of(name)]
+                words.append(flag_of(name))
         return words
 
     def as_keywords(self) -> str:
         """Return the arguments of a Python call that give this record."""
-        values = {name: each if isinstance(each, int) else option.show(each) for name, option, each in self._changed()}
-        return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+        def passed(option: Option, value: Any) -> object:
+            entries = option.entries(value) if option.entries else (value,)
+            shown = [each if isinstance(each, int) else option.show(each) for each in entries]
+            return shown if shown[1:] else shown[0]
+
+        return ", ".join(f"{name}={passed(option, value)!r}" for name, option, value in self._changed())
 
 
 JsonFile = Annotated[

@@ -1,18 +1,31 @@
 """The options of `linproof run`, `xhpl` and `linproof plan`."""
 
+import contextlib
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from linproof.backends.comm.base import PivotChoice, TransportChoice
 from linproof.core.errors import bad_usage
-from linproof.core.options import NUMBER, JsonFile, Option, bad_value, byte_count, choice, path, seconds, whole_number
+from linproof.core.options import (
+    NUMBER,
+    JsonFile,
+    Option,
+    Parser,
+    bad_value,
+    byte_count,
+    choice,
+    path,
+    seconds,
+    whole_number,
+)
 from linproof.hardware.options import MachineFile
+from linproof.hpl.dat.layout import MOST_VALUES
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.problem import PROBLEM, Hybrid, SolverOptions
 from linproof.launch.affinity import Affinity
@@ -34,6 +47,9 @@ from linproof.launch.resources import DeviceChoice
 
 MOST_RANKS = 1 << 16
 EMIT_KINDS = ("dat", "sbatch", "pbs", "lsf", "sge", "docker", "enroot", "apptainer")
+RankOrder: TypeAlias = Literal["row", "column"]
+# Such as 1,024, 8,192 and 12,032. But 64,128 is a list.
+_THOUSANDS = re.compile(r"(?<![0-9])(?:[0-9],[0-9]{3}|[0-9]{1,3},0[0-9]{2})(?![0-9])")
 
 
 class MemoryShare(msgspec.Struct, frozen=True):
@@ -55,11 +71,59 @@ def _size(flag: str, value: object) -> int | MemoryShare:
     raise bad_value(flag, value, "a size", "Give N in plain digits, a share such as 80%, or max.")
 
 
+def _items(value: object) -> list[Any]:
+    """Return the items of a Python list, or else the value alone."""
+    with contextlib.suppress(TypeError):  # NumPy's array of one number claims to be iterable.
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            return list(value)
+    return [value]
+
+
+def _one_or_several(flag: str, items: Iterable[object], parse: Parser) -> Any:
+    """Parse each item, and each comma-separated part of a text. Return a single value alone, and several as a tuple."""
+    parts = [part for each in items for part in (each.split(",") if isinstance(each, str) else [each])]
+    if not 1 <= len(parts) <= MOST_VALUES:
+        raise bad_usage(flag, f"It has {len(parts):,} values.", f"Give 1 to {MOST_VALUES}, as in an HPL.dat.")
+    values = tuple(parse(flag, part) for part in parts)
+    return values if values[1:] else values[0]
+
+
+def _block_sizes(flag: str, value: object) -> Any:
+    items = _items(value)
+    for text in items:
+        if isinstance(text, str) and (match := _THOUSANDS.search(text)):
+            evidence = f"{match[0]!r} may be one number or two."
+            fix = f"Write {match[0].replace(',', '')} without the comma, or give each number separately."
+            raise bad_usage(flag, evidence, fix)
+    return _one_or_several(flag, items, whole_number(1))
+
+
 def _grid(flag: str, value: object) -> tuple[int, int]:
-    text = "x".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
+    text = "x".join(map(str, _items(value)))
     if match := re.fullmatch(r"([1-9][0-9]{0,5}) ?[xX\u00d7] ?([1-9][0-9]{0,5})", text.strip()):
         return int(match[1]), int(match[2])
     raise bad_value(flag, value, "a grid", "Write PxQ, such as 2x4.")
+
+
+def grid_text(grid: tuple[int, int]) -> str:
+    return "{}x{}".format(*grid)
+
+
+def _grids(flag: str, value: object) -> Any:
+    items = _items(value)
+    # Python's (2, 4) is one grid. The command line's ["2", "4"] comes from two flags, and is none.
+    is_pair = not isinstance(value, list) or not any(isinstance(each, str) for each in items)
+    if is_pair and items and all(str(each).isdigit() for each in items):
+        return _grid(flag, items)
+    return _one_or_several(flag, items, _grid)
+
+
+def _each_block_size(value: Any) -> tuple[int, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _each_grid(value: Any) -> tuple[tuple[int, int], ...]:
+    return tuple(value) if isinstance(value[0], tuple) else (value,)
 
 
 def _gigabytes(count: int) -> str:
@@ -97,9 +161,18 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
             group=PROBLEM,
         ),
     ] = None
-    nb: Annotated[int | None, Option("The block size.", "NB", whole_number(1), group=PROBLEM)] = None
+    # These two hold one value, or a tuple of several. Read them as `nbs` and `grids`.
+    nb: Annotated[
+        int | tuple[int, ...] | None,
+        Option("The block size, or several: 512,1024.", "NB", _block_sizes, group=PROBLEM, entries=_each_block_size),
+    ] = None
     grid: Annotated[
-        tuple[int, int] | None, Option("The process grid.", "PxQ", _grid, lambda grid: "{}x{}".format(*grid), PROBLEM)
+        tuple[int | tuple[int, int], ...] | None,
+        Option("The process grid, or several: 2x4,1x8.", "PxQ", _grids, grid_text, PROBLEM, entries=_each_grid),
+    ] = None
+    pmap: Annotated[
+        RankOrder | None,
+        choice("Whether consecutive ranks fill a row or a column of the grid, as HPL.dat's PMAP.", RankOrder, PROBLEM),
     ] = None
     hybrid: Annotated[bool, Option("Use the host's memory and CPUs as well as the GPUs.", group=PROBLEM)] = False
     ranks: Annotated[
@@ -167,13 +240,13 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     @property
     def nbs(self) -> tuple[int, ...]:
         """The block sizes that --nb gives."""
-        return (self.nb,) if self.nb else ()
+        return _each_block_size(self.nb) if self.nb else ()
 
     @property
     def grids(self) -> tuple[tuple[int, int], ...] | None:
         """The grids to run, or None if the planner is to choose one."""
         if self.grid:
-            return (self.grid,)
+            return _each_grid(self.grid)
         return self.parsed_dat.grids if self.parsed_dat else None
 
     @property
