@@ -47,6 +47,7 @@ class Sizer:
         self.capacity, self.rates = cache(self._capacity), cache(self._rates)
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
         self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
+        self._dat = replace(self._dat, pmap=options.pmap or self._dat.pmap)
 
     def _capacity(self, grid: tuple[int, int]) -> Capacity:
         return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._routing, grid)
