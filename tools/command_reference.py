@@ -16,6 +16,7 @@ _OPENING = """\
 Results go to stdout. Notes and progress go to stderr: a live bar on a terminal, and occasional lines in a log.
 If one output cannot be written, the failure is `write-failed`, and the other outputs are still written.
 Write a duration as `90s`, `10m` or `2h`. In a SIZE, `GB` is 10^9 bytes, and `GiB` and `G` are 2^30.
+Only `--nb` and `--grid` may be repeated with different values. Any other such repetition is refused.
 
 | Exit status | Meaning |
 |---|---|
@@ -31,6 +32,7 @@ whether to take the node out of service.
 _PAGES = {
     "linproof run": "running.md",
     "linproof plan": "clusters.md#job-scripts",
+    "linproof tune": "tuning.md",
     "linproof inventory": "health.md#inventory",
     "linproof check": "health.md#levels",
     "linproof config": "production.md#settings",
@@ -83,9 +85,10 @@ def command_reference():
     for name, command in found.items():
         rows = list(_bind_rows() if name == "linproof bind" else _rows(command))
         text = f"{command.help} [More]({_PAGES[name]})."
-        if name != "linproof run" and set(run_rows) <= set(rows):
-            rows = [row for row in rows if row not in run_rows]
-            text += f"\nIt takes the options of `run`{', and also these:' if rows else '.'}"
+        lacking = [row.split("`")[1].split()[0] for row in run_rows if row not in rows]
+        if name != "linproof run" and len(lacking) <= 1:
+            rows, but = [row for row in rows if row not in run_rows], "".join(f" except `{each}`" for each in lacking)
+            text += f"\nIt takes the options of `run`{but}{', and also these:' if rows else '.'}"
         table = ["", "| Option | Meaning |", "|---|---|", *rows] if rows else []
         sections.append("\n".join((f"## `{name}`", "", text, *table, "")))
     return "\n".join(sections)

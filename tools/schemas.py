@@ -14,6 +14,7 @@ from linproof.health.usage import UsageDocument
 from linproof.hpl.events import RunDocument
 from linproof.hpl.plan.answer import PlanDocument
 from linproof.hpl.ranking import ResultsDocument
+from linproof.hpl.tune.answer import TuneDocument
 from linproof.policy.site import Policy
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
@@ -23,6 +24,7 @@ _FLOAT = {"anyOf": [{"type": "number"}, {"enum": ["nan", "inf", "-inf"]}]}
 _DOCUMENTS = (
     RunDocument,
     PlanDocument,
+    TuneDocument,
     InventoryDocument,
     CheckDocument,
     ConfigDocument,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from linproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from linproof.api import burn, check, diagnose, inventory, plan, read_results, report, run
+    from linproof.api import burn, check, diagnose, inventory, plan, read_results, report, run, tune
     from linproof.burnin.report.document import ReportDocument
     from linproof.core.errors import LinproofError, UsageError
     from linproof.core.finding import Finding
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from linproof.health.results import CheckDocument
     from linproof.hpl.plan.answer import PlanDocument
     from linproof.hpl.result import Result, Results
+    from linproof.hpl.tune.answer import TuneDocument
     from linproof.policy.requirement import Requirement
     from linproof.workloads.measurement import Measurement, Progress
 
@@ -34,6 +35,7 @@ __all__ = [
     "Requirement",
     "Result",
     "Results",
+    "TuneDocument",
     "UsageError",
     "__version__",
     "burn",
@@ -44,6 +46,7 @@ __all__ = [
     "read_results",
     "report",
     "run",
+    "tune",
 ]
 
 # Each name is loaded on first use, so that a command imports only what it needs. The functions are in `api`.
@@ -57,6 +60,7 @@ _MODULES = {
     "Progress": "workloads.measurement",
     "Requirement": "policy.requirement",
     "PlanDocument": "hpl.plan.answer",
+    "TuneDocument": "hpl.tune.answer",
     "InventoryDocument": "health.inventory",
     "CheckDocument": "health.results",
     "ReportDocument": "burnin.report.document",

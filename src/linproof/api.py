@@ -3,7 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
@@ -22,19 +23,22 @@ from linproof.core.streams import writing_to
 from linproof.core.text import encode
 from linproof.doctor.options import DoctorOptions
 from linproof.health.options import CheckOptions, InventoryOptions
-from linproof.hpl.options import PlanOptions, RunOptions
+from linproof.hpl.options import PlanOptions, RunOptions, TuneOptions
 from linproof.launch.launchers import world_to_join
-from linproof.workloads.measurement import OnProgress
+from linproof.workloads.measurement import OnProgress, Progress
 
 if TYPE_CHECKING:
     from linproof.burnin.report.document import ReportDocument
     from linproof.burnin.report.report import Report
     from linproof.doctor.answer import Diagnosed, DoctorDocument
+    from linproof.doctor.output_capture import OutputCapture
     from linproof.health.inventory import InventoryDocument
     from linproof.health.results import CheckDocument, Health
     from linproof.hpl.events import Listener, RunLog
     from linproof.hpl.plan.answer import PlanDocument, Planning
     from linproof.hpl.result import Result, Results
+    from linproof.hpl.tune.answer import TuneDocument, Tuning
+    from linproof.hpl.tune.record import TuneListener
 
 Asked = TypeVar("Asked", bound=Options)
 Found = TypeVar("Found")
@@ -116,20 +120,34 @@ def _answer(
     return Answer(found, document, partial(outputs.write, json=lambda: document().to_json(), **more))
 
 
+@contextmanager
+def _explaining_failures() -> "Iterator[tuple[OutputCapture, Callable[[bytes], None]]]":
+    """Yield a capture of the ranks' output, and the callback that feeds it. Add its causes to an error."""
+    from linproof.doctor.output_capture import OutputCapture
+
+    capture = OutputCapture()
+
+    def on_output(data: bytes) -> None:
+        capture.add(data)
+        pass_to_stderr(data)
+
+    try:
+        yield capture, on_output
+    except LinproofError as error:
+        if isinstance(error, UsageError) or not (causes := capture.causes_of(error.findings[-1])):
+            raise
+        raise LinproofError(*causes, *error.findings) from None
+
+
 def run_with_listener(options: RunOptions, listener: "Listener") -> None:
     """Run Linpack, and pass each event to the listener. Add the causes to a failure, and the verdict to the end."""
-    from linproof.doctor.output_capture import OutputCapture
     from linproof.health.site_policy import policy_for_rates
     from linproof.hpl.events import Ended, Event, Noted, RunLog, Stopped
     from linproof.hpl.rate import judge_rate
     from linproof.hpl.result import best_result
     from linproof.workloads.linpack_run import run_linpack
 
-    log, capture = RunLog(), OutputCapture()
-
-    def on_output(data: bytes) -> None:
-        capture.add(data)
-        pass_to_stderr(data)
+    log = RunLog()
 
     def on_event(event: Event) -> None:
         log(event)
@@ -142,12 +160,8 @@ def run_with_listener(options: RunOptions, listener: "Listener") -> None:
             event = Ended(judge_rate(policy, log.plan, best))
         listener(event)
 
-    try:
+    with _explaining_failures() as (capture, on_output):
         run_linpack(options, on_event, on_output)
-    except LinproofError as error:
-        if isinstance(error, UsageError) or not (causes := capture.causes_of(error.findings[-1])):
-            raise
-        raise LinproofError(*causes, *error.findings) from None
 
 
 @_public(RunOptions)
@@ -210,6 +224,54 @@ def plan(options: PlanOptions, progress: OnProgress) -> "Answer[Planning, PlanDo
     outputs = Outputs(options.dat, options.machine, options.hostfile, json=(options.json, json_kind(PlanDocument)))
     planning = plan_run(options)
     return _answer(planning, planning.document, outputs)
+
+
+def tune_with_listener(tuning: "Tuning", listener: "TuneListener") -> None:
+    """Tune, and pass each event to `tuning` and then to the listener. Add the causes to a failure."""
+    from linproof.hpl.events import Stopped
+    from linproof.hpl.tune.record import TuneEvent
+    from linproof.workloads.linpack_tuning import tune_linpack
+
+    if tuning.launcher is None:
+        tuning.check_outputs()
+    with _explaining_failures() as (capture, on_output):
+
+        def on_event(event: TuneEvent) -> None:
+            if isinstance(event, Stopped):
+                event = Stopped(event.finding, (*capture.causes_of(event.finding), *event.causes))
+            tuning(event)
+            listener(event)
+
+        tune_linpack(tuning.options, tuning.began + tuning.options.budget, on_event, on_output)
+
+
+@_public(TuneOptions)
+def tune(options: TuneOptions, progress: OnProgress) -> "Answer[Tuning, TuneDocument]":
+    """Find the fastest NB, grid, rank order and transport within `budget`, by timing shortened solves.
+
+    The rates are estimates, and not results. A tuning that was refused, had too little time or lost a rank is returned
+    too, with a finding of severity "fail". With `emit`, `emitted` holds the HPL.dat.
+    """
+    from linproof.hpl.events import Stopped
+    from linproof.hpl.tune.answer import Tuning
+    from linproof.hpl.tune.record import Trying, TuneEvent
+
+    tuning, known = Tuning(replace(options, program="linproof.tune")), 0
+
+    def listener(event: TuneEvent) -> None:
+        nonlocal known
+        if tuning.launcher and isinstance(event, Stopped):
+            # This process is about to be ended, so no exception can say why.
+            pass_to_stderr(encode(f"linproof: {_in_python_terms(TuneOptions, LinproofError(*event.findings))}\n"))
+        new, known = tuple(tuning.findings[known:]), len(tuning.findings)
+        title = f"Tuning on {tuning.plan.hardware}" if tuning.plan and tuning.plan.hardware else "Tuning"
+        detail = event.setting.label if isinstance(event, Trying) else ""
+        done = min(tuning.spent_seconds / options.budget, 1.0)
+        progress(Progress(title, type(event).__name__.lower(), detail, done, options.budget, new))
+
+    tune_with_listener(tuning, listener)
+    document = tuning.document()
+    return Answer(tuning, lambda: document, partial(tuning.write, document))
 
 
 @_public(InventoryOptions)

@@ -10,7 +10,20 @@ from typer.core import TyperCommand
 from linproof.cli.parameters import Version
 
 # Each command is a function in the module of the same name.
-_COMMANDS = ("run", "plan", "inventory", "check", "config", "usage", "monitor", "burn", "report", "results", "doctor")
+_COMMANDS = (
+    "run",
+    "plan",
+    "tune",
+    "inventory",
+    "check",
+    "config",
+    "usage",
+    "monitor",
+    "burn",
+    "report",
+    "results",
+    "doctor",
+)
 
 
 class _Command(TyperCommand):

@@ -1,10 +1,11 @@
-"""The options of `linproof run`, `xhpl` and `linproof plan`."""
+"""The options of `linproof run`, `xhpl`, `linproof plan` and `linproof tune`."""
 
 import contextlib
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import msgspec
@@ -215,7 +216,7 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     # How a hybrid run divides its work. None for any other run.
     split: Hybrid | None = None
     # How the run was asked for, so that a corrected command differs only in what was wrong.
-    program: Literal["linproof run", "xhpl", "linproof.run"] = "linproof run"
+    program: Literal["linproof run", "xhpl", "linproof.run", "linproof tune", "linproof.tune"] = "linproof run"
 
     def completed(self, given: Mapping[str, object]) -> Self:
         if "moduli" in given and not self.is_emulated:
@@ -258,7 +259,7 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
 
     def command(self, launcher: str | None = None, ranks: int = 1, nodes: int = 1) -> str:
         """Return the command or Python call that asks for this run, under a launcher if one is named."""
-        if launcher is None and self.program == "linproof.run":
+        if launcher is None and self.program.startswith("linproof."):
             return f"{self.program}({self.as_keywords()})"
         return launch_line(launcher, ranks, nodes, self.shell_command())
 
@@ -269,3 +270,17 @@ class PlanOptions(RunOptions, frozen=True, kw_only=True):
     emit: Annotated[
         str | None, choice(f"Write the plan as one of: {', '.join(EMIT_KINDS)}.", EMIT_KINDS, metavar="KIND")
     ] = None
+
+
+class TuneOptions(RunOptions, frozen=True, kw_only=True):
+    budget: Annotated[float, Option("Spend at most this long. Default: 5m.", "TIME", seconds())] = 300.0
+    emit: Annotated[str | None, choice("Write the best setting as an HPL.dat.", ("dat",))] = None
+
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Option]:
+        """Leave out --trace, since no trial is a run to look at."""
+        return {name: option for name, option in super().declared().items() if name != "trace"}
+
+    def completed(self, given: Mapping[str, object]) -> Self:
+        return replace(super().completed(given), program="linproof tune")

@@ -1,0 +1,1 @@
+"""`linproof tune`: comparing settings by shortened solves, within a budget of time."""
