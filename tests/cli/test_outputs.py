@@ -46,6 +46,7 @@ HEALTHMON = BIN / "nvidia-healthmon"
 MINE = "#!/bin/sh\nsrun xhpl\n"
 ARGUMENTS = QUICK | {
     "run": ("--size=20", *ON_CPU),
+    "tune": ("--size=20", *ON_CPU),
     "usage": (),
     "burn": ("--out=out", "--duration=1s", *ON_CPU, "--", "true"),
     "monitor": ("--once",),

@@ -260,3 +260,15 @@ def test_a_trace_holds_every_span_of_both_nodes(start):
     run = strict_json(command(*start, *RUN, "--nb=2", "--grid=1x2", "--trace=trace.json").stdout)
     spans = [each for each in json.loads(Path("trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
     assert (len({each["pid"] for each in spans}), len(spans) - 2) == (2, run["traces"][0]["sample"]["spans"])
+
+
+@pytest.mark.parametrize(
+    ("launcher", "best"),
+    [(("salloc", "-N2"), "linproof run"), (("srun", "-N2", "--mpi=pmi2"), "srun --mpi=pmi2")],
+    ids=["in a job", "under srun"],
+)
+def test_tune_uses_the_jobs_nodes(launcher, best):
+    done = command(*launcher, LINPROOF, "tune", "--size=100", "--nb=16,32", "--device=cpu", "--json=-")
+    tuning = strict_json(done.stdout)
+    assert (done.returncode, [rank["host"] for rank in tuning["ranks"]]) == (0, ["n1", "n2"])
+    assert tuning["command"].startswith(best)

@@ -184,7 +184,7 @@ def run_example(name, words, node, capfd):
     if name.endswith(("report", "results", "doctor")) or "--machine" in words or not {*RECIPES}.isdisjoint(words):
         status, (out, messages) = COMMANDS[name].main(words, standalone_mode=False), capfd.readouterr()
     else:
-        node.become(*[SMALL if name in ("linproof run", "xhpl") else ACCOUNTING] * 2)
+        node.become(*[SMALL if name in ("linproof run", "linproof tune", "xhpl") else ACCOUNTING] * 2)
         program, *first = name.split()
         done = command(BIN / program, *first, *words, env=node.env)
         status, out, messages = done.returncode, done.stdout, done.stderr

@@ -50,10 +50,10 @@ def _conclusion(document: TuneDocument, default: Candidate, best: Candidate) -> 
 
 
 def tuning_text(document: TuneDocument) -> str:
-    if not (document.best and document.default and document.command):
+    if not (document.best and document.default_setting and document.command):
         return ""
     by_setting = {each.setting: each for each in document.candidates}
-    default, best = by_setting[document.default], by_setting[document.best]
+    default, best = by_setting[document.default_setting], by_setting[document.best]
     how = "Save the output as HPL.dat, and run" if document.emitted else "For a checked result, run"
     lines = (
         "These rates are estimates from shortened or unchecked solves. They are not Linpack results.",

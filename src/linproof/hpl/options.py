@@ -115,7 +115,7 @@ def _grids(flag: str, value: object) -> Any:
     # Python's (2, 4) is one grid. The command line's ["2", "4"] comes from two flags, and is none.
     is_pair = not isinstance(value, list) or not any(isinstance(each, str) for each in items)
     if is_pair and items and all(str(each).isdigit() for each in items):
-        return _grid(flag, items)
+        return _grid(flag, items if items[1:] else items[0])
     return _one_or_several(flag, items, _grid)
 
 

@@ -27,7 +27,7 @@ class TuneDocument(Document, frozen=True, kw_only=True):
     budget_seconds: float
     spent_seconds: float
     candidates: tuple[Candidate, ...]
-    default: Setting | None
+    default_setting: Setting | None
     # These three are None if nothing was timed. With `emit`, the command runs the HPL.dat that `emitted` holds.
     best: Setting | None
     command: str | None
@@ -107,7 +107,7 @@ class Tuning:
             budget_seconds=self.options.budget,
             spent_seconds=self.spent_seconds,
             candidates=standings.candidates,
-            default=standings.default.setting if standings.default else None,
+            default_setting=standings.default.setting if standings.default else None,
             best=standings.best.setting if standings.best else None,
             command=command,
             emitted=emitted,

@@ -99,7 +99,9 @@ class Search:
         near = self._space.neighbours(best.setting)
         untried = [each for each in self._untried() if each.setting in near]
         yield from (each for each in untried if (each.model_gflops or 0) >= _PROMISING * (best.model_gflops or 0))
-        leaders = [each for each in timed[:_LEADERS] if _rate(each) >= (1 - _CLOSE) * _rate(timed[0])]
+        # They are chosen by their fastest trials, so that one disturbed trial does not rule a leader out.
+        ahead = sorted(timed, key=lambda each: -_highest_rate(each))[:_LEADERS]
+        leaders = [each for each in ahead if _highest_rate(each) >= (1 - _CLOSE) * _rate(timed[0])]
         contenders = dict.fromkeys((self._candidates[self._space.default], *leaders))
         again = sorted(contenders if len(contenders) > 1 else (), key=lambda each: len(each.estimated_seconds))
         yield from (each for each in again if len(each.estimated_seconds) < _FIRST_TRIALS)
@@ -177,3 +179,7 @@ class Search:
 
 def _rate(candidate: Candidate) -> float:
     return candidate.estimated_gflops or 0.0
+
+
+def _highest_rate(candidate: Candidate) -> float:
+    return _rate(candidate) * median(candidate.estimated_seconds) / min(candidate.estimated_seconds)
