@@ -88,6 +88,8 @@ def tune(options: TuneOptions) -> int:
 
     if tuning.launcher:
         exit_on_signal(lambda finding: stop(Stopped(finding)))
+    else:
+        tuning.check_outputs()
     try:
         api.tune_with_listener(tuning, display)
     except Interrupted as interruption:
