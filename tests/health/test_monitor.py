@@ -40,8 +40,8 @@ def started(*arguments, env=None, **options):
 
 
 @contextlib.contextmanager
-def exporter(node, *options):
-    arguments = LINPROOF, "monitor", "--listen=0", "--interval=0.5", *options
+def exporter(node, *options, interval="0.5"):
+    arguments = LINPROOF, "monitor", "--listen=0", f"--interval={interval}", *options
     with started(*arguments, env=node.env, stderr=subprocess.PIPE) as process:
         yield re.search(r"http://127\.0\.0\.1:\S+", process.stderr.readline())[0], process
 
@@ -134,7 +134,7 @@ def test_between_samples_it_holds_no_gpu_open():
     def holders():
         return command("find", "/proc", "-maxdepth", 3, "-path", "/proc/*/fd/*", "-lname", device).stdout.split()
 
-    with exporter(node, "--interval=1h") as (url, _):
+    with exporter(node, interval="1h") as (url, _):
         wait_for(lambda: values(get(url), "linproof_gpu_up"))
         assert holders() == []
         with open(device):
