@@ -3,6 +3,7 @@
 import ctypes
 import os
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
 from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -13,7 +14,9 @@ from linproof.backends.cuda.cupy_import import cupy
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _CUDA_R_64F, _CUDA_R_8I, _CUDA_R_32I = 1, 3, 10
 _COMPUTE_32I, _DEFAULT_ALGORITHM = 72, -1
-_ALLOCATION_FAILED = {"cublas": 3, "cusolver": 2}
+_COMPUTE_64F, _TRANSPOSE_B = 70, 4
+_TALL = 32768, 4096
+_ALLOCATION_FAILED = {"cublas": 3, "cublasLt": 3, "cusolver": 2}
 
 
 def address(array: Any) -> int:
@@ -55,10 +58,10 @@ class Cublas(_Library):
 
     def __init__(self, stream: Any) -> None:
         super().__init__("cublas")
-        self._workspace = cupy.cuda.Memory(_CUBLAS_WORKSPACE_BYTES)
+        self.workspace = cupy.cuda.Memory(_CUBLAS_WORKSPACE_BYTES)
         self.call("Create_v2", byref(self._handle))
         self.call("SetStream_v2", self._handle, c_void_p(stream.ptr))
-        self.call("SetWorkspace_v2", self._handle, c_void_p(self._workspace.ptr), c_size_t(self._workspace.size))
+        self.call("SetWorkspace_v2", self._handle, c_void_p(self.workspace.ptr), c_size_t(self.workspace.size))
 
     def blas(self, routine: str, *arguments: Argument) -> None:
         self.call(f"D{routine}_v2_64", self._handle, *map(_to_c, arguments))
@@ -74,6 +77,53 @@ class Cublas(_Library):
         product = byref(c_int(1)), *matrix(b, _CUDA_R_8I), *matrix(a, _CUDA_R_8I)
         result = byref(c_int(0)), *matrix(to, _CUDA_R_32I)
         self.call("GemmEx", self._handle, *form, *product, *result, _COMPUTE_32I, _DEFAULT_ALGORITHM)
+
+
+class CublasLt(_Library):
+    """The update's dgemm, with the kernel that cuBLAS picks for a tall matrix, whatever the real height.
+
+    For fewer rows cuBLAS picks smaller tiles, to fill a whole GPU. They are slower once there are enough of the large.
+    """
+
+    def __init__(self, stream: Any, workspace: Any) -> None:
+        super().__init__("cublasLt")
+        self._stream, self._workspace = c_void_p(stream.ptr), (c_void_p(workspace.ptr), c_size_t(workspace.size))
+        self._product, self._preference = c_void_p(), c_void_p()
+        self.call("Create", byref(self._handle))
+        self.call("MatmulDescCreate", byref(self._product), _COMPUTE_64F, _CUDA_R_64F)
+        transposed = byref(c_int(Option.TRANSPOSED.in_cublas))
+        self.call("MatmulDescSetAttribute", self._product, _TRANSPOSE_B, transposed, c_size_t(4))
+        self.call("MatmulPreferenceCreate", byref(self._preference))
+        self._layout, self._algorithm = cache(self._new_layout), cache(self._tall_algorithm)
+
+    def _new_layout(self, rows: int, columns: int, stride: int) -> c_void_p:
+        layout = c_void_p()
+        self.call("MatrixLayoutCreate", byref(layout), _CUDA_R_64F, c_int64(rows), c_int64(columns), c_int64(stride))
+        return layout
+
+    def _tall_algorithm(self, depth: int) -> object:
+        rows, columns = _TALL
+        c = self._layout(columns, rows, columns)
+        operands = self._layout(columns, depth, columns), self._layout(rows, depth, rows), c, c
+        # A cublasLtMatmulHeuristicResult_t, which begins with the algorithm.
+        found, count = (ctypes.c_uint64 * 12)(), c_int()
+        self.call(
+            "MatmulAlgoGetHeuristic", self._handle, self._product, *operands, self._preference, 1, found, byref(count)
+        )
+        return found if count.value else None
+
+    def gemm(self, c: Any, a: Any, b: Any) -> None:
+        """Compute C -= A B, for a column-major A, and row-major B and C. All sizes and addresses must be aligned."""
+        (rows, columns), depth = c.shape, len(b)
+
+        def matrix(array: Any, *shape: int) -> tuple[c_void_p, c_void_p]:
+            return c_void_p(address(array)), self._layout(*shape, leading_dimension(array))
+
+        product, result = (*matrix(b, columns, depth), *matrix(a, rows, depth)), matrix(c, columns, rows)
+        operands = _to_c(-1.0), *product, _to_c(1.0), *result, *result
+        self.call(
+            "Matmul", self._handle, self._product, *operands, self._algorithm(depth), *self._workspace, self._stream
+        )
 
 
 class Cusolver(_Library):

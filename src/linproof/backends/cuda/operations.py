@@ -10,7 +10,7 @@ from linproof.backends.blas import Argument, BlasKernels, is_column_major, leadi
 from linproof.backends.cuda.cupy_import import cupy
 from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
 from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, element_strides
-from linproof.backends.cuda.libraries import Cublas, Cusolver, address
+from linproof.backends.cuda.libraries import Cublas, CublasLt, Cusolver, address
 from linproof.backends.cuda.panel import TRIANGLE_LEAF, PanelFactor, trsm_leaf
 from linproof.backends.cuda.sources import loader_for
 from linproof.backends.cuda.strip import StripKernel
@@ -21,6 +21,8 @@ from linproof.backends.memory import ALIGNMENT, WORD
 _THREADS, _PER_THREAD, _TILE = 256, 4, 32
 # For an update that is not much taller than wide, cuBLAS picks a kernel that is a tenth slower at the power limit.
 _UPDATE_COLUMNS = 4096
+# An update this large, for each multiprocessor, keeps a GPU full with the tiles of a tall one.
+_LARGE_ENTRIES, _LEAST_DEPTH = 1 << 16, 256
 AMPERE = 80
 
 
@@ -35,6 +37,10 @@ def _strided(a: Array) -> tuple[Array | int, ...]:
     return a, *element_strides(a)
 
 
+def _is_aligned(a: Array) -> bool:
+    return not any(each % ALIGNMENT for each in (*a.shape, leading_dimension(a), address(a) // WORD))
+
+
 def _tiles(length: int, most: int) -> list[slice]:
     """Cut a length into tiles. An unaligned end is a tile of its own, since it gets a slower kernel."""
     even = length - length % ALIGNMENT
@@ -47,6 +53,7 @@ class CudaKernels(BlasKernels):
     def __init__(self, stream: Any, multiprocessors: int) -> None:
         self.stream, self.cublas, self.load = stream, Cublas(stream), loader_for(stream)
         self._capability, self._multiprocessors = int(cupy.cuda.Device().compute_capability), multiprocessors
+        self._cublas_lt = CublasLt(stream, self.cublas.workspace)
         self.integers = (
             HopperIntegerKernels(self.load, self.cublas.multiply_bytes, self._multiprocessors)
             if self._capability == HOPPER
@@ -64,10 +71,18 @@ class CudaKernels(BlasKernels):
     def gemm(self, c: Array, a: Array, b: Array) -> None:
         height, width = c.shape
         if width <= _UPDATE_COLUMNS and height % ALIGNMENT == width % ALIGNMENT == 0:
-            super().gemm(c, a, b)
+            self._gemm_tile(c, a, b)
             return
         for rows, columns in product(_tiles(height, height), _tiles(width, _UPDATE_COLUMNS)):
-            super().gemm(c[rows, columns], a[rows], b[:, columns])
+            self._gemm_tile(c[rows, columns], a[rows], b[:, columns])
+
+    def _gemm_tile(self, c: Array, a: Array, b: Array) -> None:
+        is_large = c.size >= _LARGE_ENTRIES * self._multiprocessors and len(b) >= _LEAST_DEPTH
+        is_update = is_large and is_column_major(a) and not (is_column_major(b) or is_column_major(c))
+        if is_update and all(map(_is_aligned, (c, a, b))):
+            self._cublas_lt.gemm(c, a, b)
+        else:
+            super().gemm(c, a, b)
 
     def _trsm_leaf(self, lower: Array, b: Array) -> None:
         if self._capability >= AMPERE and is_column_major(lower):

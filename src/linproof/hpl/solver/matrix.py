@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from linproof.backends.memory import ALIGNMENT
@@ -100,24 +99,3 @@ class SplitMatrix:
         if first < self.border < stop:
             return [slice(first, self.border), slice(self.border, stop)]
         return [slice(first, stop)]
-
-
-class ChunkedRows:
-    """A few long rows, stored as one row-major matrix for each chunk of columns. A view cannot cross a border.
-
-    A GEMM reads a little of every row for each tile. With the rows of the whole width that takes too many TLB entries.
-    """
-
-    def __init__(self, memory: Array, rows: int, borders: Sequence[int]) -> None:
-        """`borders` are the first column of each chunk, and then the number of columns."""
-        widths = [stop - first for first, stop in pairwise(borders)]
-        pieces = carve(memory, [rows * padded_stride(width) for width in widths])
-        self._borders = borders
-        self._chunks = [row_major(piece, rows, width) for piece, width in zip(pieces, widths, strict=True)]
-
-    def __getitem__(self, place: tuple[slice, slice]) -> Array:
-        rows, columns = place
-        chunk = bisect_right(self._borders, columns.start) - 1
-        first = self._borders[chunk]
-        assert columns.stop <= self._borders[chunk + 1]
-        return self._chunks[chunk][rows, columns.start - first : columns.stop - first]

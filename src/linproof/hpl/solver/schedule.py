@@ -14,15 +14,20 @@ from linproof.backends.device import Job
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.updates import CpuUpdates, update
-from linproof.hpl.solver.workspace import BACKGROUND, BROADCAST, PANEL, STREAMING
+from linproof.hpl.solver.workspace import BACKGROUND, BROADCAST, PANEL, STREAMING, chunk_width
 
 
 class Schedule:
+    """Chunks of columns keep their borders from step to step. Each block column in host memory is one chunk."""
+
     def __init__(self, system: System) -> None:
+        problem, border, width = system.problem, system.a.border, system.a.shape[1]
         self._system, self._device, self._on_cpu = system, system.device, CpuUpdates(system)
-        self.looks_ahead = system.problem.look_ahead and system.overlaps
-        # Each block column in host memory is a chunk of its own.
-        self._borders = [*range(0, system.a.border, system.problem.nb), *system.chunk_starts]
+        # A single CPU rank has no waits to overlap, and dgemm is fastest in one piece.
+        overlaps = system.device.concurrent or problem.ranks > 1
+        self.looks_ahead = problem.look_ahead and overlaps
+        step = chunk_width(problem, width) if overlaps else problem.n + 1
+        self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
         self._updates: dict[int, Job] = {}
         # The jobs that use this step's panel buffer, and those that last used each of the two buffers.
         self._users: list[Job] = []

@@ -11,7 +11,7 @@ from linproof.backends.device import Array, Device, HostArray, Kernels
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
-from linproof.hpl.solver.matrix import Axis, ChunkedRows, SplitMatrix, carve, cuts, row_major
+from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
 from linproof.hpl.solver.tracing import Tracer
 from linproof.hpl.solver.workspace import (
     FOREGROUND,
@@ -22,7 +22,6 @@ from linproof.hpl.solver.workspace import (
     OwnBuffers,
     QueueLayout,
     SharedBuffers,
-    chunk_width,
     host_buffers,
     local_part,
     own_buffers,
@@ -94,18 +93,15 @@ class System:
             row_major(self.host.mapped["matrix"], height, on_host) if on_host else None,
             row_major(self.memory["matrix"], height, width - on_host),
         )
-        # A single CPU rank has no waits to overlap, and dgemm is fastest in one piece.
-        self.overlaps = device.concurrent or problem.ranks > 1
-        # The first column of each chunk on the device. Chunks keep their borders from step to step.
-        self.chunk_starts = range(on_host, width, chunk_width(problem, width) if self.overlaps else problem.n + 1)
-        self.u = ChunkedRows(self.memory["u"], problem.width, sorted({0, *self.chunk_starts, width}))
+        self.u = row_major(self.memory["u"], problem.width, width)
         self.x = self.memory["x"][:width]
         layouts = queue_layouts(problem, part)
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
         self.queues = [WorkQueue(device, *each) for each in zip(layouts, scratches, strict=True)]
         device.prepare_queues(PRIORITIES[: len(self.queues)])
         # A column that has only one channel must send the messages of panels and of row swaps in one order.
-        self.panel_queue = PANEL if problem.p == 1 or grid.panel_channel else FOREGROUND
+        # A rank that is alone waits for no message, and gains nothing from another queue.
+        self.panel_queue = PANEL if grid.panel_channel or problem.p == 1 < problem.q else FOREGROUND
         self.row_numbers = self._upload_row_numbers()
         if problem.n:
             with device.on_queue(self.panel_queue):

@@ -170,8 +170,7 @@ def own_buffers(problem: Problem, row: int, column: int) -> OwnBuffers:
     gathers = problem.p > 1 and not problem.distributed_panel
     sizes = OwnBuffers(
         matrix=rows * padded_stride(columns - host_columns),
-        # Each chunk's rows are padded, and the host's columns are one more piece.
-        u=problem.width * (columns + 2 * ALIGNMENT * (CHUNKS + 1)),
+        u=problem.width * padded_stride(columns),
         moves=6 * problem.width,
         strip_moves=6 * min(problem.width, strip_width(problem)),
         row_numbers=problem.n if gathers else rows,

@@ -11,8 +11,9 @@ from linproof.core.errors import bad_usage
 from linproof.core.finding import Finding, failures
 from linproof.hpl.options import RankOrder, RunOptions, grid_text
 from linproof.hpl.plan.grids import grids_for
-from linproof.hpl.plan.planner import make_plan, routing_for
+from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Forecast, Plan
+from linproof.hpl.plan.routes import routing_for
 from linproof.hpl.problem import Problem
 from linproof.hpl.tune.record import Setting
 from linproof.launch.resources import RankResources

@@ -77,21 +77,24 @@ struct Pivot {
 
 // The first warp calls this.
 __device__ Pivot best_of_grid(const Mailbox& box, unsigned tag, Liveness liveness) {
-    // Spare lanes read the last block's bid again. Conditional loads would not all be in flight at once.
-    auto block = [](unsigned k) { return min(32 * k + threadIdx.x, gridDim.x - 1); };
     Packet bids[MOST_BLOCKS / 32];
-    bool complete;
-    do {
+    for (bool complete = false; !complete && liveness.keeps_waiting();) {
         complete = true;
 #pragma unroll
-        for (int k = 0; k < MOST_BLOCKS / 32; k++) bids[k] = peek(&box.bids[block(k)]);
+        for (int k = 0; k < MOST_BLOCKS / 32; k++)
+            bids[k] = peek_if(32 * k + threadIdx.x < gridDim.x, &box.bids[32 * k + threadIdx.x], {0, NOWHERE, tag});
 #pragma unroll
         for (Packet bid : bids) complete &= bid.tag == tag;
-    } while (!complete && liveness.keeps_waiting());
+    }
+    // On one rank a place has room for its block in the same word, which saves a reduction.
     Bid best;
 #pragma unroll
-    for (unsigned k = 0; k < MOST_BLOCKS / 32; k++) best.raise({bids[k].payload, bids[k].place, block(k)});
-    best = best.best_of_warp_with_origin();
+    for (unsigned k = 0; k < MOST_BLOCKS / 32; k++) {
+        const unsigned block = 32 * k + threadIdx.x;
+        best.raise({bids[k].payload, DISTRIBUTED ? bids[k].place : bids[k].place << 8 | block, block});
+    }
+    best = DISTRIBUTED ? best.best_of_warp_with_origin() : best.best_of_warp();
+    if (!DISTRIBUTED) best = {best.size, best.place >> 8, best.place & 0xff};
     if (DISTRIBUTED && best.place == NOWHERE) return {0, NOWHERE, -1};
     Packet entry;
     do entry = peek(&box.rows[best.origin][threadIdx.x % WIDTH]);

@@ -73,6 +73,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                 if (place[r] >= j) bid.raise(bid_of(row[r][0], place[r], 0));
             bid = best_of_block(bid);
             if (me == 0) post(&box.bids[blockIdx.x], Packet{bid.size, bid.place, tag});
+            // This keeps the compiler from posting the bid only after the row is offered.
+            __syncwarp();
             bool is_mine = false;
 #pragma unroll
             for (int r = 0; r < ROWS; r++) {

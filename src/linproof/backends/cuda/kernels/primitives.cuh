@@ -34,6 +34,17 @@ __device__ inline Packet peek(const Packet* from) {
     return packet;
 }
 
+// Returns `otherwise` if the condition is false. Without a branch, several such loads are in flight at once.
+__device__ inline Packet peek_if(bool condition, const Packet* from, Packet otherwise) {
+    asm volatile("{ .reg .pred c; .reg .b64 h; .reg .b128 p; setp.ne.u32 c, %4, 0;"
+                 "  mov.b64 h, {%1, %2}; mov.b128 p, {%0, h}; @c ld.relaxed.gpu.global.b128 p, [%3];"
+                 "  mov.b128 {%0, h}, p; mov.b64 {%1, %2}, h; }"
+                 : "+l"(otherwise.payload), "+r"(otherwise.place), "+r"(otherwise.tag)
+                 : "l"(from), "r"((unsigned)condition)
+                 : "memory");
+    return otherwise;
+}
+
 // Only eight bytes arrive whole on every link between GPUs. So each half of these 64 bits has a tag of its own.
 struct alignas(16) Tagged {
     unsigned long long low, high;
