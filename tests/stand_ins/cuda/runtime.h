@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-using std::isfinite, std::isnan, std::max, std::min;
+using std::copysign, std::isfinite, std::isnan, std::max, std::min;
 #define __global__
 #define __device__
 #define __shared__ static thread_local

@@ -1,6 +1,7 @@
 """The kernel that factors a strip of a panel, on Ampere and later."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,13 @@ _LONG_UPDATE, _DENSE = 3_000_000, 2
 _ALONE = (0,) * 7
 
 
+@cache
+def _macros(*values: int) -> list[str]:
+    return [
+        f"-D{name}={value:d}" for name, value in zip(("ROWS", "WIDTH", "SPILLS", "DISTRIBUTED"), values, strict=True)
+    ]
+
+
 class StripKernel:
     def __init__(self, load: Loader, multiprocessors: int, zeros: Callable[[int], Array], *, distributed: bool) -> None:
         """`zeros` allocates that many words on the GPU, and sets them to zero."""
@@ -50,9 +58,7 @@ class StripKernel:
         return next(each for each in shapes if each.spills or rows <= each.rows * _THREADS * self._blocks)
 
     def kernel(self, shape: Shape, name: str = "factor_strip") -> Kernel:
-        values = zip(("ROWS", "WIDTH", "SPILLS", "DISTRIBUTED"), (*shape, self._distributed), strict=True)
-        options = (f"-D{macro}={value:d}" for macro, value in values)
-        return self._load("panel", name, *options, cooperative=name == "factor_strip")
+        return self._load("panel", name, *_macros(*shape, self._distributed), cooperative=name == "factor_strip")
 
     def prepare(self, rows: int, most_columns: int = 0) -> None:
         """Compile the kernels for strips up to this height, and allocate their scratch."""

@@ -14,7 +14,7 @@ from linproof.backends.device import Job
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.updates import CpuUpdates, update
-from linproof.hpl.solver.workspace import BACKGROUND, BROADCAST, PANEL, STREAMING, chunk_width
+from linproof.hpl.solver.workspace import BACKGROUND, BROADCAST, FOREGROUND, PANEL, STREAMING, chunk_width
 
 
 class Schedule:
@@ -29,9 +29,9 @@ class Schedule:
         step = chunk_width(problem, width) if overlaps else problem.n + 1
         self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
         self._updates: dict[int, Job] = {}
-        # The jobs that use this step's panel buffer, and those that last used each of the two buffers.
-        self._users: list[Job] = []
-        self._last_users: list[list[Job]] = [[self._device.mark()]] * 2
+        # The last job of each queue that uses this step's panel buffer, and the same for the two steps before.
+        self._users: dict[int, Job] = {}
+        self._last_users = [{FOREGROUND: self._device.mark()}] * 2
         self._last_broadcast = self._factored = self._device.mark()
 
     def _chunk_of(self, columns: slice) -> int:
@@ -49,7 +49,7 @@ class Schedule:
         system, device = self._system, self._device
         # A kernel of NCCL's must not wait beside the panel's kernel. The other routes take no multiprocessors.
         in_flight = [self._last_broadcast] if system.grid.row_comm.route == "nccl" else []
-        with device.on_queue(system.panel_queue, [*self._last_users[0], *in_flight]):
+        with device.on_queue(system.panel_queue, [*self._last_users[0].values(), *in_flight]):
             with system.tracer.span("panel", panel.block):
                 yield
             self._factored = device.mark()
@@ -59,11 +59,11 @@ class Schedule:
         system, device = self._system, self._device
         is_owner, arrived = system.columns.owns(panel.block), None
         if system.problem.q > 1:
-            with device.on_queue(BROADCAST, [self._factored] if is_owner else self._last_users[0]):
+            with device.on_queue(BROADCAST, [self._factored] if is_owner else self._last_users[0].values()):
                 with system.tracer.span("broadcast", panel.block):
                     arrived = system.grid.row_comm.bcast(panel.message, system.columns.owner(panel.block))
                 self._last_broadcast = device.mark()
-            self._users.append(self._last_broadcast)
+            self._users[BROADCAST] = self._last_broadcast
         device.join(self._factored if is_owner else arrived or self._last_broadcast)
 
     def swapping(self, panel: Panel, columns: slice) -> AbstractContextManager[None]:
@@ -77,7 +77,7 @@ class Schedule:
         system, device = self._system, self._device
         with device.on_queue(system.panel_queue, [device.mark()]):
             update(system, panel, columns, system.queues[PANEL], device.kernels)
-            self._users.append(device.mark())
+            self._users[system.panel_queue] = device.mark()
 
     def update_behind(self, panel: Panel, columns: slice) -> None:
         system, chunk = self._system, self._chunk_of(columns)
@@ -86,16 +86,16 @@ class Schedule:
         else:
             queue = STREAMING[chunk % len(STREAMING)] if system.a.is_on_host(columns) else BACKGROUND
             job = self._device.fork(partial(update, system, panel, columns, system.queues[queue]), queue)
-            self._users.append(job)
+            self._users[queue] = job
         self._updates[chunk] = job
 
     def end_step(self) -> None:
         device = self._device
         if not self.looks_ahead:
             self._join_updates()
-        self._users.append(device.mark())
-        previous = self._last_users[1] if self.looks_ahead else [*self._last_users[1], *self._users]
-        self._last_users, self._users = [previous, self._users], []
+        self._users[FOREGROUND] = device.mark()
+        previous = self._last_users[1] if self.looks_ahead else self._last_users[1] | self._users
+        self._last_users, self._users = [previous, self._users], {}
         device.limit_run_ahead()
 
     def _join_updates(self) -> None:
@@ -105,5 +105,5 @@ class Schedule:
     def finish(self) -> None:
         """Make the foreground wait for all the work."""
         self._join_updates()
-        for job in (job for users in self._last_users for job in users):
+        for job in (job for users in self._last_users for job in users.values()):
             self._device.join(job)

@@ -73,7 +73,11 @@ struct Pivot {
     Bits entry;
     unsigned place;
     int source;
+    // This is 1 / |pivot|. It is computed from the bid, while the row is still on its way.
+    double reciprocal;
 };
+
+__device__ double reciprocal_of(Bid bid) { return 1 / __longlong_as_double(bid.size); }
 
 // The first warp calls this.
 __device__ Pivot best_of_grid(const Mailbox& box, unsigned tag, Liveness liveness) {
@@ -90,14 +94,16 @@ __device__ Pivot best_of_grid(const Mailbox& box, unsigned tag, Liveness livenes
     Bid best;
 #pragma unroll
     for (unsigned k = 0; k < MOST_BLOCKS / 32; k++) {
+        if (k > 0 && 32 * k >= gridDim.x) break;
         const unsigned block = 32 * k + threadIdx.x;
         best.raise({bids[k].payload, DISTRIBUTED ? bids[k].place : bids[k].place << 8 | block, block});
     }
     best = DISTRIBUTED ? best.best_of_warp_with_origin() : best.best_of_warp();
     if (!DISTRIBUTED) best = {best.size, best.place >> 8, best.place & 0xff};
     if (DISTRIBUTED && best.place == NOWHERE) return {0, NOWHERE, -1};
-    Packet entry;
-    do entry = peek(&box.rows[best.origin][threadIdx.x % WIDTH]);
-    while (entry.tag != tag && liveness.keeps_waiting());
-    return {entry.payload, best.place, (int)entry.place};
+    const Packet* from = &box.rows[best.origin][threadIdx.x % WIDTH];
+    Packet entry = peek(from);
+    const double reciprocal = reciprocal_of(best);
+    while (entry.tag != tag && liveness.keeps_waiting()) entry = peek(from);
+    return {entry.payload, best.place, (int)entry.place, reciprocal};
 }

@@ -56,10 +56,11 @@ struct Column {
         }
         best = best.best_of_warp_with_origin();
         const Candidate* winner = &candidates[best.origin];
-        Tagged entry, origin;
-        do entry = peek(&winner->entries[threadIdx.x]), origin = peek(&winner->origin);
-        while (!(has_tag(entry, tag) && has_tag(origin, tag)) && liveness.keeps_waiting());
-        return {bits_of(entry), best.place, best.origin == own ? (int)(bits_of(origin) >> 32) : -1};
+        Tagged entry = peek(&winner->entries[threadIdx.x]), origin = peek(&winner->origin);
+        const double reciprocal = reciprocal_of(best);
+        while (!(has_tag(entry, tag) && has_tag(origin, tag)) && liveness.keeps_waiting())
+            entry = peek(&winner->entries[threadIdx.x]), origin = peek(&winner->origin);
+        return {bits_of(entry), best.place, best.origin == own ? (int)(bits_of(origin) >> 32) : -1, reciprocal};
     }
 
     // One thread calls this, after a system fence in all that have written.

@@ -105,7 +105,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                     const int in_u = WIDTH - (j - left);
                     pivot_row[me] = me < in_u ? value : 0;
                     if (me >= in_u) l11[me - in_u][j - left] = value;
-                    if (me == 0) reciprocal = 1 / value, pivot_place = pivot.place, sources[j] = pivot.source;
+                    if (me == 0) reciprocal = copysign(pivot.reciprocal, value);
+                    if (me == 0) pivot_place = pivot.place, sources[j] = pivot.source;
                 }
             }
             __syncthreads();
