@@ -27,15 +27,21 @@ NODE = Machine(
     ),
 )
 
-print("| GPUs | Grid | N | NB | Matrix, of GPU memory | Workspace a GPU | Time | TFLOP/s a GPU | Of dgemm |")
-print("|---|---|---|---|---|---|---|---|---|")
-for nodes in (1, 8, 128):
+
+def forecast(nodes, **options):
     cluster = [replace(saved_resources(NODE), node=node) for node in range(nodes)]
-    [test] = plan_for_nodes(RunOptions.parse(size="max"), cluster).forecasts
+    [test] = plan_for_nodes(RunOptions.parse(size="max", **options), cluster).forecasts
+    return test
+
+
+one = forecast(1, grid="1x1")
+print("| GPUs | Grid | N | NB | Matrix / GPU memory | Workspace per GPU | Time | TFLOP/s per GPU | Of one GPU |")
+print("|---|---|---|---|---|---|---|---|---|")
+for test in (one, *map(forecast, (1, 8, 64, 128, 2048))):
     gpus = test.p * test.q
     matrix = 8 * test.n**2 / gpus
     print(
-        f"| {gpus:,} | {test.p}x{test.q} | {test.n:,} | {test.nb} | {matrix / MEMORY:.0%} "
+        f"| {gpus:,} | {test.p}x{test.q} | {test.n:,} | {test.nb} | {matrix / MEMORY:.1%} "
         f"| {(test.rank_bytes - matrix) / 1e9:.1f} GB | {test.seconds:,.0f} s | {test.gflops / gpus / 1e3:.1f} "
-        f"| {test.efficiency:.0%} |"
+        f"| {test.gflops / gpus / one.gflops:.1%} |"
     )

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.factor import factor_panel
-from linproof.hpl.solver.linpack import collect_solution, substitute, verify
+from linproof.hpl.solver.linpack import collect_solution, verify
 from linproof.hpl.solver.lu import eliminate
 from linproof.hpl.solver.panel import Panel
+from linproof.hpl.solver.substitution import substitute
 
 
 @cache

@@ -15,8 +15,11 @@ from linproof.hardware.machine import Gpu, MigDevice, Nic
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops, usable_cuda
 from linproof.hardware.nvidia.software import GpuSoftware
 from linproof.hpl.options import RunOptions
+from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.planner import plan_for_nodes
+from linproof.hpl.problem import Problem
 from linproof.hpl.rank import tcp_fallback
+from linproof.hpl.solver.workspace import workspace_bytes
 
 
 def offered(finding):
@@ -79,21 +82,55 @@ def test_what_is_offered_fits_and_a_little_more_does_not():
         assert planned(server(), size=int(1.01 * largest) + 4 * options["nb"], **options).failed
 
 
-@pytest.mark.parametrize(("nodes", "grid"), [(1, (2, 4)), (2, (4, 4)), (3, (4, 6)), (8, (8, 8)), (128, (8, 128))])
-def test_a_process_column_stays_inside_one_nvlink_domain(nodes, grid):
-    plan = planned(server(), nodes)
-    assert (plan.dat.grids, plan.dat.pmap, plan.transport) == ((grid,), "column", "nccl")
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2, 3, 8])
+def test_the_grid_is_the_one_that_the_model_finds_fastest(nodes):
+    plan = planned(server(), nodes, size="max")
+    rates = [planned(server(), nodes, size="max", grid=grid).forecasts[0].gflops for grid in grids_for(8 * nodes)]
+    assert plan.forecasts[0].gflops >= 0.995 * max(rates) > min(rates)
+    assert (plan.dat.pmap, plan.transport) == ("column", "peer" if nodes == 1 else "nccl")
 
 
-def test_bridged_pairs_make_columns_of_two():
-    machine = server()
-    pairs = replace(machine, gpus=tuple(replace(gpu, nvlink_domain=gpu.index // 2) for gpu in machine.gpus))
-    assert planned(pairs, nodes=2).dat.grids == ((2, 8),)
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [64, 128])
+def test_large_clusters_are_predicted_to_keep_the_rate_of_one_gpu(nodes):
+    [one], [test] = (
+        planned(machine, count, size="max").forecasts for machine, count in ((server(1), 1), (server(), nodes))
+    )
+    assert test.gflops / (8 * nodes) >= 0.88 * one.gflops
+    assert 8 * test.n**2 / (8 * nodes) >= 0.85 * H100_BYTES
+
+
+def test_no_buffer_of_a_distributed_panel_grows_with_n():
+    small, large = (workspace_bytes(Problem(65_536 * p, 1024, p, p, distributed_panel=True)) for p in (2, 64))
+    assert large <= small
+
+
+def test_the_panel_is_gathered_where_a_message_for_each_column_would_be_slow():
+    volta = with_gpu(server(2), 1, compute_capability=(7, 5))
+    cases = (server(2), 1), (server(1, mps_running=True), 2), (server(1), 2), (volta, 1), (server(0), 1)
+    routings = [planned(machine, size=1000, ranks_per_gpu=sharers).routing for machine, sharers in cases]
+    assert [(each.distributed_panel, each.routes[0]) for each in routings] == [
+        (True, "peer"),
+        (True, "peer"),
+        (False, "mpi"),
+        (False, "peer"),
+        (False, "mpi"),
+    ]
+    assert found(planned(server(0), size=1000, transport="peer"), "peer-unavailable").severity == "fail"
+
+
+def test_memory_is_left_for_every_nvlink_peer_of_nccl():
+    """NCCL's 32 channels take 0.47 GB for each peer and 0.4 GB for each communicator. It is limited to a quarter."""
+    tray = replace(server(4), gpus=tuple(replace(gpu, nvlink_fabric="rack") for gpu in server(4).gpus))
+    for machine, nodes, grid, peers in ((server(), 1, "1x8", 3), (server(), 1, "8x1", 7), (tray, 18, "8x9", 7 + 4)):
+        [test] = planned(machine, nodes, size="max", grid=grid, transport="nccl").forecasts
+        assert H100_FREE - test.rank_bytes > 1.5e9 + 0.5e9 + (0.47e9 * peers + 0.8e9) / 4
 
 
 def test_low_predicted_efficiency_is_a_warning():
     assert not planned(server(), size="max").findings
-    assert found(planned(server(), nodes=128, size="max"), "low-predicted-efficiency").severity == "warn"
+    assert found(planned(server(), nodes=8, size=100_000), "low-predicted-efficiency").severity == "warn"
     [inside], [across] = (
         planned(server(), 8, dat=write_dat([700_000], [1024], [(8, 8)], lines={9: pmap})).forecasts for pmap in "10"
     )
@@ -208,7 +245,9 @@ def test_mig_devices_and_a_missing_nccl_go_through_the_host():
     plan = planned(sliced)
     assert ([each.gpu_uuid for each in plan.placements], plan.transport) == (["MIG-a", "MIG-b"], "mpi")
     assert planned(sliced, transport="nccl").refused
-    assert launched([resources(server(2), software=GpuSoftware(True, 13, has_nccl=False))] * 2).transport == "mpi"
+    nodes = [resources(server(2), node, software=GpuSoftware(True, 13, has_nccl=False)) for node in (0, 0, 1, 1)]
+    assert (launched(nodes[:2]).transport, launched(nodes).transport) == ("peer", "mpi")
+    assert found(launched(nodes), "nccl-unavailable").severity == "warn"
 
 
 @pytest.mark.parametrize(
@@ -244,7 +283,7 @@ def test_mig_devices_and_a_missing_nccl_go_through_the_host():
             "CUDA_VISIBLE_DEVICES",
         ),
         (with_gpu(server(2), 1, name="NVIDIA A100-SXM4-80GB"), {}, "uneven-gpu-models", "warn", "GPUs of one kind"),
-        (server(shm_available_bytes=64 << 20, in_container=True), {}, "shm-too-small", "fail", "--ipc=host"),
+        (server(shm_available_bytes=64 << 20, in_container=True), {"nodes": 2}, "shm-too-small", "fail", "--ipc=host"),
         (server(memlock_bytes=8 << 20), {"nodes": 2}, "memlock-limit", "fail", "ulimit -l"),
         (server(1, pci_gpus=("0000:01:00.0", "0000:02:00.0")), {}, "gpus-missing", "warn", "dmesg"),
         (server(2), {"mem_affinity": "1:0"}, "far-from-gpu", "warn", "no affinity flags"),

@@ -7,3 +7,5 @@ ALIGNMENT = 16
 STRIP = 128
 # The most channels that NCCL may use in a solve.
 NCCL_CHANNELS = 8
+# An update of this many entries for each multiprocessor outlasts a distributed panel.
+LONG_UPDATE = 3_000_000

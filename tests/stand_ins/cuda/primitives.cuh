@@ -11,6 +11,8 @@ static std::mutex packets;
 
 template <typename T> T* opaque(T* pointer) { return pointer; }
 
+inline double computed_here(double value) { return value; }
+
 inline void meet_block() { __syncthreads(); }
 
 inline void post(Packet* to, Packet packet) {

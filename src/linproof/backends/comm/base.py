@@ -52,6 +52,11 @@ def allgather_by_exchange(comm: DeviceComm, rank: int, parts: "Array") -> None:
     comm.exchange([(peer, parts[rank]) for peer in others], [(peer, parts[peer]) for peer in others])
 
 
+def tree_distances(size: int) -> list[int]:
+    """Return the distances of a binomial tree. Beside broadcasts, a process row sends only across these."""
+    return [1 << level for level in range((size - 1).bit_length())]
+
+
 class RowMoves(NamedTuple):
     """The moves of `Kernels.trace_swaps` in a block-cyclic matrix, and the rows of it that a rank's view has."""
 

@@ -38,7 +38,6 @@ class NcclDeviceComm:
         self._comm.broadcast(where, where, len(vector), nccl.NCCL_FLOAT64, root, self._gpu.stream.ptr)
 
     def allgather(self, parts: Array) -> None:
-        """Gather round a ring, which connects each rank to only two others."""
         own = parts[self._rank]
         self._comm.allGather(address(own), address(parts), len(own), nccl.NCCL_FLOAT64, self._gpu.stream.ptr)
 

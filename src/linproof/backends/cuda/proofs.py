@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from linproof.backends.comm.base import DeviceComm, HostComm, RowMoves, allgather_by_exchange
+from linproof.backends.comm.base import DeviceComm, HostComm, RowMoves, tree_distances
 from linproof.backends.cuda.gpu import Gpu
 from linproof.backends.cuda.peer_memory import PeerMemory, zeros
 from linproof.backends.cuda.peer_rows import PeerRowKernels
@@ -106,7 +106,7 @@ def prove_peer_access(gpu: Gpu, comm: HostComm, deadline: float) -> None:
     _kept.pop()
 
 
-def prove_comm(gpu: Gpu, comm: HostComm, deadline: float, connect: Callable[[], Comm], *, all_pairs: bool) -> Comm:
+def prove_comm(gpu: Gpu, comm: HostComm, deadline: float, connect: Callable[[], Comm], *, is_column: bool) -> Comm:
     """Connect, and test each kind of message that a line will send, so that no connection is made in a solve."""
     rank, size, words = comm.rank, comm.size, _WORDS // comm.size
     expected, memory = _patterns(size, words), zeros(gpu, 3 * size * words)
@@ -115,16 +115,20 @@ def prove_comm(gpu: Gpu, comm: HostComm, deadline: float, connect: Callable[[], 
         gpu.upload(each[rank], expected[rank])
     if rank == 0:
         gpu.upload(broadcast, expected)
+    distances = range(1, size) if is_column else tree_distances(size)
+    senders = [(rank + distance) % size for distance in distances]
 
     def send() -> Comm:
         device_comm = connect()
-        device_comm.allgather(gathered)
         device_comm.bcast(broadcast.reshape(-1), 0)
-        _check(gpu, gathered, expected, "of an allgather")
+        sends = [((rank - distance) % size, exchanged[rank]) for distance in distances]
+        device_comm.exchange(sends, [(peer, exchanged[peer]) for peer in senders])
+        if is_column:
+            device_comm.allgather(gathered)
+            _check(gpu, gathered, expected, "of an allgather")
         _check(gpu, broadcast, expected, "of a broadcast")
-        if all_pairs:
-            allgather_by_exchange(device_comm, rank, exchanged)
-            _check(gpu, exchanged, expected, "of an exchange")
+        for peer in senders:
+            _check(gpu, exchanged[peer], expected[peer], "of a message")
         return device_comm
 
     _kept.append(memory)

@@ -45,12 +45,12 @@ class Router:
         for line, has_peers in ((row, row_has_peers), (column, column_has_peers)):
             if has_peers:
                 workspace.share_with(line)
-        row_comm = self._peer_comm(row, workspace) if row_has_peers else self._message_comm(row, all_pairs=False)
+        row_comm = self._peer_comm(row, workspace) if row_has_peers else self._message_comm(row, is_column=False)
         if column_has_peers:
             swaps, panels = self._peer_comm(column, workspace), self._peer_comm(column, workspace)
             grid = Grid(comm, row_comm, swaps, swaps, (panels, panels))
         else:
-            grid = Grid(comm, row_comm, self._message_comm(column, all_pairs=True))
+            grid = Grid(comm, row_comm, self._message_comm(column, is_column=True))
         pivot_comm = self._pivot_comm(comm, column, has_peers=column_has_peers)
         self._closing.callback(workspace.release)
         finding = max(self._findings, key=lambda each: each.severity == "warn", default=None)
@@ -82,7 +82,7 @@ class Router:
         self._closing.callback(comm.close)
         return comm
 
-    def _message_comm(self, line: MpiHostComm, *, all_pairs: bool) -> DeviceComm:
+    def _message_comm(self, line: MpiHostComm, *, is_column: bool) -> DeviceComm:
         if line.size == 1:
             return NoPeers()
         if "nccl" in self._routing.routes:
@@ -90,7 +90,7 @@ class Router:
 
             over_nccl = NcclDeviceComm(line, self._gpu)
             try:
-                prove_comm(self._gpu, line, self._routing.deadline, over_nccl.connect, all_pairs=all_pairs)
+                prove_comm(self._gpu, line, self._routing.deadline, over_nccl.connect, is_column=is_column)
             except RouteError as error:
                 over_nccl.abort()
                 self._nccl_failed(error)

@@ -8,7 +8,7 @@ import numpy as np
 
 from linproof.backends.cuda.kernel_launch import Kernel, Loader
 from linproof.backends.device import Array
-from linproof.backends.memory import STRIP
+from linproof.backends.memory import LONG_UPDATE, STRIP
 
 # These must match kernels/bids.cuh.
 _THREADS, _MOST_BLOCKS = 256, 160
@@ -26,9 +26,9 @@ class Shape(NamedTuple):
 
 # The first that has room for the strip is the fastest. The last has room for any.
 _SHAPES = (Shape(1, 32), Shape(2, 32), Shape(3, 32), Shape(6, 16), Shape(4, 16, spills=True))
-# An update of this many entries for each multiprocessor outlasts a distributed panel. The panel then takes a denser
-# shape: it is slower, but leaves multiprocessors to the update while it waits for other ranks. Its bits are the same.
-_LONG_UPDATE, _DENSE = 3_000_000, 2
+# Beside a long update, a distributed panel takes this shape or a later one. It is slower, but leaves multiprocessors to
+# the update while it waits for other ranks.
+_DENSE = 2
 # The kernel's arguments that describe the process column, for a rank that is alone in it.
 _ALONE = (0,) * 7
 
@@ -54,7 +54,7 @@ class StripKernel:
 
     def shape_for(self, rows: int, update_columns: int = 0) -> Shape:
         """Choose a shape for a strip, beside which an update of this many columns is to run."""
-        shapes = _SHAPES[_DENSE:] if rows * update_columns >= _LONG_UPDATE * self._blocks else _SHAPES
+        shapes = _SHAPES[_DENSE:] if rows * update_columns >= LONG_UPDATE * self._blocks else _SHAPES
         return next(each for each in shapes if each.spills or rows <= each.rows * _THREADS * self._blocks)
 
     def kernel(self, shape: Shape, name: str = "factor_strip") -> Kernel:

@@ -94,5 +94,5 @@ def format_dat(dat: Dat) -> str:
             rows.append((str(len(values)), f"# of values of {field.counted_as}"))
         # Values are one space apart, since netlib misreads a line with more.
         rows.append((" ".join(map(str, values)), field.label))
-    header = "HPLinpack benchmark input file\nWritten by linproof plan\n"
+    header = "HPLinpack benchmark input file\nWritten by linproof\n"
     return header + "".join(f"{value:<12} {label}\n" for value, label in rows)

@@ -9,21 +9,23 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.backends.comm.base import Routing
+from linproof.backends.comm.base import Routing, tree_distances
 from linproof.backends.memory import NCCL_CHANNELS
 from linproof.core.finding import Finding
 from linproof.core.options import LARGEST_INT32
 from linproof.core.units import format_bytes
 from linproof.hpl.options import RunOptions
-from linproof.hpl.plan.grids import nvlink_group
+from linproof.hpl.plan.grids import grid_lines, nvlink_group
 from linproof.hpl.plan.record import Forecast, Rank, by_node, gpu_sharers
+from linproof.hpl.plan.routes import expected_route
 from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 # What a rank takes beside its workspace. On an H100 the context and libraries took 0.96 GB.
 _GPU_RESERVE = 1_500_000_000
-# From NCCL's source: a communicator, and each channel to a peer to which a rank sends directly.
-_NCCL_COMMUNICATOR, _NCCL_CHANNEL = 500_000_000, 15_000_000
+# NCCL took 0.5 GB more to load. By its source, each channel then has buffers for a communicator's ring, and for each
+# peer on NVLink to which a rank sends.
+_NCCL_LIBRARY, _NCCL_CHANNEL = 500_000_000, 15_000_000
 _HOST_RESERVE = 100_000_000
 _HOST_RESERVE_PER_THREAD = 16_000_000
 # This is an estimate for CUDA's libraries and the routing's pinned buffers.
@@ -89,19 +91,26 @@ def whole_blocks(n: int, nb: int) -> int:
     return n - n % nb if n >= nb else n
 
 
-def nccl_bytes(ranks: Sequence[Rank], grid: tuple[int, int]) -> int:
-    """Return the most that NCCL takes on a GPU. A row uses only a ring, and a column connects all pairs."""
-    p, q = grid
-    # Peers across the network share one set of buffers.
-    direct_peers = min(p, max(Counter(map(nvlink_group, ranks)).values())) - 1
-    return _NCCL_COMMUNICATOR * ((p > 1) + (q > 1)) + _NCCL_CHANNEL * NCCL_CHANNELS * direct_peers
+def nccl_bytes(ranks: Sequence[Rank], shape: Problem, routing: Routing) -> int:
+    """Return the most that NCCL takes on a GPU. A column connects all pairs, and a row the pairs of a tree."""
+    if "nccl" not in routing.routes or shape.ranks == 1:
+        return 0
+
+    def of_lines(lines: list[list[Rank]], most_peers: int) -> int:
+        # Peers on the network share buffers. So do those in host memory, if NCCL replaces peer access that has failed.
+        direct = (Counter(map(nvlink_group, line)) for line in lines if expected_route(routing, line) == "nccl")
+        peers = min(max((max(groups.values()) - 1 for groups in direct), default=0), most_peers)
+        return _NCCL_CHANNEL * NCCL_CHANNELS * (1 + peers) if most_peers else 0
+
+    rows, columns = grid_lines(ranks, shape)
+    return _NCCL_LIBRARY + of_lines(rows, len(tree_distances(shape.q))) + of_lines(columns, shape.p - 1)
 
 
-def capacity(options: RunOptions, ranks: Sequence[Rank], routing: Routing, grid: tuple[int, int]) -> Capacity:
+def capacity(options: RunOptions, ranks: Sequence[Rank], routing: Routing, shape: Problem) -> Capacity:
+    """Return the memory of these ranks, as the grid of `shape`."""
     room = host = min(map(_host_capacity, by_node(ranks)), key=attrgetter("usable_bytes"))
     if ranks[0].gpu:
-        # NCCL must also fit if it replaces peer access that fails its test.
-        reserve = _GPU_RESERVE + (nccl_bytes(ranks, grid) if "nccl" in routing.routes else 0)
+        reserve = _GPU_RESERVE + nccl_bytes(ranks, shape, routing)
         shares = zip(ranks, gpu_sharers(ranks), strict=True)
         gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
         room = min(gpus, key=attrgetter("usable_bytes"))

@@ -14,15 +14,15 @@ from linproof.core.units import format_bytes
 from linproof.hpl.dat.record import Dat
 from linproof.hpl.options import MemoryShare, RunOptions
 from linproof.hpl.plan.capacity import ASSUMED_BYTES, Capacity, capacity, largest_n, out_of_memory, whole_blocks
-from linproof.hpl.plan.cost import Rates, predicted_seconds, rates_for
-from linproof.hpl.plan.grids import automatic_grid
+from linproof.hpl.plan.cost import predicted_seconds
+from linproof.hpl.plan.grids import grids_for
+from linproof.hpl.plan.rates import Rates, rates_for
 from linproof.hpl.plan.record import Forecast, Rank
 from linproof.hpl.problem import Hybrid, Problem, worthwhile_cpu_share
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 DEFAULT_SECONDS = 60.0
 LOW_EFFICIENCY = 0.85
-_PANEL_BOUND_RANKS = 64
 # NB by the order of the matrix on one rank. Deep updates are faster, but take memory and lengthen the tail.
 _CPU_BLOCKS = ((4_000, 256), (1_000, 128), (0, 64))
 _ONE_GPU_BLOCKS = ((24_000, 2048), (10_000, 1024), (0, 512))
@@ -30,7 +30,8 @@ _ONE_GPU_BLOCKS = ((24_000, 2048), (10_000, 1024), (0, 512))
 _DEEP_BLOCK, _DEEP_FROM = 4096, 60_000
 _GPU_GRID_BLOCKS = ((6_000, 1024), (0, 512))
 _MODELLED_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)
-_AS_GOOD = 0.97
+# The shares of the best rate at which a smaller NB, and a squarer grid, are preferred.
+_AS_GOOD, _AS_GOOD_A_GRID = 0.97, 0.995
 _COSTLY, _LEAST_ADVISED_SECONDS = 0.05, 0.5
 # The CPU can help only while the host has columns left. After this share of them, 6% of the work remains.
 _MOST_ON_HOST = 0.6
@@ -45,21 +46,26 @@ class Sizer:
         self._options, self._ranks, self._routing = options, ranks, routing
         self._on_gpus = ranks[0].gpu is not None
         self.capacity, self.rates = cache(self._capacity), cache(self._rates)
+        self._seconds = cache(self._predicted_seconds)
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
         self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
         self._dat = replace(self._dat, pmap=options.pmap or self._dat.pmap)
 
+    def _shape(self, grid: tuple[int, int]) -> Problem:
+        return Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
+
     def _capacity(self, grid: tuple[int, int]) -> Capacity:
-        return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._routing, grid)
+        return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._routing, self._shape(grid))
 
     def _rates(self, grid: tuple[int, int]) -> Rates | None:
-        shape = Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
-        return rates_for(self._ranks, shape, self._routing.routes[0], self._options.split)
+        return rates_for(self._ranks, self._shape(grid), self._routing, self._options.split)
 
     def complete_dat(self) -> Dat:
         """Return the HPL.dat with the options applied to it, and with all missing values chosen."""
+        return self._dat_for(self._options.grids) if self._options.grids else self._dat_with_best_grid()
+
+    def _dat_for(self, grids: tuple[tuple[int, int], ...]) -> Dat:
         options = self._options
-        grids = options.grids or (automatic_grid(self._ranks),)
         ns = self._dat.ns if options.size is None else () if options.n is None else (options.n,)
         nbs = options.nbs or self._dat.nbs
         if not nbs:
@@ -67,27 +73,52 @@ class Sizer:
         ns = ns or (min(self._choose_n(nb, grid) for nb in nbs for grid in grids),)
         return replace(self._dat, ns=ns, nbs=nbs, grids=grids)
 
-    def _block_size_for_any_n(self, grid: tuple[int, int]) -> int:
-        if self._options.is_emulated and self._on_gpus and self.rates(grid):
-            # Emulation gains more from a large NB than it loses by the smaller N that then fits.
-            shapes = [Problem(self._choose_n(nb, grid), nb, *grid) for nb in _MODELLED_BLOCKS]
-            return self._fastest(shapes).nb
-        return self._block_size(self._choose_n(self._block_size(None, grid), grid), grid)
+    def _dat_with_best_grid(self) -> Dat:
+        """Let the model choose among the grids of GPUs. Other ranks get the squarest grid."""
+        grids = grids_for(len(self._ranks))
+        if not (self._on_gpus and self.rates(grids[0]) and self._options.n != 0):
+            return self._dat_for((grids[0],))
 
-    def _block_size(self, n: int | None, grid: tuple[int, int]) -> int:
-        ranks, room = grid[0] * grid[1], self.capacity(grid)
+        def rate(dat: Dat) -> float:
+            fitting = filter(self.capacity(dat.grids[0]).holds, dat.shapes())
+            return max((shape.flops / self._seconds(shape) for shape in fitting), default=0.0)
+
+        dats = [self._dat_for((grid,)) for grid in grids]
+        rates = list(map(rate, dats))
+        return next(dat for dat, each in zip(dats, rates, strict=True) if each >= _AS_GOOD_A_GRID * max(rates))
+
+    def _modelled_blocks(self, usual: Problem) -> Sequence[int]:
+        """Return the block sizes among which the model chooses. There are none where measurements give the best."""
+        if not (self._on_gpus and self.rates((usual.p, usual.q))):
+            return ()
+        if usual.options.is_emulated or usual.host_blocks:
+            # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
+            return _MODELLED_BLOCKS
+        return [nb for nb in _MODELLED_BLOCKS if usual.nb <= nb <= _DEEP_BLOCK and usual.ranks > 1]
+
+    def _block_size_for_any_n(self, grid: tuple[int, int]) -> int:
+        n = self._choose_n(self._usual_block_size(None, grid), grid)
+        usual = Problem(n, self._usual_block_size(n, grid), *grid, options=self.capacity(grid).solver)
+        # A large NB may gain more than it loses by the smaller N that then fits.
+        shapes = [Problem(self._choose_n(each, grid), each, *grid) for each in self._modelled_blocks(usual)]
+        is_modelled = shapes and (self._options.is_emulated or not self._options.split)
+        return self._fastest(shapes).nb if is_modelled else self._block_size(n, grid)
+
+    def _usual_block_size(self, n: int | None, grid: tuple[int, int]) -> int:
+        ranks = grid[0] * grid[1]
         table = _CPU_BLOCKS if not self._on_gpus else _ONE_GPU_BLOCKS if ranks == 1 else _GPU_GRID_BLOCKS
-        nb = next(nb for order, nb in table if n is None or n / math.sqrt(ranks) >= order)
+        return next(nb for order, nb in table if n is None or n / math.sqrt(ranks) >= order)
+
+    def _block_size(self, n: int, grid: tuple[int, int]) -> int:
+        nb, room = self._usual_block_size(n, grid), self.capacity(grid)
         if not n:
             return nb
         usual = self._arranged(Problem(n, nb, *grid))
-        if (usual.options.is_emulated or usual.host_blocks) and self._on_gpus and self.rates(grid):
-            # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
-            shapes = (Problem(n, each, *grid) for each in _MODELLED_BLOCKS if each <= n)
+        if blocks := self._modelled_blocks(usual):
+            shapes = (Problem(n, each, *grid) for each in blocks if each <= n)
             return self._fastest([*filter(room.holds, shapes)] or [usual]).nb
-        if table is _ONE_GPU_BLOCKS and n >= _DEEP_FROM and room.holds_unchanged(Problem(n, _DEEP_BLOCK)):
-            return _DEEP_BLOCK
-        return nb
+        is_one_gpu = self._on_gpus and usual.ranks == 1
+        return _DEEP_BLOCK if is_one_gpu and n >= _DEEP_FROM and room.holds_unchanged(Problem(n, _DEEP_BLOCK)) else nb
 
     def _fastest(self, shapes: Sequence[Problem]) -> Problem:
         """Return the first shape that is about as fast as the best. Earlier shapes need less memory."""
@@ -102,7 +133,7 @@ class Sizer:
             return _with_cpu_share(problem, hybrid, self.capacity(grid), self.rates(grid))
         return problem
 
-    def _seconds(self, shape: Problem) -> float:
+    def _predicted_seconds(self, shape: Problem) -> float:
         """Return the predicted time, or 0 if the speed is not known."""
         rates = self.rates((shape.p, shape.q))
         return predicted_seconds(self._arranged(shape), rates) if rates else 0.0
@@ -114,8 +145,11 @@ class Sizer:
         if isinstance(size, MemoryShare):
             wanted = math.isqrt(int(size.fraction * room.nominal_bytes * grid[0] * grid[1] / WORD))
             return min(largest, max(whole_blocks(wanted, nb), 1))
-        in_time = bisect_right(range(largest + 1), DEFAULT_SECONDS, key=lambda n: self._seconds(Problem(n, nb, *grid)))
-        return max(whole_blocks(in_time - 1, nb), 1)
+        if self._seconds(Problem(largest, nb, *grid)) <= DEFAULT_SECONDS:
+            return largest
+        sizes = range(0, largest, nb if self._seconds(Problem(nb, nb, *grid)) <= DEFAULT_SECONDS else 1)
+        in_time = bisect_right(sizes, DEFAULT_SECONDS, key=lambda n: self._seconds(Problem(n, nb, *grid)))
+        return max(sizes[in_time - 1], 1)
 
     def forecast(self, shape: Problem) -> Forecast:
         grid, problem = (shape.p, shape.q), self._arranged(shape)
@@ -148,7 +182,9 @@ class Sizer:
                 too_large.setdefault(forecast.n, forecast)
         for each in too_large.values():
             ranks = self._ranks[: each.p * each.q]
-            if_hybrid = capacity(replace(self._options, split=Hybrid()), ranks, self._routing, (each.p, each.q))
+            if_hybrid = capacity(
+                replace(self._options, split=Hybrid()), ranks, self._routing, self._shape((each.p, each.q))
+            )
             yield out_of_memory(each, self.capacity((each.p, each.q)), if_hybrid, on_gpus=self._on_gpus)
         yield from self._costly_block(forecasts)
 
@@ -172,9 +208,7 @@ class Sizer:
         if self._on_gpus and best and best.efficiency and best.efficiency < LOW_EFFICIENCY:
             test = f"N = {best.n}, NB = {best.nb} on {best.p}x{best.q}"
             evidence = f"{test} is predicted to reach {best.efficiency:.0%} of the GPUs' dgemm rate."
-            fix = "A larger N helps, and so does a grid with fewer rows where links are slow: compare with --grid."
-            if best.p * best.q > _PANEL_BOUND_RANKS:
-                fix += f" Past about {_PANEL_BOUND_RANKS} GPUs the panel limits linproof."
+            fix = "A larger N helps. `linproof tune` finds the best NB and grid by measurement."
             yield Finding("low-predicted-efficiency", "warn", "the plan", evidence, fix)
 
 

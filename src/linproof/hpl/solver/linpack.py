@@ -1,4 +1,4 @@
-"""The timed solve, its back substitution, its warm-up, and the residual check."""
+"""The timed solve, its warm-up, and the residual check."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 from linproof.backends.device import HostArray
 from linproof.hpl.result import EPSILON, Norms
 from linproof.hpl.solver.lu import eliminate
+from linproof.hpl.solver.substitution import substitute
 from linproof.hpl.solver.system import System
 
 # The warm-up runs the last steps up to this order: well under a second on a data-centre GPU.
@@ -52,34 +53,6 @@ def warm_up(system: System, on_step: Callable[[], None] = lambda: None) -> None:
             on_step()
     substitute(system)
     system.device.synchronize()
-
-
-def substitute(system: System) -> None:
-    """Compute x = U^-1 y, and leave in `system.x` the entries that belong to this rank's columns.
-
-    Communication for each block: an allgather of partial sums in a process row, and a bcast of x in a process column.
-    """
-    problem, kernels, rows, columns, x = system.problem, system.kernels, system.rows, system.columns, system.x
-    # With -1 as the entry for the column of y, one product gives U x - y.
-    kernels.fill(x[columns.before(problem.n) :], -1.0)
-    minus_ones, sums_buffer = system.memory["minus_ones"][: problem.q], system.memory["partial_sums"]
-    kernels.fill(minus_ones, -1.0)
-
-    for block in reversed(range(problem.blocks)):
-        first, stop = problem.span(block)
-        owner, unknowns, known = columns.owner(block), columns.local(first, stop), columns.before(stop)
-        if rows.owns(block):
-            local_rows = rows.local(first, stop)
-            sums = sums_buffer[: problem.q * (stop - first)].reshape(problem.q, stop - first)
-            for side in system.a.sides(known, len(x)):
-                kernels.gemv(sums[columns.me], system.a[local_rows, side], x[side], add=side.start > known)
-            system.grid.row_comm.allgather(sums)
-            if columns.me == owner:
-                # The sums are added here, in a fixed order, so that no transport can change the bits.
-                kernels.gemv(x[unknowns], sums.T, minus_ones)  # y1 - U12 x2
-                kernels.trsv(system.a[local_rows, unknowns], x[unknowns])  # x1 = U11^-1 (y1 - U12 x2)
-        if columns.me == owner:
-            system.grid.column_comm.bcast(x[unknowns], rows.owner(block))
 
 
 def collect_solution(system: System) -> HostArray:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from linproof.backends.comm.base import tree_distances
 from linproof.backends.memory import ALIGNMENT, STRIP, WORD
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver.matrix import Axis, aligned, padded_stride
@@ -145,7 +146,7 @@ def shared_buffers(problem: Problem) -> SharedBuffers:
         strip_parts=gathered * problem.n,
         diagonal=gathered * gathered,
         x=part.columns,
-        partial_sums=problem.q * width,
+        partial_sums=(len(tree_distances(problem.q)) + 1) * width,
     )
     return SharedBuffers(*map(aligned, sizes))
 
@@ -159,7 +160,7 @@ class OwnBuffers(NamedTuple):
     strip_moves: int
     row_numbers: int
     gathered_strip: int
-    minus_ones: int
+    signs: int
     vectors: int
     queues: int
 
@@ -175,7 +176,7 @@ def own_buffers(problem: Problem, row: int, column: int) -> OwnBuffers:
         strip_moves=6 * min(problem.width, strip_width(problem)),
         row_numbers=problem.n if gathers else rows,
         gathered_strip=padded_stride(problem.n) * min(GATHERED_STRIP, problem.width) if gathers else 0,
-        minus_ones=problem.q,
+        signs=2 * (len(tree_distances(problem.q)) + 1),
         vectors=2 * (rows + columns),
         queues=sum(queue.words for queue in queue_layouts(problem, part)),
     )

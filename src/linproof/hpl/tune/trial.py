@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 
-from linproof.hpl.solver.linpack import solve, substitute
+from linproof.hpl.solver.linpack import solve
 from linproof.hpl.solver.lu import eliminate
+from linproof.hpl.solver.substitution import substitute
 from linproof.hpl.solver.system import System
 from linproof.hpl.tune import windows
 from linproof.hpl.tune.search import SAFETY_FACTOR, Allowance, Timing

@@ -77,7 +77,7 @@ struct Pivot {
     double reciprocal;
 };
 
-__device__ double reciprocal_of(Bid bid) { return 1 / __longlong_as_double(bid.size); }
+__device__ double reciprocal_of(Bid bid) { return computed_here(1 / __longlong_as_double(bid.size)); }
 
 // The first warp calls this.
 __device__ Pivot best_of_grid(const Mailbox& box, unsigned tag, Liveness liveness) {

@@ -7,6 +7,12 @@ template <typename T> __device__ T* opaque(T* pointer) {
     return pointer;
 }
 
+// Returns the same value, but stops the compiler from computing it only where it is used.
+__device__ inline double computed_here(double value) {
+    asm volatile("" : "+d"(value));
+    return value;
+}
+
 // Like __syncthreads, but warps may reach it from different places in the code.
 __device__ inline void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 

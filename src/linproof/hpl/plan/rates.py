@@ -1,0 +1,203 @@
+"""The rates that the cost model is fed with: those of one rank, and of the links of its row and column."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from linproof.backends.comm.base import Routing, Transport
+from linproof.hardware.nvidia.data_sheets import estimated_peak_gflops
+from linproof.hpl.plan.grids import grid_lines, nvlink_group
+from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
+from linproof.hpl.plan.routes import expected_route
+from linproof.hpl.problem import Hybrid, Problem
+
+# A deeper emulated update was no faster on an H100.
+_DEEPEST_GAIN = 4096
+
+
+class Link(NamedTuple):
+    """The link of a row or column: its route, a rank's bytes a second in one direction, and the seconds of one hop."""
+
+    route: Transport | None = None
+    bandwidth: float = math.inf
+    hop_seconds: float = 0.0
+    is_network: bool = False
+
+
+class Rates(NamedTuple):
+    """The rates of one rank, in seconds, bytes and operations."""
+
+    # dgemm tends to `flops` as the update gets deeper, and has half of it at `half_depth`. So does trsm.
+    flops: float
+    half_depth: float
+    triangular_half_depth: float
+    memory_bandwidth: float
+    # getrf takes `pivot_seconds + rows * pivot_seconds_per_row` for each column, beside its arithmetic.
+    pivot_seconds: float
+    pivot_seconds_per_row: float
+    # In an emulated run, an entry of the result takes `rebuilding_seconds` for each modulus, beside its products.
+    int8_operations: float
+    rebuilding_seconds: float
+    # However few columns it has, trsm takes this long for each row.
+    trsm_seconds_per_row: float = 0.0
+    # Python's time to queue one chunk of the update, and one strip of a panel: with P = 1, and with P > 1.
+    chunk_seconds: tuple[float, float] = (0.0, 0.0)
+    strip_seconds: tuple[float, float] = (0.0, 0.0)
+    # This is 0 for a CPU.
+    multiprocessors: int = 0
+    # In a hybrid run: the link's bandwidth in each direction, and the dgemm rate of the rank's cores.
+    host_bandwidth: float = 1.0
+    cpu_flops: float = 0.0
+    # The slowest link of any process row and of any process column.
+    row: Link = Link()
+    column: Link = Link()
+    # What the ranks' exchange adds to each column of a distributed panel.
+    exchange_seconds: float = 0.0
+    is_relayed: bool = False
+
+    def gemm_flops(self, depth: float) -> float:
+        return self.flops * depth / (depth + self.half_depth)
+
+    def update_flops(self, problem: Problem) -> float:
+        """Return the FLOP/s of the trailing update, in the problem's math mode."""
+        if not problem.options.is_emulated:
+            return self.gemm_flops(problem.width)
+        depth = min(problem.width, _DEEPEST_GAIN)
+        return 1 / (problem.options.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * depth)))
+
+
+# These were measured on an H100 SXM at 700 W.
+_H100 = Rates(
+    flops=56.2e12,
+    half_depth=110,
+    triangular_half_depth=1700,
+    memory_bandwidth=2.8e12,
+    pivot_seconds=1.9e-6,
+    pivot_seconds_per_row=3.6e-11,
+    int8_operations=1420e12,
+    rebuilding_seconds=1.5e-12,
+    trsm_seconds_per_row=0.27e-6,
+    chunk_seconds=(0.15e-3, 0.35e-3),
+    strip_seconds=(0.1e-3, 0.37e-3),
+    multiprocessors=132,
+    host_bandwidth=28.5e9,
+)
+_CUSOLVER_SECONDS_PER_ROW = 1.1e-10
+_PEER_HOP_SECONDS = 20e-6
+# The exchange of one column's pivot, with the strip's swaps: a fixed part, and a part for each doubling of P.
+_PEER_PIVOT_SECONDS, _RELAYED_PIVOT_SECONDS = (1.6e-6, 0.3e-6), (13.5e-6, 2.5e-6)
+
+# These are assumed. A rank gets 80% of a link's nominal bytes a second, and NCCL 20 GB/s on each of its channels.
+_NVLINK, _NCCL_ON_NVLINK, _PCIE, _GIGABIT, _SHARED_MEMORY = 0.8 * 450e9, 160e9, 0.8 * 31.5e9, 0.8 * 1e9 / 8, 5e9
+_UNKNOWN_NIC_GIGABITS, _ETHERNET_GIGABITS = 400, 25
+_MESSAGE_HOP_SECONDS = 50e-6
+# What a real link adds to the exchange of a pivot: between GPUs, and on the network for each doubling of P.
+_GPU_LINK_SECONDS, _NETWORK_SECONDS = 2e-6, 3e-6
+_CANDIDATE_BYTES = 528
+
+_H100_PEAK, _AMPERE = 66_900, (8, 0)
+# On the data sheets INT8 is some 30 times FP64, but 512 times on the GPUs that are not made for FP64.
+_WEAK_FP64_PEAK, _WEAK_FP64_FACTOR = 2_500, 17
+
+
+def rates_for(ranks: Sequence[Rank], shape: Problem, routing: Routing, hybrid: Hybrid | None) -> Rates | None:
+    """Return the rates of the slowest rank and links, or None if the hardware's speed is not known."""
+    ranks = ranks[: shape.ranks]
+    rates = _gpu_rates(ranks) if ranks[0].gpu else _cpu_rates(ranks)
+    if rates is None:
+        return None
+    if hybrid and (on_cpus := _cpu_rates(ranks, hybrid)):
+        rates = rates._replace(cpu_flops=on_cpus.flops)
+    rows, columns = grid_lines(ranks, shape)
+    network = min(map(_network_bandwidth, by_node(ranks)))
+    in_row, in_column = (
+        min(
+            (_link(members, routing, network, rates.memory_bandwidth) for members in lines),
+            key=lambda link: link.bandwidth,
+        )
+        for lines in (rows, columns)
+    )
+    is_relayed = in_column.route != "peer" or routing.pivots == "host"
+    exchange = _exchange_seconds(columns[0], in_column, is_relayed=is_relayed)
+    return rates._replace(row=in_row, column=in_column, exchange_seconds=exchange, is_relayed=is_relayed)
+
+
+def _is_one_gpu(members: Sequence[Rank]) -> bool:
+    return gpu_sharers(members)[0] == len(members)
+
+
+def _link(members: Sequence[Rank], routing: Routing, network: float, memory_bandwidth: float) -> Link:
+    if (route := expected_route(routing, members)) is None:
+        return Link()
+    has_nvlink = len(set(map(nvlink_group, members))) == 1
+    is_network = len(by_node(members)) > 1 and not (has_nvlink and route == "nccl")
+    if route == "peer":
+        # Within one GPU, a copy reads and writes its memory.
+        bandwidth = memory_bandwidth / 2 if _is_one_gpu(members) else _NVLINK if has_nvlink else _PCIE
+        return Link(route, bandwidth, _PEER_HOP_SECONDS)
+    if route == "nccl":
+        bandwidth = network if is_network else _NCCL_ON_NVLINK if has_nvlink else _PCIE
+    else:
+        bandwidth = min(network, _SHARED_MEMORY) if is_network else _SHARED_MEMORY
+    return Link(route, bandwidth, _MESSAGE_HOP_SECONDS, is_network)
+
+
+def _exchange_seconds(column: Sequence[Rank], link: Link, *, is_relayed: bool) -> float:
+    doublings = math.log2(len(column))
+    if not is_relayed:
+        fixed, each = _PEER_PIVOT_SECONDS
+        return fixed + each * doublings + (0.0 if _is_one_gpu(column) else _GPU_LINK_SECONDS)
+    fixed, each = _RELAYED_PIVOT_SECONDS
+    if len(by_node(column)) == 1:
+        return fixed + each * doublings
+    return fixed + (each + _NETWORK_SECONDS) * doublings + len(column) * _CANDIDATE_BYTES / link.bandwidth
+
+
+def _gpu_rates(ranks: Sequence[Rank]) -> Rates | None:
+    """Assume that the slowest GPU reaches the same fraction of its peak as an H100. Its ranks get equal shares."""
+    sharers = gpu_sharers(ranks)
+    shares = zip(ranks, sharers, strict=True)
+    if not (peak := min((estimated_peak_gflops(rank.gpu) or 0) / count for rank, count in shares if rank.gpu)):
+        return None
+    scale, int8_factor = peak / _H100_PEAK, _WEAK_FP64_FACTOR if peak < _WEAK_FP64_PEAK else 1
+    is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
+    return _H100._replace(
+        flops=_H100.flops * scale,
+        int8_operations=_H100.int8_operations * scale * int8_factor,
+        memory_bandwidth=_H100.memory_bandwidth / max(sharers),
+        pivot_seconds_per_row=(_H100.pivot_seconds_per_row if is_recent else _CUSOLVER_SECONDS_PER_ROW) * max(sharers),
+        multiprocessors=max(_H100.multiprocessors // max(sharers), 1),
+    )
+
+
+def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None) -> Rates | None:
+    node_speeds = []
+    for node in by_node(ranks):
+        threads = min(rank.placement.threads for rank in node)
+        cpus = len({cpu for rank in node for cpu in rank.placement.cpus})
+        if not (peak := node[0].resources.machine.core_gflops) or not cpus:
+            return None
+        cores = min(hybrid.thread_count(threads) if hybrid else threads, cpus / len(node))
+        node_speeds.append((0.75 * peak * 1e9 * cores, cores))
+    flops, cores = min(node_speeds)
+    return Rates(
+        flops=flops,
+        half_depth=24,
+        triangular_half_depth=256,
+        memory_bandwidth=min(15e9 * cores, 100e9),
+        pivot_seconds=1e-6,
+        pivot_seconds_per_row=8e-9,
+        int8_operations=flops,
+        rebuilding_seconds=5e-9,
+    )
+
+
+def _network_bandwidth(node: Sequence[Rank]) -> float:
+    """Return each rank's share of the node's adapters, in bytes a second."""
+    machine = node[0].resources.machine
+    if not machine.cores:  # A saved machine without CPUs does not list its NICs either.
+        return _UNKNOWN_NIC_GIGABITS * _GIGABIT
+    used = {rank.placement.nic for rank in node}
+    nics = [nic for nic in machine.nics if nic.active is not False and (nic.name in used or used == {None})]
+    gigabits = sum(nic.gigabits or _UNKNOWN_NIC_GIGABITS for nic in nics) or _ETHERNET_GIGABITS
+    return gigabits * _GIGABIT / len(node)
