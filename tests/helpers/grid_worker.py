@@ -38,10 +38,7 @@ def backend_for(device, with_nccl, world):
     if device == "gpu":
         allow_shared_gpus(world.rank, on_one_node=True)
         uuid = nvml.read_driver().gpus[0].uuid
-        backend = CudaBackend(uuid, with_nccl=with_nccl, share=(world.rank, world.size))
-        # compute-sanitizer does not run under MPS. Ranks that take turns are slow, but can wait for each other too.
-        backend.device.can_distribute_panel |= "TAKE_TURNS" in os.environ
-        return backend
+        return CudaBackend(uuid, with_nccl=with_nccl, share=(world.rank, world.size))
     return HostGpuBackend(world.rank) if device == "host-gpu" else CpuBackend()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -175,6 +176,17 @@ def property_tests_over_mpi(ranks, device, routing, grids, kernel_folder=""):
     done = command(embedded_program("mpiexec.gforker"), "-n", ranks, *worker, env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
+
+
+def sanitized(*arguments, api_errors=True, env=None):
+    """Run a command under compute-sanitizer, which must find nothing, and return its output."""
+    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    if sanitizer is None:
+        pytest.skip("compute-sanitizer comes with the CUDA toolkit")
+    flags = "--error-exitcode=9", f"--report-api-errors={'explicit' if api_errors else 'no'}", "--target-processes=all"
+    done = command(sanitizer, *flags, *arguments, env=env, timeout=300)
+    assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr
+    return done.stdout
 
 
 def assert_routes_give_the_same_bits(ranks, device, routings, grids, kernel_folder=""):

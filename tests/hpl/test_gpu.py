@@ -1,7 +1,5 @@
 """Tests that need a real GPU. One is enough, since ranks share it."""
 
-import os
-import shutil
 import sys
 
 import pytest
@@ -16,6 +14,7 @@ from support import (
     document,
     finding,
     linproof,
+    sanitized,
     strict_json,
     write_dat,
 )
@@ -105,26 +104,6 @@ def test_bind_hands_the_gpu_over_by_uuid(gpu, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("grid", "transport"), [((1, 1), "mpi"), ((2, 2), "peer"), ((2, 2), "mpi"), ((2, 2), "nccl")])
 def test_compute_sanitizer_finds_nothing(grid, transport):
-    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
-    if sanitizer is None:
-        pytest.skip("compute-sanitizer comes with the CUDA toolkit")
+    run = LINPROOF, "run", write_dat([701], [300], [grid]), "--ranks-per-gpu=4", f"--transport={transport}", "--here"
     # NCCL probes for features with calls that are meant to fail.
-    checker = [
-        sanitizer,
-        "--error-exitcode=9",
-        f"--report-api-errors={'no' if transport == 'nccl' else 'explicit'}",
-    ]
-    run = [
-        LINPROOF,
-        "run",
-        write_dat([701], [300], [grid]),
-        "--ranks-per-gpu=4",
-        f"--transport={transport}",
-        "--here",
-    ]
-    done = command(*checker, "--target-processes=all", *run, timeout=300)
-    assert (done.returncode, "PASSED" in done.stdout, "ERROR SUMMARY: 0 errors" in done.stdout) == (
-        0,
-        True,
-        True,
-    ), done.stdout + done.stderr
+    assert "PASSED" in sanitized(*run, api_errors=transport != "nccl")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
@@ -10,17 +11,21 @@ from pathlib import Path
 
 import pytest
 from support import (
+    LINPROOF,
+    TESTS,
     assert_netlib_norms,
     assert_routes_give_the_same_bits,
     command,
     document,
     linproof,
     processes_marked,
+    sanitized,
     wait_for,
     write_dat,
 )
 
 from linproof.hardware.nvidia import nvml
+from linproof.launch.mpi_library import embedded_program
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -59,6 +64,30 @@ def test_grids_give_netlibs_norms_and_repeat_bit_for_bit():
         assert (result["transport"], result["pivot_routes"]) == ("peer", ["peer"] * result["q"] * (result["p"] > 1))
     assert len(results) == 48
     assert [result["digest"] for result in results[::2]] == [result["digest"] for result in results[1::2]]
+
+
+@pytest.mark.parametrize("pivots", ["auto", "host"])
+def test_compute_sanitizer_finds_nothing_in_a_distributed_panel(pivots):
+    run = "run", "--size=701", "--nb=300", "--grid=2x2", "--ranks-per-gpu=4", f"--pivots={pivots}", "--here"
+    assert f"pivots by {'peer access' if pivots == 'auto' else 'the hosts'}" in sanitized(LINPROOF, *run)
+
+
+def test_compute_sanitizer_finds_nothing_in_tall_panels():
+    worker = sys.executable, "-m", "mpi4py", TESTS / "helpers/grid_worker.py", "gpu", "peer distributed", "2x1 panels"
+    env = {"UCX_TLS": "self,sm", "PYTHONPATH": str(TESTS / "helpers")}
+    assert sanitized(embedded_program("mpiexec.gforker"), "-n", 2, *worker, env=env).count("agrees:") == 2
+
+
+def test_tune_compares_grids_and_routes():
+    options = "--size=8192", "--nb=512", "--ranks-per-gpu=4", "--grid=2x2,4x1", "--pmap=column", "--budget=20s"
+    tuning = document("tune", *options, "--here")
+    timed = {
+        (each["setting"]["p"], each["setting"]["transport"])
+        for each in tuning["candidates"]
+        if each["estimated_gflops"]
+    }
+    assert timed >= {(2, "auto"), (4, "auto")}
+    assert (tuning["best"]["transport"], "mpi" in {transport for _, transport in timed}) == ("auto", True)
 
 
 # Rank 1 dies once the other rank's kernel waits for it. With the relay, its own kernel waits too.

@@ -14,11 +14,11 @@ from linproof.core.units import format_cpus
 from linproof.hardware.machine import Gpu, MigDevice, Nic
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops, usable_cuda
 from linproof.hardware.nvidia.software import GpuSoftware
+from linproof.hpl.member import tcp_fallback
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.hpl.problem import Problem
-from linproof.hpl.rank import tcp_fallback
 from linproof.hpl.solver.workspace import workspace_bytes
 
 

@@ -94,3 +94,10 @@ def test_a_kernel_can_see_that_its_process_was_killed():
         assert not has_died()
         holder.kill()
     assert has_died()
+
+
+def test_a_burn_does_not_pass_a_node_whose_peer_access_is_broken(kernel_folder):
+    node = Node(SMALL | {"peer": "works"}, SMALL | {"peer": "drops"}).with_solver()
+    env = {"KERNEL_FOLDER": str(kernel_folder)}
+    burn = node.document("burn", "--duration=5s", "--here", "--out=burn", env=env, status=1, timeout=200)
+    assert any(each["severity"] == "fail" and "Peer access" in each["evidence"] for each in burn["findings"])

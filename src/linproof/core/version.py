@@ -1,3 +1,3 @@
 """The version of linproof. The package's metadata takes it from here."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

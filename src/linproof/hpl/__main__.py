@@ -8,9 +8,8 @@ import time
 from linproof.core.children import die_with_parent
 from linproof.core.errors import LinproofError
 from linproof.core.messages import read_order, send
-from linproof.hpl.events import Stopped
+from linproof.hpl.events import Order, Stopped
 from linproof.hpl.rank import join, serve
-from linproof.hpl.start import Assignment
 from linproof.launch.launchers import detect_launcher
 from linproof.launch.resources import own_resources
 
@@ -21,7 +20,7 @@ def main() -> int:
     die_with_parent(signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    order, launcher = read_order(Assignment), detect_launcher(os.environ)
+    order, launcher = read_order(Order), detect_launcher(os.environ)
     rank = launcher.rank if launcher else 0
 
     def report(event: object) -> None:

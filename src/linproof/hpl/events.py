@@ -94,6 +94,8 @@ class Order(msgspec.Struct, frozen=True):
     seconds: float = 0.0
     # Whether the ranks only describe their nodes.
     survey: bool = False
+    # Whether they tune for `seconds`, in place of running the tests.
+    tunes: bool = False
 
 
 class RunDocument(Document, frozen=True, kw_only=True):

@@ -17,13 +17,6 @@ from linproof.launch.resources import RankResources, own_resources
 from linproof.launch.targets import LAST_RESORT_SECONDS, LaunchTarget, Place
 
 
-class Assignment(Order, frozen=True):
-    """An order as the ranks read it."""
-
-    # Whether they tune for `seconds`, in place of running the tests.
-    tunes: bool = False
-
-
 def start_ranks(place: Place, ranks: int, order: Order, children: Children, child: Child) -> Child:
     command = place.command(ranks, module_command("linproof.hpl", order))
     child.timeout = order.options.timeout + LAST_RESORT_SECONDS

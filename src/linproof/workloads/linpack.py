@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from linproof.hpl.plan.record import Plan
     from linproof.hpl.result import Result
 
+# A solve goes on over a slower route after these. But a link has failed, so the hardware must not pass.
+_FAILED_ROUTES = ("peer-access-broken", "nccl-failed")
+
 
 def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) -> Measurement:
     """Return a solve's result as a measurement. `gpus` are those that its place was confined to."""
@@ -72,9 +75,12 @@ class Linpack(Workload, frozen=True, kw_only=True):
         return start_ranks(place, self.ranks, order, children, Child(Event, listener, on_exit, on_output=on_output))
 
     def start(self, place: Place, children: Children, on_measurement: OnMeasurement) -> Child:
-        from linproof.hpl.events import Ended, Event, Planned, Solved, Stopped
+        from linproof.hpl.events import Ended, Event, Noted, Planned, Solved, Stopped
 
         hardware, causes, has_ended = "", list[Finding](), False
+
+        def without_result() -> Measurement:
+            return self.measurement(place.gpus, n=self.options.n, hosts=place.hosts, hardware=hardware)
 
         def listener(event: Event) -> None:
             nonlocal hardware, has_ended
@@ -85,13 +91,15 @@ class Linpack(Workload, frozen=True, kw_only=True):
                 case Solved(result):
                     made = measurement_of(result, hardware, place.gpus)
                     on_measurement(replace(made, test=self.name, hosts=place.hosts))
+                case Noted(finding) if finding.id in _FAILED_ROUTES:
+                    on_measurement(replace(without_result(), error=str(finding)))
                 case Stopped(finding):
                     causes.append(finding)
                 case Ended():
                     has_ended = True
 
         def on_exit(ending: Exit) -> None:
-            failed = self.measurement(place.gpus, n=self.options.n, hosts=place.hosts, hardware=hardware)
+            failed = without_result()
             if busy := next((each for each in causes if each.id == "gpu-in-use"), None):
                 on_measurement(replace(failed, skipped=busy.evidence))
             elif not has_ended:

@@ -6,9 +6,11 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from linproof.backends.comm.base import HostComm
 from linproof.core.children import Children, Exit
 from linproof.core.errors import bad_usage
 from linproof.core.finding import Finding
@@ -31,6 +33,8 @@ _FATAL_LIMITS = {
 }
 # A launcher forwards stdout and stderr separately, so a rank's last output may come after its report of a failure.
 _LATE_OUTPUT_SECONDS = 0.2
+_FOUND_BY_SURVEY = ("uneven-nodes", "nodes-idle", "one-node-only")
+Asked = TypeVar("Asked", bound=RunOptions)
 
 
 def run_linpack(options: RunOptions, listener: Listener, on_output: Callable[[bytes], None]) -> None:
@@ -49,25 +53,39 @@ def run_linpack(options: RunOptions, listener: Listener, on_output: Callable[[by
         _run(options, writer, on_output)
 
 
-def _run(options: RunOptions, listener: Listener, on_output: Callable[[bytes], None]) -> None:
-    if world_to_join(os.environ):
-        if options.hosts or options.hostfile:
-            flag = "--hosts" if options.hosts else "--hostfile"
-            raise bad_usage(flag, "A launcher has started the ranks already.", "Give the hosts to the launcher.")
-        rank.serve(rank.join(options, listener), Order(options), listener)
-        return
+def join_launched(options: RunOptions, listener: Callable[[Stopped], None]) -> HostComm:
+    """Join the ranks that a launcher has started."""
+    if options.hosts or options.hostfile:
+        flag = "--hosts" if options.hosts else "--hostfile"
+        raise bad_usage(flag, "A launcher has started the ranks already.", "Give the hosts to the launcher.")
+    return rank.join(options, listener)
 
+
+def plan_launch(options: Asked, on_output: Callable[[bytes], None]) -> tuple[Asked, LaunchTarget, Plan]:
+    """Plan for ranks that this process is to start. Return their options, where they go, and the plan."""
     options = options.with_dat()
     target = find_target(options, os.environ)
     note = target_finding(target, options, os.environ, replace(options, here=True).command())
     if note and note.severity == "fail":
-        listener(Planned(Plan("cpu", "", (note,))))
-        return
+        return options, target, Plan("cpu", "", (note,))
     # The ranks do not need the list of hosts, which may not fit on their command line.
     options = replace(options, hosts=None)
     plan = plan_for_nodes(options, survey(target, options, on_output))
-    if note:
-        plan = replace(plan, findings=(*plan.findings, note))
+    return options, target, replace(plan, findings=(*plan.findings, note)) if note else plan
+
+
+def with_unseen_findings(event: Planned, surveyed: Plan) -> Planned:
+    """Add to the ranks' own plan what only the survey could find, such as nodes and GPUs that have no rank."""
+    known = {finding.id for finding in event.plan.findings}
+    unseen = (finding for finding in surveyed.findings if finding.id in _FOUND_BY_SURVEY and finding.id not in known)
+    return Planned(replace(event.plan, findings=(*event.plan.findings, *unseen)))
+
+
+def _run(options: RunOptions, listener: Listener, on_output: Callable[[bytes], None]) -> None:
+    if world_to_join(os.environ):
+        rank.serve(join_launched(options, listener), Order(options), listener)
+        return
+    options, target, plan = plan_launch(options, on_output)
     if plan.refused or target.is_here:
         listener(Planned(plan))
     if not plan.refused:
@@ -81,9 +99,7 @@ def _supervise(
 
     def on_event(event: Event) -> None:
         if isinstance(event, Planned):
-            # Only the survey has seen the nodes and GPUs that no rank was started for.
-            unseen = tuple(finding for finding in plan.findings if finding.id in ("uneven-nodes", "nodes-idle"))
-            event = Planned(replace(event.plan, findings=event.plan.findings + unseen))
+            event = with_unseen_findings(event, plan)
         log(event)
         if isinstance(event, Stopped):
             stops.append((time.monotonic() + _LATE_OUTPUT_SECONDS, event))
@@ -108,10 +124,10 @@ def _supervise(
                 listener(stop)
     raise_if_not_running(endings[0], options.timeout)
     if not (log.ended or log.stopped or (log.plan and log.plan.refused)):
-        listener(Stopped(_rank_lost(plan.placements[0].host if target.is_here else "the job", endings[0].status or 0)))
+        listener(Stopped(rank_lost(plan.placements[0].host if target.is_here else "the job", endings[0].status or 0)))
 
 
-def _rank_lost(subject: str, status: int) -> Finding:
+def rank_lost(subject: str, status: int) -> Finding:
     # gforker's status is 0 if a rank was killed.
     name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
     how = f" by {name}" if status < 0 else f" with status {status}" if status else ""

@@ -101,7 +101,10 @@ def _emitted(kind: str, options: RunOptions, plan: Plan) -> str:
         dat = options.dat and (f"./{os.path.basename(options.dat)}" if in_container else os.path.abspath(options.dat))
         # A scheduler's single task starts ranks of its own, unless --ranks forbids it.
         ranks = None if launched and len(plan.placements) > 1 else options.ranks
-        job = replace(options, dat=dat, device=plan.device, ranks=ranks, hosts=None, hostfile=None, here=False)
+        trace = options.trace and (f"./{os.path.basename(options.trace)}" if in_container else options.trace)
+        job = replace(
+            options, dat=dat, trace=trace, device=plan.device, ranks=ranks, hosts=None, hostfile=None, here=False
+        )
         return ["run", *job.as_words()]
 
     times = [forecast.seconds for forecast in plan.forecasts if forecast.seconds is not None]

@@ -2,20 +2,19 @@
 
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.backends.backend import Backend, open_grid
+from linproof.backends.backend import Backend
 from linproof.backends.comm.base import Grid, HostComm
-from linproof.core.errors import LinproofError, bad_usage
-from linproof.core.finding import Finding
-from linproof.hpl.events import Noted, Planned, Stopped
-from linproof.hpl.loading import bind_and_load
+from linproof.core.errors import LinproofError
+from linproof.hpl.events import Noted, Stopped
+from linproof.hpl.member import Member
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
-from linproof.hpl.rank import tcp_fallback
 from linproof.hpl.tune.record import Setting, Trying, TuneListener
 from linproof.hpl.tune.search import Allowance, Search, Timing
 from linproof.hpl.tune.space import Planning, Space, for_tuning
@@ -35,9 +34,9 @@ def serve(world: HostComm, options: RunOptions, deadline: float, listener: TuneL
     """Tune until rank 0's `deadline`, a monotonic time. If a rank fails, the job ends inside this call."""
     watchdog = Watchdog(world, host_name(os.environ), options.timeout, lambda cause: listener(Stopped(cause)))
     with ending_job_on_failure(watchdog, world):
-        resources = own_resources(os.environ, world.node())
-        rank = _Rank(world, resources, deadline, watchdog, listener)
-        agreed = rank.agree_on_plan(options)
+        member = Member(world, own_resources(os.environ, world.node()), watchdog, listener)
+        rank = _Rank(member, deadline, listener)
+        agreed = member.agree_on_plan(options, rank.make_plan)
         if isinstance(agreed, Plan) and not agreed.refused:
             rank.tune(agreed)
     watchdog.close()
@@ -46,54 +45,24 @@ def serve(world: HostComm, options: RunOptions, deadline: float, listener: TuneL
 
 
 class _Rank:
-    def __init__(
-        self, world: HostComm, resources: RankResources, deadline: float, watchdog: Watchdog, listener: TuneListener
-    ) -> None:
-        self._world, self._resources, self._deadline = world, resources, deadline
-        self._watchdog, self._listener = watchdog, listener
+    def __init__(self, member: Member, deadline: float, listener: TuneListener) -> None:
+        self._member, self._watchdog, self._deadline, self._listener = member, member.watchdog, deadline, listener
         # Only rank 0 has it.
         self._space: Space | None = None
-        self._backend: Backend | None = None
-        self._reported: set[Finding] = set()
         self._trying: Trying | None = None
         self._last_reported = 0.0
 
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def agree_on_plan(self, options: RunOptions) -> Plan | LinproofError:
-        """Make the plan on rank 0, and broadcast it. An error is broadcast too, so that all ranks exit together."""
-        world = self._world
-        everyone = world.gather(self._resources)
-        decision: Plan | LinproofError | None = None
-        if world.rank == 0:
-            try:
-                if options.ranks not in (None, world.size):
-                    evidence = f"It asks for {options.ranks}, and the launcher has started {world.size}."
-                    raise bad_usage("--ranks", evidence, "Drop --ranks, or drop the launcher.")
-                options = options.with_dat()
-                decision = for_tuning(make_plan(options, everyone))
-                self._space = None if decision.refused else Space(options, everyone, decision)
-                self._listener(Planned(decision))
-            except LinproofError as error:
-                decision = error
-        shared: Plan | LinproofError = world.bcast(decision)
-        if world.rank and isinstance(shared, Plan):
-            self._listener(Planned(shared))
-        return shared
-
-    def _share_findings(self, own: Finding | None) -> None:
-        for finding in self._world.allgather(own):
-            if finding and finding not in self._reported:
-                self._reported.add(finding)
-                self._listener(Noted(finding))
+    def make_plan(self, options: RunOptions, everyone: Sequence[RankResources]) -> Plan:
+        plan = for_tuning(make_plan(options, everyone))
+        self._space = None if plan.refused else Space(options, everyone, plan)
+        return plan
 
     def tune(self, plan: Plan) -> None:
-        world, space, refusal = self._world, self._space, None
-        if world.rank < len(plan.placements):
-            self._backend, refusal = bind_and_load(plan, world.rank, self._resources)
-            self._watchdog.before_ending = self._backend.flush_log
-        self._share_findings(refusal)
+        world, space = self._member.world, self._space
+        self._member.load(plan)
         search = Search(space, self._seconds_left()) if space else None
 
         while True:
@@ -114,21 +83,12 @@ class _Rank:
 
     def _try(self, plan: Plan, turn: _Turn) -> Timing | None:
         """Run a trial on a grid of its own. A spare rank only waits."""
-        world, backend, problem = self._world, self._backend, turn.planning.problem
+        backend, problem = self._member.backend, turn.planning.problem
         self._trying, self._last_reported = Trying(turn.setting, self._trying.trial + 1 if self._trying else 1), 0.0
         self._on_step()
-        position = problem.position(world.rank)
-        with open_grid(world, (problem.p, problem.q), position, backend, turn.planning.routing) as grid:
+        with self._member.grid(plan, problem, turn.planning.routing) as grid:
             timing = self._time(plan, turn, grid, backend) if grid and backend else None
-            if problem.ranks < world.size:
-                with self._watchdog.waiting():
-                    world.idle_barrier()
-        if backend:
-            backend.flush_log()
-        # Ranks that share a GPU reach each other by sockets on purpose.
-        routes = backend.routes() if backend and not plan.shares_gpus else ()
-        self._share_findings(tcp_fallback(self._resources, routes))
-        self._share_findings(grid.finding if grid else None)
+            self._member.wait_for_grid(problem)
         return timing
 
     def _time(self, plan: Plan, turn: _Turn, grid: Grid, backend: Backend) -> Timing:
@@ -138,7 +98,9 @@ class _Rank:
         from linproof.hpl.tune.trial import Trial
 
         own_plan = replace(plan, forecasts=(turn.planning.forecast,), routing=turn.planning.routing)
-        system = ProblemRunner(own_plan, backend, self._resources.host, None).system_for(turn.planning.problem, grid)
+        system = ProblemRunner(own_plan, backend, self._member.resources.host, None).system_for(
+            turn.planning.problem, grid
+        )
         if backend.needs_warm_up:
             warm_up(system, self._on_step)
         grid.comm.barrier()
