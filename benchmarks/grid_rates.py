@@ -123,5 +123,5 @@ device = backend.device
 for p, pivots in ((1, "auto"), (2, "auto"), (4, "auto"), (8, "auto"), (2, "host"), (4, "host"), (8, "host")):
     for system in systems(p, pivots):
         report_panels(system, pivots)
-        if pivots == "auto" and p in (2, 8):
+        if pivots == "auto" and p in (1, 2, 8):
             report_parts(system)

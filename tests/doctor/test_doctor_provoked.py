@@ -183,7 +183,7 @@ def test_a_death_that_nothing_explains_gets_no_guess():
 @pytest.mark.parametrize("ranks", ["01", "1"])
 def test_an_error_in_a_rank_is_explained_under_any_launcher(ranks):
     error = "cudaErrorNoKernelImageForDevice: no kernel image is available for execution on the device"
-    patch = "import linproof.backends.cpu.device as e; e.CpuBackend.__init__ = lambda *_: exec({!r})"
+    patch = "import linproof.backends.cpu.backend as e; e.CpuBackend.__init__ = lambda *_: exec({!r})"
     fault = patch.format(f"raise RuntimeError({error!r})")
     env = failing_ranks(f"if os.environ['PMI_RANK'] in {ranks!r}: {fault}") | LOOPBACK
     run = [sys.executable, "-m", "linproof", "run", "--size=100", "--device=cpu"]

@@ -319,7 +319,7 @@ def test_an_nvlink_fabric_beyond_the_node_is_named_by_its_cluster_and_clique():
     assert named == ["00000000-0000-0000-0000-0000000000ab.2", None, None, None]
 
 
-def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
+def test_nvlink_between_the_nodes_of_one_fabric_counts_in_the_model():
     def in_rack(rack, node):
         return resources(
             replace(four := server(4), gpus=tuple(replace(gpu, nvlink_fabric=rack) for gpu in four.gpus)), node
@@ -329,9 +329,9 @@ def test_a_process_column_may_span_the_nodes_of_one_nvlink_fabric():
         return plan_for_nodes(RunOptions.parse(size=500_000), nodes)
 
     apart, joined = (plan([in_rack(rack, node) for node in range(18)]) for rack in (None, "a"))
-    assert (apart.dat.grids, joined.dat.grids) == (((4, 18),), ((8, 9),))
     assert joined.forecasts[0].efficiency > apart.forecasts[0].efficiency
-    assert plan([in_rack("ab"[node // 5], node) for node in range(9)]).dat.grids == ((4, 9),)
+    two_racks = plan([in_rack("ab"[node // 9], node) for node in range(18)])
+    assert two_racks.forecasts[0].efficiency == apart.forecasts[0].efficiency
     assert plan(identical_nodes(in_rack("a", 0), 18)).dat.grids == apart.dat.grids
 
 

@@ -178,6 +178,15 @@ def property_tests_over_mpi(ranks, device, routing, grids, kernel_folder=""):
     return [line for line in done.stdout.splitlines() if line.startswith("agrees:")]
 
 
+def with_failing_nccl(device, fault, *routes):
+    """Return the route that a row then takes, and its finding, as one line."""
+    worker = sys.executable, "-m", "mpi4py", TESTS / "helpers/failing_nccl.py", device, fault, *routes
+    env = {"UCX_TLS": "self,sm", "KERNEL_FOLDER": ".", "PYTHONPATH": str(TESTS / "helpers")}
+    done = command(embedded_program("mpiexec.gforker"), "-n", 2, *worker, env=env, timeout=45)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]
+
+
 def sanitized(*arguments, api_errors=True, env=None):
     """Run a command under compute-sanitizer, which must find nothing, and return its output."""
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")

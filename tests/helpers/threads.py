@@ -125,6 +125,8 @@ def on_threads(problem, eagerness):
             ThreadComm(tuple(other for other in everyone if problem.position(other)[1] == column), me, mailboxes),
         )
         device = RandomOrderDevice(eagerness, me)
+        # This decides whether the ranks of a column share the triangular solve.
+        device.concurrent = problem.ranks == 1 or problem.nb % 2 == 1
         system = System(problem, device, grid)
         assert sum(device.allocated[:2]) == workspace_bytes(problem, row, column) <= fullest_rank_bytes(problem)
         assert sum(device.allocated[2:]) <= fullest_host_bytes(problem)

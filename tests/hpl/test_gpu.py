@@ -16,6 +16,7 @@ from support import (
     linproof,
     sanitized,
     strict_json,
+    with_failing_nccl,
     write_dat,
 )
 
@@ -60,6 +61,13 @@ def test_ranks_that_share_the_gpu_give_netlibs_norms_and_repeat_bit_for_bit(tran
         assert result["nccl_routes"] == (["NET/Socket"] if transport == "nccl" else [])
     assert [result["digest"] for result in results[::2]] == [result["digest"] for result in results[1::2]]
     assert finding(run, "gpu-shared")["severity"] == "info"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "words"), [("refuses", "NCCL_ERROR"), ("hangs", "did not end in")])
+def test_nccl_that_fails_its_test_is_replaced_by_mpi(fault, words):
+    line = with_failing_nccl("gpu", fault, "nccl", "mpi")
+    assert (line.startswith("mpi nccl-failed warn"), words in line) == (True, True), line
 
 
 def test_look_ahead_repeats_bit_for_bit_where_both_streams_are_busy():

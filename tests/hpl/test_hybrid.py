@@ -34,7 +34,7 @@ def test_host_memory_is_checked_first(gpus, limit):
     plan = planned(machine, size=130_000 * int(gpus**0.5), nb=2048, hybrid=True)
     refusal = found(plan, "host-out-of-memory")
     assert (plan.refused, "in host memory" in refusal.evidence) == (True, True)
-    [largest] = planned(machine, size="max", nb=2048, hybrid=True).forecasts
+    [largest] = planned(machine, size="max", nb=2048, hybrid=True, grid=plan.dat.grids[0]).forecasts
     assert (f"fits is {largest.n}." in refusal.fix, largest.fits, largest.host_bytes < 19e9) == (True, True, True)
     assert largest.n > planned(machine, size="max", nb=2048).forecasts[0].n
 

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from burns import burning
 from nodes import SMALL, Node
-from support import assert_netlib_norms, assert_routes_give_the_same_bits, finding
+from support import assert_netlib_norms, assert_routes_give_the_same_bits, finding, with_failing_nccl
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +69,15 @@ def test_only_the_lines_of_a_broken_gpu_take_the_slower_route_and_no_bit_changes
     assert (result["digest"], result["numerics"]) == (healthy["digest"], healthy["numerics"])
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"), [("refuses", "INVALID_USAGE"), ("hangs", "did not end in"), ("corrupts", "were wrong")]
+)
+def test_nccl_that_fails_its_test_is_replaced_by_mpi_unless_it_was_asked_for(fault, words):
+    replaced, refused = (with_failing_nccl("host-gpu", fault, *routes) for routes in (("nccl", "mpi"), ("nccl",)))
+    assert (replaced.startswith("mpi nccl-failed warn"), words in replaced) == (True, True)
+    assert (refused.startswith("None nccl-failed fail"), words in refused) == (True, True)
+
+
 HOLDER = """
 import time
 import numpy as np
@@ -99,5 +109,6 @@ def test_a_kernel_can_see_that_its_process_was_killed():
 def test_a_burn_does_not_pass_a_node_whose_peer_access_is_broken(kernel_folder):
     node = Node(SMALL | {"peer": "works"}, SMALL | {"peer": "drops"}).with_solver()
     env = {"KERNEL_FOLDER": str(kernel_folder)}
-    burn = node.document("burn", "--duration=5s", "--here", "--out=burn", env=env, status=1, timeout=200)
+    with burning("--here", "--duration=5s", env=node.env | env) as running:
+        burn = running.report(1)
     assert any(each["severity"] == "fail" and "Peer access" in each["evidence"] for each in burn["findings"])

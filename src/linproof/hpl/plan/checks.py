@@ -75,7 +75,7 @@ def _gpu_states(options: RunOptions, node: Sequence[Rank], *, alone: bool) -> It
 
     if len(used) < len(node) and used:
         if resources.machine.mps_running:
-            yield Finding("gpu-shared", "info", resources.host, "Ranks share GPUs through MPS.")
+            yield Finding("gpu-shared", "info", resources.host, "Ranks share GPUs through MPS, each on a part.")
         else:
             evidence = "Ranks share GPUs by taking turns, since no MPS daemon runs."
             yield Finding("gpu-shared", "info", resources.host, evidence, f"To run side by side: {_START_MPS}")

@@ -38,7 +38,8 @@ class _Step:
     def update(self, columns: float) -> float:
         """Return the time of the row moves, this rank's share of trsm, and the GEMM."""
         rates, width, p = self._rates, self.width, self._problem.p
-        trsm = width * (width + rates.triangular_half_depth) * columns / p / rates.flops
+        sharers = p if self._problem.distributed_panel or not rates.multiprocessors else 1
+        trsm = width * (width + rates.triangular_half_depth) * columns / sharers / rates.flops
         passes = 6 if p == 1 else 2 + 10 / p
         moves = passes * WORD * width * columns / rates.memory_bandwidth
         return 2 * self.rows * columns * width / self._update_flops + trsm + moves
@@ -115,9 +116,8 @@ class _Step:
         ahead = min(width, columns)
         swaps = self.exchange(ahead) if rates.column.route == "peer" else exchange
         path = panel + broadcast + swaps + width * rates.trsm_seconds_per_row + self.update(ahead)
-        return max(
-            work, path + min(self.preemption(), self.update(columns - ahead)), exchange, self.python(chunk_columns)
-        )
+        path += min(self.preemption(), self.update(max(columns - on_cpu - ahead, 0)))
+        return max(work, path, exchange, self.python(chunk_columns))
 
 
 def predicted_seconds(problem: Problem, rates: Rates) -> float:

@@ -1,6 +1,6 @@
 """Row swaps. They are combined into one permutation, so that each row moves once.
 
-With P > 1 the ranks of a process column also share the triangular solve: each gets a slice of the pivot rows' columns,
+If the ranks of a process column share the triangular solve, each gets a slice of the pivot rows' columns,
 solves it, and sends it to the others.
 """
 
@@ -19,9 +19,9 @@ from linproof.hpl.solver.workspace import slice_width
 
 class RowExchange(Protocol):
     def laswp(self, columns: slice) -> None:
-        """Swap the rows of these local columns, and put the pivot rows in `system.u`. With P > 1 they are solved too.
+        """Swap the rows of these local columns, and put the pivot rows in `system.u`.
 
-        Unlike dlaswp, this does not write the pivot rows to the matrix.
+        If `system.shares_solve` is set, they are solved too. Unlike dlaswp, this does not write them to the matrix.
         """
 
 
@@ -41,15 +41,12 @@ def swap_strip(system: System, panel: Panel, left: int, right: int) -> None:
     Communication in the process column: pivot rows from all to all, and displaced rows from the root.
     """
     moves, pivot_rows = _moves(system, panel, "strip_moves", left, right), panel.top[left:right]
-    if not system.grid.panel_channel:
-        _MessageExchange(system, panel, moves, "strip_moves").swap_strip(pivot_rows)
-        return
-    peers = system.grid.panel_channel[1]
-    # All ranks have taken part in this strip's factorization, so they are done with the last strip's buffers.
-    buffers = [_rows(system.memory[name], *pivot_rows.shape) for name in ("strip_arrived", "strip_displaced")]
-    peers.send_rows(moves, panel.local, buffers[0], buffers[1], 0)
-    peers.barrier()
-    peers.place_rows(moves, panel.local, buffers[0], buffers[1], pivot_rows)
+    buffers = system.memory["strip_arrived"], system.memory["strip_displaced"]
+    if system.grid.panel_channel:
+        # All ranks have taken part in this strip's factorization, so they are done with the last strip's buffers.
+        _PeerExchange(system, panel, moves, system.grid.panel_channel[1]).swap(panel.local, pivot_rows, *buffers)
+    else:
+        _MessageExchange(system, panel, moves, "strip_moves").swap(panel.local, pivot_rows, *buffers)
 
 
 def _moves(system: System, panel: Panel, buffer: str, left: int, right: int) -> RowMoves:
@@ -83,9 +80,20 @@ class _PeerExchange:
     def __init__(self, system: System, panel: Panel, moves: RowMoves, peers: PeerRows) -> None:
         self._system, self._panel, self._moves, self._peers = system, panel, moves, peers
 
+    def swap(self, a: Array, pivot_rows: Array, arrived: Array, displaced: Array) -> None:
+        """Swap the rows of `a` through these two buffers, and give all ranks the whole pivot rows."""
+        arrived, displaced = _rows(arrived, *pivot_rows.shape), _rows(displaced, *pivot_rows.shape)
+        self._peers.send_rows(self._moves, a, arrived, displaced, 0)
+        self._peers.barrier()
+        self._peers.place_rows(self._moves, a, arrived, displaced, pivot_rows)
+
     def laswp(self, columns: slice) -> None:
         system, panel, peers = self._system, self._panel, self._peers
         a, u = system.a[panel.active, columns], system.u[: panel.width, columns]
+        if not system.shares_solve:
+            self.swap(a, u, system.memory["packed"], system.memory["displaced"])
+            peers.barrier()
+            return
         width = slice_width(system.problem, u.shape[1])
         arrived = _rows(system.memory["arrived"], panel.width, width)
         displaced = _rows(system.memory["displaced"], panel.width, width * system.problem.p)
@@ -125,10 +133,10 @@ class _MessageExchange:
         system.device.upload(lists[bounds[0] : bounds[-1]], np.concatenate(indices))
         self._sources, self._targets, self._arrivals, self._departures = (lists[i:j] for i, j in pairwise(bounds))
 
-    def _exchange(self, a: Array, sends: list[Message], arrived: Array, buffer: str) -> None:
+    def _exchange(self, a: Array, sends: list[Message], arrived: Array, buffer: Array) -> None:
         """Send the packed pivot rows, and receive the others' in `arrived`. Move the displaced rows meanwhile."""
         system, panel = self._system, self._panel
-        displaced = _rows(system.memory[buffer], len(self._departures), a.shape[1])
+        displaced = _rows(buffer, len(self._departures), a.shape[1])
         own = displaced[self._displaced_parts[system.rows.me]]
         receives = [(process, arrived[self._pivot_parts[process]].reshape(-1)) for process in self._others]
         if panel.is_root:
@@ -139,18 +147,21 @@ class _MessageExchange:
         system.grid.column_comm.exchange(sends, receives)
         system.kernels.scatter_rows(a, self._targets, own)
 
-    def swap_strip(self, pivot_rows: Array) -> None:
-        system, a = self._system, self._panel.local
-        arrived = _rows(system.memory["strip_arrived"], *pivot_rows.shape)
+    def swap(self, a: Array, pivot_rows: Array, arrived: Array, displaced: Array) -> None:
+        """Swap the rows of `a` through these two buffers, and give all ranks the whole pivot rows."""
+        system, arrived = self._system, _rows(arrived, *pivot_rows.shape)
         own = arrived[self._pivot_parts[system.rows.me]]
         system.kernels.gather_rows(own, a, self._sources)
-        self._exchange(a, [(process, own.reshape(-1)) for process in self._others], arrived, "strip_displaced")
+        self._exchange(a, [(process, own.reshape(-1)) for process in self._others], arrived, displaced)
         system.kernels.scatter_rows(pivot_rows, self._arrivals, arrived)
 
     def laswp(self, columns: slice) -> None:
         """Communication in the process column: one exchange, and an allgather of the solved slices."""
         system, panel, kernels, me = self._system, self._panel, self._system.kernels, self._system.rows.me
         a, u = system.a[panel.active, columns], system.u[: panel.width, columns]
+        if not system.shares_solve:
+            self.swap(a, u, system.memory["packed"], system.memory["displaced"])
+            return
         width = slice_width(system.problem, u.shape[1])
         slices = cuts(u.shape[1], width)
         parts = _rows(system.memory["packed"], system.problem.p, panel.width * width)
@@ -163,7 +174,7 @@ class _MessageExchange:
                 packed = _rows(parts[process], len(self._sources), part.stop - part.start)
                 kernels.gather_rows(packed, a[:, part], self._sources)
                 sends.append((process, packed.reshape(-1)))
-        self._exchange(a, sends, arrived, "displaced")
+        self._exchange(a, sends, arrived, system.memory["displaced"])
 
         own = _rows(parts[me], panel.width, width)[:, :own_width]
         kernels.scatter_rows(own, self._arrivals, arrived)

@@ -102,6 +102,8 @@ class System:
         # A column that has only one channel must send the messages of panels and of row swaps in one order.
         # A rank that is alone waits for no message, and gains nothing from another queue.
         self.panel_queue = PANEL if grid.panel_channel or problem.p == 1 < problem.q else FOREGROUND
+        # GPUs that gather panels may take turns or stage their messages. A second exchange would cost them more.
+        self.shares_solve = problem.p > 1 and (problem.distributed_panel or not device.concurrent)
         self.row_numbers = self._upload_row_numbers()
         if problem.n:
             with device.on_queue(self.panel_queue):

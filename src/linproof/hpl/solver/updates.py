@@ -16,7 +16,7 @@ _TIMINGS = 3
 
 def update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kernels: Kernels) -> None:
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
-    if system.problem.p == 1:
+    if not system.shares_solve:
         with system.tracer.span("solve", panel.block):
             kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
     is_on_host = system.a.is_on_host(columns)
@@ -52,9 +52,8 @@ class CpuUpdates:
         if self._panel_on_host is not panel:
             self._panel_on_host = panel
             kernels.transfer(panel.stack_in(system.host.mapped).T, panel.stack_in(system.memory).T)
-        # With P > 1, the row exchange has solved already.
-        solves = system.problem.p == 1 and self._in_cpu_share(system.problem.cpu_solve_share, panel, columns)
-        if system.problem.p == 1 and not solves:
+        solves = not system.shares_solve and self._in_cpu_share(system.problem.cpu_solve_share, panel, columns)
+        if not (system.shares_solve or solves):
             kernels.trsm(panel.top, system.u[: panel.width, columns])
         u12 = row_major(system.host.mapped["u"], panel.width, system.a.border)[:, columns]
         kernels.transfer(u12, system.u[: panel.width, columns])
