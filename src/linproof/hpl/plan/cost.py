@@ -75,9 +75,6 @@ class _Step:
             swaps = 2 * WORD * width**2 / link.bandwidth
             if rows * self.columns >= LONG_UPDATE * rates.multiprocessors:
                 block_rows = _DENSE_BLOCK_ROWS
-        # The relay keeps the host from queuing ahead, so the GPU waits for Python after each strip.
-        if problem.p > 1 and rates.is_relayed:
-            swaps += self._strips * rates.strip_seconds[1]
         held = min(rows / block_rows / rates.multiprocessors, 1.0) if rates.multiprocessors else 1.0
         return arithmetic + pivoting + swaps, arithmetic + held * pivoting
 
@@ -95,7 +92,8 @@ class _Step:
         """Return the host's time to queue the step."""
         is_shared, rates = self._problem.p > 1, self._rates
         chunks = math.ceil(self.columns / chunk_columns) + 1 / self._problem.q
-        return chunks * rates.chunk_seconds[is_shared] + self._strips * rates.strip_seconds[is_shared] / self._problem.q
+        strips = self._strips / self._problem.q if is_shared else 0
+        return chunks * rates.chunk_seconds[is_shared] + strips * rates.strip_seconds
 
     def seconds(self, chunk_columns: int) -> float:
         problem, rates, width, columns = self._problem, self._rates, self.width, self.columns

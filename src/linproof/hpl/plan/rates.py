@@ -40,9 +40,9 @@ class Rates(NamedTuple):
     rebuilding_seconds: float
     # However few columns it has, trsm takes this long for each row.
     trsm_seconds_per_row: float = 0.0
-    # Python's time to queue one chunk of the update, and one strip of a panel: with P = 1, and with P > 1.
+    # Python's time to queue one chunk of the update, with P = 1 and with P > 1, and one strip of a panel with P > 1.
     chunk_seconds: tuple[float, float] = (0.0, 0.0)
-    strip_seconds: tuple[float, float] = (0.0, 0.0)
+    strip_seconds: float = 0.0
     # This is 0 for a CPU.
     multiprocessors: int = 0
     # In a hybrid run: the link's bandwidth in each direction, and the dgemm rate of the rank's cores.
@@ -53,7 +53,6 @@ class Rates(NamedTuple):
     column: Link = Link()
     # What the ranks' exchange adds to each column of a distributed panel.
     exchange_seconds: float = 0.0
-    is_relayed: bool = False
 
     def gemm_flops(self, depth: float) -> float:
         return self.flops * depth / (depth + self.half_depth)
@@ -77,8 +76,8 @@ _H100 = Rates(
     int8_operations=1420e12,
     rebuilding_seconds=1.5e-12,
     trsm_seconds_per_row=0.27e-6,
-    chunk_seconds=(0.15e-3, 0.35e-3),
-    strip_seconds=(0.1e-3, 0.37e-3),
+    chunk_seconds=(0.25e-3, 0.35e-3),
+    strip_seconds=0.37e-3,
     multiprocessors=132,
     host_bandwidth=28.5e9,
 )
@@ -119,7 +118,7 @@ def rates_for(ranks: Sequence[Rank], shape: Problem, routing: Routing, hybrid: H
     )
     is_relayed = in_column.route != "peer" or routing.pivots == "host"
     exchange = _exchange_seconds(columns[0], in_column, is_relayed=is_relayed)
-    return rates._replace(row=in_row, column=in_column, exchange_seconds=exchange, is_relayed=is_relayed)
+    return rates._replace(row=in_row, column=in_column, exchange_seconds=exchange)
 
 
 def _is_one_gpu(members: Sequence[Rank]) -> bool:
@@ -159,14 +158,17 @@ def _gpu_rates(ranks: Sequence[Rank]) -> Rates | None:
     shares = zip(ranks, sharers, strict=True)
     if not (peak := min((estimated_peak_gflops(rank.gpu) or 0) / count for rank, count in shares if rank.gpu)):
         return None
-    scale, int8_factor = peak / _H100_PEAK, _WEAK_FP64_FACTOR if peak < _WEAK_FP64_PEAK else 1
+    # A GPU is divided in pairs of multiprocessors, and the rest stay idle.
+    multiprocessors = max(_H100.multiprocessors // max(sharers) // 2 * 2, 1)
+    used = min(multiprocessors * max(sharers) / _H100.multiprocessors, 1)
+    scale, int8_factor = used * peak / _H100_PEAK, _WEAK_FP64_FACTOR if peak < _WEAK_FP64_PEAK else 1
     is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
     return _H100._replace(
         flops=_H100.flops * scale,
         int8_operations=_H100.int8_operations * scale * int8_factor,
         memory_bandwidth=_H100.memory_bandwidth / max(sharers),
         pivot_seconds_per_row=(_H100.pivot_seconds_per_row if is_recent else _CUSOLVER_SECONDS_PER_ROW) * max(sharers),
-        multiprocessors=max(_H100.multiprocessors // max(sharers), 1),
+        multiprocessors=multiprocessors,
     )
 
 

@@ -14,7 +14,7 @@ from linproof.backends.device import Job
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.updates import CpuUpdates, update
-from linproof.hpl.solver.workspace import BACKGROUND, BROADCAST, FOREGROUND, PANEL, STREAMING, chunk_width
+from linproof.hpl.solver.workspace import BACKGROUND, FOREGROUND, PANEL, STREAMING, chunk_width
 
 
 class Schedule:
@@ -59,11 +59,13 @@ class Schedule:
         system, device = self._system, self._device
         is_owner, arrived = system.columns.owns(panel.block), None
         if system.problem.q > 1:
-            with device.on_queue(BROADCAST, [self._factored] if is_owner else self._last_users[0].values()):
+            with device.on_queue(
+                system.broadcast_queue, [self._factored] if is_owner else self._last_users[0].values()
+            ):
                 with system.tracer.span("broadcast", panel.block):
                     arrived = system.grid.row_comm.bcast(panel.message, system.columns.owner(panel.block))
                 self._last_broadcast = device.mark()
-            self._users[BROADCAST] = self._last_broadcast
+            self._users[system.broadcast_queue] = self._last_broadcast
         device.join(self._factored if is_owner else arrived or self._last_broadcast)
 
     def swapping(self, panel: Panel, columns: slice) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from linproof.hpl.solver.emulation import Emulation
 from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
 from linproof.hpl.solver.tracing import Tracer
 from linproof.hpl.solver.workspace import (
+    BROADCAST,
     FOREGROUND,
     GATHERED_STRIP,
     PANEL,
@@ -99,9 +100,11 @@ class System:
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
         self.queues = [WorkQueue(device, *each) for each in zip(layouts, scratches, strict=True)]
         device.prepare_queues(PRIORITIES[: len(self.queues)])
+        # The host waits for a message over MPI, so another queue would only add waits between queues.
+        self.broadcast_queue = BROADCAST if grid.row_comm.route in ("peer", "nccl") else FOREGROUND
         # A column that has only one channel must send the messages of panels and of row swaps in one order.
-        # A rank that is alone waits for no message, and gains nothing from another queue.
-        self.panel_queue = PANEL if grid.panel_channel or problem.p == 1 < problem.q else FOREGROUND
+        has_own_queue = grid.panel_channel if problem.p > 1 else self.broadcast_queue == BROADCAST
+        self.panel_queue = PANEL if has_own_queue else FOREGROUND
         # GPUs that gather panels may take turns or stage their messages. A second exchange would cost them more.
         self.shares_solve = problem.p > 1 and (problem.distributed_panel or not device.concurrent)
         self.row_numbers = self._upload_row_numbers()
