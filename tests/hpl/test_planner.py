@@ -1,5 +1,6 @@
 """Sizes, grids, bindings and refusals, for machines that exist only as records."""
 
+import os
 import random
 import re
 import shlex
@@ -14,6 +15,7 @@ from linproof.core.units import format_cpus
 from linproof.hardware.machine import Gpu, MigDevice, Nic
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops, usable_cuda
 from linproof.hardware.nvidia.software import GpuSoftware
+from linproof.hpl import loading
 from linproof.hpl.member import tcp_fallback
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.grids import grids_for
@@ -197,6 +199,24 @@ def test_tasks_that_each_see_one_gpu_as_number_0_are_told_apart_by_uuid():
     machine = server(2)
     own = [resources(replace(machine, gpus=(replace(gpu, index=0),))) for gpu in machine.gpus]
     assert [each.gpu_uuid for each in launched(own, "Slurm").placements] == ["GPU-0abc", "GPU-1abc"]
+
+
+def test_ranks_that_cannot_reach_each_others_gpus_get_a_route_that_works_and_the_flag_for_the_fast_one():
+    machine = server(2)
+    plan = launched([resources(replace(machine, gpus=(gpu,))) for gpu in machine.gpus], "Slurm")
+    assert (plan.routing.routes, plan.routing.gpus_hidden, plan.refused) == (("nccl", "mpi"), True, False)
+    assert "--gres-flags=allow-task-sharing" in found(plan, "gpus-hidden").fix
+    # CUDA_VISIBLE_DEVICES alone does not keep a process from mapping another GPU's memory.
+    assert launched([resources(machine, gpus=(gpu,)) for gpu in machine.gpus], "Slurm").transport == "peer"
+
+
+def test_nccl_gets_both_ports_of_each_gpu(monkeypatch):
+    machine = server(2, nics=tuple(Nic(f"mlx5_{port}", active=True, gigabits=200) for port in range(4)))
+    monkeypatch.setattr(os, "environ", {"NCCL_CONF_FILE": "none"})
+    monkeypatch.setattr(loading, "pin", lambda placement, machine: None)
+    monkeypatch.setattr(loading, "_backend_for", lambda placement, plan: None)
+    loading.bind_and_load(planned(machine), 0, resources(machine))
+    assert os.environ["NCCL_IB_HCA"] == "=mlx5_0:1,mlx5_1:1,mlx5_2:1,mlx5_3:1"
 
 
 def test_every_rank_on_gpu_0_is_refused():

@@ -5,7 +5,7 @@ import os
 from linproof.backends.backend import Backend
 from linproof.core.finding import Finding
 from linproof.hpl.plan.record import Plan
-from linproof.launch.binding import Placement
+from linproof.launch.binding import Placement, main_fabric
 from linproof.launch.pinning import nic_variables, not_set_yet, pin, thread_variables
 from linproof.launch.resources import RankResources
 
@@ -17,8 +17,9 @@ def bind_and_load(plan: Plan, rank: int, resources: RankResources) -> tuple[Back
     """
     placement = plan.placements[rank]
     os.environ.update(thread_variables(placement))
-    node_nics = (each.nic for each in plan.placements if each.node == placement.node)
-    os.environ.update(not_set_yet(nic_variables(placement.nic, node_nics, resources.machine), os.environ))
+    # NCCL gets the whole fabric, since it merges a GPU's ports. With --ucx-affinity, its list has been set already.
+    nics = nic_variables(placement.nic, main_fabric(resources.machine), resources.machine)
+    os.environ.update(not_set_yet(nics, os.environ))
     refusal = pin(placement, resources.machine)
     return _backend_for(placement, plan), refusal
 

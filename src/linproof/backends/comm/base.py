@@ -26,6 +26,8 @@ class Routing(NamedTuple):
     distributed_panel: bool = False
     # The seconds that the test of a route may take.
     deadline: float = 150.0
+    # Whether ranks are kept from the GPUs of other ranks on their node, as by Slurm's device cgroups.
+    gpus_hidden: bool = False
 
 
 class DeviceComm(Protocol):

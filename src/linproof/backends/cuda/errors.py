@@ -1,5 +1,10 @@
 """Fixes for the errors of CUDA and NCCL. This module loads neither library."""
 
+HIDDEN_GPUS_FIX = (
+    "Let each rank reach all GPUs of its node: with Slurm, use --gpus-per-node in place of --gpus-per-task, "
+    "or add --gres-flags=allow-task-sharing to srun."
+)
+
 
 def is_out_of_memory(error_text: str) -> bool:
     return "cudaErrorMemoryAllocation" in error_text

@@ -7,6 +7,7 @@ from functools import partial
 
 from linproof.backends.comm.base import DeviceComm, Grid, NoPeers, PivotComm, Routing
 from linproof.backends.comm.mpi import MpiHostComm, StagedDeviceComm
+from linproof.backends.cuda.errors import HIDDEN_GPUS_FIX
 from linproof.backends.cuda.gpu import Gpu
 from linproof.backends.cuda.peer_comm import PeerComm
 from linproof.backends.cuda.peer_memory import SharedWorkspace
@@ -21,10 +22,6 @@ _BROKEN_FIX = (
     "Turn off PCIe ACS, and put the IOMMU in passthrough mode (iommu=pt). "
     "`linproof check --level extended` tests each pair of GPUs."
 )
-_HIDDEN_FIX = (
-    "Let each rank see all GPUs of its node: with Slurm, use --gpus-per-node in place of --gpus-per-task, "
-    "or add --gres-flags=allow-task-sharing."
-)
 
 
 class Router:
@@ -38,7 +35,9 @@ class Router:
     def connect(self, comm: MpiHostComm, row: MpiHostComm, column: MpiHostComm) -> Grid:
         # NCCL must hear of broken peer access before it first starts, so that is tested first.
         row_has_peers, column_has_peers = self._has_peer_access(row), self._has_peer_access(column)
-        if any(comm.allgather(any(finding.severity == "warn" for finding in self._findings))):
+        if self._routing.gpus_hidden or any(
+            comm.allgather(any(finding.severity == "warn" for finding in self._findings))
+        ):
             os.environ["NCCL_P2P_DISABLE"] = "1"
 
         workspace = SharedWorkspace(self._gpu)
@@ -70,7 +69,7 @@ class Router:
         except RouteError as error:
             if None in answers:
                 evidence = f"Ranks cannot reach the GPUs of other ranks, and take a slower route: {error}."
-                self._findings.append(Finding("gpus-hidden", "warn", self._host, evidence, _HIDDEN_FIX))
+                self._findings.append(Finding("gpus-hidden", "warn", self._host, evidence, HIDDEN_GPUS_FIX))
             else:
                 evidence = f"Peer access between its GPUs failed a test, so they take a slower route: {error}."
                 self._findings.append(Finding("peer-access-broken", "warn", self._host, evidence, _BROKEN_FIX))

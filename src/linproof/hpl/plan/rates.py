@@ -10,6 +10,7 @@ from linproof.hpl.plan.grids import grid_lines, nvlink_group
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
 from linproof.hpl.plan.routes import expected_route
 from linproof.hpl.problem import Hybrid, Problem
+from linproof.launch.binding import main_fabric
 
 # A deeper emulated update was no faster on an H100.
 _DEEPEST_GAIN = 4096
@@ -128,7 +129,7 @@ def _is_one_gpu(members: Sequence[Rank]) -> bool:
 def _link(members: Sequence[Rank], routing: Routing, network: float, memory_bandwidth: float) -> Link:
     if (route := expected_route(routing, members)) is None:
         return Link()
-    has_nvlink = len(set(map(nvlink_group, members))) == 1
+    has_nvlink = len(set(map(nvlink_group, members))) == 1 and not routing.gpus_hidden
     is_network = len(by_node(members)) > 1 and not (has_nvlink and route == "nccl")
     if route == "peer":
         # Within one GPU, a copy reads and writes its memory.
@@ -202,4 +203,6 @@ def _network_bandwidth(node: Sequence[Rank]) -> float:
     used = {rank.placement.nic for rank in node}
     nics = [nic for nic in machine.nics if nic.active is not False and (nic.name in used or used == {None})]
     gigabits = sum(nic.gigabits or _UNKNOWN_NIC_GIGABITS for nic in nics) or _ETHERNET_GIGABITS
-    return gigabits * _GIGABIT / len(node)
+    # NCCL merges the ports that are next to one GPU.
+    fabric = sum(nic.gigabits or 0 for nic in machine.nics if nic.name in main_fabric(machine))
+    return max(gigabits / len(node), fabric / max(len(machine.gpus), len(node))) * _GIGABIT

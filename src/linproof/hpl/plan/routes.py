@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from linproof.backends.comm.base import Routing, Transport, TransportChoice
+from linproof.backends.cuda.errors import HIDDEN_GPUS_FIX
 from linproof.core.finding import Finding
 from linproof.hpl.options import RunOptions
-from linproof.hpl.plan.record import Plan, Rank, gpu_sharers
+from linproof.hpl.plan.record import Plan, Rank, by_node, gpu_sharers
 
 _AMPERE = (8, 0)
 # A row and a column may each test two routes, and the watchdog must not end the job meanwhile.
@@ -26,6 +27,19 @@ def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
     return None
 
 
+def _hosts_with_hidden_gpus(ranks: Sequence[Rank]) -> list[str]:
+    """Return the hosts on which the driver does not show some rank the GPU of another."""
+    return [
+        node[0].resources.host
+        for node in by_node(ranks)
+        if not _has_mig(node)
+        and not all(
+            {other.gpu.key for other in node if other.gpu} <= {gpu.key for gpu in rank.resources.machine.gpus}
+            for rank in node
+        )
+    ]
+
+
 def plan_routing(options: RunOptions, ranks: Sequence[Rank]) -> Routing:
     if len(ranks) == 1 or ranks[0].gpu is None:
         return Routing()
@@ -34,15 +48,16 @@ def plan_routing(options: RunOptions, ranks: Sequence[Rank]) -> Routing:
     take_turns = any(
         count > 1 and not rank.resources.machine.mps_running for rank, count in zip(ranks, sharers, strict=True)
     )
+    hidden = bool(_hosts_with_hidden_gpus(ranks))
     usable: dict[Transport, bool] = {
-        "peer": not _has_mig(ranks) and (not take_turns or options.transport == "peer"),
+        "peer": not (_has_mig(ranks) or hidden) and (not take_turns or options.transport == "peer"),
         # Between ranks of one GPU, NCCL can use only sockets.
         "nccl": not _nccl_obstacle(ranks) and max(sharers) == 1,
         "mpi": True,
     }
     is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
     routes, deadline = tuple(filter(usable.get, usable)), options.timeout / _TESTS_PER_TIMEOUT
-    return _chosen(Routing(routes, options.pivots, is_recent and not take_turns, deadline), options.transport)
+    return _chosen(Routing(routes, options.pivots, is_recent and not take_turns, deadline, hidden), options.transport)
 
 
 def _chosen(routing: Routing, choice: TransportChoice) -> Routing:
@@ -65,10 +80,15 @@ def expected_route(routing: Routing, ranks: Sequence[Rank]) -> Transport | None:
 def route_findings(options: RunOptions, ranks: Sequence[Rank], routing: Routing) -> Iterator[Finding]:
     obstacle, route = _nccl_obstacle(ranks), expected_route(routing, ranks)
     fix = "Use whole GPUs, with linproof's cuda12 or cuda13 extra installed"
+    for host in _hosts_with_hidden_gpus(ranks) if options.transport != "mpi" else ():
+        evidence = (
+            "Its ranks cannot reach each other's GPUs, so their messages go through host memory, which is slower."
+        )
+        yield Finding("gpus-hidden", "warn", host, evidence, HIDDEN_GPUS_FIX)
     if route and obstacle and options.transport == "nccl":
         evidence = f"--transport nccl was asked for, but {obstacle}."
         yield Finding("nccl-unavailable", "fail", "the job", evidence, f"{fix}, or drop the option.")
-    elif route and options.transport == "peer" and "peer" not in routing.routes:
+    elif route and options.transport == "peer" and (_has_mig(ranks) or not ranks[0].gpu):
         evidence = (
             f"--transport peer was asked for, but {'MIG devices' if ranks[0].gpu else 'CPUs'} have no peer access."
         )
