@@ -44,11 +44,11 @@ def test_one_gpu_gives_netlibs_norms_and_repeats_bit_for_bit(gpu):
 
 
 @pytest.mark.slow
-def test_grids_agree_with_lapack_and_all_transports_give_the_same_bits():
-    assert_routes_give_the_same_bits(6, "gpu", ["peer", "nccl", "mpi"], ["1x1", "2x3", "3x2"])
+def test_grids_agree_with_lapack_and_both_transports_give_the_same_bits():
+    assert_routes_give_the_same_bits(6, "gpu", ["nccl", "mpi"], ["1x1", "2x3", "3x2"])
 
 
-@pytest.mark.parametrize("transport", ["peer", "nccl", "mpi"])
+@pytest.mark.parametrize("transport", ["nccl", "mpi"])
 def test_ranks_that_share_the_gpu_give_netlibs_norms_and_repeat_bit_for_bit(transport):
     # Two values of PFACT run each test twice.
     dat = write_dat([257, 1000], [96], GRIDS, lines={14: "2", 15: "0 1"})

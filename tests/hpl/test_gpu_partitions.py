@@ -49,6 +49,10 @@ def test_every_route_agrees_with_lapack_and_gives_the_same_bits():
     assert_routes_give_the_same_bits(6, "gpu", routings, ["2x3", "3x2", "3x1 panels"])
 
 
+def test_a_gathered_panel_gives_the_same_bits_over_peer_access():
+    assert_routes_give_the_same_bits(4, "gpu", ["peer", "mpi"], ["2x2", "4x1 panels"])
+
+
 def test_every_mode_agrees_with_lapack():
     grids = ["2x2 emulated", "2x2 hybrid", "2x2 emulated hybrid with cpu"]
     assert_routes_give_the_same_bits(4, "gpu", ["peer distributed", "mpi distributed"], grids)
