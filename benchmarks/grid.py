@@ -1,11 +1,10 @@
-"""Grids on shares of one GPU, beside one rank on all of it: python benchmarks/grid.py [--take-turns]
+"""Grids on shares of one GPU, beside one rank on all of it: python benchmarks/grid.py
 
 Under MPS each rank has its own multiprocessors, so a rank that waits leaves them idle, and the schedule's losses show.
-It says nothing of NVLink, a network or NCCL. `--take-turns` times ranks that share the GPU without MPS.
+It says nothing of NVLink, a network or NCCL.
 """
 
 import os
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -35,12 +34,12 @@ def measure(n, nb, grids, **options):
         runs = [each for each in results if (each.p, each.q) == (forecast.p, forecast.q)]
         [digest] = {each.digest for each in runs}
         assert [each.passed for each in runs] == [True] * RUNS
-        assert set(runs[0].pivot_routes) <= {{"auto": "peer", "host": "host", None: "gathered"}[options.get("pivots")]}
+        assert set(runs[0].pivot_routes) <= {"host" if options.get("pivots") == "host" else "peer"}
         figures[forecast.p, forecast.q] = median(each.gflops for each in runs), forecast.gflops, digest
     return figures
 
 
-def under_mps():
+def main():
     print("| N, NB | One rank | Grid | Share | Model | With the relay | Model |\n" + "|---" * 7 + "|")
     for n, nb, jobs in CASES:
         one, one_modelled, _ = measure(n, nb, [(1, 1)])[1, 1]
@@ -55,10 +54,5 @@ def under_mps():
                     print(f"| {n:,}, {nb} | {one / 1e3:.1f} TFLOP/s | {p}x{q} | {' | '.join(shares)} |", flush=True)
 
 
-def taking_turns():
-    rate, _, _ = measure(16384, 1024, [(2, 2)], transport="mpi")[2, 2]
-    print(f"N = 16,384, NB = 1024, 2x2 without MPS: {rate / 1e3:.2f} TFLOP/s")
-
-
 os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(read_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))[0].key
-taking_turns() if "--take-turns" in sys.argv else under_mps()
+main()

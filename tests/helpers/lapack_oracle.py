@@ -80,7 +80,9 @@ def assert_first_panel_agrees_with_lapack(system):
     panel, own = Panel(system, 0), device.allocate(len(system.global_rows) * nb).reshape(-1, nb)
     device.upload(own, whole[system.global_rows])
     system.kernels.copy(system.a[:, :nb], own)
-    factor_panel(system, panel)
+    with device.on_queue(system.panel_queue, [device.mark()]):
+        factor_panel(system, panel)
+    device.synchronize()
     top = device.allocate(nb * nb).reshape(nb, nb)
     system.kernels.copy(top, panel.top)
     system.kernels.copy(own, panel.local)

@@ -63,6 +63,10 @@ class Cublas(_Library):
         self.call("SetStream_v2", self._handle, c_void_p(stream.ptr))
         self.call("SetWorkspace_v2", self._handle, c_void_p(self.workspace.ptr), c_size_t(self.workspace.size))
 
+    def plan_for(self, multiprocessors: int) -> None:
+        """Choose kernels for this many multiprocessors, and not for the whole GPU."""
+        self.call("SetSmCountTarget", self._handle, multiprocessors)
+
     def blas(self, routine: str, *arguments: Argument) -> None:
         self.call(f"D{routine}_v2_64", self._handle, *map(_to_c, arguments))
 

@@ -21,6 +21,8 @@ from linproof.backends.memory import ALIGNMENT, WORD
 _THREADS, _PER_THREAD, _TILE = 256, 4, 32
 # For an update that is not much taller than wide, cuBLAS picks a kernel that is a tenth slower at the power limit.
 _UPDATE_COLUMNS = 4096
+# The same for each multiprocessor of a shared GPU.
+_CACHED_COLUMNS = 32
 # An update this large, for each multiprocessor, keeps a GPU full with the tiles of a tall one.
 _LARGE_ENTRIES, _LEAST_DEPTH = 1 << 16, 256
 AMPERE = 80
@@ -53,6 +55,8 @@ class CudaKernels(BlasKernels):
     def __init__(self, stream: Any, multiprocessors: int) -> None:
         self.stream, self.cublas, self.load = stream, Cublas(stream), loader_for(stream)
         self._capability, self._multiprocessors = int(cupy.cuda.Device().compute_capability), multiprocessors
+        if multiprocessors < cupy.cuda.Device().attributes["MultiProcessorCount"]:
+            self.cublas.plan_for(multiprocessors)
         self._cublas_lt = CublasLt(stream, self.cublas.workspace)
         self.integers = (
             HopperIntegerKernels(self.load, self.cublas.multiply_bytes, self._multiprocessors)
@@ -70,10 +74,13 @@ class CudaKernels(BlasKernels):
 
     def gemm(self, c: Array, a: Array, b: Array) -> None:
         height, width = c.shape
-        if width <= _UPDATE_COLUMNS and height % ALIGNMENT == width % ALIGNMENT == 0:
+        # B should stay in this rank's share of the L2 cache, but a call must also have enough tiles.
+        needed = 4 * _LARGE_ENTRIES * self._multiprocessors // max(height, 1)
+        most = min(-(-max(_CACHED_COLUMNS * self._multiprocessors, needed) // 512) * 512, _UPDATE_COLUMNS)
+        if width <= most and height % ALIGNMENT == width % ALIGNMENT == 0:
             self._gemm_tile(c, a, b)
             return
-        for rows, columns in product(_tiles(height, height), _tiles(width, _UPDATE_COLUMNS)):
+        for rows, columns in product(_tiles(height, height), _tiles(width, most)):
             self._gemm_tile(c[rows, columns], a[rows], b[:, columns])
 
     def _gemm_tile(self, c: Array, a: Array, b: Array) -> None:
