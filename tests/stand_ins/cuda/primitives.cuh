@@ -26,7 +26,9 @@ inline Packet peek(const Packet* from) {
     return *from;
 }
 
-inline Packet peek_if(bool condition, const Packet* from, Packet otherwise) { return condition ? peek(from) : otherwise; }
+inline Packet peek_if(bool condition, const Packet* from, Packet otherwise) {
+    return condition ? peek(from) : otherwise;
+}
 
 struct alignas(16) Tagged {
     unsigned long long low, high;

@@ -103,7 +103,8 @@ struct Column {
 #pragma unroll
             for (int k = 0; k < WIDTH; k++) x[k] = __longlong_as_double(relay->rest[k * count + me]);
 #pragma unroll
-            for (int k = 0; k < WIDTH; k++) post(&inbox->rest[k * STRIP + me], with_tag(__double_as_longlong(x[k]), tag));
+            for (int k = 0; k < WIDTH; k++)
+                post(&inbox->rest[k * STRIP + me], with_tag(__double_as_longlong(x[k]), tag));
             return;
         }
         if (me >= count) return;

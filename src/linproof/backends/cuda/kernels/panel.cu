@@ -1,16 +1,16 @@
 // LU with partial pivoting of a tall column-major strip, in one cooperative launch on each rank that has a part of it.
 //
 // A thread keeps ROWS rows of WIDTH columns in registers. If SPILLS is set, any further rows stay in memory. For each
-// column, every block posts its best pivot row (its "bid"), and all take the best bid. So the grid synchronizes once for
-// each column. A row does not move: only its `place` changes, which is where LAPACK would have it.
+// column, every block posts its best pivot row (its "bid"), and all take the best bid. So the grid synchronizes once
+// for each column. A row does not move: only its `place` changes, which is where LAPACK would have it.
 
 #include <column.cuh>
 
 // `numbers` are the rows' numbers in the whole matrix, or null if they count up from `first_row`. `spilled_places` is
 // scratch for each row. A tag numbers a column, and keeps counting from one launch to the next.
 //
-// On one rank, moves[j] gets the row that ends at place j. moves[STRIP + j] gets the place at which row j ends, or -1 if
-// that is among the first places.
+// On one rank, moves[j] gets the row that ends at place j. moves[STRIP + j] gets the place at which row j ends, or -1
+// if that is among the first places.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     factor_strip(Index rows, Index columns, double* a, Index stride, Index* pivots, Index first_row, int* moves,
                  int* spilled_places, Mailbox* boxes, Index first_tag, const Index* numbers, Index rank, Index ranks,

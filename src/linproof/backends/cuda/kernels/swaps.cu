@@ -48,12 +48,13 @@ __device__ double& at_peer(double& own, const Index* __restrict__ offsets, int p
     return *(double*)((char*)&own + offsets[peer]);
 }
 
-// Row sources[j] goes to row j of `arrived`: the k-th `slice` of its columns to rank k or, if `slice` is 0, all of it to
-// all ranks. Row top + j goes to row j of `displaced` on the rank that has row targets[j].
+// Row sources[j] goes to row j of `arrived`: the k-th `slice` of its columns to rank k or, if `slice` is 0, all of it
+// to all ranks. Row top + j goes to row j of `displaced` on the rank that has row targets[j].
 extern "C" __global__ void __launch_bounds__(THREADS)
     send_rows(Index count, Index columns, const Index* sources, const Index* targets, Index top, Index nb, Index ranks,
               Index rank, Index first, Index rows, const double* a, Index down, Index across, double* arrived,
-              Index arrived_down, double* displaced, Index displaced_down, Index slice, const Index* __restrict__ offsets) {
+              Index arrived_down, double* displaced, Index displaced_down, Index slice,
+              const Index* __restrict__ offsets) {
     const Layout layout{(int)nb, (int)ranks, (int)rank, (int)first, (int)rows};
     for_each_segment(count, columns, [&](int j, int left, int right) {
         if (const int source = layout.local(sources[j]); source >= 0)
