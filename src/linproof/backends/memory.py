@@ -9,3 +9,5 @@ STRIP = 128
 NCCL_CHANNELS = 8
 # An update of this many entries for each multiprocessor outlasts a distributed panel.
 LONG_UPDATE = 3_000_000
+# The blocks that move rows between peers. They fill a link, and more would only take multiprocessors from the update.
+PEER_BLOCKS = 32

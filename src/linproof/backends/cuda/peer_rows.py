@@ -7,11 +7,10 @@ from linproof.backends.cuda.gpu import Gpu
 from linproof.backends.cuda.kernel_launch import element_strides
 from linproof.backends.cuda.peer_memory import PeerMemory
 from linproof.backends.device import Array
+from linproof.backends.memory import PEER_BLOCKS
 
 # These must match kernels/swaps.cu.
 _THREADS, _IN_FLIGHT = 512, 8
-# These blocks are enough to fill a link. More would only take multiprocessors from the update.
-_MOST_BLOCKS = 32
 
 
 class PeerRowKernels:
@@ -21,7 +20,7 @@ class PeerRowKernels:
         self._gpu, self._workspace, self._rank, self._size = gpu, workspace, comm.rank, comm.size
 
     def _launch(self, name: str, rows: int, columns: int, *arguments: int | Array) -> None:
-        blocks = min(-(-rows * columns // (_THREADS * _IN_FLIGHT)), _MOST_BLOCKS)
+        blocks = min(-(-rows * columns // (_THREADS * _IN_FLIGHT)), PEER_BLOCKS)
         self._gpu.load("swaps", name)((blocks,), (_THREADS,), rows, columns, *arguments)
 
     def _operands(self, moves: RowMoves, a: Array, *buffers: Array) -> list[int | Array]:

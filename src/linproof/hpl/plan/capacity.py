@@ -28,7 +28,7 @@ _GPU_RESERVE = 1_500_000_000
 _NCCL_LIBRARY, _NCCL_CHANNEL = 500_000_000, 15_000_000
 _HOST_RESERVE = 100_000_000
 _HOST_RESERVE_PER_THREAD = 16_000_000
-# This is an estimate for CUDA's libraries and the routing's pinned buffers.
+# This is an estimate for CUDA's libraries and the transport's pinned buffers.
 _CUDA_HOST_RESERVE = 2_000_000_000
 # The rest is left to the system and the page cache, so that nothing is swapped out.
 _HOST_SHARE = 0.95

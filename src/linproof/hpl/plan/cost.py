@@ -3,7 +3,7 @@
 import math
 
 from linproof.backends.comm.base import tree_distances
-from linproof.backends.memory import LONG_UPDATE, NCCL_CHANNELS, STRIP, WORD
+from linproof.backends.memory import LONG_UPDATE, NCCL_CHANNELS, PEER_BLOCKS, STRIP, WORD
 from linproof.hpl.plan.rates import Link, Rates
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver.workspace import GATHERED_STRIP, chunk_width, local_part
@@ -14,7 +14,6 @@ _SAMPLED_STEPS = 128
 _TILE_ENTRIES, _BLOCK_ROWS, _DENSE_BLOCK_ROWS = 128 * 128, 256, 768
 # The kernels on the critical path for each strip, with P = 1 and with P > 1, and those of the look-ahead.
 _STRIP_KERNELS, _LOOK_AHEAD_KERNELS = (4, 6), 8
-_PEER_BLOCKS = 32
 
 
 class _Step:
@@ -107,7 +106,7 @@ class _Step:
         if not problem.look_ahead:
             return panel + broadcast + exchange + updating
         # A panel delays the update in one of the Q process columns. NCCL's kernel waits for the panel in the others.
-        work = updating + panel_holds / problem.q + self.taken_by(rates.column, exchange, _PEER_BLOCKS)
+        work = updating + panel_holds / problem.q + self.taken_by(rates.column, exchange, PEER_BLOCKS)
         work += self.taken_by(rates.row, min(panel + broadcast, updating), 0)
 
         # Each panel waits for the look-ahead. On a route of messages it waits for all the row swaps too.

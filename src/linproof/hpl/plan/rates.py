@@ -8,7 +8,7 @@ from linproof.backends.comm.base import Routing, Transport
 from linproof.hardware.nvidia.data_sheets import estimated_peak_gflops
 from linproof.hpl.plan.grids import grid_lines, nvlink_group
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
-from linproof.hpl.plan.routes import expected_route
+from linproof.hpl.plan.routes import expected_route, has_panel_kernel
 from linproof.hpl.problem import Hybrid, Problem
 from linproof.launch.binding import main_fabric
 
@@ -22,7 +22,6 @@ class Link(NamedTuple):
     route: Transport | None = None
     bandwidth: float = math.inf
     hop_seconds: float = 0.0
-    is_network: bool = False
 
 
 class Rates(NamedTuple):
@@ -95,7 +94,7 @@ _MESSAGE_HOP_SECONDS = 50e-6
 _GPU_LINK_SECONDS, _NETWORK_SECONDS = 2e-6, 3e-6
 _CANDIDATE_BYTES = 528
 
-_H100_PEAK, _AMPERE = 66_900, (8, 0)
+_H100_PEAK = 66_900
 # On the data sheets INT8 is some 30 times FP64, but 512 times on the GPUs that are not made for FP64.
 _WEAK_FP64_PEAK, _WEAK_FP64_FACTOR = 2_500, 17
 
@@ -139,7 +138,7 @@ def _link(members: Sequence[Rank], routing: Routing, network: float, memory_band
         bandwidth = network if is_network else _NCCL_ON_NVLINK if has_nvlink else _PCIE
     else:
         bandwidth = min(network, _SHARED_MEMORY) if is_network else _SHARED_MEMORY
-    return Link(route, bandwidth, _MESSAGE_HOP_SECONDS, is_network)
+    return Link(route, bandwidth, _MESSAGE_HOP_SECONDS)
 
 
 def _exchange_seconds(column: Sequence[Rank], link: Link, *, is_relayed: bool) -> float:
@@ -163,12 +162,12 @@ def _gpu_rates(ranks: Sequence[Rank]) -> Rates | None:
     multiprocessors = max(_H100.multiprocessors // max(sharers) // 2 * 2, 1)
     used = min(multiprocessors * max(sharers) / _H100.multiprocessors, 1)
     scale, int8_factor = used * peak / _H100_PEAK, _WEAK_FP64_FACTOR if peak < _WEAK_FP64_PEAK else 1
-    is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
+    seconds_per_row = _H100.pivot_seconds_per_row if has_panel_kernel(ranks) else _CUSOLVER_SECONDS_PER_ROW
     return _H100._replace(
         flops=_H100.flops * scale,
         int8_operations=_H100.int8_operations * scale * int8_factor,
         memory_bandwidth=_H100.memory_bandwidth / max(sharers),
-        pivot_seconds_per_row=(_H100.pivot_seconds_per_row if is_recent else _CUSOLVER_SECONDS_PER_ROW) * max(sharers),
+        pivot_seconds_per_row=seconds_per_row * max(sharers),
         multiprocessors=multiprocessors,
     )
 
@@ -204,5 +203,6 @@ def _network_bandwidth(node: Sequence[Rank]) -> float:
     nics = [nic for nic in machine.nics if nic.active is not False and (nic.name in used or used == {None})]
     gigabits = sum(nic.gigabits or _UNKNOWN_NIC_GIGABITS for nic in nics) or _ETHERNET_GIGABITS
     # NCCL merges the ports that are next to one GPU.
-    fabric = sum(nic.gigabits or 0 for nic in machine.nics if nic.name in main_fabric(machine))
+    names = main_fabric(machine)
+    fabric = sum(nic.gigabits or 0 for nic in machine.nics if nic.name in names)
     return max(gigabits / len(node), fabric / max(len(machine.gpus), len(node))) * _GIGABIT

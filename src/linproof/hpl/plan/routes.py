@@ -17,6 +17,11 @@ def _has_mig(ranks: Sequence[Rank]) -> bool:
     return any(rank.gpu and rank.gpu.is_mig_device for rank in ranks)
 
 
+def has_panel_kernel(ranks: Sequence[Rank]) -> bool:
+    """Return whether all these GPUs can run our panel kernel. A GPU of unknown age is assumed to."""
+    return all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
+
+
 def _nccl_obstacle(ranks: Sequence[Rank]) -> str | None:
     if ranks[0].gpu is None:
         return "the run is on the CPUs"
@@ -55,9 +60,9 @@ def plan_routing(options: RunOptions, ranks: Sequence[Rank]) -> Routing:
         "nccl": not _nccl_obstacle(ranks) and max(sharers) == 1,
         "mpi": True,
     }
-    is_recent = all(rank.gpu and (rank.gpu.compute_capability or _AMPERE) >= _AMPERE for rank in ranks)
+    distributed_panel = has_panel_kernel(ranks) and not take_turns
     routes, deadline = tuple(filter(usable.get, usable)), options.timeout / _TESTS_PER_TIMEOUT
-    return _chosen(Routing(routes, options.pivots, is_recent and not take_turns, deadline, hidden), options.transport)
+    return _chosen(Routing(routes, options.pivots, distributed_panel, deadline, hidden), options.transport)
 
 
 def _chosen(routing: Routing, choice: TransportChoice) -> Routing:

@@ -48,8 +48,8 @@ class Sizer:
         self.capacity, self.rates = cache(self._capacity), cache(self._rates)
         self._seconds = cache(self._predicted_seconds)
         # Column-major keeps the ranks of a process column next to each other, and so on one node.
-        self._dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
-        self._dat = replace(self._dat, pmap=options.pmap or self._dat.pmap)
+        dat = options.parsed_dat or Dat((), (), (), pmap="column" if self._on_gpus and len(ranks) > 1 else "row")
+        self._dat = replace(dat, pmap=options.pmap or dat.pmap)
 
     def _shape(self, grid: tuple[int, int]) -> Problem:
         return Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
