@@ -13,9 +13,9 @@ from linproof.health.rules.judge import CHECKS
 from linproof.health.usage import UsageDocument
 from linproof.hpl.events import RunDocument
 from linproof.hpl.plan.answer import PlanDocument
-from linproof.hpl.ranking import ResultsDocument
 from linproof.hpl.tune.answer import TuneDocument
 from linproof.policy.site import Policy
+from linproof.results.answer import ResultsDocument
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _RECORDS = "records.json"

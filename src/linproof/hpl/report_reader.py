@@ -207,10 +207,13 @@ class ReportReader:
         self._mixed, self._moduli = False, None
 
 
-def read_report(path: str) -> list[Reported]:
+def read_report(path: str, also_feed: Callable[[Block], None] = lambda block: None) -> list[Reported]:
+    """Read a file's results. `also_feed` gets each block too, since stdin cannot be read twice."""
     reader = ReportReader(shown_name(path))
     for block in read_blocks(path):
-        reader.feed(Block(block.line, unpasted(block.text)))
+        plain = Block(block.line, unpasted(block.text))
+        reader.feed(plain)
+        also_feed(plain)
         if reader.full:
             evidence = f"It has over {MOST_TESTS:,} results, the limit for one file."
             raise bad_usage(shown_name(path), evidence, "Split it, and give the parts: split -n l/10 FILE")

@@ -1,0 +1,1 @@
+"""The answer of `linproof results`, and the reader of nccl-tests's output."""
