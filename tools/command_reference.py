@@ -34,6 +34,7 @@ _PAGES = {
     "linproof run": "running.md",
     "linproof plan": "clusters.md#job-scripts",
     "linproof tune": "tuning.md",
+    "linproof bench": "bench.md",
     "linproof inventory": "health.md#inventory",
     "linproof check": "health.md#levels",
     "linproof config": "production.md#settings",

@@ -4,6 +4,7 @@ import json
 
 import msgspec
 
+from linproof.benchmark.record import BenchDocument
 from linproof.burnin.report.document import ReportDocument
 from linproof.doctor.answer import DoctorDocument
 from linproof.health.config.answer import ConfigDocument
@@ -25,6 +26,7 @@ _DOCUMENTS = (
     RunDocument,
     PlanDocument,
     TuneDocument,
+    BenchDocument,
     InventoryDocument,
     CheckDocument,
     ConfigDocument,

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from linproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from linproof.api import burn, check, diagnose, inventory, plan, read_results, report, run, tune
+    from linproof.api import bench, burn, check, diagnose, inventory, plan, read_results, report, run, tune
+    from linproof.benchmark.record import BenchDocument
     from linproof.burnin.report.document import ReportDocument
     from linproof.core.errors import LinproofError, UsageError
     from linproof.core.finding import Finding
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from linproof.workloads.measurement import Measurement, Progress
 
 __all__ = [
+    "BenchDocument",
     "CheckDocument",
     "DoctorDocument",
     "Finding",
@@ -38,6 +40,7 @@ __all__ = [
     "TuneDocument",
     "UsageError",
     "__version__",
+    "bench",
     "burn",
     "check",
     "diagnose",
@@ -60,6 +63,7 @@ _MODULES = {
     "Progress": "workloads.measurement",
     "Requirement": "policy.requirement",
     "PlanDocument": "hpl.plan.answer",
+    "BenchDocument": "benchmark.record",
     "TuneDocument": "hpl.tune.answer",
     "InventoryDocument": "health.inventory",
     "CheckDocument": "health.results",

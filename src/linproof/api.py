@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
+from linproof.benchmark.options import BenchOptions
 from linproof.burnin.options import BurnOptions, ReportOptions
 from linproof.core.children import pass_to_stderr
 from linproof.core.errors import LinproofError, UsageError, bad_usage
@@ -28,6 +29,7 @@ from linproof.launch.launchers import world_to_join
 from linproof.workloads.measurement import OnProgress, Progress
 
 if TYPE_CHECKING:
+    from linproof.benchmark.record import Bench, BenchDocument
     from linproof.burnin.report.document import ReportDocument
     from linproof.burnin.report.report import Report
     from linproof.doctor.answer import Diagnosed, DoctorDocument
@@ -274,6 +276,24 @@ def tune(options: TuneOptions, progress: OnProgress) -> "Answer[Tuning, TuneDocu
     tune_with_listener(tuning, listener)
     document = tuning.document()
     return Answer(tuning, lambda: document, partial(tuning.write, document))
+
+
+@_public(BenchOptions)
+def bench(options: BenchOptions, progress: OnProgress) -> "Answer[Bench, BenchDocument]":
+    """Measure matrix products, copies and collectives on this node, this Slurm job's nodes or some `hosts`.
+
+    Each figure is judged. A wrong answer or a low figure is a `verdict`, not an exception.
+    """
+    from linproof.benchmark.record import BenchDocument
+    from linproof.benchmark.start import run_bench
+
+    launcher = world_to_join(os.environ)
+    if launcher and launcher.rank:
+        found = run_bench(options, progress)
+        return Answer(found, found.document, lambda text: None)
+    outputs = Outputs(options.policy, options.hostfile, json=(options.json, json_kind(BenchDocument)))
+    found = run_bench(options, progress)
+    return _answer(found, found.document, outputs)
 
 
 @_public(InventoryOptions)

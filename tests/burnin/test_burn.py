@@ -30,7 +30,8 @@ def test_a_burn_passes_and_a_run_is_judged_by_the_limit_learned_from_it():
     assert (done.returncode, done.stdout.startswith("Passed: 1 node")) == (0, True), done.stdout + done.stderr
     assert "Linpack on the CPUs: " in done.stderr
     solves = stored_runs(load="cpu")
-    assert len({(each["n"], each["digest"]) for each in solves}) == 1
+    assert len({each["n"] for each in solves}) == 1
+    assert len({each["digest"] for each in solves}) == len({each["numerics"] for each in solves})
     assert all(each["residual"] < 16 for each in solves)
     assert stored_runs(load="memory")[0]["memory_bytes"] > 0
     assert {json.loads(text)["format"] for text in stored().values()} == {1}
@@ -151,7 +152,11 @@ def test_a_host_file_burns_over_ssh_and_a_host_that_never_reports_fails(ssh):
     assert failures(report) == ["node-lost node-c"]
     assert "never reported" in finding(report, "node-lost")["evidence"]
     assert [unit["state"] == "failed" for unit in report["units"]] == [False, False, True]
-    assert {each["load"] for each in stored_runs(hosts=["node-a", "node-b"]) if each.get("rate")} == {"link", "pair"}
+    assert {each["load"] for each in stored_runs(hosts=["node-a", "node-b"]) if each.get("rate")} == {
+        "link",
+        "pair",
+        "collectives",
+    }
 
 
 @pytest.mark.slow

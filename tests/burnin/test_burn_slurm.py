@@ -44,8 +44,19 @@ def test_a_burn_that_is_killed_resumes_with_nothing_lost_or_counted_twice():
     assert "one machine" in finding(report, "rates-not-judged")["evidence"]
     runs = [(each["load"], *each["hosts"], each["started"]) for each in stored_runs()]
     assert report["campaigns"][0]["runs"] == len(runs) == len(set(runs))
-    assert {each["load"] for each in stored_runs()} == {"cpu", "memory", "link", "pair", "all"}
-    assert len({(each["n"], each["digest"]) for each in stored_runs(load="cpu")}) == 1
+    assert {each["load"] for each in stored_runs()} == {
+        "cpu",
+        "cpu-gemm",
+        "cpu-memory",
+        "memory",
+        "link",
+        "pair",
+        "all",
+        "collectives",
+    }
+    solves = stored_runs(load="cpu")
+    assert len({each["n"] for each in solves}) == 1
+    assert len({each["digest"] for each in solves}) == len({each["numerics"] for each in solves})
     assert {host for each in stored_runs(load="pair") for host in each["hosts"]} == set(HOSTS)
 
 

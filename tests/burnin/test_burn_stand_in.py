@@ -9,6 +9,7 @@ from support import finding, wait_for
 
 pytestmark = pytest.mark.slow
 
+SOLVES = ("--here", "--workloads=linpack,host-memory")
 HW_THERMAL = {"CurrentClocksEventReasons": 0x48, "TemperatureV": {"temperature": 91}}
 
 
@@ -19,7 +20,7 @@ def uuid(index):
 @pytest.mark.timing
 def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
     node = Node(SMALL, SMALL | {"flips": 2}, SMALL | {"seconds": 0.8}, SMALL).with_solver()
-    with burning("--here", "--duration=12s", "--stagger=1s", env=node.env) as burn:
+    with burning(*SOLVES, "--duration=12s", "--stagger=1s", env=node.env) as burn:
         report = burn.report(1)
     assert [(each["serial"], each["reasons"]) for each in report["pull"]] == [
         ("1650001", ["silent-corruption"]),
@@ -41,7 +42,7 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
 @pytest.mark.timing
 def test_what_happens_under_load_stops_that_gpu_and_no_other():
     node = Node(SMALL, SMALL, SMALL, SMALL | {"pids": [1]}).with_solver()
-    with burning("--here", "--duration=1h", env=node.env) as burn:
+    with burning(*SOLVES, "--duration=1h", env=node.env) as burn:
         wait_for(lambda: all(stored_runs(gpu=uuid(index)) for index in range(3)))
         node.become(SMALL | {"pids": [1, 2]}, SMALL | HW_THERMAL, SMALL, SMALL)
         node.log(xid(2, 48))

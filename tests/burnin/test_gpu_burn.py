@@ -4,16 +4,19 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
 from burns import burning, failures, stored_runs
 from nodes import policy, requirement, unmet
 from running import measurements_of
-from support import document, wait_for
+from support import document, linproof, wait_for
 
+from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
 from linproof.workloads.link_bandwidth import LinkBandwidth, LinkEnd, LinkPort
+from linproof.workloads.power_swing import PowerSwing
 
 pytestmark = pytest.mark.gpu
 RIVAL = "import cupy\na = cupy.ones((8192, 8192))\nwhile True: (a @ a).sum().get()"
@@ -23,14 +26,31 @@ cupy.cuda.Device().synchronize()"""
 
 
 @pytest.mark.slow
-def test_two_minutes_pass_with_one_digest_near_the_power_limit():
+def test_two_minutes_of_every_workload_give_no_alarm_near_the_power_limit():
     with burning("--here", "--duration=2m") as burn:
         burn.process.wait(300)
         report = burn.report(0)
-    unit = report["units"][0]
-    watts = fmean(each["watts"] for each in stored_runs(gpu=unit["uuid"]))
-    print(unit, f"mean power {watts:.0f} W")
-    assert (len(unit["digests"]), unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == (1, [], True)
+    unit, solves = report["units"][0], stored_runs(load="gpu")
+    watts = fmean(each["watts"] for each in solves)
+    print(linproof("report", "out").stdout, f"Linpack's mean power: {watts:.0f} W")
+    assert [each for each in report["findings"] if each["severity"] != "info"] == []
+    assert (unit["slow_runs"], watts > 0.9 * unit["power_limit_watts"]) == ([], True)
+    assert len(unit["digests"]) == len({each["numerics"] for each in solves}) > 1
+    assert {"gemm", "power-swing", "gpu-memory", "host"} <= {each["load"] for each in stored_runs()}
+
+
+def test_the_power_swings_between_idle_and_full():
+    assert not nvml.start()
+    device, watts = nvml.open_gpu(0), []
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(measurements_of, PowerSwing(), Gpu(0, device.get("UUID")))
+        while not running.done():
+            watts.append(device.field("POWER_INSTANT") / 1000)
+            time.sleep(0.02)
+    [made] = running.result()
+    during = watts[next(at for at, each in enumerate(watts) if each > 0.8 * max(watts)) : -50]
+    print(f"{made.value} swings between {min(during):.0f} and {max(during):.0f} W")
+    assert (made.wrong, made.error, made.value >= 15, min(during) < 0.4 * max(during)) == (None, None, True, True)
 
 
 @pytest.mark.slow
@@ -60,7 +80,7 @@ def test_nvmls_events_give_the_xid_of_a_program_that_writes_out_of_bounds():
 
 @pytest.mark.slow
 def test_the_runs_beside_a_rival_are_flagged():
-    with burning("--here", "--duration=1m") as burn:
+    with burning("--here", "--duration=1m", "--workloads=linpack") as burn:
         wait_for(lambda: len(stored_runs(load="gpu")) >= 4, 120)
         with subprocess.Popen([sys.executable, "-c", RIVAL]) as rival:
             began = time.time()

@@ -275,7 +275,7 @@ def test_links_that_are_all_slow_are_held_to_their_ports_rate(rate, expected):
 @pytest.mark.parametrize("watts", [500, 650])
 def test_a_quarter_of_the_gpus_under_a_lower_limit_are_held_against_the_rest(watts):
     fleet = Fleet(32)
-    for unit in (capped := fleet.units[:8]):
+    for unit in (capped := fleet.units[::4]):
         fleet.speeds[unit[1]] *= 0.8
         fleet.change(unit, power_limit_watts=watts)
     report = fleet.report()

@@ -33,7 +33,7 @@ def test_the_readings_agree_with_nvidia_smi(program):
     [
         ("passive", {"driver", "temperature", "clock-events"}),
         ("quick", {"host-bandwidth", "pcie-under-load", "solve"}),
-        pytest.param("extended", {"memory-patterns", "memory-bandwidth", "linpack"}, marks=pytest.mark.slow),
+        pytest.param("extended", {"gemm", "memory-patterns", "memory-bandwidth", "linpack"}, marks=pytest.mark.slow),
     ],
 )
 def test_each_level_passes(level, checks):

@@ -11,10 +11,10 @@ from linproof.hardware.kernel.records import KernelLog
 from linproof.hardware.machine import Nic, Peer
 from linproof.hardware.readings import Imex, PciDevice, Port, Readings, System
 from linproof.health.history import History, after_seeing
-from linproof.health.rules.judge import GPU_RULES, NODE_RULES, drains, judge, judge_measurements
-from linproof.health.rules.measured import TESTS
+from linproof.health.rules.judge import GPU_RULES, NODE_RULES, TESTS, drains, judge
+from linproof.health.rules.measured import judge_measurements
 from linproof.health.rules.views import NodeView
-from linproof.policy.floors import peer_floor
+from linproof.policy.references import peer_floor
 from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
 from linproof.workloads.measurement import Measurement
 
@@ -423,7 +423,7 @@ def measurement_results(test, wants=None, **outcome):
 def test_without_a_switch_a_gpus_links_are_divided_among_its_neighbours(name, links, neighbours, sound):
     peers = tuple(Peer(index, nvlink=True) for index in range(1, 1 + neighbours))
     gpu = replace(GPUS[0], name=name, peers=peers, readings=Readings(nvlinks_up=links))
-    floor = peer_floor(replace(HEALTHY, system=None), gpu, GPUS[1])
+    floor = peer_floor(replace(HEALTHY, system=None), gpu, replace(gpu, index=1)).floor
     assert (floor.missed_by(sound), floor.missed_by(sound / 2)[0]) == (None, "fail")
 
 

@@ -3,11 +3,13 @@
 import random
 from itertools import count, pairwise
 
+from figures import linked, sound_figures
 from msgspec.structs import replace
 
+from linproof.backends.comm.collective import OPERATIONS
 from linproof.burnin import store
 from linproof.burnin.analysis.judge import ending_of, suspects_of
-from linproof.burnin.loads import Load
+from linproof.burnin.loads import CHOICES, Load
 from linproof.burnin.log import Log
 from linproof.burnin.phases import round_robin, with_new_partners
 from linproof.burnin.records import Campaign, Checkup, Ending, StoredRun, Trace
@@ -23,6 +25,12 @@ RATE, ORDER, SECONDS = 50_000.0, 86_016, 9.0
 PORTS = ("mlx5_0", "mlx5_1")
 _BEGAN = 1_790_000_000
 _burns = count()
+_LOADS = {
+    "gemm": Load.GEMM,
+    "memory-bandwidth": Load.GPU_MEMORY,
+    "host-bandwidth": Load.HOST,
+    "peer-bandwidth": Load.PEER,
+}
 
 
 def board(number, index):
@@ -73,6 +81,13 @@ class Fleet:
         self.boots, self.uptime = {}, 1000
         # Whether its ending lists the failures, as a real burn's does. That doubles the time of a simulation.
         self.repeats_failures = False
+        self.has_benchmarks = False
+
+    def with_benchmarks(self):
+        """Run all the workloads of a default burn. Otherwise it has those of the first release."""
+        self.boards = {host: linked(gpus) for host, gpus in self.boards.items()}
+        self.has_benchmarks = True
+        return self
 
     @property
     def units(self):
@@ -110,7 +125,9 @@ class Fleet:
 
     def add(self, entry):
         if isinstance(entry, StoredRun):
-            number = next(self._counts.setdefault((entry.load, entry.hosts, entry.gpu, entry.port), count()))
+            number = next(
+                self._counts.setdefault((entry.load, entry.hosts, entry.gpu, entry.port, entry.variant), count())
+            )
             for fault in self.faults:
                 entry = fault(entry, number)
         self.entries.append(replace(entry, at=self.clock))
@@ -141,6 +158,19 @@ class Fleet:
             point = Point(run.gpu, run.temperature, run.watts, run.clock_mhz, 100, run.clock_events, 0, 0, 1)
             points[run.hosts[0]] = (*points.get(run.hosts[0], ()), point)
         self.add(Trace(points))
+        if self.has_benchmarks:
+            self.run_benchmarks(rerun)
+
+    def run_benchmarks(self, rerun):
+        seed = round(self.clock / SECONDS)
+        for host in self.hosts:
+            for made in sound_figures(host, self.loaded(host), seed):
+                load = _LOADS.get(made.test, Load.NODE_COLLECTIVES)
+                speed = self.speeds[made.gpus[0]] if load is Load.GEMM else 1
+                made = replace(made, value=made.value * speed * self.random.gauss(1, self.between_runs), seconds=2)
+                self.add(StoredRun.from_measurement(load, made, is_full_size=False, rerun=rerun))
+            for gpu in self.loaded(host):
+                self.add(StoredRun(Load.SWING, (host,), gpu.key, rate=21, seconds=6))
 
     def load_hosts(self):
         for host in self.hosts:
@@ -164,6 +194,7 @@ class Fleet:
         """Start a new campaign, and run it up to its first health check."""
         number = next(_burns)
         campaign = Campaign(f"{number:032x}", "0.1.0", _BEGAN + 86400 * number, duration, self.hosts)
+        campaign = replace(campaign, workloads=tuple(CHOICES)) if self.has_benchmarks else campaign
         self.log = Log(replace(campaign, policy=self.policy, command=command), f"burn-{number}")
         self.entries, self.clock, self._counts, self.attempts = [], 0.0, {}, []
         self.resume()
@@ -185,6 +216,9 @@ class Fleet:
             self.pair_wave(round_robin(self.hosts, turn) if self.hosts[1:] else ())
             if self.hosts[2:]:
                 self.solve_together("all", self.hosts)
+            for name in OPERATIONS if self.has_benchmarks and self.hosts[1:] else ():
+                whole = StoredRun(Load.COLLECTIVES, self.hosts, variant=name, ranks=len(self.units), bytes=1 << 30)
+                self.add(replace(whole, hardware="all GPUs", rate=92 * self.random.gauss(1, self.between_runs)))
         paired = {run.hosts for run in self.log.runs if run.load == "pair"}
         self.pair_wave(with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ())
         for _ in range(retries):
@@ -204,7 +238,7 @@ class Fleet:
 
     def _retry(self, suspects):
         by_load = {load: {host for each, host in suspects if each == load} for load in ("gpu", "node", "pair")}
-        for _ in range(5 if by_load["gpu"] else 0):
+        for _ in range(5 if by_load["gpu"] or any(load.is_benchmark for load, _ in suspects) else 0):
             self.solve_alone(rerun=True)
         for host in self.hosts * (5 if by_load["node"] else 0):
             self.solve_together("node", (host,), rerun=True)

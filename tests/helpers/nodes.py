@@ -12,6 +12,8 @@ UNCORRECTED = {"TotalEccErrors 1 0": 2}
 WARM = {"TemperatureV": {"temperature": 84}, "MarginTemperature": {"marginTemperature": 3}}
 # Room for a matrix of a few megabytes.
 SMALL = {"bytes": 1_512_000_000}
+# So that a collective's buffers are small.
+TINY = {"bytes": 1 << 23}
 HANGS = {"PcieReplayCounter": "hang"}
 
 

@@ -157,7 +157,7 @@ def test_the_examples_for_a_new_option_and_a_new_workload_work():
     for example in examples(DOCS / "extending.md", "python")[:2]:
         exec(example, names)
     assert names["Example"].parse(depth="2").as_words() == ["--depth", "2"]
-    assert [step.measurement(value=1.0).test for step in names["HostCopy"].steps([Gpu(0), Gpu(1)])] == ["host-copy"] * 2
+    assert [step.blanks()[0].test for step in names["HostCopy"]().steps([Gpu(0), Gpu(1)])] == ["host-copy"] * 2
 
 
 def test_the_example_for_a_new_device_runs():

@@ -3,20 +3,19 @@
 import time
 
 import pytest
-from nodes import UNCORRECTED, Node, faults, passed, policy, requirement, skipped, unmet
+from nodes import TINY, UNCORRECTED, Node, faults, passed, policy, requirement, skipped, unmet
 from running import measurements_of
 from support import write_dat
 
 from linproof.core.children import Child
 from linproof.hardware.machine import Gpu
-from linproof.health.active import Limits, _all_at_once
 from linproof.hpl.options import RunOptions
 from linproof.workloads.base import Step
 from linproof.workloads.linpack import ShortSolve
+from linproof.workloads.running import Limits, all_at_once
 
-# The stand-in cannot solve, and its rates are those of host memory.
-NO_SOLVES = """[node]\nskip = ["solve", "linpack"]\n[gpu]
-host_bandwidth = { warn = 1e-6 }\npeer_bandwidth = { warn = 1e-6 }\nmemory_bandwidth = { warn = 1e-6 }"""
+# The stand-in cannot solve.
+NO_SOLVES = '[node]\nskip = ["solve", "linpack"]'
 
 
 def measured(report, test):
@@ -25,9 +24,12 @@ def measured(report, test):
 
 @pytest.mark.slow
 def test_every_test_of_the_extended_level_runs_with_no_home_to_write_to():
-    report = Node({}, {}).with_cupy().document("check", "--level=extended", policy(NO_SOLVES), env={"HOME": "/proc"})
+    report = (
+        Node(TINY, TINY).with_cupy().document("check", "--level=extended", policy(NO_SOLVES), env={"HOME": "/proc"})
+    )
     assert report["findings"] == []
-    counts = {"host-bandwidth": 4, "pcie-under-load": 2, "peer-bandwidth": 2, "memory-patterns": 2, "all-reduce": 1}
+    counts = {"host-bandwidth": 8, "pcie-under-load": 2, "peer-bandwidth": 3, "memory-patterns": 2, "gemm": 14}
+    counts |= dict.fromkeys(["all-reduce", "all-gather", "reduce-scatter", "all-to-all"], 1)
     assert {test: len(measured(report, test)) for test in counts} == counts
     assert {"memory-patterns", "memory-bandwidth"} <= set(passed(report))
     assert (requirement(report, "all-reduce")["required"], unmet(report)) == ("right data", [])
@@ -91,7 +93,7 @@ def test_a_solve_becomes_a_measurement(threshold):
 
 @pytest.mark.timing
 def test_a_solve_that_runs_out_of_time_is_skipped_and_not_stuck():
-    [made] = _all_at_once([Step(ShortSolve(), (Gpu(0),))], 60, Limits(30, time.monotonic() + 0.01))
+    [made] = all_at_once([Step(ShortSolve(), (Gpu(0),))], 60, Limits(30, time.monotonic() + 0.01))
     assert (made.skipped, made.stuck) == ("The time for this check ran out first.", False)
 
 
@@ -105,5 +107,5 @@ class HangsAfterItsResult(ShortSolve, frozen=True, kw_only=True):
 
 def test_a_solve_that_gives_its_result_and_then_never_ends_is_stuck():
     steps = [Step(HangsAfterItsResult(wrong=wrong), (Gpu(0),)) for wrong in (None, "a NaN")]
-    right, wrong = _all_at_once(steps, 0.1, Limits(0.1))
+    right, wrong = all_at_once(steps, 0.1, Limits(0.1))
     assert (right.stuck, right.value, wrong.wrong) == (True, None, "a NaN")

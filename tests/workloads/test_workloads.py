@@ -9,7 +9,7 @@ from support import command
 
 from linproof.core.files import from_json, to_json
 from linproof.hardware.machine import Gpu
-from linproof.policy.site import GpuPolicy, NodePolicy
+from linproof.policy.site import GpuPolicy
 from linproof.workloads.memory_bandwidth import MemoryBandwidth
 from linproof.workloads.registry import WORKLOADS, AnyWorkload
 
@@ -17,8 +17,7 @@ from linproof.workloads.registry import WORKLOADS, AnyWorkload
 @pytest.mark.parametrize("workload", WORKLOADS.values())
 def test_a_workload_can_be_sent_to_an_agent_and_its_floor_is_in_the_policy(workload):
     assert from_json(to_json(workload(least_runs=3)), AnyWorkload) == workload(least_runs=3)
-    table = NodePolicy if workload.is_collective else GpuPolicy
-    assert workload.floor_key in (None, *table.__struct_fields__)
+    assert workload.floor_key in (None, *GpuPolicy.__struct_fields__)
 
 
 def test_the_registry_loads_no_heavy_library():

@@ -9,6 +9,7 @@ import uuid
 from msgspec.structs import replace
 
 from linproof.burnin import store
+from linproof.burnin.loads import CHOICES
 from linproof.burnin.log import Log
 from linproof.burnin.masking import unmasked_command, with_command
 from linproof.burnin.options import BurnOptions
@@ -32,7 +33,8 @@ def _new_campaign(options: BurnOptions) -> Campaign:
         fix = "Check the name. With --duration, a burn begins where there is none to resume."
         raise bad_usage(options.out, "It holds no burn to resume.", fix)
     duration, policy = options.duration or DEFAULT_SECONDS, site_policy(options.policy)
-    return Campaign(uuid.uuid4().hex, __version__, time.time(), duration, (), options.device or "auto", policy=policy)
+    campaign = Campaign(uuid.uuid4().hex, __version__, time.time(), duration, (), options.device or "auto")
+    return replace(campaign, policy=policy, workloads=options.workloads or tuple(CHOICES))
 
 
 def _resumed_campaign(options: BurnOptions) -> Campaign:
@@ -41,8 +43,10 @@ def _resumed_campaign(options: BurnOptions) -> Campaign:
     campaign = store.read_campaign(options.out)
     # A credential may have been renewed meanwhile.
     shown = masked_command(campaign.command)
-    if masked_command(options.command) not in ((), shown) or options.device not in (None, campaign.device):
-        load = shlex.join(shown) or f"Linpack, with --device {campaign.device}"
+    has_other_workloads = options.workloads and (shown or set(options.workloads) != set(campaign.workloads))
+    is_other = masked_command(options.command) not in ((), shown) or options.device not in (None, campaign.device)
+    if is_other or has_other_workloads:
+        load = shlex.join(shown) or f"{', '.join(campaign.workloads)}, with --device {campaign.device}"
         raise bad_usage(options.out, f"Its load is {load}.", "Resume it without another, or name another folder.")
     policy = campaign.policy if options.policy is None else site_policy(options.policy)
     return replace(campaign, duration=options.duration or campaign.duration, policy=policy)

@@ -14,13 +14,13 @@ from linproof.burnin.loads import Load
 from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, StoredRun, Trace, UnitName
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
-from linproof.hardware.machine import Gpu, describe_gpu
+from linproof.hardware.machine import Gpu, describe_gpu, share_a_machine
 from linproof.hardware.nvidia.visibility import board_of
 
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
 # Many runs have the same text in these fields, so it is kept once.
-_REPEATED = ("hardware", "digest", "numerics")
+_REPEATED = ("hardware", "digest", "numerics", "variant", "detail", "gpu", "peer")
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 
@@ -135,7 +135,9 @@ class Log:
 
     def main_load(self, host: str) -> Load:
         """Return the load that has most of the time on this node, and by whose rate its units are compared."""
-        return Load.COMMAND if self.campaign.command else Load.GPU.on_node(self.gpus_of(host))
+        if self.campaign.command:
+            return Load.COMMAND
+        return (Load.GPU if self.campaign.runs(Load.GPU) else Load.GEMM).on_node(self.gpus_of(host))
 
     def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
         """Return the times and the values of one of the TRACED quantities."""
@@ -153,10 +155,7 @@ class Log:
         return (unit[0], board_of(self.first[unit[0]].machine, self.gpus[unit]).key) if unit in self.gpus else unit
 
     def share_a_machine(self, hosts: Iterable[str]) -> bool:
-        """Return whether two of these hosts run on one kernel, as containers or aliases of one host do."""
-        systems = (self.first[host].machine.system for host in set(hosts) if host in self.first)
-        boots = [system.boot_id for system in systems if system and system.boot_id]
-        return len(set(boots)) < len(boots)
+        return share_a_machine(self.first[host].machine for host in set(hosts) if host in self.first)
 
     def describe(self, unit: UnitName) -> str:
         if unit == CLUSTER:

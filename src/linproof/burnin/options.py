@@ -1,9 +1,11 @@
 """The options of `linproof burn` and `linproof report`."""
 
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Self
 
-from linproof.core.options import JsonFile, Option, Options, path, paths, seconds
+from linproof.burnin.loads import CHOICES
+from linproof.core.errors import bad_usage
+from linproof.core.options import JsonFile, Option, Options, names_from, path, paths, seconds
 from linproof.health.options import PolicyFile
 from linproof.launch.options import DEVICE, Here, Hostfile, Hosts
 from linproof.launch.resources import DeviceChoice
@@ -31,6 +33,10 @@ class BurnOptions(Options, frozen=True, kw_only=True):
     duration: Annotated[
         float | None, Option("Total time under load: 30s, 8h. Default: the policy's hours, or 1h.", "TIME", _time)
     ] = None
+    workloads: Annotated[
+        tuple[str, ...] | None,
+        Option(f"Any of {', '.join(CHOICES)}. Default: all.", "LIST", names_from(CHOICES, "a workload"), ",".join),
+    ] = None
     resume: Annotated[bool, Option("Continue the burn that DIR holds.")] = False
     stagger: Annotated[float, Option("Spread the start of the first load over this time.", "TIME", _time_or_zero)] = 0.0
     timeout: Annotated[
@@ -43,6 +49,11 @@ class BurnOptions(Options, frozen=True, kw_only=True):
     hosts: Hosts = None
     hostfile: Hostfile = None
     here: Here = False
+
+    def completed(self, given: Mapping[str, object]) -> Self:
+        if self.command and self.workloads:
+            raise bad_usage("--workloads", "A command replaces all workloads.", "Give one or the other.")
+        return self
 
 
 class ReportOptions(Options, frozen=True, kw_only=True):

@@ -1,24 +1,27 @@
 """The phases of a round. Each gives one load to all the GPUs, nodes or pairs of nodes that are fit for it."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple, cast
+from typing import cast
 
 from msgspec.structs import replace
 
+from linproof.burnin.benchmark_phases import BenchmarkPhases
 from linproof.burnin.loads import LEAST_NODES, Load, Scope
 from linproof.burnin.log import grouped
 from linproof.burnin.recorder import Recorder
 from linproof.burnin.records import StoredRun
-from linproof.burnin.sizes import device_of, hardware_key, size_for
+from linproof.burnin.sizes import device_of, size_for
+from linproof.burnin.turn import RERUNS, Turn
 from linproof.cluster.coordinator import AgentPool, JointRun, Member
 from linproof.cluster.messages import Task
 from linproof.core.errors import LinproofError
 from linproof.hpl.options import RunOptions
-from linproof.launch.resources import RankResources
+from linproof.hpl.problem import NETLIB_SEED
+from linproof.launch.resources import RankResources, hardware_key
 from linproof.workloads.base import Workload
 from linproof.workloads.link_bandwidth import LinkBandwidth, fabric_of
 from linproof.workloads.linpack import Linpack
@@ -27,24 +30,12 @@ from linproof.workloads.registry import AnyWorkload
 from linproof.workloads.site_command import SiteCommand
 
 _SOLVES_PER_PHASE = 4
-_RERUNS = 5
 # A memory limit that restricts nothing. With a limit, a solve also runs on a GPU that another process has begun to use.
 _ALL_MEMORY = 1 << 60
 # In a rerun, a command may take this many times as long as its slowest run.
 _RERUN_TIME_FACTOR = 2
 
 Pair = tuple[str, ...]
-
-
-class Turn(NamedTuple):
-    """The settings for one run of a phase."""
-
-    seconds: float
-    round: int = 0
-    stagger: float = 0.0
-    least_runs: int = 1
-    # The hosts to run again. In a phase of pairs only they and their partners run. In other phases all nodes do.
-    suspects: Collection[str] | None = None
 
 
 def round_robin(hosts: Sequence[str], turn: int) -> list[Pair]:
@@ -73,6 +64,10 @@ class Phases:
         self._pool, self._recorder, self._log, self._command = pool, recorder, recorder.log, command
         # The loads that could not run on a node, and are not tried there again.
         self._failed: set[tuple[str, Load]] = set()
+        self._benchmarks = BenchmarkPhases(pool, recorder, partial(self._like_nodes, Scope.PAIR))
+        # The seed of each Linpack load's matrix, and how often each problem has been solved with it.
+        self._seeds: dict[Load, int] = {}
+        self._solves: dict[Load, Counter[str]] = defaultdict(Counter)
 
     def _parts(self, member: Member, phase: Load) -> list[tuple[Load, RankResources]]:
         """Return the parts of a node that each get a run in this phase, and the load that each gets."""
@@ -96,18 +91,26 @@ class Phases:
         return [nodes for nodes in grouped(fit, hardware_key).values() if len(nodes) >= LEAST_NODES[scope]]
 
     def can_run(self, load: Load) -> bool:
+        if load.is_benchmark:
+            return self._benchmarks.can_run(load)
+        if not (self._log.campaign.runs(load) or (load is Load.PAIR and self._log.campaign.runs(Load.LINK))):
+            return False
         return bool(self._like_nodes(load.scope) if load.spans_nodes else self._all_parts(load))
 
-    def fewest_runs(self) -> int | None:
-        """Return the fewest runs that any unit has had of its main load, among the units that can still run it."""
+    def fewest_runs(self, phase: Load) -> int | None:
+        """Return the fewest runs that any unit has had in a phase for each GPU, among the units that can run it."""
+        if phase.is_benchmark:
+            return self._benchmarks.fewest_runs(phase)
         at_size = Counter((run.load, run.hosts[0], run.gpu, run.n) for run in self._log.runs)
         # Only the latest size counts: a resume with a new floor makes it larger.
         runs = Counter({key[:3]: count for key, count in at_size.items()})
-        units = ((load, part.host, part.gpus[0].key if part.gpus else None) for load, part in self._all_parts(Load.GPU))
+        units = ((load, part.host, part.gpus[0].key if part.gpus else None) for load, part in self._all_parts(phase))
         return min((runs[unit] for unit in units), default=None)
 
     def run(self, load: Load, turn: Turn) -> None:
-        if load.scope is Scope.PAIR:
+        if load.is_benchmark:
+            self._benchmarks.run(load, turn)
+        elif load.scope is Scope.PAIR:
             self._run_in_pairs(load, turn)
         elif load.scope is Scope.CLUSTER:
             self._run_together(load, self._like_nodes(load.scope), turn)
@@ -120,10 +123,19 @@ class Phases:
         """Record a run. A load that could not run on one GPU or node is not tried there again."""
         run = StoredRun.from_measurement(load, made, is_full_size=is_full_size, rerun=turn.suspects is not None)
         self._recorder.record(run, made)
+        self._solves[load].update([run.numerics] if run.numerics else [])
         if run.error and run.gpu:
             self._pool.members[run.hosts[0]].retire(run.gpu)
         elif run.error and len(run.hosts) == 1:
             self._failed.add((run.hosts[0], load))
+
+    def _seed(self, load: Load, turn: Turn) -> int:
+        """Return the seed of a round's matrix. The last one stays until its bits can be compared with a repeat's."""
+        solves = self._solves[load]
+        if self._seeds.get(load, 0) < NETLIB_SEED + turn.round and 1 not in solves.values():
+            self._seeds[load] = NETLIB_SEED + turn.round
+            solves.clear()
+        return self._seeds[load]
 
     def _workload(
         self, load: Load, nodes: Sequence[RankResources], turn: Turn, seconds: float
@@ -131,7 +143,7 @@ class Phases:
         """Return a load's workload for these nodes and its callback, or record why they cannot run it."""
         is_rerun, record = turn.suspects is not None, partial(self._record, load, turn)
         workload = load.workload(
-            least_runs=_RERUNS if is_rerun and len(nodes) == 1 else turn.least_runs,
+            least_runs=RERUNS if is_rerun and len(nodes) == 1 else turn.least_runs,
             seconds=0 if is_rerun else seconds,
             timeout=self._pool.config.timeout,
         )
@@ -151,6 +163,7 @@ class Phases:
             return None
         gpu_memory = _ALL_MEMORY if nodes[0].gpus else None
         options = RunOptions(size=size.n, nb=size.nb, device=device_of(nodes[0]), gpu_memory=gpu_memory)
+        options = replace(options, seed=self._seed(load, turn))
         return replace(workload, options=options, ranks=size.ranks), partial(record, is_full_size=size.is_full)
 
     def _tasks(self, phase: Load, turn: Turn) -> dict[str, list[tuple[Task, OnMeasurement]]]:
@@ -161,7 +174,7 @@ class Phases:
             delay = turn.stagger * place / max(len(parts) - 1, 1)
             if found := self._workload(load, [part], turn, turn.seconds + turn.stagger - delay):
                 gpus = (part.gpus[0].key,) if load.scope is Scope.GPU else ()
-                starts = 1 if load is not Load.COMMAND else None if turn.suspects is None else _RERUNS
+                starts = 1 if load is not Load.COMMAND else None if turn.suspects is None else RERUNS
                 task = Task(cast(AnyWorkload, found[0]), gpus, delay, starts)
                 tasks.setdefault(part.host, []).append((task, found[1]))
         return tasks
@@ -170,7 +183,7 @@ class Phases:
         seconds = turn.seconds + turn.stagger
         if turn.suspects is not None:
             longest = max((run.seconds for run in self._log.runs), default=0)
-            seconds = _RERUNS * _RERUN_TIME_FACTOR * max(longest, 1)
+            seconds = RERUNS * _RERUN_TIME_FACTOR * max(longest, 1)
         end, are_done = time.monotonic() + seconds, self._pool.start(self._tasks(Load.COMMAND, turn))
         self._pool.wait(lambda: are_done() or time.monotonic() > end)
         self._pool.halt()
@@ -198,7 +211,8 @@ class Phases:
                 pairs.append([nodes[host] for host in hosts])
                 workloads = LinkBandwidth.between(pairs[-1], fabric, pool.config.timeout)
                 links.append([JointRun(hosts, each, partial(self._record, Load.LINK, turn)) for each in workloads])
-        for runs in zip_longest(*links):
+        for runs in zip_longest(*links) if self._log.campaign.runs(Load.LINK) else ():
             pool.run_together([run for run in runs if run and pool.are_whole(run.hosts)])
-        self._run_together(load, [pair for pair in pairs if pool.are_whole(node.host for node in pair)], turn)
+        if self._log.campaign.runs(load):
+            self._run_together(load, [pair for pair in pairs if pool.are_whole(node.host for node in pair)], turn)
         pool.tick()

@@ -42,7 +42,7 @@ class BurnProgress:
                 self._runs += 1
                 if trouble := entry.error or (entry.wrong and f"It gave {entry.wrong}."):
                     where = name_hosts(entry.hosts) + (f", {entry.gpu}" if entry.gpu else "")
-                    return [Finding("run-failed", "fail", where, f"{entry.load.label}: {trouble}")]
+                    return [Finding("run-failed", "fail", where, f"{entry.load.label_of(entry.variant)}: {trouble}")]
                 if entry.rate:
                     self._rate = f"last {entry.load.format_rate(entry.rate)}"
             case Incident(attributed=found):

@@ -5,16 +5,19 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
 
-from linproof.burnin.loads import Load, Scope
+from linproof.burnin.loads import CHOICES, Load, Scope
 from linproof.cluster.records import AttributedFinding, Point
 from linproof.hardware.machine import Gpu, Machine
 from linproof.launch.resources import DeviceChoice
 from linproof.policy.site import Policy
+from linproof.workloads.base import Workload
 from linproof.workloads.measurement import Conditions, Measurement
+from linproof.workloads.registry import BENCHMARKS, instances_of
 
 # A host, and the key of one of its GPUs or else None.
 UnitName: TypeAlias = tuple[str, str | None]
 CLUSTER: UnitName = ("", None)
+_FIRST_WORKLOADS = ("linpack", "host-memory", "link")
 _POINTS, _LEAST_SECONDS_PER_POINT = 240, 2
 
 
@@ -45,6 +48,8 @@ class Campaign(msgspec.Struct, frozen=True):
     encrypted_command: str = ""
     # How many entries each attempt before the latest has stored, so that the loss of its last ones is noticed.
     entry_counts: tuple[int, ...] = ()
+    # By their names in `CHOICES`. A campaign that does not list them has these three.
+    workloads: tuple[str, ...] = _FIRST_WORKLOADS
 
     @property
     def seconds_per_point(self) -> float:
@@ -53,7 +58,28 @@ class Campaign(msgspec.Struct, frozen=True):
 
     def covers(self, other: "Campaign") -> bool:
         """Return whether this campaign gives a host all the loads that the other does."""
-        return self.command == other.command and (self.device != "cpu" or other.device == "cpu")
+        has_workloads = bool(self.command) or set(self.workloads) >= set(other.workloads)
+        return self.command == other.command and has_workloads and (self.device != "cpu" or other.device == "cpu")
+
+    def runs(self, load: Load) -> bool:
+        """Return whether this load is one of the campaign's."""
+        return load is Load.COMMAND if self.command else any(name in self.workloads for name in load.choices)
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether its workloads were chosen by name, so that each of them must run somewhere."""
+        return not self.command and self.workloads not in (_FIRST_WORKLOADS, tuple(CHOICES))
+
+    @property
+    def tests(self) -> tuple[str, ...]:
+        """The active tests of `check` that are among its loads."""
+        return () if self.command else tuple(each.name for name, each in BENCHMARKS.items() if name in self.workloads)
+
+    def workload_of(self, load: Load, host: str) -> Workload | None:
+        """Return the workload of a load that `is_benchmark`, unless the campaign or the policy leaves it out."""
+        off = self.policy.for_host(host).skip or ()
+        kinds = (CHOICES[name] for name in load.choices if name in self.workloads and not self.command)
+        return next(iter(instances_of(each for each in kinds if each.name not in off)), None)
 
 
 class _Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
@@ -108,6 +134,16 @@ class StoredRun(_Entry, frozen=True, tag="work"):
     clock_mhz: float | None = None
     clock_events: int = 0
     shared: bool = False
+    # The rest is for a load that `is_benchmark`, and is as in a `Measurement`. A collective's variant is its name.
+    variant: str = ""
+    detail: str = ""
+    # The GPU that `gpu` copied to.
+    peer: str | None = None
+    seed: int | None = None
+    ranks: int | None = None
+    bytes: int | None = None
+    route: str | None = None
+    absent: bool = False
 
     @classmethod
     def from_measurement(cls, load: Load, made: Measurement, *, is_full_size: bool, rerun: bool) -> Self:
@@ -129,10 +165,30 @@ class StoredRun(_Entry, frozen=True, tag="work"):
             made.numerics,
             made.wrong,
             # A burn has the node to itself, so a run that could not be made has failed.
-            made.error or made.skipped,
+            "It never returned." if made.stuck else made.error or (None if made.absent else made.skipped),
             rerun,
             **msgspec.structs.asdict(made.conditions or Conditions()),
+            variant=made.test if load.workload.is_collective else made.variant,
+            detail=made.detail if load.is_benchmark else "",
+            peer=made.gpus[1] if load is Load.PEER else None,
+            seed=made.seed,
+            ranks=made.ranks,
+            bytes=made.bytes,
+            route=", ".join(made.sweep.routes) or None if made.sweep else None,
+            absent=made.absent,
         )
+
+    @property
+    def figure(self) -> tuple[str, str]:
+        """The name and the variant of its test, as a `Measurement` has them."""
+        workload = self.load.workload
+        return (self.variant, "") if workload.is_collective else (workload.name, self.variant)
+
+    def as_measurement(self, gpus: tuple[str, ...]) -> Measurement:
+        """Return what it measured on these GPUs, without the result."""
+        (test, variant), unit = self.figure, self.load.workload.unit
+        made = Measurement(test, gpus, self.detail, unit=unit, hosts=self.hosts, hardware=self.hardware)
+        return msgspec.structs.replace(made, variant=variant, seed=self.seed, ranks=self.ranks, bytes=self.bytes)
 
     @property
     def is_good(self) -> bool:

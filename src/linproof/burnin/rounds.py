@@ -4,14 +4,17 @@ import contextlib
 import math
 import time
 
+from msgspec.structs import replace
+
 from linproof.burnin.analysis.judge import ending_of, loads_left, suspects_of
 from linproof.burnin.analysis.peers import LEAST_RUNS
 from linproof.burnin.loads import Load
-from linproof.burnin.phases import Phases, Turn
+from linproof.burnin.phases import Phases
 from linproof.burnin.progress import BurnProgress
 from linproof.burnin.recorder import Recorder
 from linproof.burnin.records import Ending
 from linproof.burnin.store import Attempt
+from linproof.burnin.turn import Turn
 from linproof.cluster.coordinator import AgentPool
 from linproof.cluster.messages import AgentConfig
 from linproof.core.errors import Interrupted, LinproofError
@@ -39,6 +42,7 @@ class Burn:
         """`command` is the site's command, with its credentials."""
         campaign = attempt.log.campaign
         config = AgentConfig(campaign.policy, campaign.device, timeout, campaign.seconds_per_point, campaign.id)
+        config = replace(config, measured_later=campaign.tests)
         self._log, self._recorder, self._duration = attempt.log, Recorder(attempt), campaign.duration
         self._pool = AgentPool(nodes, config, self._recorder.on_message, self._tick)
         self._phases = Phases(self._pool, self._recorder, command)
@@ -132,9 +136,11 @@ class Burn:
 
     def _top_up(self) -> None:
         """Give each unit enough runs to be judged, however short the duration is."""
-        fewest = None if self._log.campaign.command else self._phases.fewest_runs()
-        if fewest is not None and fewest < LEAST_RUNS:
-            self._run_phase(Load.GPU, Turn(0, least_runs=LEAST_RUNS - fewest))
+        # On CPUs, the short runs of the other loads could not be judged in any case.
+        for phase in (Load.GPU, Load.GEMM, Load.GPU_MEMORY)[: None if self._log.gpus else 1]:
+            fewest = self._phases.fewest_runs(phase) if self._phases.can_run(phase) else None
+            if fewest is not None and fewest < LEAST_RUNS:
+                self._run_phase(phase, Turn(0, least_runs=LEAST_RUNS - fewest))
 
     def _retry_suspects(self) -> None:
         for _ in range(_PASSES_OVER_SUSPECTS):

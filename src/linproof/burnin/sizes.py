@@ -14,7 +14,7 @@ from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.capacity import whole_blocks
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.hpl.plan.record import Plan
-from linproof.launch.resources import DeviceKind, RankResources
+from linproof.launch.resources import DeviceKind, RankResources, hardware_key
 
 # Shares of `run`'s default N. They leave a fifth of a GPU and a third of a host free, for peers with less free memory.
 _SHARE_OF_DEFAULT = {"gpu": 0.9, "cpu": 0.8}
@@ -27,13 +27,6 @@ _REACH = 1.26
 
 def device_of(node: RankResources) -> DeviceKind:
     return "gpu" if node.gpus else "cpu"
-
-
-def hardware_key(node: RankResources) -> str:
-    """Return a description that is equal for nodes that should give the same rate."""
-    if not node.gpus:
-        return f"{len(node.cpus)} CPUs of {node.machine.cpu_model}"
-    return " + ".join(sorted(f"{gpu.name} of {(gpu.memory_bytes or 0) / 2**30:.0f} GiB" for gpu in node.gpus))
 
 
 def _plan(nodes: Sequence[RankResources], n: int | None = None) -> Plan:

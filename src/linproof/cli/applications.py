@@ -14,6 +14,7 @@ _COMMANDS = (
     "run",
     "plan",
     "tune",
+    "bench",
     "inventory",
     "check",
     "config",

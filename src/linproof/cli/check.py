@@ -10,20 +10,21 @@ from linproof.cli.parameters import command
 from linproof.cli.streams import print_findings, print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.errors import LinproofError, UsageError, bad_usage
+from linproof.core.finding import Finding
 from linproof.core.options import Option
 from linproof.core.overwriting import STDOUT
 from linproof.core.text import count_of, name_subjects, printable
-from linproof.core.units import format_cpus
+from linproof.core.units import format_cpus, format_value
 from linproof.hardware.machine import Gpu, known_number
 from linproof.health.check import Check
 from linproof.health.draining import drain_reason
 from linproof.health.options import FOR_PROGRAMS, CheckOptions
 from linproof.health.results import CheckResult, Health
 from linproof.health.rules.judge import SWITCHED_OFF
-from linproof.health.rules.measured import value_text
 from linproof.health.rules.views import NOT_IN_FILE
 from linproof.health.site_policy import lenient_policy
 from linproof.policy.requirement import TABLE_HEADING, Requirement, table_row
+from linproof.workloads.pcie_under_load import PcieUnderLoad
 from linproof.workloads.registry import WORKLOADS
 
 _NO_FAILURE = "What was saved shows no failure, but is too little to prove the node healthy.\n"
@@ -65,29 +66,33 @@ def _gpu_table(health: Health) -> str:
     return table(("GPU", "model", "serial", "PCI", "health"), rows, None) if rows else ""
 
 
+def _value(value: float, unit: str) -> str:
+    return f"{unit} {value:g}" if unit == PcieUnderLoad.unit else format_value(value, unit)
+
+
 def _measurement_table(health: Health) -> str:
     """Return the measured values. Of a test from one GPU to each of its peers, only the slowest is listed."""
     numbers = {gpu.key: gpu.index for gpu in health.machine.gpus}
     measured = [(each, each.value) for each in health.measurements if each.value is not None]
     pairs = [(each, value) for each, value in measured if each.gpus[1:] and not WORKLOADS[each.test].is_collective]
-    slowest = {(each.test, each.gpus[0]): each for each, _ in sorted(pairs, key=lambda pair: -pair[1])}
+    slowest = {(each.variant, each.gpus[0]): each for each, _ in sorted(pairs, key=lambda pair: -pair[1])}
     rows = []
     for each, value in measured:
         title, keys = f"{each.test} {each.detail}".strip(), each.gpus
         if (each, value) in pairs:
-            if slowest[each.test, keys[0]] is not each:
+            if slowest[each.variant, keys[0]] is not each:
                 continue
             title, keys = f"{title} (slowest)", keys[:1]
-        rows.append((title, format_cpus(numbers[key] for key in keys if key in numbers), value_text(value, each.unit)))
+        rows.append((title, format_cpus(numbers[key] for key in keys if key in numbers), _value(value, each.unit)))
     return table(("test", "GPU", "measured"), rows, None) if rows else ""
 
 
-def _summary(health: Health) -> str:
+def counts_text(requirements: Sequence[Requirement], findings: Iterable[Finding]) -> str:
     """Return the counts, such as "16 of 18 requirements met, 2 not shown, 1 warning"."""
-    statuses = Counter(each.status for each in health.requirements)
+    statuses = Counter(each.status for each in requirements)
     parts = [f"{statuses['met']} of {count_of(statuses.total(), 'requirement')} met"]
     parts += (f"{statuses[each]} {each.replace('-', ' ')}" for each in ("failed", "not-shown") if statuses[each])
-    warnings = sum(finding.severity == "warn" for finding in health.findings)
+    warnings = sum(finding.severity == "warn" for finding in findings)
     return ", ".join([*parts, count_of(warnings, "warning")] if warnings else parts)
 
 
@@ -117,7 +122,8 @@ def health_text(health: Health, *, verbose: bool, shows_no_failure: bool = False
         _measurement_table(health),
         "".join(map(finding_text, health.findings)),
         details,
-        f"{verdict}: {_summary(health)}{host}.\n" + (_NO_FAILURE if shows_no_failure else ""),
+        f"{verdict}: {counts_text(health.requirements, health.findings)}{host}.\n"
+        + (_NO_FAILURE if shows_no_failure else ""),
     )
     return "\n".join(filter(None, parts))
 
@@ -158,7 +164,7 @@ def check(options: CheckCommandOptions) -> int:
         return 0
     health = answer.found
     if options.nagios:
-        status, text = unattended.nagios_answer(health, _summary(health))
+        status, text = unattended.nagios_answer(health, counts_text(health.requirements, health.findings))
     elif options.prolog:
         print_findings(*health.findings)
         reason = drain_reason(health)

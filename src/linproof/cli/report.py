@@ -15,8 +15,10 @@ from linproof.cli.text import finding_text, table
 from linproof.core.overwriting import STDOUT
 from linproof.core.streams import put
 from linproof.core.text import printable
-from linproof.core.units import format_rate
-from linproof.policy.site import Learned
+from linproof.core.units import format_value
+from linproof.policy.site import Learned, LearnedRate
+from linproof.workloads.linpack import Linpack
+from linproof.workloads.registry import WORKLOADS
 
 _MOST_OF_A_KIND = 5
 # Up to this many units are listed one by one.
@@ -47,19 +49,22 @@ def report_text(report: Report) -> str:
     return "\n".join(filter(None, parts))
 
 
-def learned_text(path: str, limits: Sequence[tuple[Learned, bool]]) -> str:
+def _learned_row(limits: Learned | LearnedRate) -> tuple[object, ...]:
+    if isinstance(limits, Learned):
+        title, unit, degrees = f"linpack from N = {limits.n:,}", Linpack.unit, limits.warn_temperature
+        rates = limits.median_gflops, limits.linpack_gflops.warn, limits.linpack_gflops.fail
+    else:
+        title, unit, degrees = f"{limits.test} {limits.variant}".rstrip(), WORKLOADS[limits.test].unit, None
+        rates = limits.median, limits.floor.warn, limits.floor.fail
+    return title, limits.hardware, *(rate and format_value(rate, unit) for rate in rates), degrees and f"{degrees:g} C"
+
+
+def learned_text(path: str, limits: Sequence[tuple[Learned | LearnedRate, bool]]) -> str:
     rows = [
-        (
-            each.hardware,
-            f"{each.n:,}",
-            *(rate and format_rate(rate) for rate in (each.median_gflops, floor.warn, floor.fail)),
-            each.warn_temperature and f"{each.warn_temperature:g} C",
-            "written" if changed else "kept, since it is tighter or the same",
-        )
+        (*_learned_row(each), "written" if changed else "kept, since it is tighter or the same")
         for each, changed in limits
-        for floor in [each.linpack_gflops]
     ]
-    heading = ("hardware", "from N", "median", "warn below", "fail below", "warn from", "limit")
+    heading = ("test", "hardware", "median", "warn below", "fail below", "warn from", "limit")
     return f"\nLimits in {printable(path)}:\n" + table(heading, rows)
 
 

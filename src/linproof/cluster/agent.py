@@ -89,7 +89,7 @@ class Agent:
         elif isinstance(order, Inspect):
             # The snapshot, and then CUDA's order of the GPUs, may each take the driver's timeout.
             timeout = config.timeout + 2 * config.driver_timeout
-            timeout += TESTS_SECONDS if first is None and config.policy.has_bandwidth_floor else 0
+            timeout += TESTS_SECONDS if first is None and config.policy.has_active_floor else 0
             child = Child(NodeReport, self._on_report, self._on_inspection_exit, timeout)
             self._start_own(Inspect(config, first.machine if first else None), child)
 

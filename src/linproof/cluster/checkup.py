@@ -15,11 +15,11 @@ from linproof.hardware.machine import Gpu, Machine, describe_gpu
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.hardware.snapshot import SnapshotOptions
 from linproof.health import passive
-from linproof.health.active import Limits, in_use, run_workloads
+from linproof.health.active import in_use, run_workloads
 from linproof.health.results import CheckResult
 from linproof.health.rules.judge import drains, judge
-from linproof.health.rules.measured import workloads_with_floors
-from linproof.health.rules.views import GpuView, NodeView, is_lacking
+from linproof.health.rules.measured import figures_with_floors
+from linproof.health.rules.views import NodeView, is_lacking
 from linproof.health.state import note_burn
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import choose_device
@@ -27,6 +27,8 @@ from linproof.hpl.timed_gpus import with_timed_gpus
 from linproof.launch.gpu_access import gpu_obstacle
 from linproof.launch.resources import RankResources, own_resources
 from linproof.workloads.measurement import Measurement
+from linproof.workloads.registry import WORKLOADS
+from linproof.workloads.running import Limits
 
 _TRIAL_ORDER, _TRIAL_SECONDS = 1536, 0.3
 # The time limit for all active tests of a node.
@@ -47,7 +49,7 @@ def _slim(gpu: Gpu) -> Gpu:
     readings = gpu.readings
     if readings:
         readings = replace(readings, unread={name: why for name, why in readings.unread.items() if not is_lacking(why)})
-    return replace(gpu, peers=(), cpus=None, nic_distances={}, readings=readings)
+    return replace(gpu, cpus=None, nic_distances={}, readings=readings)
 
 
 def _stored(machine: Machine) -> Machine:
@@ -57,14 +59,19 @@ def _stored(machine: Machine) -> Machine:
         wide = {each.address for each in system.pci if each.kind == "bridge" and (each.width or _LANES) >= _LANES}
         system = replace(system, pci=tuple(each for each in system.pci if each.address not in wide))
     log = machine.kernel_log and replace(machine.kernel_log, devices=(), earlier=())
-    return replace(machine, gpus=tuple(map(_slim, machine.gpus)), system=system, kernel_log=log)
+    # The GPUs that are loaded are stored beside it, with their peers.
+    gpus = tuple(replace(_slim(gpu), peers=()) for gpu in machine.gpus)
+    return replace(machine, gpus=gpus, system=system, kernel_log=log)
 
 
-def _measure_floors(node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int], seconds: float) -> list[Measurement]:
+def _measure_floors(
+    node: NodeView, gpus: Sequence[Gpu], faulty: Collection[int], config: AgentConfig
+) -> list[Measurement]:
     """Run the active tests for which the policy has a floor, while the GPUs are still idle."""
     boards = list({board.key: board for gpu in gpus for board in [board_of(node.machine, gpu)]}.values())
-    tests = list(dict.fromkeys(each for board in boards for each in workloads_with_floors(GpuView(node, board))))
-    limits = Limits(seconds, time.monotonic() + TESTS_SECONDS)
+    asked = dict.fromkeys(each.test for each in figures_with_floors(node.host, config.policy, boards))
+    tests = [WORKLOADS[name] for name in asked if name not in config.measured_later]
+    limits = Limits(config.driver_timeout, time.monotonic() + TESTS_SECONDS)
     return run_workloads(node.machine, boards, faulty, tests, limits) if tests else []
 
 
@@ -116,7 +123,9 @@ def inspect_node(config: AgentConfig, since: Machine | None) -> NodeReport:
         return report
     fit = tuple(gpu for gpu in gpus if barred.isdisjoint((gpu.key, board_of(machine, gpu).key)))
     unfit = {gpu.index for gpu in gpus if gpu not in fit}
-    measurements = _measure_floors(dataclasses.replace(node, machine=resources.machine), gpus, unfit, seconds)
-    resources = _with_measured_speed(replace(resources, gpus=fit, launcher=None))
-    [resources] = with_timed_gpus(RunOptions(device=config.device), resources, [resources])
+    measurements = _measure_floors(dataclasses.replace(node, machine=resources.machine), gpus, unfit, config)
+    resources = replace(resources, gpus=fit, launcher=None)
+    if config.for_linpack:
+        resources = _with_measured_speed(resources)
+        [resources] = with_timed_gpus(RunOptions(device=config.device), resources, [resources])
     return replace(report, measurements=tuple(measurements), resources=resources)

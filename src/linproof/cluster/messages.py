@@ -25,6 +25,10 @@ class AgentConfig(msgspec.Struct, frozen=True, tag=True):
     remember_as: str | None = None
     # The coordinator fills in each agent's own host.
     host: str = ""
+    # A node's first check runs the active tests that have a floor in the policy, except these.
+    measured_later: tuple[str, ...] = ()
+    # Whether that check times the CPUs and any unknown GPU, as the planner of a Linpack needs.
+    for_linpack: bool = True
 
     @property
     def driver_timeout(self) -> float:

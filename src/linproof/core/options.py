@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
@@ -18,7 +18,7 @@ Record = TypeVar("Record", bound="Options")
 LARGEST_INT32 = 2**31 - 1
 # A shell command that a message suggests, up to the end of its sentence.
 _SHELL_COMMAND = (
-    r"\b(?:linproof (?:run|plan|tune|check|inventory|burn|report|config)|xhpl|srun|sbatch|docker)\b"
+    r"\b(?:linproof (?:run|plan|tune|bench|check|inventory|burn|report|config)|xhpl|srun|sbatch|docker)\b"
     r"[^`)]*?(?=[`)]|\.\s|\.?$)"
 )
 NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?)"
@@ -77,6 +77,19 @@ def byte_count(flag: str, value: object) -> int:
     if count is None or count <= 0:
         raise bad_value(flag, value, "an amount of memory", "Write 40GB or 512MiB.")
     return max(int(count), 1)
+
+
+def names_from(known: Collection[str], what: str) -> Parser:
+    """Return a parser of a list of these names: with commas between them, or as a Python list. Case is ignored."""
+
+    def parse(flag: str, value: object) -> tuple[str, ...]:
+        items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+        names = [name.strip().lower() for item in items for name in str(item).split(",")]
+        for name in (name for name in names or [""] if name not in known):
+            raise bad_value(flag, name, what, f"Write any of: {', '.join(known)}.")
+        return tuple(name for name in known if name in names)
+
+    return parse
 
 
 def _number_or_text(value: object) -> str:

@@ -62,3 +62,16 @@ def format_rate(gflops: float) -> str:
     if gflops >= 1e6:
         return f"{gflops / 1e6:.2f} PFLOP/s"
     return f"{gflops / 1e3:.2f} TFLOP/s" if gflops >= 1e3 else f"{gflops:.4g} GFLOP/s"
+
+
+def format_value(value: float, unit: str) -> str:
+    """Format a measured value with its unit."""
+    if unit == "GFLOP/s":
+        return format_rate(value)
+    return f"{value:,.1f} {unit}" if value >= 10 else f"{value:.3g} {unit}"
+
+
+def format_size(count: int) -> str:
+    """Format the size of a message in binary units, as it is given."""
+    power = min((count.bit_length() - 1) // 10, 4) if count else 0
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -199,6 +199,12 @@ def caveats_of(machine: Machine) -> list[Finding]:
     return [Finding("saved-file-cut", "info", machine.host or "node", caveat) for caveat in machine.caveats]
 
 
+def share_a_machine(machines: Iterable[Machine]) -> bool:
+    """Return whether two of these nodes run on one kernel, as containers or aliases of one host do."""
+    boots = [each.system.boot_id for each in machines if each.system and each.system.boot_id]
+    return len(set(boots)) < len(boots)
+
+
 def known_number(gpu: Gpu) -> int | None:
     return None if gpu.index == NO_NUMBER else gpu.index
 

@@ -1,38 +1,25 @@
-"""Running a check's workloads on a node's GPUs, so that one bad GPU neither hangs the check nor hides the others."""
+"""Running a check's workloads on those of a node's GPUs that are healthy and idle."""
 
 import math
 import os
-import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from linproof.core.children import Children
-from linproof.hardware import deadline
 from linproof.hardware.live import with_cuda_order
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia import visibility
 from linproof.hardware.nvidia.software import gpu_software
 from linproof.health.results import TITLE, CheckResult
-from linproof.health.rules.judge import SWITCHED_OFF, drains, judge_measurements
+from linproof.health.rules.judge import SWITCHED_OFF, drains
+from linproof.health.rules.measured import figures_with_floors, judge_measurements, unmeasured
 from linproof.health.rules.views import NodeView
 from linproof.launch.gpu_access import software_obstacle
-from linproof.launch.launchers import outside_any_job
-from linproof.launch.targets import Place
-from linproof.workloads.base import Level, Step, Workload
+from linproof.workloads.base import Level, Step, Workload, new_seed
+from linproof.workloads.gemm import Gemm
 from linproof.workloads.measurement import Measurement, OnProgress, Progress
-from linproof.workloads.registry import workloads_at
-
-_OUT_OF_TIME = "The time for this check ran out first."
-
-
-class Limits(NamedTuple):
-    # A step that takes longer than this is stuck.
-    seconds: float
-    # The monotonic time after which the remaining steps are skipped.
-    end: float = math.inf
+from linproof.workloads.registry import instances_of, workloads_at
+from linproof.workloads.running import Limits, all_at_once, one_by_one, without_failed_gpus
 
 
 def in_use(gpu: Gpu) -> str | None:
@@ -62,57 +49,6 @@ def _skip_reason(machine: Machine, gpu: Gpu, faulty: Collection[int]) -> str | N
     return obstacle and f"{obstacle[1]} {obstacle[2]}"
 
 
-def _measure_each(steps: list[Step], seconds: float, send: deadline.Send) -> None:
-    """Run the steps in the child. Stop at the first error, after which CUDA may be unusable in this process."""
-    os.environ.update(visibility.only({gpu.key: gpu for step in steps for gpu in step.gpus}.values()))
-    for step in steps:
-        deadline.renew(seconds, step.gpus[0].index)
-        try:
-            send(next(step.workload.measure_all(step.gpus)))
-        except Exception as error:
-            send(step.measurement(error=f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
-            return
-
-
-def _without_failed_gpus(steps: list[Step], measured: list[Measurement]) -> tuple[list[Step], list[Measurement]]:
-    """Return the steps that use no GPU that has failed so far, and skipped measurements for the others."""
-    failed = {key for each in measured if each.error or each.stuck for key in each.gpus}
-    left = [step for step in steps if failed.isdisjoint(gpu.key for gpu in step.gpus)]
-    return left, [step.measurement(skipped="It failed an earlier test.") for step in steps if step not in left]
-
-
-def _one_by_one(steps: list[Step], limits: Limits) -> Iterator[Measurement]:
-    """Run the steps in turn in one child process, since each new process would have to make CUDA contexts again."""
-    while steps and time.monotonic() < limits.end:
-        answers = deadline.within(limits.seconds, partial(_measure_each, steps, limits.seconds), limits.end)
-        done = answers.all(Measurement)
-        if not answers.complete and len(done) < len(steps) and (answers.late or time.monotonic() < limits.end):
-            cause = {"stuck": True} if answers.late else {"error": "Its process crashed."}
-            done.append(steps[len(done)].measurement(**cause))
-        steps, skipped = _without_failed_gpus(steps[len(done) :], done)
-        yield from (*done, *skipped)
-    yield from (step.measurement(skipped=_OUT_OF_TIME) for step in steps)
-
-
-def _all_at_once(steps: list[Step], longest_seconds: float, limits: Limits) -> list[Measurement]:
-    """Run the steps together, which loads the node's power supply and cooling as a job does."""
-    stuck_at, made = time.monotonic() + limits.seconds + longest_seconds, dict[int, Measurement]()
-    end, environment = min(stuck_at, limits.end), outside_any_job(os.environ)
-    with Children() as children:
-        running = [
-            workload.start(Place(gpus=gpus, environment=environment), children, partial(made.__setitem__, number))
-            for number, (workload, gpus) in enumerate(steps)
-            if time.monotonic() < limits.end
-        ]
-        children.serve_until(lambda: all(each.is_gone for each in running) or time.monotonic() > end)
-        # A good result does not count if its process never ends: the GPU may have hung just afterwards.
-        ended = {number for number, child in enumerate(running) if child.is_gone}
-        made = {number: each for number, each in made.items() if number in ended or each.wrong}
-        children.kill()
-    unfinished = {"stuck": True} if stuck_at < limits.end else {"skipped": _OUT_OF_TIME}
-    return [made.get(number) or step.measurement(**unfinished) for number, step in enumerate(steps)]
-
-
 def run_workloads(
     machine: Machine,
     chosen: Sequence[Gpu],
@@ -124,21 +60,20 @@ def run_workloads(
     """Run the workloads on the chosen GPUs that are healthy and idle. The other GPUs get skipped measurements."""
     reasons = {gpu.key: _skip_reason(machine, gpu, faulty) for gpu in chosen}
     free = [gpu for gpu in chosen if not reasons[gpu.key]]
-    measured = [
-        Measurement(each.name, (key,), skipped=why, absent=not each.steps(chosen))
-        for key, why in reasons.items()
-        if why
-        for each in workloads
-    ]
-    in_probe: list[Step] = []
-    for each in workloads if free else ():
+    measured, in_probe, at_once = list[Measurement](), list[Step](), list[Workload]()
+    for each in instances_of(workloads, seed=new_seed()):
+        is_absent = not each.steps(chosen)
+        for key, why in reasons.items():
+            measured += (Measurement(name, (key,), skipped=why, absent=is_absent) for name in each.names() if why)
         if not (steps := each.steps(free)):
-            reason = "It needs two idle GPUs."
-            measured.append(Measurement(each.name, (free[0].key,), skipped=reason, absent=len(chosen) < 2))
+            keys, why = (free[0].key,) if free else (), "It needs two idle GPUs."
+            measured += (Measurement(name, keys, skipped=why, absent=is_absent) for name in each.names() if free)
         elif obstacle := each.obstacle():
-            measured += (step.measurement(skipped=obstacle) for step in steps)
+            measured += (blank for step in steps for blank in step.blanks(skipped=obstacle))
         elif each.longest_seconds is None:
             in_probe += steps
+        else:
+            at_once.append(each)
 
     reported = 0
 
@@ -148,12 +83,11 @@ def run_workloads(
         reported = len(measured)
 
     begin(", ".join(dict.fromkeys(step.workload.name for step in in_probe)))
-    measured += _one_by_one(in_probe, limits)
-    for each in workloads:
-        if each.longest_seconds and not each.obstacle():
-            begin(each.name)
-            steps, skipped = _without_failed_gpus(each.steps(free), measured)
-            measured += (*skipped, *_all_at_once(steps, each.longest_seconds, limits))
+    measured += one_by_one(in_probe, limits)
+    for each in at_once:
+        begin(", ".join(each.names()))
+        steps, left_out = without_failed_gpus(each.steps(free), measured)
+        measured += (*left_out, *all_at_once(steps, each.longest_seconds or 0, limits))
     begin("judging")
     hosts = (machine.host or "node",)
     return [replace(each, value=each.value and round(each.value, 2), hosts=hosts) for each in measured]
@@ -173,5 +107,8 @@ def run_level(
     machine = with_cuda_order(node.machine, limits.seconds) if limits.end == math.inf else node.machine
     wanted = [each for each in workloads if each.name not in off]
     measurements = run_workloads(machine, gpus, faulty, wanted, limits, progress)
+    asked = (each for each in figures_with_floors(node.host, node.site_policy, gpus) if each.test == Gemm.name)
+    if Gemm in wanted and not any(each.test == Gemm.name and not each.variant for each in measurements):
+        measurements += unmeasured(asked, measurements, "The GPU does not have this precision.")
     skipped = (CheckResult(each.name, node.host, skipped=SWITCHED_OFF) for each in workloads if each.name in off)
     return measurements, [*judge_measurements(node, measurements, f"linproof check --level {level}"), *skipped]

@@ -72,7 +72,8 @@ class Check:
             gaps += _empty_log_results(shown_name(log_file))
         measurements, tested = list[Measurement](), list[CheckResult]()
         if level != "passive" and gpus and node.is_live:
-            from linproof.health.active import Limits, run_level
+            from linproof.health.active import run_level
+            from linproof.workloads.running import Limits
 
             limits = Limits(passive.driver_timeout(self.policy, self.options.timeout), self.end)
             measurements, tested = run_level(level, node, gpus, results, limits, progress)

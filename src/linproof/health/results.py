@@ -47,7 +47,8 @@ class NotChecked(msgspec.Struct, frozen=True):
 
 
 def findings_of(results: Iterable[CheckResult]) -> list[Finding]:
-    return [each.finding for each in results if each.finding]
+    """Return each finding once, though it may explain many results."""
+    return list(dict.fromkeys(each.finding for each in results if each.finding))
 
 
 def not_checked(results: Iterable[CheckResult]) -> tuple[NotChecked, ...]:

@@ -10,6 +10,7 @@ from linproof.core.options import Option, Options, choice, whole_number
 Math: TypeAlias = Literal["fp64", "emulated"]
 # The fewest moduli that keep the residual near that of FP64.
 DEFAULT_MODULI = 14
+NETLIB_SEED = 100
 # The heading in the help.
 PROBLEM = "Problem"
 # The CPU gets less than a balanced share, since the GPU must never wait for it. Coarse steps make that repeatable.
@@ -36,6 +37,8 @@ class SolverOptions(Options, frozen=True, kw_only=True):
             group=PROBLEM,
         ),
     ] = DEFAULT_MODULI
+    # The matrix is netlib's, except in the later rounds of a burn.
+    seed: int = NETLIB_SEED
 
     @property
     def is_emulated(self) -> bool:

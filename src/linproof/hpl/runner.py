@@ -15,7 +15,7 @@ from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.events import Stage
 from linproof.hpl.plan.record import Plan
-from linproof.hpl.problem import Problem
+from linproof.hpl.problem import NETLIB_SEED, Problem
 from linproof.hpl.result import GpuUsage, Result
 from linproof.hpl.solver.linpack import solve, verify, warm_up
 from linproof.hpl.solver.system import System
@@ -142,7 +142,8 @@ def _solver_numerics(problem: Problem) -> str:
     on_host = f", {problem.host_blocks} blocks on the host" if problem.host_blocks else ""
     split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
     panel = "" if problem.p == 1 else ", distributed panel" if problem.distributed_panel else ", gathered panel"
-    return f"linproof {__version__}, {shape}, {math}{panel}{on_host}{split}"
+    seed = "" if problem.options.seed == NETLIB_SEED else f", seed {problem.options.seed}"
+    return f"linproof {__version__}, {shape}, {math}{panel}{on_host}{split}{seed}"
 
 
 def _total(values: Sequence[float | None]) -> float | None:

@@ -35,10 +35,22 @@ class RankResources(msgspec.Struct, frozen=True, tag=True):
     # The node's network, if NCCL reaches it only through libfabric.
     libfabric: LibfabricNetwork | None = None
 
+    @property
+    def lacks_nccl(self) -> bool:
+        """Whether it has GPUs, and no NCCL to join them."""
+        return bool(self.gpus) and not (self.software and self.software.has_nccl)
+
 
 DeviceKind: TypeAlias = Literal["cpu", "gpu"]
 DeviceChoice: TypeAlias = Literal["auto", "cpu", "gpu"]
 Cores = tuple[Core, ...]
+
+
+def hardware_key(node: RankResources) -> str:
+    """Return a description that is equal for nodes that should give the same rate."""
+    if not node.gpus:
+        return f"{len(node.cpus)} CPUs of {node.machine.cpu_model}"
+    return " + ".join(sorted(f"{gpu.name} of {(gpu.memory_bytes or 0) / 2**30:.0f} GiB" for gpu in node.gpus))
 
 
 def cores_within(resources: RankResources, cpus: Sequence[int]) -> Cores:

@@ -74,6 +74,13 @@ class GpuPolicy(msgspec.Struct, frozen=True):
     peer_bandwidth: Floor | None = None
     memory_bandwidth: Floor | None = None
     linpack_gflops: Floor | None = None
+    gemm_fp64_gflops: Floor | None = None
+    gemm_fp32_gflops: Floor | None = None
+    gemm_tf32_gflops: Floor | None = None
+    gemm_fp16_gflops: Floor | None = None
+    gemm_bf16_gflops: Floor | None = None
+    gemm_fp8_gflops: Floor | None = None
+    gemm_int8_gflops: Floor | None = None
 
 
 class NodePolicy(msgspec.Struct, frozen=True):
@@ -84,7 +91,11 @@ class NodePolicy(msgspec.Struct, frozen=True):
     gpudirect_rdma: bool | None = None
     rdma_ports: tuple[str, ...] | None = None
     rdma_gigabits: Amount | None = None
+    # Bus bandwidths within the node.
     all_reduce_bandwidth: Floor | None = None
+    all_gather_bandwidth: Floor | None = None
+    reduce_scatter_bandwidth: Floor | None = None
+    all_to_all_bandwidth: Floor | None = None
     # The rate of all the node's GPUs together, and the GB/s through each port.
     linpack_gflops: Floor | None = None
     link_bandwidth: Floor | None = None
@@ -99,6 +110,11 @@ class ClusterPolicy(msgspec.Struct, frozen=True):
     linpack_gflops: Floor | None = None
     # A unit that is this far below the median of its peers fails.
     slow_percent: Annotated[float, msgspec.Meta(gt=0, lt=100)] | None = None
+    # Bus bandwidths over all nodes.
+    all_reduce_bandwidth: Floor | None = None
+    all_gather_bandwidth: Floor | None = None
+    reduce_scatter_bandwidth: Floor | None = None
+    all_to_all_bandwidth: Floor | None = None
 
 
 class Learned(msgspec.Struct, frozen=True):
@@ -116,6 +132,28 @@ class Learned(msgspec.Struct, frozen=True):
     runs: Annotated[int, msgspec.Meta(ge=0)] | None = None
     power_limit_watts: Amount | None = None
     driver: str | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.hardware, self.n
+
+
+class LearnedRate(msgspec.Struct, frozen=True):
+    """The same for a workload other than Linpack, in that workload's unit."""
+
+    # These three are those of a `Measurement`.
+    test: str
+    hardware: str
+    floor: Floor
+    variant: str = ""
+    median: Amount | None = None
+    spread_percent: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    units: Count | None = None
+    runs: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.test, self.variant, self.hardware
 
 
 def one_gpu(name: str | None) -> str:
@@ -147,16 +185,18 @@ class Policy(msgspec.Struct, frozen=True):
     model: dict[str, GpuPolicy] = {}
     learned: tuple[Learned, ...] = ()
     cluster: ClusterPolicy = ClusterPolicy()
+    learned_rate: tuple[LearnedRate, ...] = ()
 
     @property
-    def has_bandwidth_floor(self) -> bool:
-        """Return whether any table has a floor that only an active test can measure."""
-        gpu_floors = (
-            floor
-            for table in (self.gpu, *self.model.values())
-            for floor in (table.host_bandwidth, table.peer_bandwidth, table.memory_bandwidth)
-        )
-        return any(gpu_floors) or any(table.all_reduce_bandwidth for table in (self.node, *self.host.values()))
+    def learned_limits(self) -> tuple[Learned | LearnedRate, ...]:
+        return *self.learned, *self.learned_rate
+
+    @property
+    def has_active_floor(self) -> bool:
+        """Return whether any GPU or node has a floor that an active test of `check` measures, apart from Linpack."""
+        tables = self.gpu, *self.model.values(), self.node, *self.host.values()
+        floors = (key for table in tables for key, value in asdict(table).items() if isinstance(value, Floor))
+        return any(key not in ("linpack_gflops", "link_bandwidth") for key in floors)
 
     def for_host(self, host: str) -> NodePolicy:
         names = {host, host.partition(".")[0]}

@@ -14,7 +14,7 @@ import msgspec
 from linproof.core.errors import UsageError, bad_usage
 from linproof.core.files import read_text
 from linproof.core.finding import Finding
-from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, NodePolicy, Policy
+from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, LearnedRate, NodePolicy, Policy
 
 _SITE_FILE = "/etc/linproof/policy.toml"
 POLICY_VARIABLE = "LINPROOF_POLICY"
@@ -30,7 +30,8 @@ _HEADERS = {GpuPolicy: '[gpu] or [model."NAME"]', NodePolicy: '[node] or [host."
 # These hold a table for each pattern of host names, or for each model.
 _NESTED = ("host", "model")
 _TYPES = {**GpuPolicy.__annotations__, **NodePolicy.__annotations__}
-_FLOORS = {key for key, kind in _TYPES.items() if kind == Floor | None}
+_FLOORS = {key for key, kind in _TYPES.items() if kind == Floor | None} | {"floor"}
+_LEARNED: dict[str, type[msgspec.Struct]] = {"learned": Learned, "learned_rate": LearnedRate}
 _EXEMPTIONS = ("skip", "harmless_xids", "timeout_seconds")
 # A misspelt name switches a check off only if it is this much like the check's name. A looser guess could hide a fault.
 _SKIP_LIKENESS = 0.85
@@ -100,8 +101,8 @@ def _errors(
         name = f"{where}.{key}" if where else key
         if key not in kind.__struct_fields__:
             yield f"{name} is not a key of the policy.", _fix_for_key(key, value, kind)
-        elif key == "learned":
-            yield from _learned_errors(value, checks)
+        elif key in _LEARNED:
+            yield from _learned_errors(key, value, checks)
         elif key in _NESTED:
             for title, each in value.items() if isinstance(value, dict) else [("NAME", value)]:
                 yield from _errors(f'{key}."{title}"', each, _TABLES[key], checks)
@@ -113,16 +114,16 @@ def _errors(
             yield from _value_errors(name, key, value, kind.__annotations__[key], checks)
 
 
-def _learned_errors(tables: object, checks: Collection[str]) -> Iterator[tuple[str, str]]:
+def _learned_errors(key: str, tables: object, checks: Collection[str]) -> Iterator[tuple[str, str]]:
     fix = "Remove it, and learn again with `linproof report --learn`."
     if not isinstance(tables, list):
-        yield "learned must be a list of [[learned]] tables.", fix
+        yield f"{key} must be a list of [[{key}]] tables.", fix
         return
     for table in tables:
-        yield from _errors("learned", table, Learned, checks)
-        for field in msgspec.structs.fields(Learned):
+        yield from _errors(key, table, _LEARNED[key], checks)
+        for field in msgspec.structs.fields(_LEARNED[key]):
             if field.required and isinstance(table, dict) and field.name not in table:
-                yield f"A [[learned]] table lacks {field.name}.", fix
+                yield f"A [[{key}]] table lacks {field.name}.", fix
 
 
 def _fix_for_key(key: str, value: object, kind: type[msgspec.Struct]) -> str:
@@ -194,7 +195,7 @@ def salvage_policy(path: str, checks: Collection[str]) -> Policy:
     invalid: list[tuple[str, Any]] = []
     for title, value in _read_leniently(path).items():
         tables = value if title in _NESTED and isinstance(value, dict) else {"": value}
-        for name, table in tables.items() if title not in ("format", "learned", "cluster") else ():
+        for name, table in tables.items() if title not in ("format", "cluster", *_LEARNED) else ():
             if title not in _TABLES or not isinstance(table, dict):
                 invalid += _entries({name or title: table})
                 continue

@@ -13,6 +13,9 @@ from linproof.workloads.measurement import Measurement
 class HostMemory(Workload, frozen=True, kw_only=True):
     name = "host-memory"
 
+    def longest_silence(self, gpus: Sequence[Gpu]) -> float:
+        return self.timeout
+
     def measure(self, gpus: Sequence[Gpu]) -> Measurement:
         from linproof.backends.cpu.patterns import check_free_memory
 

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from linproof.core.children import Child, Children, Exit
 from linproof.core.finding import Finding, failures
-from linproof.hardware.machine import Gpu
+from linproof.hardware.machine import Gpu, Machine
 from linproof.hpl.options import RunOptions
 from linproof.launch.targets import Place
+from linproof.policy.floors import Expectation, default_expectation, with_default
+from linproof.policy.site import Policy, one_gpu
 from linproof.workloads.base import Level, Workload
 from linproof.workloads.measurement import Conditions, Measurement, OnMeasurement
 
@@ -57,6 +59,18 @@ class Linpack(Workload, frozen=True, kw_only=True):
 
     options: RunOptions = RunOptions(device="gpu")
     ranks: int = 1
+
+    @classmethod
+    def expectation(
+        cls, made: Measurement, gpus: Sequence[Gpu], machine: Machine, policy: Policy
+    ) -> Expectation | None:
+        """Return the floor for one GPU. It also depends on N, and on the limits that were learned from burns."""
+        if cls.floor_key is None:
+            return None
+        n = made.n or 0
+        sourced = default_expectation(policy, gpus, n, is_full_size=True)
+        learned = policy.learned_for(one_gpu(gpus[0].name), n)
+        return with_default(cls.stated_floor(made, gpus, policy), learned, sourced)
 
     def start_ranks(
         self,

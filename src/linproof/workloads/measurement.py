@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from linproof.backends.comm.collective import Sweep
 from linproof.core.finding import Finding
 
 
@@ -58,6 +59,18 @@ class Measurement(msgspec.Struct, frozen=True):
     digest: str | None = None
     numerics: str | None = None
     conditions: Conditions | None = None
+    # Which of its workload's kinds of run it is, such as "bf16" or "both-ways". Only runs of one kind are compared.
+    variant: str = ""
+    # What its random data came from.
+    seed: int | None = None
+    # For a collective: its ranks, the size at which `value` was measured, and all sizes.
+    ranks: int | None = None
+    bytes: int | None = None
+    sweep: Sweep | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.wrong or self.error or self.stuck)
 
 
 class Progress(msgspec.Struct, frozen=True):

@@ -13,9 +13,10 @@ class MemoryPatterns(Workload, frozen=True, kw_only=True):
     level = "extended"
 
     def measure(self, gpus: Sequence[Gpu]) -> Measurement:
-        from linproof.backends.cuda.patterns import check_free_memory
+        from linproof.backends.cuda.patterns import check_free_memory, using
 
-        tested_bytes, wrong = check_free_memory(gpus[0])
+        with using(gpus[0]):
+            tested_bytes, wrong = check_free_memory()
         if not tested_bytes:
             return self.measurement(gpus, skipped="None of its memory is free.")
         evidence = f"{wrong.words:,} words differ, in the bits {wrong.bits:#018x}" if wrong.words else None

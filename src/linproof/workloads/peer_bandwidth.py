@@ -1,35 +1,69 @@
-"""Copies from one GPU straight to another."""
+"""Copies from each GPU straight to each other one: one way, and then both ways at once."""
 
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import combinations, permutations
+
+from msgspec.structs import replace
 
 from linproof.hardware.machine import Gpu, Machine
-from linproof.policy.floors import peer_floor
+from linproof.policy.floors import Expectation
+from linproof.policy.references import nvlinks_of, peer_floor
 from linproof.policy.site import Floor, Policy
 from linproof.workloads.base import Step, Workload
 from linproof.workloads.measurement import Measurement
 
+ONE_WAY, BOTH_WAYS = "one-way", "both-ways"
+_LEAST_SECONDS = 0.01
+
 
 class PeerBandwidth(Workload, frozen=True, kw_only=True):
     name = "peer-bandwidth"
+    bench_name = "peer"
     level = "quick"
     floor_key = "peer_bandwidth"
     if_slow = "Check its NVLinks, or ACS and the IOMMU on the PCIe path."
+    if_all_slow = "Check the Fabric Manager and the NVSwitches, or ACS and the IOMMU: linproof config"
+    peer_shares = Floor(0.88, 0.75)
+    takes_turns = True
+
+    both_ways: bool = False
+
+    def steps(self, gpus: Sequence[Gpu]) -> list[Step]:
+        boards = [gpu for gpu in gpus if not gpu.is_mig_device]
+        pairs = [(False, pair) for pair in permutations(boards, 2)] + [(True, pair) for pair in combinations(boards, 2)]
+        return [Step(replace(self, both_ways=both, seconds=self.seconds / len(pairs)), pair) for both, pair in pairs]
 
     @classmethod
-    def steps(cls, gpus: Sequence[Gpu]) -> list[Step]:
-        return [Step(cls(), pair) for pair in permutations(gpus, 2)]
+    def stated_floor(cls, made: Measurement, gpus: Sequence[Gpu], policy: Policy) -> Floor | None:
+        return None if made.variant == BOTH_WAYS else super().stated_floor(made, gpus, policy)
 
     @classmethod
-    def default_floor(cls, gpus: Sequence[Gpu], machine: Machine, policy: Policy) -> Floor | None:
-        return peer_floor(machine, *gpus) if len(gpus) == 2 else None
+    def default_floor(
+        cls, made: Measurement, gpus: Sequence[Gpu], machine: Machine, policy: Policy
+    ) -> Expectation | None:
+        expected = peer_floor(machine, *gpus) if len(gpus) == 2 else None
+        if expected is None or made.variant != BOTH_WAYS:
+            return expected
+        # A site's own floor says that the default does not fit, and no source gives a floor to fail by.
+        return None if policy.for_gpu(gpus[0]).peer_bandwidth else expected._replace(floor=Floor(expected.floor.warn))
+
+    def variant(self) -> str:
+        return BOTH_WAYS if self.both_ways else ONE_WAY
 
     def detail(self, gpus: Sequence[Gpu]) -> str:
-        return f"to GPU {gpus[1].index}"
+        return f"to {'and from ' * self.both_ways}GPU {gpus[1].index}"
+
+    def hardware(self, gpus: Sequence[Gpu]) -> str:
+        peer = next((each for each in gpus[0].peers if each.index == gpus[1].index), None)
+        route = f"PCIe ({peer.distance.name})" if peer and peer.distance is not None else "PCIe"
+        if peer and peer.nvlink:
+            route = f"{min(map(nvlinks_of, gpus))} NVLinks"
+        return f"2 x {gpus[0].name}, over {route}"
 
     def measure(self, gpus: Sequence[Gpu]) -> Measurement:
         from linproof.backends.cuda.bandwidth import copy_to_peer
 
-        if copied := copy_to_peer(gpus[0], gpus[1]):
+        seconds = max(self.seconds, _LEAST_SECONDS)
+        if copied := copy_to_peer(gpus[0], gpus[1], self.seed, seconds, both_ways=self.both_ways):
             return self.checked(gpus, *copied)
         return self.measurement(gpus, skipped=f"It has no peer access {self.detail(gpus)}.", absent=True)

@@ -36,7 +36,7 @@ class CudaBackend:
         if share[1] > 1:
             # A client of MPS gets only two connections by default, and its streams would wait for each other.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(max(min(_MPS_CONNECTIONS // share[1], 8), 2)))
-        ordinal = _ordinal(uuid)
+        ordinal = ordinal_of(uuid)
 
         from linproof.backends.cuda.device import CudaDevice
 
@@ -78,7 +78,7 @@ def allow_shared_gpus(rank: int, *, on_one_node: bool) -> None:
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
-def _ordinal(uuid: str | None) -> int:
+def ordinal_of(uuid: str | None) -> int:
     """Return CUDA's number for a GPU, which may differ from NVML's. The other GPUs stay visible for NCCL."""
     if uuid and uuid.startswith("MIG-"):
         os.environ["CUDA_VISIBLE_DEVICES"] = uuid

@@ -1,43 +1,26 @@
-"""Copies and collectives on GPUs, for the workloads that measure bandwidth. All data that is timed is then verified."""
+"""Copies to, from, within and between GPUs. The data that is timed is then verified."""
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from linproof.backends.cuda.cupy_import import cupy, load_nccl
-from linproof.backends.cuda.patterns import count_wrong, cuda_ordinal, fill, on_gpu
+from linproof.backends.cuda.cupy_import import cupy
+from linproof.backends.cuda.patterns import count_wrong, cuda_ordinal, fill, using
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import nvml
 
 runtime = cupy.cuda.runtime
 _COPY_WORDS = 1 << 24
-_ALL_REDUCE_BYTES = 1 << 29
 # This is far more than the L2 cache of any GPU holds.
 _MEMORY_COPY_BYTES = 1 << 30
+_PEER_COPIES, _MEMORY_ROUND_TRIPS = 4, 4
 _OWN_CPUS = os.sched_getaffinity(0)
-
-
-def _best_rate(size: float, work: Callable[[], object], seconds: float) -> float:
-    """Return the best GB/s of many runs. The first run wakes the link, and other work on the host slows some."""
-    end, times = time.perf_counter() + seconds, list[float]()
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return size / min(times) / 1e9
-
-
-def _copier(target: int, source: int, size: int, times: int = 1) -> Callable[[], None]:
-    def copy() -> None:
-        for _ in range(times):
-            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, 0)
-        runtime.deviceSynchronize()
-
-    return copy
 
 
 class Checked(NamedTuple):
@@ -45,97 +28,197 @@ class Checked(NamedTuple):
     wrong_words: int
 
 
+def _best_rate(size: float, seconds: float, work: Callable[[], None], between: Callable[[], None]) -> float:
+    """Return the best GB/s of many runs. The first run wakes the link, and other work on the host slows some."""
+    end, times = time.perf_counter() + seconds, list[float]()
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+        between()
+    return size / min(times) / 1e9
+
+
+def _queue_copy(target: int, source: int, size: int, stream: int = 0) -> None:
+    runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
+
+
+def _pattern_of(gpu: Gpu, seed: int) -> int:
+    """Return one of the 65,535 patterns in which each word differs. Each GPU gets its own."""
+    return 1 + (seed + cuda_ordinal(gpu)) % 0xFFFF
+
+
 @cache
-def _pinned(cpus: tuple[int, ...]) -> Any:
-    """Return a pinned buffer near these CPUs. Pages are placed on the NUMA node of the CPU that pins them."""
+def _pinned(key: str, cpus: tuple[int, ...]) -> Any:
+    """Return a GPU's pinned buffer, near these CPUs. Pages are placed on the NUMA node of the CPU that pins them."""
     os.sched_setaffinity(0, _OWN_CPUS.intersection(cpus) or _OWN_CPUS)
     memory = cupy.cuda.alloc_pinned_memory(8 * _COPY_WORDS)
     os.sched_setaffinity(0, _OWN_CPUS)
     return np.frombuffer(memory, np.uint64, _COPY_WORDS)
 
 
-@on_gpu
-def copy_with_host(gpu: Gpu, *, to_gpu: bool) -> Checked:
-    host, words = _pinned(gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
-    up = _copier(words.data.ptr, host.ctypes.data, host.nbytes)
-    down = _copier(host.ctypes.data, words.data.ptr, host.nbytes)
-    seed = 1 + cuda_ordinal(gpu)
-    fill(words, seed)
-    rate = _best_rate(host.nbytes, down, 0 if to_gpu else 0.1)
-    words.fill(0)
-    rate_up = _best_rate(host.nbytes, up, 0.1 if to_gpu else 0)
-    return Checked(rate_up if to_gpu else rate, count_wrong(words, seed).words)
+class _HostCopies:
+    """A pattern that goes back and forth between the current GPU and the host."""
+
+    def __init__(self, gpu: Gpu, seed: int) -> None:
+        self._host, self._words = _pinned(gpu.key, gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
+        self._pattern, self.size = _pattern_of(gpu, seed), self._words.nbytes
+        fill(self._words, self._pattern)
+        runtime.deviceSynchronize()
+
+    def queue_up(self) -> None:
+        _queue_copy(self._words.data.ptr, self._host.ctypes.data, self.size)
+
+    def up(self) -> None:
+        self.queue_up()
+        runtime.deviceSynchronize()
+
+    def down(self) -> None:
+        _queue_copy(self._host.ctypes.data, self._words.data.ptr, self.size)
+        runtime.deviceSynchronize()
+
+    def clear(self) -> None:
+        fill(self._words, 0)
+        runtime.deviceSynchronize()
+
+    def wrong_words(self) -> int:
+        return count_wrong(self._words, self._pattern).words
 
 
-@on_gpu
+def copy_with_host(gpu: Gpu, seed: int, seconds: float, *, to_gpu: bool) -> Checked:
+    """Time one direction. The data goes there and back, so a wrong word of any copy stays until the check."""
+    with using(gpu):
+        copies = _HostCopies(gpu, seed)
+
+        def fetch() -> None:
+            copies.down()
+            copies.clear()
+
+        def put_back() -> None:
+            copies.clear()
+            copies.up()
+
+        if to_gpu:
+            fetch()
+            rate = _best_rate(copies.size, seconds, copies.up, fetch)
+            copies.up()
+        else:
+            rate = _best_rate(copies.size, seconds, copies.down, put_back)
+        return Checked(rate, copies.wrong_words())
+
+
+def copy_with_host_at_once(gpus: Sequence[Gpu], seed: int, seconds: float, *, to_gpu: bool) -> list[Checked]:
+    """Return each GPU's mean rate while all of them copy in one direction. The last copy of each is checked."""
+    prepared = []
+    for gpu in gpus:
+        with using(gpu):
+            prepared.append(_HostCopies(gpu, seed))
+            prepared[-1].down()
+    end = time.perf_counter() + seconds
+
+    def run(gpu: Gpu, copies: _HostCopies) -> Checked:
+        with using(gpu):
+            start, count = time.perf_counter(), 0
+            while not count or time.perf_counter() < end:
+                (copies.up if to_gpu else copies.down)()
+                count += 1
+            rate = count * copies.size / (time.perf_counter() - start) / 1e9
+            if not to_gpu:
+                copies.up()
+            return Checked(rate, copies.wrong_words())
+
+    with ThreadPoolExecutor(len(gpus)) as pool:
+        return list(pool.map(run, gpus, prepared))
+
+
 def pcie_generation_under_load(gpu: Gpu) -> int | None:
-    host, words = _pinned(gpu.cpus or ()), cupy.empty(_COPY_WORDS, np.uint64)
-    if (device := nvml.open_by_uuid(gpu.key)) is None:
-        return None
-    generation, end = None, time.monotonic() + 2
-    most = device.get("MaxPcieLinkGeneration")
-    # A link may take a moment to come up to speed.
-    while time.monotonic() < end:
-        for _ in range(4):
-            runtime.memcpyAsync(words.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyDefault, 0)
-        generation = device.get("CurrPcieLinkGeneration")
-        runtime.deviceSynchronize()
-        if generation is None or generation >= (most or 0):
-            break
-    return generation
+    with using(gpu):
+        copies = _HostCopies(gpu, 0)
+        if (device := nvml.open_by_uuid(gpu.key)) is None:
+            return None
+        generation, end = None, time.monotonic() + 2
+        most = device.get("MaxPcieLinkGeneration")
+        # A link may take a moment to come up to speed.
+        while time.monotonic() < end:
+            for _ in range(4):
+                copies.queue_up()
+            generation = device.get("CurrPcieLinkGeneration")
+            runtime.deviceSynchronize()
+            if generation is None or generation >= (most or 0):
+                break
+        return generation
 
 
-@on_gpu
-def copy_to_peer(gpu: Gpu, peer: Gpu) -> Checked | None:
-    """Measure a copy to the peer. Return None if the GPU has no peer access to it."""
-    source, target = cuda_ordinal(gpu), cuda_ordinal(peer)
-    if not runtime.deviceCanAccessPeer(source, target):
-        return None
-    runtime.deviceEnablePeerAccess(target)
-    sent = cupy.empty(_COPY_WORDS, np.uint64)
-    fill(sent, 1 + source)
-    with cupy.cuda.Device(target):
-        received = cupy.zeros(_COPY_WORDS, np.uint64)
-        runtime.deviceSynchronize()
-    rate = _best_rate(4 * sent.nbytes, _copier(received.data.ptr, sent.data.ptr, sent.nbytes, 4), 0.01)
+@contextmanager
+def _peer_access(gpu: Gpu, peer: Gpu) -> Iterator[None]:
+    with using(gpu):
+        runtime.deviceEnablePeerAccess(cuda_ordinal(peer))
+    yield
     # Without an NVSwitch, a GPU may have only eight peers at a time.
-    runtime.deviceDisablePeerAccess(target)
-    with cupy.cuda.Device(target):
-        return Checked(rate, count_wrong(received, 1 + source).words)
+    with using(gpu):
+        runtime.deviceDisablePeerAccess(cuda_ordinal(peer))
 
 
-@on_gpu
-def copy_within(gpu: Gpu) -> Checked:
-    """Measure a copy inside the GPU's memory. The rate counts both reads and writes, as data sheets do."""
-    size = min(_MEMORY_COPY_BYTES, runtime.memGetInfo()[0] // 4)
-    source, target = cupy.empty(size // 8, np.uint64), cupy.zeros(size // 8, np.uint64)
-    fill(source, 1)
-    rate = _best_rate(16 * source.nbytes, _copier(target.data.ptr, source.data.ptr, source.nbytes, 8), 0.2)
-    return Checked(rate, count_wrong(target, 1).words)
+class _PeerCopies:
+    """A pattern that one GPU writes to another. On the default stream, a copy would wait for the other direction."""
+
+    def __init__(self, gpu: Gpu, peer: Gpu, seed: int) -> None:
+        self._gpu, self._peer, self._pattern, self.wrong_words = gpu, peer, _pattern_of(gpu, seed), 0
+        with using(gpu):
+            self._sent, self.stream = cupy.empty(_COPY_WORDS, np.uint64), cupy.cuda.Stream(non_blocking=True)
+            fill(self._sent, self._pattern)
+            runtime.deviceSynchronize()
+        with using(peer):
+            self._received = cupy.zeros(_COPY_WORDS, np.uint64)
+            runtime.deviceSynchronize()
+
+    def queue(self) -> None:
+        with using(self._gpu):
+            for _ in range(_PEER_COPIES):
+                _queue_copy(self._received.data.ptr, self._sent.data.ptr, self._sent.nbytes, self.stream.ptr)
+
+    def check(self) -> None:
+        with using(self._peer):
+            self.wrong_words += count_wrong(self._received, self._pattern).words
+            fill(self._received, 0)
+            runtime.deviceSynchronize()
 
 
-@on_gpu
-def all_reduce(gpu: Gpu, /, *others: Gpu) -> Checked:
-    """Measure an all-reduce. The rate is the bus bandwidth, as nccl-tests defines it."""
-    nccl, devices = load_nccl(), [cuda_ordinal(each) for each in (gpu, *others)]
-    ranks, buffers = nccl.NcclCommunicator.initAll(devices), []
-    count = min(_ALL_REDUCE_BYTES, runtime.memGetInfo()[0] // 4) // 4
-    for rank, device in enumerate(devices):
-        with cupy.cuda.Device(device):
-            buffers.append((cupy.full(count, rank + 1, np.float32), cupy.zeros(count, np.float32)))
+def copy_to_peer(gpu: Gpu, peer: Gpu, seed: int, seconds: float, *, both_ways: bool) -> Checked | None:
+    """Measure the rate in one direction, perhaps while the other is busy too. Without peer access, return None."""
+    pairs = [(gpu, peer), (peer, gpu)][: 1 + both_ways]
+    if not all(runtime.deviceCanAccessPeer(*map(cuda_ordinal, pair)) for pair in pairs):
+        return None
+    with ExitStack() as access:
+        for pair in pairs:
+            access.enter_context(_peer_access(*pair))
+        directions = [_PeerCopies(*pair, seed) for pair in pairs]
 
-    def reduce() -> None:
-        nccl.groupStart()
-        for communicator, (own, total) in zip(ranks, buffers, strict=True):
-            communicator.allReduce(own.data.ptr, total.data.ptr, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
-        nccl.groupEnd()
-        for device in devices:
-            cupy.cuda.Device(device).synchronize()
+        def copy() -> None:
+            for each in directions:
+                each.queue()
+            for each in directions:
+                each.stream.synchronize()
 
-    size, wrong = len(devices), 0
-    rate = _best_rate(4 * count * 2 * (size - 1) / size, reduce, 0.5)
-    for device, communicator, (_, total) in zip(devices, ranks, buffers, strict=True):
-        with cupy.cuda.Device(device):
-            wrong += int((total != size * (size + 1) // 2).sum())
-            communicator.destroy()
-    return Checked(rate, wrong)
+        def check() -> None:
+            for each in directions:
+                each.check()
+
+        rate = _best_rate(_PEER_COPIES * 8 * _COPY_WORDS, seconds, copy, check)
+        return Checked(rate, sum(each.wrong_words for each in directions))
+
+
+def copy_within(gpu: Gpu, seed: int, seconds: float) -> Checked:
+    """Measure copies there and back inside the GPU's memory. The rate counts reads and writes, as data sheets do."""
+    with using(gpu):
+        size = min(_MEMORY_COPY_BYTES, runtime.memGetInfo()[0] // 4)
+        one, other = cupy.empty(size // 8, np.uint64), cupy.zeros(size // 8, np.uint64)
+        fill(one, pattern := _pattern_of(gpu, seed))
+
+        def copy() -> None:
+            for source, target in ((one, other), (other, one)) * _MEMORY_ROUND_TRIPS:
+                _queue_copy(target.data.ptr, source.data.ptr, source.nbytes)
+            runtime.deviceSynchronize()
+
+        rate = _best_rate(4 * _MEMORY_ROUND_TRIPS * one.nbytes, seconds, copy, lambda: None)
+        return Checked(rate, count_wrong(one, pattern).words)

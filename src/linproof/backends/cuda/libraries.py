@@ -10,11 +10,23 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from linproof.backends.blas import Argument, Option, leading_dimension
 from linproof.backends.cuda.cupy_import import cupy
+from linproof.hardware.precision import Precision
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
-_CUDA_R_64F, _CUDA_R_8I, _CUDA_R_32I = 1, 3, 10
-_COMPUTE_32I, _DEFAULT_ALGORITHM = 72, -1
-_COMPUTE_64F, _TRANSPOSE_B = 70, 4
+_CUDA_R_32F, _CUDA_R_64F, _CUDA_R_16F, _CUDA_R_8I, _CUDA_R_32I, _CUDA_R_16BF, _CUDA_R_8F_E4M3 = 0, 1, 2, 3, 10, 14, 28
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_32F_FAST_TF32 = 68, 70, 72, 77
+_TRANSPOSE_A, _TRANSPOSE_B, _FAST_ACCUMULATION, _MOST_WORKSPACE = 3, 4, 25, 1
+_DEFAULT_ALGORITHM = -1
+# The types of the operands, the arithmetic and the result. A narrower result would hide faults in the sums' low bits.
+_MATMUL_TYPES: dict[Precision, tuple[int, int, int]] = {
+    "fp64": (_CUDA_R_64F, _COMPUTE_64F, _CUDA_R_64F),
+    "fp32": (_CUDA_R_32F, _COMPUTE_32F, _CUDA_R_32F),
+    "tf32": (_CUDA_R_32F, _COMPUTE_32F_FAST_TF32, _CUDA_R_32F),
+    "fp16": (_CUDA_R_16F, _COMPUTE_32F, _CUDA_R_32F),
+    "bf16": (_CUDA_R_16BF, _COMPUTE_32F, _CUDA_R_32F),
+    "fp8": (_CUDA_R_8F_E4M3, _COMPUTE_32F, _CUDA_R_32F),
+    "int8": (_CUDA_R_8I, _COMPUTE_32I, _CUDA_R_32I),
+}
 _TALL = 32768, 4096
 _ALLOCATION_FAILED = {"cublas": 3, "cublasLt": 3, "cusolver": 2}
 
@@ -128,6 +140,47 @@ class CublasLt(_Library):
         self.call(
             "Matmul", self._handle, self._product, *operands, self._algorithm(depth), *self._workspace, self._stream
         )
+
+
+class Matmul(_Library):
+    """C = A B^T for a square row-major C, in any precision, with the kernel that cuBLAS picks for that shape."""
+
+    def __init__(self, precision: Precision, order: int, depth: int, *, row_major: bool) -> None:
+        """A and B are `order` x `depth`, and both are either row-major or column-major."""
+        # With these, FP32 and TF32 would run on each other's units.
+        os.environ["CUBLAS_EMULATE_SINGLE_PRECISION"] = "0"
+        os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
+        super().__init__("cublasLt")
+        operand, compute, result = _MATMUL_TYPES[precision]
+        scalar: Any = {_CUDA_R_64F: ctypes.c_double, _CUDA_R_32F: ctypes.c_float, _CUDA_R_32I: c_int}[result]
+        self._one, self._zero = byref(scalar(1)), byref(scalar(0))
+        self._workspace = cupy.cuda.Memory(_CUBLAS_WORKSPACE_BYTES)
+        self._product, preference, self._operand, self._result = (c_void_p() for _ in range(4))
+        self.call("Create", byref(self._handle))
+        self.call("MatmulDescCreate", byref(self._product), compute, result)
+        transposed = _TRANSPOSE_A if row_major else _TRANSPOSE_B, byref(c_int(Option.TRANSPOSED.in_cublas))
+        self.call("MatmulDescSetAttribute", self._product, *transposed, c_size_t(4))
+        if precision == "fp8":
+            self.call("MatmulDescSetAttribute", self._product, _FAST_ACCUMULATION, byref(ctypes.c_int8(1)), c_size_t(1))
+        shape = (depth, order, depth) if row_major else (order, depth, order)
+        self.call("MatrixLayoutCreate", byref(self._operand), operand, *map(c_int64, shape))
+        self.call("MatrixLayoutCreate", byref(self._result), result, *map(c_int64, (order,) * 3))
+        self.call("MatmulPreferenceCreate", byref(preference))
+        most = _MOST_WORKSPACE, byref(c_int64(self._workspace.size)), c_size_t(8)
+        self.call("MatmulPreferenceSetAttribute", preference, *most)
+        # A cublasLtMatmulHeuristicResult_t, which begins with the algorithm.
+        self._algorithm, count = (ctypes.c_uint64 * 12)(), c_int()
+        problem = self._product, self._operand, self._operand, self._result, self._result
+        self.call("MatmulAlgoGetHeuristic", self._handle, *problem, preference, 1, self._algorithm, byref(count))
+        if not count.value:
+            raise RuntimeError(f"cuBLAS {self.version()} has no kernel for {precision} on this GPU")
+
+    def multiply(self, c: Any, a: Any, b: Any) -> None:
+        """Queue the product on the default stream. cuBLAS is column-major, so it computes B A^T."""
+        operands = c_void_p(address(b)), self._operand, c_void_p(address(a)), self._operand
+        result = c_void_p(address(c)), self._result
+        how = self._algorithm, c_void_p(self._workspace.ptr), c_size_t(self._workspace.size), None
+        self.call("Matmul", self._handle, self._product, self._one, *operands, self._zero, *result, *result, *how)
 
 
 class Cusolver(_Library):

@@ -1,8 +1,9 @@
 """A test of GPU memory: write known words, and find those that read back differently."""
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,6 @@ _PATTERNS = [
     for seed, mask in ((0, 0), (0, _ONES // 3), (0, _ONES // 17), (0, _ONES // 257), *((n, 0) for n in range(1, 9)))
     for inverse in (0, _ONES)
 ]
-Arguments = ParamSpec("Arguments")
-T = TypeVar("T")
 
 
 def cuda_ordinal(gpu: Gpu) -> int:
@@ -31,17 +30,12 @@ def cuda_ordinal(gpu: Gpu) -> int:
     return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu.key)
 
 
-def on_gpu(test: Callable[Concatenate[Gpu, Arguments], T]) -> Callable[Concatenate[Gpu, Arguments], T]:
-    """Make the GPU that is a test's first argument the current device while it runs."""
-
-    def run(gpu: Gpu, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
-        os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
-        # Without CuPy's pool, memory that one test frees is available to the next.
-        cupy.cuda.set_allocator(None)
-        with cupy.cuda.Device(cuda_ordinal(gpu)):
-            return test(gpu, *arguments, **keywords)
-
-    return run
+def using(gpu: Gpu) -> AbstractContextManager[object]:
+    """Return a context in which this GPU is the thread's current device."""
+    # Without CuPy's pool, memory that one test frees is available to the next.
+    cupy.cuda.set_allocator(None)
+    device: AbstractContextManager[object] = cupy.cuda.Device(cuda_ordinal(gpu))
+    return device
 
 
 class Wrong(NamedTuple):
@@ -50,20 +44,21 @@ class Wrong(NamedTuple):
     bits: int
 
 
-def _launch(name: str, words: Any, *arguments: int) -> None:
+def launch(name: str, words: Any, *arguments: int) -> None:
+    """Launch a kernel of patterns.cu on a vector."""
     values = (words.data.ptr, words.size, *arguments)
     compiled_kernel("patterns", name)(_GRID, _BLOCK, tuple(map(np.uint64, values)))
 
 
 def fill(words: Any, seed: int, mask: int = 0, first: int = 0) -> None:
     """Write a pattern. `first` is the position of these words among all that are tested."""
-    _launch("write_pattern", words, first, seed, mask)
+    launch("write_pattern", words, first, seed, mask)
 
 
 def count_wrong(words: Any, seed: int, mask: int = 0, first: int = 0, counters: Any = None) -> Wrong:
     """Compare the words with a pattern. If `counters` is given, the result is added to its two words."""
     counters = cupy.zeros(2, np.uint64) if counters is None else counters
-    _launch("verify_pattern", words, first, seed, mask, counters.data.ptr)
+    launch("verify_pattern", words, first, seed, mask, counters.data.ptr)
     return Wrong(*counters.tolist())
 
 
@@ -81,9 +76,8 @@ def _all_free_memory() -> Iterator[Any]:
             size //= 2
 
 
-@on_gpu
-def check_free_memory(gpu: Gpu) -> tuple[int, Wrong]:
-    """Write and verify every pattern in all free memory. Return the bytes tested, and what differed."""
+def check_free_memory() -> tuple[int, Wrong]:
+    """Write and verify every pattern in the current GPU's free memory. Return the bytes tested, and what differed."""
     # The kernels are loaded while there is still room for them.
     counters, probe = cupy.zeros(2, np.uint64), cupy.empty(1, np.uint64)
     fill(probe, 0)

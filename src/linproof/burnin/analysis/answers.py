@@ -1,6 +1,5 @@
 """Wrong answers, and runs that gave no answer. A single one is a failure."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
@@ -9,11 +8,11 @@ from linproof.burnin.loads import Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
 from linproof.cluster.records import AttributedFinding, hosts_finding
-from linproof.core.text import count_of
 from linproof.core.units import format_seconds
+from linproof.workloads.verdicts.digests import odd_digests
 
 _NARROWEST_FIRST = ((Scope.GPU, Scope.HOST), (Scope.NODE,), (Scope.PAIR, Scope.CLUSTER))
-_BOARD_FIX = "Pull the board, distrust what it has computed, and give the vendor this report."
+BOARD_FIX = "Pull the board, distrust what it has computed, and give the vendor this report."
 _HOST_FIX = "Take the node out of service, and test its memory and CPUs. The BMC's log may name a module."
 _GROUP_FIX = "No GPU was wrong alone, so suspect the links between them: linproof check --level extended"
 
@@ -24,37 +23,21 @@ def _failure(log: Log, run: StoredRun, kind: str, evidence: str, fix: str) -> At
     return hosts_finding(run.hosts, kind, "fail", evidence, fix, run.load.answers)
 
 
-def _odd_digests(all_runs: list[StoredRun]) -> Iterator[tuple[StoredRun, str]]:
-    """Yield the runs whose digest is not the majority's. A unit that repeats a digest has only one vote for it."""
-    comparable = (run for run in all_runs if run.digest and run.numerics and not run.wrong)
-    for runs in grouped(comparable, lambda run: (run.hardware, run.numerics)).values():
-        counts = Counter(run.digest for run in runs)
-        if len(counts) == 1:
-            continue
-        votes = Counter(digest for digest, *_ in {(run.digest, run.hosts, run.gpu) for run in runs})
-        is_one_unit = len({(run.hosts, run.gpu) for run in runs}) == 1
-        (right, most), (_, second) = (counts if is_one_unit else votes).most_common(2)
-        for run in runs:
-            if most == second:
-                yield run, f"one of {len(counts)} different answers to the same problem, of which none has a majority"
-            elif run.digest != right:
-                others = count_of(counts[right], "identical run")
-                yield run, f"a different result from {others}, and still passed the residual check"
-
-
 def _first_wrong_runs(runs: list[StoredRun]) -> Iterator[tuple[StoredRun, str]]:
     """Yield the first wrong run of each GPU, node or group of nodes, with the evidence."""
-    wrong = (*((run, run.wrong) for run in runs if run.wrong), *_odd_digests(runs))
+    wrong = (*((run, run.wrong) for run in runs if run.wrong), *odd_digests(runs, lambda run: (run.hosts, run.gpu)))
     for found in grouped(wrong, lambda each: (each[0].hosts, each[0].gpu)).values():
         (run, how), times = found[0], f" That happened in {len(found):,} runs." if len(found) > 1 else ""
         yield run, f"{run.load.label}, at {format_seconds(run.at)}, gave {how}.{times}"
 
 
-def wrong_answers(log: Log) -> Iterator[AttributedFinding]:
+def wrong_answers(log: Log, wrong_in_benchmarks: Collection[str]) -> Iterator[AttributedFinding]:
     """Yield the findings from the narrowest scope up. A host that is wrong alone is left out of wider scopes."""
     faulty: set[str] = set()
+    own = [run for run in log.runs if not run.load.is_benchmark]
     for scopes in _NARROWEST_FIRST:
-        runs = [run for run in log.runs if run.load.scope in scopes and faulty.isdisjoint(run.hosts)]
+        runs = [run for run in own if run.load.scope in scopes and faulty.isdisjoint(run.hosts)]
+        faulty.update(wrong_in_benchmarks)
         wrong = list(_first_wrong_runs(runs))
         common = set.intersection(*(set(run.hosts) for run, _ in wrong)) if wrong[1:] else set()
         if len(common) == 1 and len(wrong[0][0].hosts) > 1:
@@ -63,13 +46,13 @@ def wrong_answers(log: Log) -> Iterator[AttributedFinding]:
             return
         for run, evidence in wrong:
             faulty.update(run.hosts)
-            fix = _BOARD_FIX if run.gpu else _HOST_FIX if run.load.scope is Scope.HOST else _GROUP_FIX
+            fix = BOARD_FIX if run.gpu else _HOST_FIX if run.load.scope is Scope.HOST else _GROUP_FIX
             yield _failure(log, run, "silent-corruption", evidence, fix)
 
 
 def failed_runs(log: Log, explained: Collection[str]) -> Iterator[AttributedFinding]:
     """Yield a finding for each failed load, but not for pairs (see `network`) or a cluster with an `explained` host."""
-    failed = (run for run in log.runs if run.error and run.load.scope is not Scope.PAIR)
+    failed = (run for run in log.runs if run.error and run.load.scope is not Scope.PAIR and not run.load.is_benchmark)
     for run, *_ in grouped(failed, lambda run: (run.load, run.hosts, run.gpu)).values():
         if run.load.scope is not Scope.CLUSTER or not any(host in explained for host in run.hosts):
             evidence = f"{run.load.label} failed at {format_seconds(run.at)}: {run.error}"

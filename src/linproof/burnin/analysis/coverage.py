@@ -12,7 +12,7 @@ from linproof.cluster.records import hosts_finding
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_seconds
 
-TIME, HOURS, RECORDS = "time-under-load", "hours-under-load", "stored-entries"
+TIME, HOURS, RECORDS, WORKLOADS = "time-under-load", "hours-under-load", "stored-entries", "workloads"
 # Under a site's command, a GPU has worked if it was ever this busy.
 _BUSY_PERCENT = 10
 # Times are stored to a millisecond.
@@ -60,7 +60,8 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     stored = (*(item for each in log.checkups for item in each.findings), *log.incidents)
     if any(item.finding.severity == "fail" for item in stored) or any(run.error for run in log.runs):
         had |= {load for load in Load if load.scope is Scope.PAIR}
-    return due | {load: by_scope[load.scope] for load in Load if load in had}
+    due |= {load: by_scope[load.scope] for load in Load if load in had and not load.is_benchmark}
+    return {load: units for load, units in due.items() if log.campaign.runs(load)}
 
 
 def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
@@ -87,6 +88,18 @@ def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
                 yield log.unit_finding(unit, "no-work", "fail", evidence, fix, asked.name)
 
 
+def chosen_workloads(log: Log) -> Iterator[Judged]:
+    """Judge whether each workload that was chosen by name has run anywhere."""
+    if not log.campaign.is_chosen:
+        return
+    asked, had = Asked(log, WORKLOADS, ", ".join(log.campaign.workloads)), {run.load for run in log.runs if run.rate}
+    if missing := [name for name in log.campaign.workloads if not any(name in load.choices for load in had)]:
+        reason = f"No run of {', '.join(missing)} is on record. It may need more GPUs or nodes."
+        yield asked.not_shown(CLUSTER, reason, "On such hardware: linproof burn --out NEW" if log.is_finished else "")
+    else:
+        yield asked.judged(CLUSTER, "met", "all have run", "From the stored runs.")
+
+
 def _why_unfinished(log: Log) -> str:
     cause = f"was stopped by {log.ending.cut_by}" if log.ending else "is still running, or was killed,"
     return f"It {cause} after {format_seconds(log.spent)} of {format_seconds(log.campaign.duration)}."
@@ -97,6 +110,7 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
     campaign, seconds, source = log.campaign, log.seconds_under_load(), "From the coordinator's count of the time."
     whole = Asked(log, TIME, f"{format_seconds(campaign.duration)}, to the end")
     hours_of = {host: campaign.policy.for_host(host).hours_under_load for host in (*campaign.hosts, *log.first)}
+    loads_gpus = any(map(campaign.runs, (Load.GPU, Load.GEMM, Load.COMMAND)))
     for unit in units_of(log):
         had = seconds[unit]
         if log.is_finished and had + SLACK_SECONDS >= campaign.duration:
@@ -110,7 +124,7 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
         shown, anew = f"{math.floor(had / 36) / 100:g} h", f"linproof burn --duration {hours:g}h --out NEW"
         if is_among(log, unit, failed):
             yield asked.not_shown(unit, "It has failed, and its hours begin again.", anew)
-        elif unit[1] is None and unit[0] in log.first and log.first[unit[0]].machine.gpus:
+        elif (unit[1] is None or not loads_gpus) and unit[0] in log.first and log.first[unit[0]].machine.gpus:
             yield asked.not_shown(unit, "Its GPUs had no load.", anew)
         elif had + SLACK_SECONDS >= 3600 * hours:
             yield asked.judged(unit, "met", shown, source, had)

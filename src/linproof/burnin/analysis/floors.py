@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Iterator
 from statistics import median_high
 
-from linproof.burnin.analysis.outcomes import NODE_SCALING, Asked, Found, Judged, Suspect, linpack_command
+from linproof.burnin.analysis.outcomes import NODE_SCALING, Asked, Found, Judged, Suspect, command_for
 from linproof.burnin.analysis.outliers import level
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Causes, Peers, Unit
 from linproof.burnin.loads import Load, Scope
@@ -115,7 +115,7 @@ def unmeasured_floors(log: Log) -> Iterator[Judged]:
         for name, unit, floor in (*gpu_floors, (Load.NODE.floor, (host, None), _node_floor(log, host))):
             if floor:
                 asked = Asked(log, name, floor.words(format_rate), by_policy=True)
-                yield asked.not_shown(unit, "No such run of Linpack is on record.", linpack_command(log))
+                yield asked.not_shown(unit, "No such run of Linpack is on record.", command_for(log))
 
 
 def _floors_of(log: Log, load: Load, unit: UnitName) -> Iterator[tuple[str, UnitName, Floor | None]]:
@@ -193,7 +193,7 @@ def cluster_floors(log: Log, fleet_nodes: int, explained: Collection[str]) -> It
     own, needed = stated(policy.linpack_gflops), policy.nodes or fleet_nodes
     if own:
         reason = f"No run of Linpack on all {count_of(needed, 'node')} is on record."
-        command = linpack_command(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
+        command = command_for(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
         yield Asked(log, Load.ALL.floor, own.words(format_rate), by_policy=True).not_shown(CLUSTER, reason, command)
     load = Load.ALL if hosts[2:] else Load.PAIR if hosts[1:] else _whole_node_load(log, hosts[0]) if hosts else None
     solves = (run for run in log.runs if run.load == load and run.is_good and (own or load is Load.ALL))

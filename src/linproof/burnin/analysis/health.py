@@ -14,6 +14,7 @@ from linproof.burnin.analysis.outcomes import Asked, Found, Judged, resume_comma
 from linproof.burnin.analysis.telemetry import SENSORS, XIDS
 from linproof.burnin.log import AttemptLog, Log
 from linproof.burnin.records import CLUSTER, Checkup, UnitName
+from linproof.cluster.narrowing import COLLECTIVE_SPEED, HALVING_FINDINGS
 from linproof.cluster.records import LONGEST_UNWATCHED_SECONDS, AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
@@ -23,12 +24,12 @@ from linproof.health.history import Acknowledgement, History, after_seeing, samp
 from linproof.health.results import CheckResult
 from linproof.health.rules import settings
 from linproof.health.rules.heat import COOLING, POWER
-from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge, judge_measurements
+from linproof.health.rules.judge import GPU_RULES, NODE_RULES, apply_rule, judge
 from linproof.health.rules.kernel_events import unquoted
-from linproof.health.rules.measured import workloads_with_floors
+from linproof.health.rules.measured import figures_with_floors, judge_measurements, requirement_key, unmeasured
 from linproof.health.rules.ports import CABLE
 from linproof.health.rules.views import GpuView, NodeView
-from linproof.workloads.measurement import Measurement
+from linproof.workloads.registry import WORKLOADS
 
 HEALTH, GPU_COUNT, MODEL_TABLES = "health", "gpu-count", "model-tables"
 _REQUIRED = "no failure before or after the load"
@@ -50,6 +51,8 @@ def requirement_of(item: AttributedFinding) -> str:
     kind = item.finding.id
     if kind.startswith(("xid", "sxid")):
         return XIDS
+    if kind in HALVING_FINDINGS:
+        return COLLECTIVE_SPEED
     return {"node-lost": STAYS_UP, "gpu-throttled": SENSORS, "gpus-missing": GPU_COUNT}.get(kind, HEALTH)
 
 
@@ -95,20 +98,21 @@ def _locked_clocks(log: Log, node: NodeView) -> Iterator[CheckResult]:
 
 
 def _floors(log: Log, node: NodeView, attempts: list[AttemptLog]) -> Iterator[CheckResult]:
-    """Judge each measurement against the policy's floor. A floor with no measurement is not shown."""
+    """Judge the policy's floors of the tests that are no load of the burn. One with no measurement is not shown."""
     loaded = {board_of(node.machine, gpu).key for gpu in log.gpus_of(node.host)}
     gpus = [gpu for gpu in node.machine.gpus if gpu.key in loaded] or node.machine.gpus
     stored = [each for attempt in attempts for each in attempt.before[node.host].measurements]
-    for gpu in gpus:
-        for workload in workloads_with_floors(GpuView(node, gpu)):
-            test, is_collective = workload.name, workload.is_collective
-            own = [each for each in stored if each.test == test and (each.gpus[0] == gpu.key or is_collective)]
-            # A skipped measurement counts only until a later attempt has made it.
-            latest = {(each.gpus, each.detail): each for each in own}
-            has_run = any(not each.skipped for each in own) and is_collective
-            own = [each for each in own if not each.skipped or (latest[each.gpus, each.detail] is each and not has_run)]
-            own = own or [Measurement(test, (gpu.key,), skipped="The burn has not measured it.")]
-            yield from judge_measurements(node, own, resume_command(log))
+    stated, loads = figures_with_floors(node.host, node.site_policy, gpus), log.campaign.tests
+    asked = [each for each in stated if each.test not in loads]
+    keys = set(map(requirement_key, asked))
+    own = [each for each in stored if requirement_key(each) in keys]
+    # A skipped measurement counts only until a later attempt has made it.
+    latest = {(each.test, each.gpus, each.detail): each for each in own}
+    have_run = {each.test for each in own if not each.skipped and WORKLOADS[each.test].is_collective}
+    kept = [each for each in own if not each.skipped]
+    kept += (each for each in latest.values() if each.skipped and each.test not in have_run)
+    kept += unmeasured(asked, own, "The burn has not measured it.")
+    yield from judge_measurements(node, kept, resume_command(log))
 
 
 def judge_host(log: Log, host: str) -> Iterator[Found]:

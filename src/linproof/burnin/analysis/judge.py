@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from linproof.burnin.analysis import answers, coverage, floors, health, interruptions, network, telemetry
+from linproof.burnin.analysis import answers, benchmarks, coverage, floors, health, interruptions, network, telemetry
+from linproof.burnin.analysis.folding import folded
 from linproof.burnin.analysis.outcomes import LOAD_OF, Found, Judged, Key, Suspect, breaking, only, resume_command
 from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
 from linproof.burnin.analysis.speed import NOT_RERUN, slow_units, slowing_as_it_warms, unsteadiness
@@ -37,9 +38,9 @@ def _failed_hosts(found: Iterable[Found], kinds: Collection[str] | None = None) 
 def _judge_peers(log: Log, peers: Peers) -> Iterator[Found]:
     """Judge one group of peers. A unit gets one finding for being slow: heat first, then its rate, then its dips."""
     warming = [each for unit in peers.units if peers.is_timed for each in slowing_as_it_warms(log, peers, unit)]
-    found = list(breaking(peers.load.speed, (*warming, *slow_units(log, peers))))
+    found = list(breaking(peers.speed, (*warming, *slow_units(log, peers))))
     found += floors.unit_floors(log, peers) if peers.load.workload is Linpack else ()
-    found += breaking(peers.load.speed, (each for unit in peers.units for each in unsteadiness(log, peers, unit)))
+    found += breaking(peers.speed, (each for unit in peers.units for each in unsteadiness(log, peers, unit)))
     slow: dict[object, AttributedFinding] = {}
     for each in found:
         if not isinstance(each, AttributedFinding) or each.finding.id not in _SLOW:
@@ -70,7 +71,7 @@ def _judge_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Found]
     found += (each for each in judged_at(Scope.NODE) if not _is_explained(each, explained))
     explained |= _failed_hosts(found, _SLOW)
     found += (each for each in floors.node_scaling(log, groups) if not _is_explained(each, explained))
-    found += judged_at(Scope.HOST)
+    found += (*judged_at(Scope.HOST), *benchmarks.judge_benchmarks(log, fleet_nodes))
     # A GPU node's CPUs take no part in its pairs. Still, a node that is slow in any way says nothing about its links.
     slow_alone = _failed_hosts((*found, *health.stored_findings(log)), SPEED_FINDINGS)
     is_fleet_slow = bool(_failed_hosts(found, ("fleet-slow", "node-scales-poorly")))
@@ -116,7 +117,9 @@ def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found
     found += only(Judged, checks)
     # Of equal findings the last is kept, and those that were made on the node have the most detail.
     found += health.once_each((*only(AttributedFinding, checks), *health.stored_findings(log)))
-    found += (*answers.wrong_answers(log), *interruptions.staying_up(log), *telemetry.watching(log))
+    wrong = (each for each in _failures(found) if each.finding.id == "silent-corruption" and not each.hosts[1:])
+    found += answers.wrong_answers(log, {each.hosts[0] for each in wrong})
+    found += (*interruptions.staying_up(log), *telemetry.watching(log), *coverage.chosen_workloads(log))
     found += answers.failed_runs(log, _failed_hosts(found))
     found += coverage.loads(log, _units_with("fail", found))
     if log.campaign.command:
@@ -194,9 +197,9 @@ class Assessment:
     def __init__(self, log: Log, fleet: Sequence[Log] = ()) -> None:
         self.log, self.groups = log, peer_groups(log)
         found = _findings(log, self.groups, fleet or [log])
-        self.outcomes, self.findings = _outcomes(log, found), only(AttributedFinding, found)
-        # The outcomes that each failure has broken.
-        self.broken = _mark_failed(log, self.outcomes, self.findings)
+        self.outcomes, findings = _outcomes(log, found), only(AttributedFinding, found)
+        # `broken` has the outcomes that each failure has broken.
+        self.findings, self.broken = folded(log, findings, _mark_failed(log, self.outcomes, findings))
 
 
 def suspects_of(log: Log) -> set[Suspect]:

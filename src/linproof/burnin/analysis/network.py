@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from linproof.burnin.analysis.floors import FABRIC_FIX, below_floor, expectation_of
-from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, linpack_command, only
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, command_for, only
 from linproof.burnin.analysis.outliers import level, spread
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS
 from linproof.burnin.loads import Load
@@ -13,7 +13,7 @@ from linproof.burnin.records import StoredRun
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of, name_hosts
-from linproof.policy.floors import port_floor
+from linproof.policy.references import port_floor
 from linproof.policy.requirement import WORST_FIRST, Status
 from linproof.policy.site import Floor, over_default, stated
 
@@ -172,7 +172,7 @@ def bad_links(log: Log, slow_alone: Collection[str], is_fleet_slow: bool) -> Ite
     for host in log.campaign.hosts:
         if floor := _stated_floor(log, host):
             reason = "No link between it and a like node on another machine was measured."
-            command = f"With two or more like nodes: {linpack_command(log)}"
+            command = f"With two or more like nodes: {command_for(log, 'link')}"
             asked = Asked(log, Load.LINK.floor, floor.words(_gigabytes), by_policy=True)
             yield asked.not_shown((host, None), reason, command)
     explained = set(slow_alone)

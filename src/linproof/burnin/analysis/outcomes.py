@@ -7,15 +7,31 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
+from linproof.backends.comm.collective import OPERATIONS
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
 from linproof.burnin.records import UnitName
+from linproof.cluster.narrowing import COLLECTIVE_SPEED
 from linproof.cluster.records import AttributedFinding
+from linproof.hardware.precision import PRECISIONS
 from linproof.policy.requirement import NOTHING, Outcome, Status
+from linproof.workloads.measurement import Measurement
 
 NODE_SCALING = "node-scaling"
-# The load that each requirement is about.
-LOAD_OF = {name: load for load in Load for name in (load.answers, load.floor, load.if_slow and load.speed) if name}
+
+
+def _requirements_of(load: Load) -> list[str]:
+    if not load.is_benchmark:
+        return [name for name in (load.answers, load.floor, load.if_slow and load.speed()) if name]
+    if load.workload.is_collective:
+        return [*(f"cluster-{name}" for name in OPERATIONS), COLLECTIVE_SPEED] if load.spans_nodes else [*OPERATIONS]
+    variants = PRECISIONS if load is Load.GEMM else ("",)
+    names = [load.workload.requirement(Measurement(load.workload.name, variant=each)) for each in variants]
+    return names + [load.speed(each) for each in variants if load.if_slow]
+
+
+# The load that each requirement is about. Where a node without GPUs has another, this is the load of its phase.
+LOAD_OF = {name: load for load in Load if load.weight or not load.is_benchmark for name in _requirements_of(load)}
 LOAD_OF[NODE_SCALING] = Load.NODE
 
 Key: TypeAlias = tuple[str, UnitName]
@@ -82,9 +98,10 @@ def resume_command(log: Log, *options: str) -> str:
     return shlex.join(("linproof", "burn", "--resume", "--out", log.folder, *policy, *options))
 
 
-def linpack_command(log: Log) -> str:
-    """Return the command that runs Linpack on the GPUs, which this campaign may not have as its load."""
-    has_another_load = log.campaign.command or log.campaign.device == "cpu"
+def command_for(log: Log, workload: str = "linpack") -> str:
+    """Return the command that runs a workload on the GPUs, which this campaign may not have as its load."""
+    campaign = log.campaign
+    has_another_load = campaign.command or campaign.device == "cpu" or workload not in campaign.workloads
     return "linproof burn --policy FILE --out NEW" if has_another_load else resume_command(log)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median, median_high
 from typing import Any, NamedTuple
@@ -67,6 +67,17 @@ class Peers:
     configuration: str = ""
     # Whether they share the same CPUs.
     overlap: bool = False
+    # The precision of a GEMM.
+    variant: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.load.label_of(self.variant)
+
+    @property
+    def speed(self) -> str:
+        """The name of the requirement that a unit keeps up with the others."""
+        return self.load.speed(self.variant)
 
     @cached_property
     def level(self) -> float:
@@ -128,7 +139,7 @@ def _by_power(log: Log, peers: Peers) -> list[Peers]:
     groups: dict[str, list[Unit]] = {kind: [] for kind in common}
     for unit, kind in classes.items():
         groups.get(kind, groups[common[0]]).append(unit)
-    return [Peers(peers.load, peers.hardware, peers.n, units, kind) for kind, units in groups.items()]
+    return [replace(peers, units=units, configuration=kind) for kind, units in groups.items()]
 
 
 def _hardware(log: Log, run: StoredRun) -> str:
@@ -141,11 +152,11 @@ def _hardware(log: Log, run: StoredRun) -> str:
 
 def peer_groups(log: Log) -> list[Peers]:
     good = (run for run in log.runs if run.load.if_slow and run.is_good)
-    groups, found = grouped(good, lambda run: (run.load, _hardware(log, run), run.n)), []
-    for load, hardware, n in sorted(groups, key=lambda key: (_LOADS.index(key[0]), key[2] or 0)):
-        runs = grouped(groups[load, hardware, n], lambda run: (run.hosts[0], run.gpu))
+    groups, found = grouped(good, lambda run: (run.load, _hardware(log, run), run.n, run.variant)), []
+    for key in sorted(groups, key=lambda key: (_LOADS.index(key[0]), key[2] or 0)):
+        (load, hardware, n, variant), runs = key, grouped(groups[key], lambda run: (run.hosts[0], run.gpu))
         overlap = load.scope is Scope.HOST and log.share_a_machine(host for host, _ in runs)
-        found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap))
+        found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap, variant))
     return found
 
 

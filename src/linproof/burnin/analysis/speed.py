@@ -48,7 +48,7 @@ def _unjudged(peers: Peers) -> str | None:
 def _without_judging(log: Log, peers: Peers, asked: Asked, reason: str) -> Iterator[Found]:
     """Yield why speed is not judged. It is required of a main load: of a command, only if the policy asks."""
     fix = "Give each machine once." if peers.overlap else "Burn for longer."
-    evidence = f"{peers.load.label} ({peers.title}): {reason}, so speed is not judged."
+    evidence = f"{peers.label} ({peers.title}): {reason}, so speed is not judged."
     yield hosts_finding((), "rates-not-judged", "info", evidence, fix)
     is_command = peers.load is Load.COMMAND
     command = "linproof burn --duration 1h --out NEW" if is_command or not peers.is_timed else resume_command(log)
@@ -67,7 +67,7 @@ def _repeated_share(peers: Peers, unit: Unit) -> float | None:
 def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
     percent = log.campaign.policy.cluster.slow_percent
     limit = (percent or DEFAULT_SLOW_PERCENT) / 100
-    asked = Asked(log, peers.load.speed, f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
+    asked = Asked(log, peers.speed, f"over {100 * (1 - limit):g}% of the median, and steady", bool(percent))
     if reason := _unjudged(peers):
         yield from _without_judging(log, peers, asked, reason)
         return
@@ -93,7 +93,7 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
         if not (is_slow or (behind >= gap and len(units) < _FEW_UNITS)):
             continue
         cause, runs = causes.explain(unit), count_of(len(unit.rates), "run")
-        evidence = f"{peers.load.label} gave {peers.load.format_rate(unit.level)} over {runs}"
+        evidence = f"{peers.label} gave {peers.load.format_rate(unit.level)} over {runs}"
         evidence += f", {behind:.1%} below the median of {len(units):,} like units"
         evidence += "" if is_slow and is_sure else f", which are too {'unsteady' if is_slow else 'few'} to be sure"
         evidence += f".{cause.evidence}"

@@ -188,7 +188,7 @@ def _gpus_of(burn: CampaignReport, peers: Peers) -> list[UnitName]:
 
 
 def _title(peers: Peers) -> str:
-    return f"{peers.load.label}: {peers.title}"
+    return f"{peers.label}: {peers.title}"
 
 
 def charts_of(burn: CampaignReport) -> tuple[list[Chart], list[Chart]]:
@@ -199,7 +199,7 @@ def charts_of(burn: CampaignReport) -> tuple[list[Chart], list[Chart]]:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         compared = (each for each in groups if each.units[1:] or expectation_of(burn.log, each.units[0].runs[0]))
         against = [(_title(each), _against_the_fleet(burn, each)) for each in compared]
-        gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main}
+        gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main and each.variant in ("", "fp64")}
         over = [(_title(each), _over_time(burn, each, own)) for each, own in gpus.items()]
         unshown = sorted(set(burn.log.gpus).difference(*gpus.values()))
         if rest := [name for name in unshown if np.isfinite(burn.log.series(name, "temperature")[1]).any()]:

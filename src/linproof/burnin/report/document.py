@@ -33,6 +33,7 @@ class CampaignSummary(msgspec.Struct, frozen=True):
     loads: tuple[LoadSummary, ...]
     configurations: tuple[Configuration, ...]
     interruptions: tuple[Interruption, ...] = ()
+    workloads: tuple[str, ...] = ()
 
 
 class BoardInCampaign(msgspec.Struct, frozen=True):
@@ -77,6 +78,7 @@ def _summary(burn: CampaignReport) -> CampaignSummary:
         tuple(burn.loads),
         tuple(burn.configurations),
         tuple(interruptions_of(log)),
+        () if campaign.command else campaign.workloads,
     )
 
 

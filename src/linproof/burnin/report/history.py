@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, cmp_to_key
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from linproof.burnin.analysis.coverage import SLACK_SECONDS
@@ -24,7 +25,7 @@ from linproof.cluster.records import AttributedFinding
 RetestStatus: TypeAlias = Literal["stands", "retested", "left"]
 # A retest needs this share of the earlier N or tested memory. A burn of equal length picks about the same size.
 _LEAST_SIZE_SHARE = 0.8
-_SPEEDS = {load.speed for load in Load}
+_SPEEDS = {name for name in LOAD_OF if name.endswith("-speed")}
 _ON_ONE_NODE = tuple(load for load in Load if not load.spans_nodes)
 
 
@@ -73,8 +74,8 @@ def decline_of(board: Board) -> Iterator[AttributedFinding]:
     if not timed:
         return
     now = timed[-1].summary
-    problem = now.n, now.power_limit_watts
-    first = next(each for each in timed if (each.summary.n, each.summary.power_limit_watts) == problem)
+    problem = attrgetter("load", "n", "power_limit_watts")
+    first = next(each for each in timed if problem(each.summary) == problem(now))
     if now.load and now.rate and (was := first.summary.rate) and now.rate < was * (1 - GAP):
         rate = now.load.format_rate(now.rate)
         evidence = f"It gives {rate}, {1 - now.rate / was:.1%} less than on {first.burn.began}."

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS, SLOW_LINK_FINDINGS
 from linproof.burnin.analysis.judge import SPEED_FINDINGS
 from linproof.burnin.analysis.outliers import level, run_scatter, spread
 from linproof.burnin.analysis.peers import LEAST_RUNS, configuration_of, readings_of
-from linproof.burnin.loads import Scope
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun, UnitName
 from linproof.burnin.report.report import Report
+from linproof.cluster.narrowing import HALVING_FINDINGS
 from linproof.core.errors import LinproofError, UsageError, bad_usage
 from linproof.core.files import read_text, write_atomically
 from linproof.core.finding import Finding
@@ -20,7 +22,7 @@ from linproof.core.text import encode
 from linproof.health.rules.heat import default_warning_degrees
 from linproof.health.site_policy import site_policy
 from linproof.policy.learned_file import policy_text, tightened, with_learned
-from linproof.policy.site import Floor, Learned, Policy
+from linproof.policy.site import Floor, Learned, LearnedRate, Policy
 from linproof.policy.site_file import LIMIT_BYTES
 from linproof.workloads.linpack import Linpack
 
@@ -30,9 +32,16 @@ _SPARE_DEGREES = 5
 # In a shorter burn a board has not reached its full heat.
 _WARM_SECONDS = 600
 # These findings exclude a unit, even as warnings. A few slow runs do not, since its level leaves them out.
-_DOUBTS = {*SPEED_FINDINGS, "fleet-slow", "fabric-slow", "bad-link"} - {"unsteady", "gpu-shared"}
+_LOW = ("fleet-slow", "fabric-slow", "host-bandwidth-low", *SLOW_GPU_FINDINGS, *SLOW_LINK_FINDINGS, *HALVING_FINDINGS)
+_DOUBTS = {*SPEED_FINDINGS, *_LOW} - {"unsteady", "gpu-shared"}
 
 _Runs = list[tuple[Log, StoredRun]]
+
+
+def _has_a_floor(run: StoredRun) -> bool:
+    if run.load.workload is Linpack:
+        return bool(run.n)
+    return run.load.workload.peer_shares is not None and run.load is not Load.HALVING
 
 
 def _passing_runs(report: Report) -> Iterator[tuple[Log, StoredRun]]:
@@ -44,9 +53,9 @@ def _passing_runs(report: Report) -> Iterator[tuple[Log, StoredRun]]:
             if summary.state not in ("passed", "warning") or report.units.get(name, summary).state == "failed":
                 barred.add(name)
         barred_hosts, is_fabric_slow = {host for host, _ in barred}, any(not each.hosts for each in doubts)
-        for run in (each for each in log.runs if each.load.workload is Linpack and each.n):
+        for run in filter(_has_a_floor, log.runs):
             if run.is_good and not run.shared and not (is_fabric_slow and len(run.hosts) > 1):
-                own: set[UnitName] = {(run.hosts[0], run.gpu), (run.hosts[0], None)}
+                own: set[UnitName] = {(run.hosts[0], key) for key in (run.gpu, run.peer, None)}
                 if barred.isdisjoint(own) if run.gpu else barred_hosts.isdisjoint(run.hosts):
                     yield log, run
 
@@ -66,21 +75,24 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.4g}")
 
 
-def _limits(hardware: str, n: int, runs: _Runs) -> Learned:
-    units = grouped((run for _, run in runs), lambda run: (run.hosts, run.gpu))
+def _limits(runs: _Runs) -> Learned | LearnedRate:
+    units = grouped((run for _, run in runs), lambda run: (run.hosts, run.gpu, run.peer))
     series = [[run.rate or 0 for run in own] for own in units.values()]
     levels = list(map(level, series))
     middle, sigma = median(levels), math.hypot(spread(levels), run_scatter(series))
     warn, fail = (middle * (1 - min(max(sigmas * sigma, least), most)) for sigmas, least, most in (_WARN, _FAIL))
-    log, run = runs[-1]
+    (log, run), floor, percent = runs[-1], Floor(_rounded(warn), _rounded(fail)), round(100 * sigma, 2)
+    if run.load.is_benchmark:
+        test, variant = run.figure
+        return LearnedRate(test, run.hardware, floor, variant, _rounded(middle), percent, len(series), len(runs))
     checkup = log.first.get(run.hosts[0]) if run.gpu else None
     return Learned(
-        hardware,
-        n,
-        Floor(_rounded(warn), _rounded(fail)),
+        run.hardware,
+        run.n or 0,
+        floor,
         warn_temperature=_degrees(runs),
         median_gflops=_rounded(middle),
-        spread_percent=round(100 * sigma, 2),
+        spread_percent=percent,
         units=len(series),
         runs=len(runs),
         power_limit_watts=readings_of(log, (run.hosts[0], run.gpu)).power_limit_watts,
@@ -88,15 +100,15 @@ def _limits(hardware: str, n: int, runs: _Runs) -> Learned:
     )
 
 
-def learn(report: Report) -> list[Learned]:
-    """Return the limits for each hardware and N. Of several configurations, the slowest gives the floor."""
-    groups: dict[tuple[str, int, str], _Runs] = {}
+def learn(report: Report) -> list[Learned | LearnedRate]:
+    """Return the limits for each figure, hardware and N. Of several configurations, the slowest gives the floor."""
+    groups: dict[object, _Runs] = {}
     for log, run in _passing_runs(report):
         settings = configuration_of(log, (run.hosts[0], run.gpu)) if run.load.scope is not Scope.HOST else ""
-        groups.setdefault((run.hardware, run.n or 0, settings), []).append((log, run))
-    found = [_limits(hardware, n, runs) for (hardware, n, _), runs in groups.items() if len(runs) >= LEAST_RUNS]
-    found.sort(key=lambda each: -(each.median_gflops or 0))
-    return list({(each.hardware, each.n): each for each in found}.values())
+        groups.setdefault((run.figure, run.hardware, run.n, settings), []).append((log, run))
+    found = [_limits(runs) for runs in groups.values() if len(runs) >= LEAST_RUNS]
+    found.sort(key=lambda each: -((each.median_gflops if isinstance(each, Learned) else each.median) or 0))
+    return list({each.key: each for each in found}.values())
 
 
 def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
@@ -118,19 +130,19 @@ def policy_to_learn_into(path: str) -> tuple[str, Policy] | None:
     return text, policy
 
 
-def learn_into(path: str, report: Report) -> list[tuple[Learned, bool]]:
+def learn_into(path: str, report: Report) -> list[tuple[Learned | LearnedRate, bool]]:
     """Write the learned limits. Return each limit as it now is, and whether it has changed.
 
     A new file starts from the settings that the last campaign ran under.
     """
     last = report.burns[-1].log.campaign.policy
     text, policy = policy_to_learn_into(path) or (policy_text(last), last)
-    known = {(each.hardware, each.n): each for each in policy.learned}
-    limits = [tightened(known.get((each.hardware, each.n)), each) for each in learn(report)]
+    known = {each.key: each for each in policy.learned_limits}
+    limits = [tightened(known.get(each.key), each) for each in learn(report)]
     if not limits:
         evidence = "No load has three runs on units that passed, so it is left as it was."
-        raise LinproofError(Finding("nothing-learned", "fail", path, evidence, "Learn from a longer Linpack burn."))
-    changed = [each for each in limits if each not in policy.learned]
+        raise LinproofError(Finding("nothing-learned", "fail", path, evidence, "Learn from a longer burn."))
+    changed = [each for each in limits if each not in policy.learned_limits]
     if changed or not os.path.lexists(path):
         write_atomically(Path(path), encode(with_learned(text, changed)))
     return [(each, each in changed) for each in limits]

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from linproof.burnin import store
+from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
@@ -24,9 +25,9 @@ from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
 from linproof.health.site_policy import site_policy
 from linproof.policy.requirement import FinalVerdict, requirements_of, verdict_on
-from linproof.policy.site import Learned
+from linproof.policy.site import Learned, LearnedRate
 
-_BOARD_FAULTS = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed")
+_BOARD_FAULTS = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed", *SLOW_GPU_FINDINGS)
 _STATE_WORDS = {"not tested": "not fully tested", "warning": "passed with a warning"}
 _SEVERITIES = ("fail", "warn", "info")
 
@@ -71,7 +72,7 @@ class Report:
     def __init__(self, logs: Sequence[Log]) -> None:
         """`logs` are in the order in which the user has named them, which should be the oldest first."""
         # The limits that `--learn` has learned from it, each with whether it changed the policy.
-        self.learned: list[tuple[Learned, bool]] = []
+        self.learned: list[tuple[Learned | LearnedRate, bool]] = []
         self._order = Order(_distinct(logs))
         self.burns = [CampaignReport(log, self._order.oldest_first) for log in self._order.oldest_first]
         self.boards = follow_boards(self.burns)

@@ -67,6 +67,8 @@ class LoadSummary(msgspec.Struct, frozen=True):
     fastest: float | None
     # The least host memory that was tested on any node.
     memory_bytes: int | None
+    # Such as the precision of a GEMM, or the name of a collective.
+    variant: str = ""
 
 
 class Configuration(msgspec.Struct, frozen=True):
@@ -97,7 +99,7 @@ def _with_runs(summary: UnitSummary, peers: Peers, unit: Unit) -> UnitSummary:
 
 
 def _load_summary(runs: list[StoredRun]) -> LoadSummary:
-    units = grouped(runs, lambda run: (run.hosts, run.gpu, run.port)).values()
+    units = grouped(runs, lambda run: (run.hosts, run.gpu, run.port, run.peer)).values()
     levels = [median(rates) for own in units if (rates := [run.rate for run in own if run.rate and run.is_good])]
     return LoadSummary(
         runs[0].load,
@@ -111,6 +113,7 @@ def _load_summary(runs: list[StoredRun]) -> LoadSummary:
         median=median(levels) if levels else None,
         fastest=max(levels, default=None),
         memory_bytes=min((run.memory_bytes for run in runs if run.memory_bytes), default=None),
+        variant=runs[0].variant,
     )
 
 
@@ -165,7 +168,7 @@ class CampaignReport(Assessment):
     @cached_property
     def units(self) -> dict[UnitName, UnitSummary]:
         summaries = {name: blank_summary(name[0], state, self.log.gpu(name)) for name, state in self.states.items()}
-        for peers in (each for each in self.groups if each.load in MAIN_LOADS):
+        for peers in (each for load in MAIN_LOADS for each in self.groups if each.load is load):
             for unit in peers.units:
                 if unit.name in summaries and summaries[unit.name].load is None:
                     summaries[unit.name] = _with_runs(summaries[unit.name], peers, unit)
@@ -173,7 +176,8 @@ class CampaignReport(Assessment):
 
     @cached_property
     def loads(self) -> list[LoadSummary]:
-        groups = grouped(self.log.runs, lambda run: (run.load, run.hardware, run.n))
+        runs = (run for run in self.log.runs if not run.absent)
+        groups = grouped(runs, lambda run: (run.load, run.variant, run.hardware, run.n))
         return sorted(map(_load_summary, groups.values()), key=lambda each: list(Load).index(each.load))
 
     @cached_property

@@ -65,7 +65,7 @@ def unit_table(units: Iterable[UnitSummary], *, with_uuids: bool = False) -> Tab
 def load_table(loads: Iterable[LoadSummary]) -> Table:
     return _table(
         {
-            "load": each.load.label,
+            "load": each.load.label_of(each.variant),
             "on": format_bytes(each.memory_bytes) if each.memory_bytes else each.hardware or None,
             "N": _shown("{:,}", each.n),
             "runs": f"{each.runs:,}" + (f" ({each.bad_runs:,} bad)" if each.bad_runs else ""),

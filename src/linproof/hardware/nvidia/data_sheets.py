@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from linproof.hardware.machine import Gpu, Machine
+from linproof.hardware.precision import Precision
 
 _BRANDS = re.compile(r"^((NVIDIA|Tesla|GeForce) )+", re.IGNORECASE)
 _DESKTOP_CARD = re.compile(r"\b(GeForce|TITAN|Quadro|[GR]TX|T[0-9]{3,4})\b(?!.*Server Edition)", re.IGNORECASE)
@@ -32,6 +33,10 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # The peaks, with tensor cores where there are any. A model that is too old for --math emulated has none for INT8.
     fp64_gflops: int | None = None
     int8_tops: int | None = None
+    # FP16 has the peak of BF16, since both are summed in FP32.
+    tf32_tflops: int | None = None
+    bf16_tflops: int | None = None
+    fp8_tflops: int | None = None
     memory_gbs: int | None = None
     # The number of links of the boards that always have them. A PCIe card may or may not have a bridge.
     nvlinks: int | None = None
@@ -101,6 +106,21 @@ def bypasses_pcie(gpu: Gpu) -> bool:
 
 def data_sheet_gflops(gpu: Gpu) -> float | None:
     return None if gpu.is_mig_device else model_of(gpu).fp64_gflops
+
+
+def peak_gflops(gpu: Gpu, precision: Precision) -> float | None:
+    """Return the peak of a dense product. That of FP32 follows from the GPU's cores and its highest clock."""
+    model = model_of(gpu)
+    tera = {
+        "fp64": (model.fp64_gflops or 0) / 1e3,
+        "fp32": 2 * (gpu.cuda_cores or 0) * (gpu.max_clock_mhz or 0) / 1e6,
+        "tf32": model.tf32_tflops,
+        "fp16": model.bf16_tflops,
+        "bf16": model.bf16_tflops,
+        "fp8": model.fp8_tflops,
+        "int8": model.int8_tops,
+    }[precision]
+    return 1e3 * tera if tera and not gpu.is_mig_device else None
 
 
 def usable_cuda(machine: Machine) -> int | None:

@@ -1,21 +1,21 @@
 """Applying the rules to a node, and deciding which findings take it out of service."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Gpu
 from linproof.health.results import CheckResult
-from linproof.health.rules import heat, host, kernel_log, measured, memory, nvlink, pcie, ports, presence, settings
+from linproof.health.rules import heat, host, kernel_log, memory, nvlink, pcie, ports, presence, settings
 from linproof.health.rules.views import Absent, Fault, GpuView, Measured, NodeView, NotAsked, Rule, Unknown, View
 from linproof.policy.requirement import NOTHING, Outcome, Status
-from linproof.workloads.measurement import Measurement
-from linproof.workloads.registry import WORKLOADS
+from linproof.workloads.registry import workloads_at
 
 NODE_RULES = presence.RULES | kernel_log.RULES | host.RULES | ports.RULES
 GPU_RULES = memory.RULES | pcie.RULES | nvlink.RULES | heat.RULES | settings.RULES
 # The policy can also switch off these default requirements of a burn.
-_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth")
-CHECKS = (*NODE_RULES, *GPU_RULES, *measured.TESTS, *_BURN_CHECKS)
+_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth", "power-swing")
+TESTS = tuple(each.name for each in workloads_at("extended"))
+CHECKS = (*NODE_RULES, *GPU_RULES, *TESTS, *_BURN_CHECKS)
 SWITCHED_OFF = "The policy switches it off."
 # The node's checks that still apply when only some GPUs are chosen.
 _CHECKS_FOR_CHOSEN_GPUS = ("driver", "kernel-log", "bars")
@@ -106,17 +106,6 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
     if not faults or (unknown and not is_waived and all(fault.severity != "fail" for fault in faults)):
         subject, reason = node.describe(gpu), str(unknown) if unknown else None
         yield CheckResult(check, subject, gpu, skipped=reason, outcome=outcome(subject, None))
-
-
-def judge_measurements(node: NodeView, measurements: Iterable[Measurement], command: str) -> Iterator[CheckResult]:
-    """Yield the results of the active tests. `command` is the command that would make a skipped measurement."""
-    views = {gpu.key: GpuView(node, gpu) for gpu in node.machine.gpus}
-    for each in measurements:
-        # A GPU that was lost during the test may no longer report its UUID.
-        view = views.get(each.gpus[0]) or GpuView(node, Gpu(presence.NO_NUMBER, each.gpus[0]))
-        # A collective does not show which of its GPUs is at fault.
-        gpu = None if WORKLOADS[each.test].is_collective else view.gpu
-        yield from apply_rule(node, each.test, gpu, measured.rule_for(each, view, command), view)
 
 
 def judge(

@@ -1,81 +1,66 @@
-"""Rules for what the active tests measured."""
+"""Judging what the active tests of a check measured."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from linproof.hardware.nvidia.xids import REPLACE
+from msgspec.structs import replace
+
+from linproof.hardware.machine import Gpu
+from linproof.health.results import CheckResult
+from linproof.health.rules.judge import apply_rule
 from linproof.health.rules.pcie import pcie_under_load
-from linproof.health.rules.views import Absent, Answers, Fault, GpuView, Measured, Rule, Unknown
-from linproof.policy.floors import default_expectation, with_default
-from linproof.policy.site import Floor, one_gpu, over_default, stated
-from linproof.workloads.base import Workload
+from linproof.health.rules.views import GpuView, NodeView, Rule
+from linproof.policy.site import Policy
 from linproof.workloads.linpack import Linpack
 from linproof.workloads.measurement import Measurement
+from linproof.workloads.pcie_under_load import PcieUnderLoad
 from linproof.workloads.registry import WORKLOADS, workloads_at
-
-TESTS = tuple(each.name for each in workloads_at("extended"))
-# A workload with this unit measures a PCIe generation, which is judged against the link and not against a floor.
-_GENERATION = "generation"
+from linproof.workloads.verdicts.figures import judge_figures
+from linproof.workloads.verdicts.records import Node
 
 
-def value_text(value: float, unit: str) -> str:
-    return f"{unit} {value:g}" if unit == _GENERATION else f"{value:,.1f} {unit}"
+def figures_with_floors(host: str, policy: Policy, gpus: Sequence[Gpu]) -> list[Measurement]:
+    """Return a blank for each figure of these GPUs that has a floor in the policy. A burn runs Linpack as its load."""
+    off, found = (Linpack.name, *(policy.for_host(host).skip or ())), list[Measurement]()
+    for kind in (each for each in workloads_at("extended") if policy.has_active_floor and each.name not in off):
+        for name in dict.fromkeys(gpu.name for gpu in gpus[: 1 if kind.is_collective else None]):
+            # A floor is required even where the hardware has no such test, so these GPUs have every feature.
+            [step, *_] = kind().steps([Gpu(0, name=name)] * 2)
+            blanks = step.blanks(hosts=(host,), hardware="", detail="")
+            stated = [each for each in blanks if kind.stated_floor(each, step.gpus, policy)]
+            own = gpus[:1] if kind.is_collective else [gpu for gpu in gpus if gpu.name == name]
+            found += (replace(each, gpus=(gpu.key,)) for gpu in own for each in stated)
+    return found
 
 
-def stated_floor(workload: type[Workload], view: GpuView) -> Floor | None:
-    """Return the policy's own floor for a workload on this GPU."""
-    table = view.node.policy if workload.is_collective else view.policy
-    return stated(getattr(table, workload.floor_key)) if workload.floor_key else None
+def requirement_key(made: Measurement) -> tuple[str, tuple[str, ...]]:
+    """Return the name of a measurement's requirement, and the GPU that it is asked of, unless it is the node's."""
+    workload = WORKLOADS[made.test]
+    return workload.requirement(made), made.gpus[: 0 if workload.is_collective else 1]
 
 
-def workloads_with_floors(view: GpuView) -> list[type[Workload]]:
-    """Return the workloads with a floor in the policy for this GPU, except Linpack, which a burn runs as its load."""
-    off = (Linpack.name, *(view.node.policy.skip or ()))
-    return [each for each in workloads_at("extended") if each.name not in off and stated_floor(each, view)]
+def unmeasured(asked: Iterable[Measurement], measurements: Iterable[Measurement], reason: str) -> list[Measurement]:
+    """Return the blanks whose requirement has no measurement on their GPU, as skipped for this reason."""
+    known = set(map(requirement_key, measurements))
+    return [replace(each, skipped=reason) for each in asked if requirement_key(each) not in known]
 
 
-def _floor(workload: type[Workload], measurement: Measurement, view: GpuView) -> Floor | None:
-    machine, policy, own = view.node.machine, view.node.site_policy, stated_floor(workload, view)
-    if workload is Linpack:
-        # Its floor also depends on N, and on the limits that were learned from burns.
-        n = measurement.n or 0
-        sourced = default_expectation(policy, [view.gpu], n, is_full_size=True)
-        expected = with_default(own, policy.learned_for(one_gpu(view.gpu.name), n), sourced)
-        return expected.floor if expected else None
-    others = [gpu for key in measurement.gpus[1:] for gpu in machine.gpus if gpu.key == key]
-    return over_default(own, workload.default_floor([view.gpu, *others], machine, policy))
-
-
-def _judge(measurement: Measurement, floor: Floor | None, command: str, view: GpuView) -> Answers:
-    test, value, workload = measurement.test, measurement.value, WORKLOADS[measurement.test]
-    what = f"The {test} test {measurement.detail}".rstrip()
-    if measurement.skipped:
-        raise (Absent if measurement.absent and not floor else Unknown)(measurement.skipped, command)
-    if measurement.stuck:
-        yield Measured("no answer")
-        yield Fault("driver-stuck", "fail", f"{what} never returned.", "Drain and reboot the node.")
-    elif measurement.error:
-        yield Measured("an error")
-        fix = "If `nvidia-smi` and other CUDA programs fail too, reset the GPU. If not, check linproof's CUDA packages."
-        yield Fault("test-failed", "fail", f"{what} could not run: {measurement.error}", fix)
-    elif measurement.wrong:
-        yield Measured("wrong data")
-        evidence = f"{what} gave wrong data: {measurement.wrong}."
-        yield Fault(workload.if_wrong, "fail", evidence, f"Repeat it once. {REPLACE}")
-    elif workload.unit == _GENERATION:
-        yield from pcie_under_load(value, view)
-    elif value is not None:
-        yield Measured(shown := value_text(value, measurement.unit), value)
-        if floor and (low := floor.missed_by(value)):
-            evidence = f"{what} gave {shown}, below the floor of {low[1]:,.1f}."
-            yield Fault(f"{test}-low", low[0], evidence, workload.if_slow)
-
-
-def rule_for(measurement: Measurement, view: GpuView, command: str) -> Rule[GpuView]:
-    """Return the rule that judges this measurement. `command` would make it again, if it was skipped."""
-    test, workload = measurement.test, WORKLOADS[measurement.test]
-    floor = _floor(workload, measurement, view)
-    required = floor.words(partial(value_text, unit=workload.unit)) if floor else "right data"
-    keys = {workload.floor_key: required} if workload.floor_key and stated_floor(workload, view) else {}
-    if workload.unit == _GENERATION:
-        required, keys = "at most one generation slower", {"pcie_generation": "generation {} or later"}
-    return Rule(partial(_judge, measurement, floor, command), required, keys, source=f"the {test} test")
+def judge_measurements(node: NodeView, measurements: Sequence[Measurement], command: str) -> Iterator[CheckResult]:
+    """Yield the results of the active tests. `command` is the command that would make a skipped measurement."""
+    measured, figures = Node.of(node.host, node.machine), []
+    for each in measurements:
+        if each.test == PcieUnderLoad.name and not (each.skipped or each.has_failed):
+            # A generation is judged against the link, and not against a floor.
+            gpu, judge = measured.gpu(each.gpus[0]), partial(pcie_under_load, each.value)
+            keys = {"pcie_generation": "generation {} or later"}
+            rule = Rule(judge, "at most one generation slower", keys, source=f"the {each.test} test")
+            yield from apply_rule(node, each.test, gpu, rule, GpuView(node, gpu))
+        else:
+            figures.append(replace(each, hosts=(node.host,)))
+    # A check is too short to be sure that a GPU is slower than its peers.
+    for verdict in judge_figures(figures, {node.host: measured}, node.site_policy, command, lambda made: "warn"):
+        if outcome := verdict.outcome:
+            board = measured.gpu(verdict.gpu) if verdict.gpu else None
+            finding = verdict.fault.finding if verdict.fault else None
+            skipped = outcome.evidence if outcome.status == "not-shown" else None
+            yield CheckResult(verdict.made.test, outcome.subject, board, finding, skipped, outcome)

@@ -39,7 +39,7 @@ def choose_device(options: RunOptions, resources: Sequence[RankResources]) -> De
 def plan_for_nodes(options: RunOptions, nodes: Sequence[RankResources]) -> Plan:
     """Plan for ranks that are not started yet. Each item of `nodes` holds all that one node offers."""
     on_gpus = choose_device(options, nodes) == "gpu"
-    natural = [_natural_gpu_ranks(options, node) if on_gpus else _natural_cpu_ranks(node) for node in nodes]
+    natural = [_natural_gpu_ranks(options, node) if on_gpus else natural_cpu_ranks(node) for node in nodes]
     wanted = options.ranks or options.ranks_needed or min(natural) * len(nodes)
     if on_gpus:
         # A number of ranks that the user gave is laid out even if too large, so that the refusal can describe it.
@@ -69,7 +69,7 @@ def _natural_gpu_ranks(options: RunOptions, node: RankResources) -> int:
     return max(len(node.gpus), 1) * options.ranks_per_gpu
 
 
-def _natural_cpu_ranks(node: RankResources) -> int:
+def natural_cpu_ranks(node: RankResources) -> int:
     """Return one rank for each NUMA node if they are equal, and more if OpenBLAS could not use all their cores."""
     sizes = Counter(core.numa for core in cores_within(node, node.cpus))
     groups = len(sizes) if len(set(sizes.values())) == 1 else 1

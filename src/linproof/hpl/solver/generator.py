@@ -9,7 +9,6 @@ import numpy as np
 from linproof.backends.device import HostArray
 
 _MULTIPLIER = 6364136223846793005
-_SEED = 100
 _MODULUS = 1 << 64
 
 
@@ -25,9 +24,9 @@ def _jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
     return multipliers, increments
 
 
-def first_column_states(rows: HostArray) -> HostArray:
+def first_column_states(rows: HostArray, seed: int) -> HostArray:
     multipliers, increments = _jumps(rows + 1)
-    states: HostArray = multipliers * np.uint64(_SEED) + increments
+    states: HostArray = multipliers * np.uint64(seed) + increments
     return states
 
 

@@ -145,7 +145,7 @@ class System:
         return carve(self.memory["vectors"], lengths)
 
     def generate(self) -> None:
-        states = generator.first_column_states(self.global_rows)
+        states = generator.first_column_states(self.global_rows, self.problem.options.seed)
         on_host = (states, *generator.column_jumps(self.global_columns, self.problem.n))
         on_device = [vector.view(np.uint64) for vector in self.vectors(*map(len, on_host))]
         for to, host in zip(on_device, on_host, strict=True):

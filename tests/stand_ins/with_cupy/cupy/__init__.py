@@ -1,6 +1,7 @@
 """Stands in for the part of CuPy that the active tests use, with host memory.
 
-STAND_IN_FAULTS holds a JSON object from a GPU's UUID to "corrupt-copy", "stuck-bit", "hang", "error" or "crash".
+STAND_IN_FAULTS holds a JSON object from a GPU's UUID to "corrupt-copy", "stuck-bit", "hang", "error", "crash",
+"corrupt-collective", or a fault that sitecustomize.py describes.
 """
 
 import ctypes
@@ -19,10 +20,6 @@ class _Array(np.ndarray):
     @property
     def data(self):
         return SimpleNamespace(ptr=self.ctypes.data)
-
-
-def full(count, value, kind):
-    return cuda.allocated(np.full(count, value, kind).view(_Array))
 
 
 def zeros(count, kind):
@@ -50,6 +47,26 @@ def _verify_pattern(address, count, first, seed, mask, counters):
     difference = _words(address, count) ^ _pattern(count, first, seed, mask)
     _words(counters, 2)[0] += np.uint64(np.count_nonzero(difference))
     _words(counters, 2)[1] |= np.bitwise_or.reduce(difference)
+
+
+def _values(address, count, *fields):
+    from linproof.backends.comm.sweep import Values
+
+    return np.frombuffer((ctypes.c_float * int(count)).from_address(int(address)), np.float32), Values(
+        *map(int, fields)
+    )
+
+
+def _write_values(*arguments):
+    from linproof.backends.cpu.collectives import MpiCollectives
+
+    MpiCollectives.write(None, *_values(*arguments))
+
+
+def _verify_values(*arguments):
+    from linproof.backends.cpu.collectives import MpiCollectives
+
+    _words(arguments[-1], 1)[0] += np.uint64(MpiCollectives.count_wrong(None, *_values(*arguments[:-1])))
 
 
 class _Module:

@@ -1,0 +1,142 @@
+"""The figures of the workloads that a burn shares with `bench`. Each is its runs' median, or else its first bad run."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from msgspec.structs import replace
+
+from linproof.burnin.analysis.answers import BOARD_FIX
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, command_for, resume_command
+from linproof.burnin.loads import Load
+from linproof.burnin.log import Log, grouped
+from linproof.burnin.records import CLUSTER, StoredRun, UnitName
+from linproof.cluster.narrowing import COLLECTIVE_SPEED, KEEPS_UP
+from linproof.cluster.records import AttributedFinding
+from linproof.core.text import count_of
+from linproof.core.units import format_seconds, format_value
+from linproof.health.rules.measured import figures_with_floors, unmeasured
+from linproof.policy.requirement import WORST_FIRST
+from linproof.workloads.base import Step, figure_of
+from linproof.workloads.collectives import COLLECTIVES
+from linproof.workloads.measurement import Measurement
+from linproof.workloads.registry import WORKLOADS
+from linproof.workloads.verdicts.digests import odd_digests
+from linproof.workloads.verdicts.figures import PeerSeverity, judge_figures
+from linproof.workloads.verdicts.records import Fault, Node
+
+_NO_RUN = "No run of it is on record."
+_IDS = {"wrong": "silent-corruption", "error": "run-failed"}
+# The speed of these is compared run by run, in `speed`.
+_COMPARED_BY_RUNS = {load.workload.name for load in Load if load.if_slow}
+
+
+def _figure(log: Log, runs: list[StoredRun], odd: dict[int, str]) -> Measurement:
+    bad = [run for run in runs if run.error or run.wrong or id(run) in odd]
+    first = (bad or runs)[0]
+    gpus = tuple(filter(None, (first.gpu, first.peer)))
+    if first.load.workload.is_collective:
+        gpus = tuple(gpu.key for gpu in log.gpus_of(first.hosts[0]))
+    made = first.as_measurement(gpus)
+    if first.error:
+        return replace(made, error=f"{first.error} That was at {format_seconds(first.at)}.")
+    if bad:
+        times = f", and in {count_of(len(bad) - 1, 'later run')}" if bad[1:] else ""
+        return replace(made, wrong=f"{first.wrong or odd[id(first)]}, at {format_seconds(first.at)}{times}")
+    # Runs beside another process count only if there are no others.
+    rates = [run.rate for run in runs if run.rate and not run.shared] or [run.rate for run in runs if run.rate]
+    return replace(made, value=median(rates)) if rates else replace(made, skipped=_NO_RUN, absent=first.absent)
+
+
+def _due(log: Log, joint: set[tuple[str, ...]]) -> Iterator[Measurement]:
+    """Yield a blank for each figure that the burn's workloads should have given, on each node and `joint` group."""
+    for host in log.first:
+        gpus = log.gpus_of(host)
+        for load in (load for load in Load if load.is_benchmark and load.weight and not load.spans_nodes):
+            if workload := log.campaign.workload_of(load, host):
+                on_cpus = [Step(workload, ())] if load.on_node(False) is not load else []
+                for step in workload.steps(gpus) if gpus else on_cpus:
+                    yield from step.blanks(hosts=(host,))
+    for hosts in joint:
+        if workload := log.campaign.workload_of(Load.COLLECTIVES, hosts[0]):
+            yield from Step(workload, ()).blanks(hosts=hosts)
+
+
+def _with_gaps(log: Log, figures: list[Measurement]) -> list[Measurement]:
+    """Add a skipped measurement for each figure that is due, or that has a floor in the policy, and has no run."""
+    campaign, known = log.campaign, {(each.hosts, figure_of(each)) for each in figures}
+    due = _due(log, {each.hosts for each in figures if each.hosts[1:]})
+    figures = [
+        *figures,
+        *(replace(each, skipped=_NO_RUN) for each in due if (each.hosts, figure_of(each)) not in known),
+    ]
+    by_host = grouped(figures, lambda each: each.hosts)
+    for host, checkup in log.first.items() if campaign.policy.has_active_floor else ():
+        asked = figures_with_floors(host, campaign.policy, log.gpus_of(host) or checkup.machine.gpus)
+        own = (each for each in asked if each.test in campaign.tests)
+        figures += unmeasured(own, by_host.get((host,), []), "The burn could not run it on this hardware.")
+    return figures
+
+
+def _cluster_floors(log: Log) -> Iterator[Judged]:
+    """Yield the policy's floors for collectives on all nodes as not shown. The outcomes of runs replace these."""
+    for name, workload in COLLECTIVES.items():
+        blank = Measurement(name, hosts=("", ""))
+        if floor := workload.stated_floor(blank, (), log.campaign.policy):
+            asked = Asked(log, workload.requirement(blank), floor.words(lambda rate: format_value(rate, "GB/s")), True)
+            yield asked.not_shown(CLUSTER, _NO_RUN, f"With two or more like nodes: {command_for(log, name)}")
+
+
+def _attributed(fault: Fault, made: Measurement, requirement: str) -> AttributedFinding:
+    finding = replace(fault.finding, id=_IDS.get(fault.kind, fault.finding.id))
+    if fault.kind == "wrong" and fault.gpu:
+        finding = replace(
+            finding, fix=f"{BOARD_FIX} {WORKLOADS[made.test].replay(made)}".removesuffix(" Repeat it once.")
+        )
+    return AttributedFinding(finding, fault.hosts, fault.gpu, requirement)
+
+
+def _peer_severity(made: Measurement) -> PeerSeverity:
+    return None if made.test in _COMPARED_BY_RUNS else "fail"
+
+
+def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
+    """Judge each figure. `fleet_nodes` counts the nodes of all burns of the report."""
+    yield from _cluster_floors(log)
+    all_runs = [run for run in log.runs if run.load.is_benchmark]
+    for host in {host for run in all_runs if run.load is Load.HALVING and run.is_good for host in run.hosts}:
+        asked = Asked(log, COLLECTIVE_SPEED, KEEPS_UP)
+        yield asked.judged((host, None), "met", "none", "From collectives on ever smaller groups of nodes.")
+    kept = [run for run in all_runs if run.load is not Load.HALVING and run.hosts[0] in log.first]
+    odd = {id(run): wrong for run, wrong in odd_digests(kept, lambda run: (run.hosts, run.gpu))}
+    series = list(
+        grouped(kept, lambda run: (run.load, run.variant, run.hosts, run.gpu, run.peer, run.hardware)).values()
+    )
+    figures = _with_gaps(log, [_figure(log, runs, odd) for runs in series])
+
+    loaded = grouped(log.gpus, lambda unit: unit[0])
+    nodes = {
+        host: Node.of(host, checkup.machine, map(log.gpus.__getitem__, loaded.get(host, ())))
+        for host, checkup in log.first.items()
+    }
+    policy = log.campaign.policy
+    policy = replace(policy, cluster=replace(policy.cluster, nodes=policy.cluster.nodes or fleet_nodes))
+    verdicts = judge_figures(figures, nodes, policy, resume_command(log), _peer_severity)
+
+    judged, first_of = list[Judged](), dict[tuple[Fault, str], Measurement]()
+    for number, verdict in enumerate(verdicts):
+        made, outcome = verdict.made, verdict.outcome
+        if outcome is None:
+            continue
+        unit: UnitName = CLUSTER if made.hosts[1:] else (made.hosts[0], verdict.gpu)
+        judged.append(Judged(unit, replace(outcome, subject=log.describe(unit))))
+        if verdict.fault:
+            first_of.setdefault((verdict.fault, outcome.name), made)
+            if verdict.fault.kind == "low" and not any(run.rerun for run in series[number]):
+                yield Suspect(series[number][0].load, made.hosts[0])
+    # A unit has several figures of one requirement, such as one for each peer. The worst is its outcome.
+    judged.sort(
+        key=lambda each: (WORST_FIRST.index(each.outcome.status), not each.outcome.by_policy, each.outcome.value or 0)
+    )
+    yield from {each.key: each for each in reversed(judged)}.values()
+    worst = {fault: made for (fault, _), made in reversed(first_of.items())}
+    yield from (_attributed(fault, worst[fault], name) for fault, name in first_of)
