@@ -1,34 +1,41 @@
 """`linproof bench` beside PyTorch on the same GPU: products in each precision, and plain copies.
 
 PyTorch runs before and after linproof, for as long, on uniform random data too. It checks nothing. Its figure is the
-best of its mean at 8,192 cubed and its mean at linproof's own shape.
+best of its mean at 8,192 cubed and its mean at linproof's own shape. The host's other work changes the rate of a
+copy from second to second, so the two programs' copies alternate in one process, and their medians are compared.
 """
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
-from statistics import fmean
+from pathlib import Path
+from statistics import fmean, median
 
 SECONDS = 2.0
 
 
+def held(work, seconds):
+    """Return the calls a second, after a warm-up."""
+    import torch
+
+    for length in (min(seconds, 0.3), seconds):
+        torch.cuda.synchronize()
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() < start + length:
+            for _ in range(4):
+                work()
+            torch.cuda.synchronize()
+            count += 4
+    return count / (time.perf_counter() - start)
+
+
 def peer_rates():
-    """Run in a child, since `bench` leaves a GPU alone while another process is on it."""
     import torch
 
     from linproof.backends.cuda.gemm import _SHAPES
-
-    def held(work, seconds):
-        for length in (0.3, seconds):
-            torch.cuda.synchronize()
-            start, count = time.perf_counter(), 0
-            while time.perf_counter() < start + length:
-                for _ in range(4):
-                    work()
-                torch.cuda.synchronize()
-                count += 4
-        return count / (time.perf_counter() - start)
 
     def product(precision, order, depth, row_major):
         kinds = {"fp64": "float64", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn", "int8": "int8"}
@@ -47,32 +54,50 @@ def peer_rates():
     rates = {}
     for precision, shape in _SHAPES.items():
         rates[precision] = [product(precision, *each) for each in dict.fromkeys([(8192, 8192, shape.row_major), shape])]
+    return rates
+
+
+def copy_rates():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    import torch
+
+    from linproof.hardware.machine import Gpu
+    from linproof.workloads.host_bandwidth import HostBandwidth
+    from linproof.workloads.memory_bandwidth import MemoryBandwidth
+
     one, other = (torch.randint(255, (1 << 30,), device="cuda", dtype=torch.uint8) for _ in range(2))
     host, part = torch.randint(255, (1 << 27,), dtype=torch.uint8).pin_memory(), one[: 1 << 27]
-    rates["memory"] = [2 * len(one) * held(lambda: other.copy_(one), 0.3) / 1e9]
-    rates["to-gpu"] = [len(host) * held(lambda: part.copy_(host, non_blocking=True), 0.3) / 1e9]
-    rates["from-gpu"] = [len(host) * held(lambda: host.copy_(part, non_blocking=True), 0.3) / 1e9]
+    copies = {
+        "memory": (MemoryBandwidth(), 2 * len(one), lambda: other.copy_(one)),
+        "to-gpu": (HostBandwidth(to_gpu=True), len(host), lambda: part.copy_(host, non_blocking=True)),
+        "from-gpu": (HostBandwidth(to_gpu=False), len(host), lambda: host.copy_(part, non_blocking=True)),
+    }
+    rates = {}
+    for name, (workload, size, plain) in copies.items():
+        pairs = [(workload.measure([Gpu(0)]).value, size * held(plain, 0.05) / 1e9) for _ in range(11)]
+        rates[name] = list(map(median, zip(*pairs, strict=True)))
     return rates
 
 
 def child(*arguments):
+    """Run Python. PyTorch runs in a child too, since `bench` leaves a GPU alone while another process is on it."""
     return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def main():
-    before, start = json.loads(child(__file__, "peer")), time.monotonic()
-    print(child("-m", "linproof", "bench", "--json", "bench.json"))
+    before, start = json.loads(child(__file__, "peer_rates")), time.monotonic()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        print(child("-m", "linproof", "bench", "--json", file.name))
+        measured = json.loads(Path(file.name).read_text())["measurements"]
     print(f"`linproof bench` took {time.monotonic() - start:.0f} s.")
-    after = json.loads(child(__file__, "peer"))
-    with open("bench.json") as file:
-        measured = json.load(file)["measurements"]
-    print(f"{'figure':10}{'linproof':>14}{'PyTorch':>14}{'ratio':>8}  PyTorch before and after, by shape")
-    for each in measured:
-        if (name := each["precision"] or each["variant"] or each["workload"]) in before:
-            peer = max(map(fmean, zip(before[name], after[name], strict=True)))
-            shown = [round(rate, 1) for rate in (*before[name], *after[name])]
-            print(f"{name:10}{each['value']:14,.1f}{peer:14,.1f}{each['value'] / peer:8.3f}  {shown}")
+    after, rates = json.loads(child(__file__, "peer_rates")), {}
+    for each in (each for each in measured if each["precision"]):
+        by_shape = list(map(fmean, zip(before[each["precision"]], after[each["precision"]], strict=True)))
+        rates[each["precision"]] = each["value"], max(by_shape), by_shape[0]
+    print(f"{'figure':10}{'linproof':>14}{'PyTorch':>14}{'ratio':>8}{'at 8,192':>14}")
+    for name, (own, peer, *cubed) in (rates | json.loads(child(__file__, "copy_rates"))).items():
+        print(f"{name:10}{own:14,.1f}{peer:14,.1f}{own / peer:8.3f}" + "".join(f"{each:14,.1f}" for each in cubed))
 
 
 if __name__ == "__main__":
-    print(json.dumps(peer_rates())) if sys.argv[1:] == ["peer"] else main()
+    print(json.dumps(globals()[sys.argv[1]]())) if sys.argv[1:] else main()

@@ -110,6 +110,12 @@ def test_a_figure_that_a_burn_lacks_is_not_shown_and_neither_is_a_floor_that_it_
     assert full(policy=floors).report(3, joint_rounds=1).verdict == "passed"
 
 
+def test_nodes_that_were_not_halved_to_the_end_have_not_shown_their_speed():
+    log = full(32).burn(3, joint_rounds=1)
+    log.runs = [run for run in log.runs if run.load is not Load.HALVING]
+    assert unmet(Report([log])) == [("collective-speed", "not-shown")]
+
+
 def test_a_workload_that_was_chosen_and_never_ran_is_not_shown():
     log = Fleet(1).burn()
     log.campaign = replace(log.campaign, workloads=("linpack", "peer"))

@@ -219,6 +219,8 @@ class Fleet:
             for name in OPERATIONS if self.has_benchmarks and self.hosts[1:] else ():
                 whole = StoredRun(Load.COLLECTIVES, self.hosts, variant=name, ranks=len(self.units), bytes=1 << 30)
                 self.add(replace(whole, hardware="all GPUs", rate=92 * self.random.gauss(1, self.between_runs)))
+            for hosts in round_robin(self.hosts, turn) if self.has_benchmarks and self.hosts[2:] else ():
+                self.add(StoredRun(Load.HALVING, hosts, variant="all-reduce", rate=120))
         paired = {run.hosts for run in self.log.runs if run.load == "pair"}
         self.pair_wave(with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ())
         for _ in range(retries):

@@ -20,16 +20,17 @@ from linproof.burnin.analysis.outcomes import LOAD_OF
 from linproof.cli import bind
 from linproof.core import options
 from linproof.hardware.machine import Gpu
+from linproof.hardware.precision import PRECISIONS
 from linproof.health.config.emitting import RECIPES
 from linproof.health.rules.judge import CHECKS
 from linproof.health.site_policy import site_policy
 from linproof.hpl.result import Result
 from linproof.policy.requirement import Requirement
-from linproof.policy.site import ClusterPolicy, GpuPolicy, Learned, NodePolicy
+from linproof.policy.site import ClusterPolicy, GpuPolicy, Learned, LearnedRate, NodePolicy
 from linproof.workloads import base
 
 COMMANDS = commands()
-POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned)
+POLICY_TABLES = (GpuPolicy, NodePolicy, ClusterPolicy, Learned, LearnedRate)
 OTHER_PROGRAMS_FLAGS = {
     "--no-kill",
     "--cpu-bind",
@@ -43,7 +44,7 @@ OTHER_PROGRAMS_FLAGS = {
     "--key",
 }
 # These examples run for hours, never end, or need more of CUDA than the mocks have. Other files test them.
-NOT_RUN = re.compile(r"linproof burn|linproof monitor$|--level|--ucx-affinity")
+NOT_RUN = re.compile(r"linproof (burn|bench)|linproof monitor$|--level|--ucx-affinity")
 ACCOUNTING = {"AccountingMode": 1, "accounted": {"70": {"startTime": 4 * 10**15, "time": 1500}}}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -126,7 +127,7 @@ def test_every_command_in_an_example_parses(page):
         ("health.md", CHECKS),
         ("policy.md", [key for table in POLICY_TABLES for key in table.__struct_fields__]),
         ("interfaces.md", Result.__struct_fields__ + Requirement.__struct_fields__),
-        ("verdicts.md", LOAD_OF),
+        ("verdicts.md", {re.sub("|".join(PRECISIONS), "PRECISION", name) for name in LOAD_OF}),
     ],
     ids=["checks", "policy keys", "result keys", "requirements"],
 )
@@ -150,6 +151,8 @@ def test_the_python_examples_run(capsys):
     assert capsys.readouterr().out.split()[1] == "True"
     exec(check_code, {})
     assert capsys.readouterr().out.startswith("reading\n")
+    exec(*examples(DOCS / "bench.md", "python"), {})
+    assert capsys.readouterr().out.startswith("passed [('fp32', ")
 
 
 def test_the_examples_for_a_new_option_and_a_new_workload_work():
@@ -215,4 +218,4 @@ def test_the_examples_run_and_their_json_fits_the_schemas(capfd, monkeypatch):
             document = strict_json(Path(words[words.index("--json") + 1]).read_text())
             assert schema_errors(schema, document, has_every_key=True) == [], line
             validated.add(schema)
-    assert validated == {path.stem for path in (DOCS / "schemas").iterdir()} - {"records", "policy"}
+    assert validated == {path.stem for path in (DOCS / "schemas").iterdir()} - {"records", "policy", "bench"}

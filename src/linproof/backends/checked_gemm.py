@@ -23,7 +23,7 @@ from linproof.hardware.precision import Precision
 # Random operands are uniform between plus and minus this, which all formats hold.
 SPAN = 128
 # The host waits for the device once in about this time, and after at most this many products.
-_BATCH_SECONDS, LARGEST_BATCH = 0.05, 64
+_BATCH_SECONDS, LARGEST_BATCH = 0.1, 64
 
 
 class Format(NamedTuple):

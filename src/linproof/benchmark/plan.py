@@ -18,6 +18,7 @@ from linproof.workloads.base import Step, Workload
 from linproof.workloads.collectives import Collective
 from linproof.workloads.gemm import Gemm
 from linproof.workloads.measurement import Measurement
+from linproof.workloads.peer_bandwidth import PeerBandwidth
 from linproof.workloads.registry import BENCHMARKS, instances_of
 
 _GPU_SIZES, _CPU_SIZES = (8, 8 << 30), (8, 16 << 20)
@@ -25,7 +26,7 @@ _GPU_SIZES, _CPU_SIZES = (8, 8 << 30), (8, 16 << 20)
 _RESERVED_BYTES = 2 << 30
 # A rank has two buffers, and MPI may need as much again.
 _GPU_COPIES, _CPU_COPIES = 2, 4
-TWO_RANKS = "It needs two ranks: two GPUs, or --ranks-per-gpu 2, or --ranks 2 on CPUs."
+TWO_RANKS = "It needs two ranks: two GPUs outside MIG mode, or --ranks-per-gpu 2, or --ranks 2 on CPUs."
 
 
 def workloads_of(options: BenchOptions, policy: Policy, host: str, seed: int) -> list[Workload]:
@@ -58,7 +59,7 @@ def due_on_node(options: BenchOptions, workload: Workload, gpus: Sequence[Gpu]) 
             for each in (each for each in options.precision or () if each not in workload.precisions_on(own)):
                 yield Measurement(workload.name, keys, variant=each, skipped=f"{name} has no {each.upper()}.")
     elif not steps:
-        reason = "It needs two GPUs." if gpus else "It needs a GPU."
+        reason = f"It needs {'two GPUs' if workload.name == PeerBandwidth.name else 'a GPU'}, outside MIG mode."
         yield Measurement(workload.name, skipped=reason, absent=not options.workloads)
 
 

@@ -93,7 +93,7 @@ class BenchmarkPhases:
             delay = turn.stagger * position / max(len(members) - 1, 1)
             workload = _fitted(workload, member.resources, turn, turn.seconds + turn.stagger - delay)
             if isinstance(workload, PowerSwing):
-                workload = replace(workload, phase=phase_of(sum(map(bool, tasks.values()))))
+                workload = replace(workload, phase=phase_of(len(tasks)))
             tasks[member.host] = [(task_of(step, delay), record) for step in self._steps(member, phase, workload)]
         self._pool.wait(self._pool.start(tasks))
 
@@ -143,8 +143,12 @@ class BenchmarkPhases:
         if hosts[2:] and (chosen := next(iter(failed or slower * is_timed), None)):
             self._halved[hosts] = {each.test: each.value or 0 for each in made}
             trial = COLLECTIVES[chosen.test](**asdict(replace(workload, others=())))
-            narrowed, findings = narrow_in_pool(self._pool, hosts, trial, record, is_timed=is_timed)
+            trials = list[Measurement]()
+            narrowed, findings = narrow_in_pool(self._pool, hosts, trial, trials.append, is_timed=is_timed)
             culprits = tuple(narrowed.culprits)
+            # The trials are stored only now, since a search that was cut short has shown nothing.
+            for measurement in trials:
+                record(measurement)
             for each in findings:
                 self._recorder.record(Incident(each))
         # The others go on without the culprits. If a failure has none, each new round would only wait for it again.

@@ -20,15 +20,15 @@ from linproof.policy.site import Floor
 _PCIE, _MEMORY, _PORT = Floor(0.6, 0.4), Floor(0.7, 0.55), Floor(0.8, 0.65)
 _NVLINK, _ALL_REDUCE = Floor(0.7, 0.5), Floor(0.6, 0.4)
 _OWN_GEMM, _PEAK = Floor(0.88, 0.75), Floor(0.4, 0.2)
-# linproof's own results, in GFLOP/s. docs/performance.md has the method.
+# linproof's own results in GFLOP/s, rounded. docs/performance.md has the method.
 _H100_GEMM: dict[Precision, float] = {
-    "fp64": 55_000,
-    "fp32": 52_000,
+    "fp64": 53_000,
+    "fp32": 53_000,
     "tf32": 370_000,
-    "fp16": 650_000,
-    "bf16": 680_000,
-    "fp8": 1_320_000,
-    "int8": 1_400_000,
+    "fp16": 660_000,
+    "bf16": 690_000,
+    "fp8": 1_340_000,
+    "int8": 1_430_000,
 }
 
 

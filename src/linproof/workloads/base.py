@@ -27,6 +27,11 @@ def new_seed() -> int:
     return int.from_bytes(os.urandom(8)) % LARGEST_SEED
 
 
+def whole_boards(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Leave out MIG devices. One process cannot use several, and they have neither peer access nor NCCL."""
+    return [gpu for gpu in gpus if not gpu.is_mig_device]
+
+
 class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """Something that puts hardware to work and checks its answer.
 
@@ -106,6 +111,11 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         learned = next((Expectation(each.floor, "a learned limit", basis="learned") for each in limits), None)
         default = cls.default_floor(made, gpus, machine, policy) if gpus else None
         return combined(cls.stated_floor(made, gpus, policy), learned, default)
+
+    @classmethod
+    def shares_of_peers(cls, made: Measurement) -> Floor | None:
+        """Return the `peer_shares` for one measurement."""
+        return cls.peer_shares
 
     @classmethod
     def shortfall(cls, made: Measurement) -> str | None:

@@ -18,7 +18,7 @@ from linproof.launch.targets import Place
 from linproof.policy.floors import Expectation
 from linproof.policy.references import cluster_collective_floor, node_collective_floor
 from linproof.policy.site import Floor, Policy, stated
-from linproof.workloads.base import ALIVE, Step, Workload
+from linproof.workloads.base import ALIVE, Step, Workload, whole_boards
 from linproof.workloads.measurement import Measurement, OnMeasurement
 
 # Where only one size is measured: one that fills the links, and takes at most this share of a GPU's memory.
@@ -63,8 +63,7 @@ class Collective(Workload, frozen=True, kw_only=True):
         return replace(self, ranks=nodes * max(len(gpus), 1), sizes=(usual_size(gpus),), on_gpus=bool(gpus))
 
     def steps(self, gpus: Sequence[Gpu]) -> list[Step]:
-        # NCCL does not run between MIG devices.
-        return [Step(self.on(gpus), tuple(gpus))] if gpus[1:] and not any(gpu.is_mig_device for gpu in gpus) else []
+        return [Step(self.on(gpus), tuple(gpus))] if len(whole_boards(gpus)) == len(gpus) > 1 else []
 
     @classmethod
     def obstacle(cls) -> str | None:

@@ -16,8 +16,9 @@ from linproof.workloads.measurement import Measurement
 if TYPE_CHECKING:
     from linproof.backends.checked_gemm import GemmRun
 
-# A GPU loads the kernel, and settles at its power limit, within this time.
-_WARM_UP_SECONDS = 0.3
+# A busy GPU loads a kernel, and settles at its power limit, within the first time. After idling it needs the second,
+# since the driver reports the mean power of a second.
+_WARM_UP_SECONDS, _AFTER_IDLE_SECONDS = 0.3, 1.0
 
 
 class Gemm(Workload, frozen=True, kw_only=True):
@@ -70,11 +71,12 @@ class Gemm(Workload, frozen=True, kw_only=True):
 
     def measure_all(self, gpus: Sequence[Gpu]) -> Iterator[Measurement]:
         """Run each precision, even after a wrong answer in another, since a fault may affect only some."""
-        for precision in self.precisions_on(gpus):
-            yield from self.measure_precision(gpus, precision)
+        for number, precision in enumerate(self.precisions_on(gpus)):
+            warm_up = (_WARM_UP_SECONDS if number else _AFTER_IDLE_SECONDS) if gpus else 0
+            yield from self.measure_precision(gpus, precision, warm_up=warm_up)
 
     def measure_precision(
-        self, gpus: Sequence[Gpu], precision: Precision, pause: Callable[[], None] | None = None
+        self, gpus: Sequence[Gpu], precision: Precision, *, warm_up: float = 0, pause: Callable[[], None] | None = None
     ) -> Iterator[Measurement]:
         """Make the runs of one precision, each with the next seed, until one is wrong."""
         from linproof.backends.checked_gemm import Multiplier, run_gemm
@@ -96,7 +98,7 @@ class Gemm(Workload, frozen=True, kw_only=True):
                 return self._blank(gpus, precision, seed=seed, digest=run.digest, numerics=numerics, **result | times)
 
             started = time.time()
-            if gpus and not pause and (run := run_gemm(multiplier, self.seed, _WARM_UP_SECONDS)).wrong:
+            if warm_up and (run := run_gemm(multiplier, self.seed, warm_up)).wrong:
                 yield measured(run, self.seed, started)
                 return
             for seed in range(self.seed, self.seed + self.least_runs):

@@ -10,11 +10,13 @@ from linproof.hardware.readings import Readings
 from linproof.policy.floors import Expectation
 from linproof.policy.references import host_floor
 from linproof.policy.site import Floor, Policy
-from linproof.workloads.base import Step, Workload
+from linproof.workloads.base import Step, Workload, whole_boards
 from linproof.workloads.measurement import Measurement
 
 AT_ONCE = "-at-once"
-_LEAST_SECONDS = 0.2
+_LEAST_SECONDS = 0.1
+# A GPU that is far from the host's memory, as in many virtual machines, loses up to a quarter.
+_PEER_SHARES = Floor(0.75, 0.6)
 
 
 def sharing_a_link(gpu: Gpu, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -29,15 +31,15 @@ class HostBandwidth(Workload, frozen=True, kw_only=True):
     floor_key = "host_bandwidth"
     if_slow = f"Check its PCIe link and the IOMMU, and that nothing else loads the host's memory. {RESEAT}"
     if_all_slow = "Check the IOMMU, ACS and the NUMA layout (linproof config), and that nothing else loads the host."
-    # A GPU that is far from the host's memory, as in many virtual machines, loses up to a quarter.
-    peer_shares = Floor(0.75, 0.6)
+    peer_shares = _PEER_SHARES
     takes_turns = True
 
     to_gpu: bool = True
     at_once: bool = False
 
     def steps(self, gpus: Sequence[Gpu]) -> list[Step]:
-        groups = [(gpu,) for gpu in gpus] + [tuple(gpus)] * (len(gpus) > 1)
+        boards = whole_boards(gpus)
+        groups = [(gpu,) for gpu in boards] + [tuple(boards)] * (len(boards) > 1)
         return [
             Step(replace(self, to_gpu=to_gpu, at_once=len(group) > 1, seconds=self.seconds / 2 / len(groups)), group)
             for group in groups
@@ -54,6 +56,11 @@ class HostBandwidth(Workload, frozen=True, kw_only=True):
     ) -> Expectation | None:
         # GPUs may share a link by design, so only like nodes show what they should get at once.
         return None if made.variant.endswith(AT_ONCE) else host_floor(gpus[0])
+
+    @classmethod
+    def shares_of_peers(cls, made: Measurement) -> Floor | None:
+        # A virtual machine may hide which GPUs share a link.
+        return Floor(_PEER_SHARES.warn) if made.variant.endswith(AT_ONCE) else _PEER_SHARES
 
     def variant(self) -> str:
         return ("to-gpu" if self.to_gpu else "from-gpu") + AT_ONCE * self.at_once

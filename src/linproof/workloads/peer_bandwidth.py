@@ -9,11 +9,12 @@ from linproof.hardware.machine import Gpu, Machine
 from linproof.policy.floors import Expectation
 from linproof.policy.references import nvlinks_of, peer_floor
 from linproof.policy.site import Floor, Policy
-from linproof.workloads.base import Step, Workload
+from linproof.workloads.base import Step, Workload, whole_boards
 from linproof.workloads.measurement import Measurement
 
 ONE_WAY, BOTH_WAYS = "one-way", "both-ways"
 _LEAST_SECONDS = 0.01
+_AMPERE = (8, 0)
 
 
 class PeerBandwidth(Workload, frozen=True, kw_only=True):
@@ -29,7 +30,7 @@ class PeerBandwidth(Workload, frozen=True, kw_only=True):
     both_ways: bool = False
 
     def steps(self, gpus: Sequence[Gpu]) -> list[Step]:
-        boards = [gpu for gpu in gpus if not gpu.is_mig_device]
+        boards = whole_boards(gpus)
         pairs = [(False, pair) for pair in permutations(boards, 2)] + [(True, pair) for pair in combinations(boards, 2)]
         return [Step(replace(self, both_ways=both, seconds=self.seconds / len(pairs)), pair) for both, pair in pairs]
 
@@ -54,11 +55,16 @@ class PeerBandwidth(Workload, frozen=True, kw_only=True):
         return f"to {'and from ' * self.both_ways}GPU {gpus[1].index}"
 
     def hardware(self, gpus: Sequence[Gpu]) -> str:
-        peer = next((each for each in gpus[0].peers if each.index == gpus[1].index), None)
-        route = f"PCIe ({peer.distance.name})" if peer and peer.distance is not None else "PCIe"
+        source, target = gpus
+        peer = next((each for each in source.peers if each.index == target.index), None)
+        # Before Ampere, pairs had different numbers of NVLinks. A virtual machine hides the PCIe path.
+        route = f"from GPU {source.index} to GPU {target.index}"
         if peer and peer.nvlink:
-            route = f"{min(map(nvlinks_of, gpus))} NVLinks"
-        return f"2 x {gpus[0].name}, over {route}"
+            is_even = (source.compute_capability or _AMPERE) >= _AMPERE
+            route = f"over {min(map(nvlinks_of, gpus))} NVLinks" if is_even else route
+        elif peer and peer.distance is not None and not (source.readings and source.readings.in_guest):
+            route = f"over PCIe ({peer.distance.name})"
+        return f"2 x {source.name}, {route}"
 
     def measure(self, gpus: Sequence[Gpu]) -> Measurement:
         from linproof.backends.cuda.bandwidth import copy_to_peer

@@ -56,6 +56,6 @@ class PowerSwing(Workload, frozen=True, kw_only=True):
                 time.sleep(seconds)
 
         gemm = Gemm(seconds=max(self.seconds, len(_PERIODS) * _SECONDS_OF_A_PERIOD), seed=self.seed)
-        [made] = gemm.measure_precision(gpus, _precision(gpus[0]), pause)
+        [made] = gemm.measure_precision(gpus, _precision(gpus[0]), pause=pause)
         wrong = made.wrong and f"{made.wrong}, {made.detail}"
         yield replace(made, test=self.name, variant="", detail="", value=swings, unit=self.unit, wrong=wrong)

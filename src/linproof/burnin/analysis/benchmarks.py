@@ -86,6 +86,18 @@ def _cluster_floors(log: Log) -> Iterator[Judged]:
             yield asked.not_shown(CLUSTER, _NO_RUN, f"With two or more like nodes: {command_for(log, name)}")
 
 
+def _halving(log: Log, runs: list[StoredRun]) -> Iterator[Judged]:
+    """Judge whether each node of a large enough group has been compared. A culprit's incident then fails it."""
+    asked = Asked(log, COLLECTIVE_SPEED, KEEPS_UP)
+    compared = {host for run in runs if run.load is Load.HALVING and run.is_good for host in run.hosts}
+    groups = {run.hosts for run in runs if run.load is Load.COLLECTIVES and run.hosts[2:]}
+    for host in sorted(compared.union(*(hosts for hosts in groups if not log.share_a_machine(hosts)))):
+        if host in compared:
+            yield asked.judged((host, None), "met", "none", "From collectives on ever smaller groups of nodes.")
+        else:
+            yield asked.not_shown((host, None), "The nodes were not halved to the end.")
+
+
 def _attributed(fault: Fault, made: Measurement, requirement: str) -> AttributedFinding:
     finding = replace(fault.finding, id=_IDS.get(fault.kind, fault.finding.id))
     if fault.kind == "wrong" and fault.gpu:
@@ -103,9 +115,7 @@ def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
     """Judge each figure. `fleet_nodes` counts the nodes of all burns of the report."""
     yield from _cluster_floors(log)
     all_runs = [run for run in log.runs if run.load.is_benchmark]
-    for host in {host for run in all_runs if run.load is Load.HALVING and run.is_good for host in run.hosts}:
-        asked = Asked(log, COLLECTIVE_SPEED, KEEPS_UP)
-        yield asked.judged((host, None), "met", "none", "From collectives on ever smaller groups of nodes.")
+    yield from _halving(log, all_runs)
     kept = [run for run in all_runs if run.load is not Load.HALVING and run.hosts[0] in log.first]
     odd = {id(run): wrong for run, wrong in odd_digests(kept, lambda run: (run.hosts, run.gpu))}
     series = list(

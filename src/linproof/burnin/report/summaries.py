@@ -69,6 +69,8 @@ class LoadSummary(msgspec.Struct, frozen=True):
     memory_bytes: int | None
     # Such as the precision of a GEMM, or the name of a collective.
     variant: str = ""
+    # The routes of a collective.
+    route: str | None = None
 
 
 class Configuration(msgspec.Struct, frozen=True):
@@ -114,6 +116,7 @@ def _load_summary(runs: list[StoredRun]) -> LoadSummary:
         fastest=max(levels, default=None),
         memory_bytes=min((run.memory_bytes for run in runs if run.memory_bytes), default=None),
         variant=runs[0].variant,
+        route="; ".join(dict.fromkeys(run.route for run in runs if run.route)) or None,
     )
 
 

@@ -68,6 +68,7 @@ def load_table(loads: Iterable[LoadSummary]) -> Table:
             "load": each.load.label_of(each.variant),
             "on": format_bytes(each.memory_bytes) if each.memory_bytes else each.hardware or None,
             "N": _shown("{:,}", each.n),
+            "route": each.route,
             "runs": f"{each.runs:,}" + (f" ({each.bad_runs:,} bad)" if each.bad_runs else ""),
             "digests": each.digests or None,
             "median": each.median and each.load.format_rate(each.median),

@@ -31,7 +31,8 @@ def title_of(made: Measurement) -> str:
 
 
 def _with_odd_digests(measurements: Sequence[Measurement]) -> list[Measurement]:
-    odd = {id(made): wrong for made, wrong in odd_digests(measurements, lambda made: (made.hosts, made.gpus))}
+    seeded = (made for made in measurements if made.seed is not None)
+    odd = {id(made): wrong for made, wrong in odd_digests(seeded, lambda made: (made.hosts, made.gpus))}
     return [replace(made, wrong=odd[id(made)]) if id(made) in odd else made for made in measurements]
 
 
@@ -48,12 +49,12 @@ def _peer_limits(
         if made.value and made.hardware and not (made.has_failed or WORKLOADS[made.test].shortfall(made)):
             alike[_kind(made)].append(made)
     for kind, peers in alike.items():
-        shares, worst = WORKLOADS[kind[0]].peer_shares, severity(peers[0])
+        shares, worst = WORKLOADS[kind[0]].shares_of_peers(peers[0]), severity(peers[0])
         overlap = not peers[0].gpus and share_a_machine(nodes[made.hosts[0]].machine for made in peers)
         if shares and worst and peers[1:] and not overlap:
             middle = median_high(made.value or 0 for made in peers)
             can_fail = worst == "fail" and len(peers) >= _LEAST_PEERS_TO_FAIL
-            floor = Floor(middle * (shares.warn or 0), middle * (shares.fail or 0) if can_fail else None)
+            floor = Floor(middle * (shares.warn or 0), middle * shares.fail if shares.fail and can_fail else None)
             source = f"the median of {count_of(len(peers), 'peer')}, {format_value(middle, peers[0].unit)}"
             limits[kind] = Expectation(floor, source, basis="peers")
     return limits
