@@ -13,12 +13,10 @@ from linproof.cluster.messages import AgentConfig, Alert, NodeReport, Points
 from linproof.cluster.narrowing import narrow_in_pool
 from linproof.cluster.records import AttributedFinding
 from linproof.cluster.tasks import steps_side_by_side, task_of
-from linproof.core.errors import LinproofError
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_value
 from linproof.hardware.machine import share_a_machine
 from linproof.health.rules.judge import TESTS
-from linproof.launch.affinity import Affinity, check_affinity
 from linproof.launch.network import tcp_fallback
 from linproof.launch.resources import RankResources, hardware_key
 from linproof.launch.targets import Place
@@ -50,13 +48,9 @@ class CoordinatedBench:
             asked = {host: plan.workloads_of(self._options, bench.policy, host, bench.seed) for host in bench.nodes}
             collective = next((each for own in asked.values() for each in own if isinstance(each, Collective)), None)
             # Options that the nodes cannot meet are refused before anything is measured.
-            members = [each for each in pool.members.values() if each.resources and each.is_whole]
-            nodes = [each.resources for each in members if each.resources and each.resources.gpus]
-            nodes = nodes or [each.resources for each in members if each.resources]
-            for node in nodes if self._options.affinity != Affinity() else ():
-                ranks = [node] * plan.ranks_per_node(self._options, nodes)
-                if found := list(check_affinity(self._options.affinity, ranks)):
-                    raise LinproofError(*found)
+            whole = [each.resources for each in pool.members.values() if each.resources and each.is_whole]
+            nodes = [node for node in whole if node.gpus] or whole
+            plan.check_binding(self._options, nodes)
             sweep = self._sweep(collective, nodes) if collective and nodes else None
 
             kinds = dict.fromkeys(type(each) for own in asked.values() for each in own if not each.is_collective)

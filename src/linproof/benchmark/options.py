@@ -89,8 +89,8 @@ class BenchOptions(Options, frozen=True, kw_only=True):
     hostfile: Hostfile = None
     here: Here = False
     timeout: Annotated[
-        float, Option("A test that is silent for this long has hung. Default: 1m.", "TIME", seconds(86400), group=WHERE)
-    ] = 60.0
+        float, Option("A test that is silent for this long has hung. Default: 2m.", "TIME", seconds(86400), group=WHERE)
+    ] = 120.0
     gpu_affinity: GpuAffinity = None
     cpu_affinity: CpuAffinity = None
     mem_affinity: MemAffinity = None

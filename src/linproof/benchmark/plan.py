@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from linproof.benchmark.options import BenchOptions
-from linproof.core.errors import bad_usage
+from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.text import count_of
 from linproof.core.units import format_size
 from linproof.hardware.machine import Gpu
 from linproof.hardware.precision import PRECISIONS
 from linproof.hpl.plan.planner import natural_cpu_ranks
+from linproof.launch.affinity import Affinity, check_affinity
 from linproof.launch.resources import RankResources
 from linproof.policy.site import Policy
 from linproof.workloads.base import Step, Workload
@@ -78,6 +79,13 @@ def ranks_per_node(options: BenchOptions, nodes: Sequence[RankResources]) -> int
         fix = "Give fewer, or let them share GPUs with --ranks-per-gpu." if most else "Give fewer."
         raise bad_usage("--ranks", f"A node would have {count:,} ranks, and has room for {limit}.", fix)
     return count
+
+
+def check_binding(options: BenchOptions, nodes: Sequence[RankResources]) -> None:
+    """Raise if a binding by hand names what one of the nodes lacks."""
+    for node in nodes if options.affinity != Affinity() else ():
+        if found := list(check_affinity(options.affinity, [node] * ranks_per_node(options, nodes))):
+            raise LinproofError(*found)
 
 
 def room_for(options: BenchOptions, node: RankResources, ranks: int) -> float:

@@ -54,10 +54,12 @@ class CollectiveRank:
         with ending_job_on_failure(self._watchdog, self._world):
             gpu, shares_gpus, blank = self._bind()
             self._current = blank
+            progressed()
             collectives = self._connect(gpu, shares_gpus, is_one_node=len(blank.hosts) == 1)
             self._watchdog.before_ending = collectives.flush_log
             self._world.barrier()
             self._watchdog.all_ranks_loaded()
+            progressed()
             for operation in self._asked.names():
                 for run in range(self._asked.least_runs):
                     self._current = replace(blank, test=operation, seed=self._asked.seed + run, started=time.time())

@@ -6,7 +6,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from linproof.burnin.analysis.answers import BOARD_FIX
-from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, command_for, resume_command
+from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Key, Suspect, command_for, resume_command
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, StoredRun, UnitName
@@ -15,19 +15,20 @@ from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds, format_value
 from linproof.health.rules.measured import figures_with_floors, unmeasured
-from linproof.policy.requirement import WORST_FIRST
+from linproof.policy.requirement import WORST_FIRST, Outcome
 from linproof.workloads.base import Step, figure_of
 from linproof.workloads.collectives import COLLECTIVES
 from linproof.workloads.measurement import Measurement
 from linproof.workloads.registry import WORKLOADS
 from linproof.workloads.verdicts.digests import odd_digests
 from linproof.workloads.verdicts.figures import PeerSeverity, judge_figures
-from linproof.workloads.verdicts.records import Fault, Node
+from linproof.workloads.verdicts.records import Fault, Node, Verdict
 
 _NO_RUN = "No run of it is on record."
 _IDS = {"wrong": "silent-corruption", "error": "run-failed"}
 # The speed of these is compared run by run, in `speed`.
 _COMPARED_BY_RUNS = {load.workload.name for load in Load if load.if_slow}
+_Rank = tuple[int, bool, bool, float]
 
 
 def _figure(log: Log, runs: list[StoredRun], odd: dict[int, str]) -> Measurement:
@@ -107,6 +108,12 @@ def _attributed(fault: Fault, made: Measurement, requirement: str) -> Attributed
     return AttributedFinding(finding, fault.hosts, fault.gpu, requirement)
 
 
+def _rank(verdict: Verdict, outcome: Outcome) -> _Rank:
+    """Return a key that sorts by status, and then puts the figures with a floor first, the lowest before the others."""
+    has_floor = any(each.floor.fail and each.basis != "peers" for each in verdict.limits)
+    return WORST_FIRST.index(outcome.status), not outcome.by_policy, not has_floor, outcome.value or 0
+
+
 def _peer_severity(made: Measurement) -> PeerSeverity:
     return None if made.test in _COMPARED_BY_RUNS else "fail"
 
@@ -132,21 +139,21 @@ def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
     policy = replace(policy, cluster=replace(policy.cluster, nodes=policy.cluster.nodes or fleet_nodes))
     verdicts = judge_figures(figures, nodes, policy, resume_command(log), _peer_severity)
 
-    judged, first_of = list[Judged](), dict[tuple[Fault, str], Measurement]()
+    worst, first_of = dict[Key, _Rank](), dict[tuple[Fault, str], Measurement]()
+    outcomes: dict[Key, Judged] = {}
     for number, verdict in enumerate(verdicts):
         made, outcome = verdict.made, verdict.outcome
         if outcome is None:
             continue
         unit: UnitName = CLUSTER if made.hosts[1:] else (made.hosts[0], verdict.gpu)
-        judged.append(Judged(unit, replace(outcome, subject=log.describe(unit))))
+        # A unit has several figures of one requirement, such as one for each peer. The worst is its outcome.
+        key, rank = (outcome.name, unit), _rank(verdict, outcome)
+        if key not in worst or rank < worst[key]:
+            worst[key], outcomes[key] = rank, Judged(unit, replace(outcome, subject=log.describe(unit)))
         if verdict.fault:
             first_of.setdefault((verdict.fault, outcome.name), made)
             if verdict.fault.kind == "low" and not any(run.rerun for run in series[number]):
                 yield Suspect(series[number][0].load, made.hosts[0])
-    # A unit has several figures of one requirement, such as one for each peer. The worst is its outcome.
-    judged.sort(
-        key=lambda each: (WORST_FIRST.index(each.outcome.status), not each.outcome.by_policy, each.outcome.value or 0)
-    )
-    yield from {each.key: each for each in reversed(judged)}.values()
-    worst = {fault: made for (fault, _), made in reversed(first_of.items())}
-    yield from (_attributed(fault, worst[fault], name) for fault, name in first_of)
+    yield from outcomes.values()
+    firsts = {fault: made for (fault, _), made in reversed(first_of.items())}
+    yield from (_attributed(fault, firsts[fault], name) for fault, name in first_of)

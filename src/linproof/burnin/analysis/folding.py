@@ -101,9 +101,8 @@ def folded(log: Log, findings: Sequence[AttributedFinding], broken: Broken) -> t
 
     kept, still_broken = [], Broken()
     for items in grouped(sorted(findings, key=causes.__contains__), fault_of).values():
-        kept.append(
-            one := _of_whole_node(log, items) if len({each.gpu for each in items} - {None}) > 1 else _merged(items)
-        )
+        one = _of_whole_node(log, items) if len({each.gpu for each in items} - {None}) > 1 else _merged(items)
+        kept.append(one)
         if _is_failure(one):
             still_broken[one] = list(dict.fromkeys(key for each in items for key in broken.get(each, ())))
     return kept, still_broken

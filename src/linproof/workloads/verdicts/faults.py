@@ -15,7 +15,6 @@ from linproof.workloads.verdicts.records import Fault, Kind, Node, Verdict
 
 # A GPU explains its row or column of the matrix if this share of it is bad. More bad links than this are the node's.
 _SHARE_OF_A_LINE, _MOST_LINKS = 0.75, 3
-_MOST_SENTENCES = 8
 _FIXES: dict[Kind, str] = {
     "stuck": "Drain and reboot the node.",
     "error": "If `nvidia-smi` and other CUDA programs fail too, reset the GPU. If not, check linproof's CUDA packages.",
@@ -115,21 +114,24 @@ def _subject(culprit: _Culprit, node: Node) -> str:
     return node.describe(culprit.gpus[0]) if culprit.gpus else name_hosts(culprit.hosts)
 
 
+def _name(verdict: Verdict) -> str:
+    return WORKLOADS[verdict.made.test].requirement(verdict.made)
+
+
 def _evidence(culprit: _Culprit, own: Sequence[Verdict], nodes: Mapping[str, Node]) -> str:
-    """Return the worst measurement of each requirement, and how far the fault reaches."""
-    by_name = defaultdict(list)
+    """Return the worst measurement of each test, and how far the fault reaches. Each wrong precision has its seed."""
+    alike = defaultdict(list)
     for each in own:
-        by_name[each.outcome and each.outcome.name].append(each)
+        alike[_name(each) if culprit.kind == "wrong" else each.made.test].append(each)
     sentences = []
-    for worst, *others in list(by_name.values())[:_MOST_SENTENCES]:
+    for worst, *others in alike.values():
         assert worst.trouble
         made, text = worst.made, worst.trouble.evidence
         if made.gpus and not made.ranks and (made.gpus[:1] != culprit.gpus):
             text = f"On GPU {nodes[made.hosts[0]].gpu(made.gpus[0]).index}, t{text[1:]}"
-        more = f" The same goes for {count_of(len(others), 'more measurement')} of that test." if others else ""
+        names = ", ".join(dict.fromkeys(map(_name, others)))
+        more = f" The same goes for {count_of(len(others), 'more measurement')} ({names})." if others else ""
         sentences.append(text + more)
-    if len(by_name) > _MOST_SENTENCES:
-        sentences.append(f"It also affects {', '.join(map(str, list(by_name)[_MOST_SENTENCES:]))}.")
     keys = {key for each in own if not each.made.ranks for key in each.made.gpus}
     if culprit.hosts[1:] and any(len(each.made.hosts) == 1 for each in own):
         sentences.append(f"It affects {len(culprit.hosts):,} of {count_of(len(nodes), 'node')}.")
