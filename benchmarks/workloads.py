@@ -3,6 +3,7 @@
 PyTorch runs before and after linproof, for as long, on uniform random data too. It checks nothing. Its figure is the
 best of its mean at 8,192 cubed and its mean at linproof's own shape. The host's other work changes the rate of a
 copy from second to second, so the two programs' copies alternate in one process, and their medians are compared.
+A copy's figure is the best of a turn, for both.
 """
 
 import json
@@ -65,6 +66,17 @@ def copy_rates():
     from linproof.workloads.host_bandwidth import HostBandwidth
     from linproof.workloads.memory_bandwidth import MemoryBandwidth
 
+    def plain_rates(size, copy, is_within):
+        """Return the best and the mean GB/s of as many copies as linproof times, in batches as long as its own."""
+        batch, times = 8 if is_within else 1, []
+        while sum(times) < (0.2 if is_within else 0.05):
+            start = time.perf_counter()
+            for _ in range(batch):
+                copy()
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return [batch * size / seconds / 1e9 for seconds in (min(times), fmean(times))]
+
     one, other = (torch.randint(255, (1 << 30,), device="cuda", dtype=torch.uint8) for _ in range(2))
     host, part = torch.randint(255, (1 << 27,), dtype=torch.uint8).pin_memory(), one[: 1 << 27]
     copies = {
@@ -74,8 +86,8 @@ def copy_rates():
     }
     rates = {}
     for name, (workload, size, plain) in copies.items():
-        pairs = [(workload.measure([Gpu(0)]).value, size * held(plain, 0.05) / 1e9) for _ in range(11)]
-        rates[name] = list(map(median, zip(*pairs, strict=True)))
+        turns = [(workload.measure([Gpu(0)]).value, *plain_rates(size, plain, name == "memory")) for _ in range(15)]
+        rates[name] = list(map(median, zip(*turns, strict=True)))
     return rates
 
 
@@ -94,9 +106,9 @@ def main():
     for each in (each for each in measured if each["precision"]):
         by_shape = list(map(fmean, zip(before[each["precision"]], after[each["precision"]], strict=True)))
         rates[each["precision"]] = each["value"], max(by_shape), by_shape[0]
-    print(f"{'figure':10}{'linproof':>14}{'PyTorch':>14}{'ratio':>8}{'at 8,192':>14}")
-    for name, (own, peer, *cubed) in (rates | json.loads(child(__file__, "copy_rates"))).items():
-        print(f"{name:10}{own:14,.1f}{peer:14,.1f}{own / peer:8.3f}" + "".join(f"{each:14,.1f}" for each in cubed))
+    print(f"{'figure':10}{'linproof':>14}{'PyTorch':>14}{'ratio':>8}  PyTorch at 8,192, or its mean copy")
+    for name, (own, peer, *other) in (rates | json.loads(child(__file__, "copy_rates"))).items():
+        print(f"{name:10}{own:14,.1f}{peer:14,.1f}{own / peer:8.3f}" + "".join(f"{each:14,.1f}" for each in other))
 
 
 if __name__ == "__main__":
