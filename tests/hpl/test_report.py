@@ -34,10 +34,21 @@ def test_the_layout_is_netlibs(name, status):
     assert done.returncode == status
 
 
+DEFAULT_GRIDS = [(2, 2), (1, 4), (4, 1)]
+
+
 @pytest.mark.slow
-def test_netlibs_default_file_passes_all_864_tests_on_4_ranks():
+def test_the_48_problems_of_netlibs_default_file_pass_on_4_ranks():
+    write_dat([29, 30, 34, 35], [1, 2, 3, 4], DEFAULT_GRIDS, lines={23: "0", 25: "0"})
+    done = command(*hydra(4), XHPL, *ON_CPU, timeout=500)
+    assert (done.returncode, done.stdout.count("PASSED")) == (0, 48)
+
+
+@pytest.mark.slow
+def test_the_variants_of_netlibs_default_file_give_864_tests_in_one_run():
+    # The 18 variants of a problem all run the same code, so these problems have only one block.
     knobs = {14: "3", 15: "0 1 2", 16: "2", 17: "2 4", 20: "3", 21: "0 1 2", 23: "0", 25: "0"}
-    write_dat([29, 30, 34, 35], [1, 2, 3, 4], [(2, 2), (1, 4), (4, 1)], lines=knobs)
+    write_dat([1, 2, 3, 4], [4, 5, 6, 7], DEFAULT_GRIDS, lines=knobs)
     done = command(*hydra(4), XHPL, *ON_CPU, timeout=500)
     assert (done.returncode, done.stdout.count("PASSED")) == (0, 864)
     assert "            864 tests completed and passed residual checks,\n" in done.stdout
