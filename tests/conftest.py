@@ -5,12 +5,18 @@ import socket
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import JOB_VARIABLES, TESTS, command, missing, wait_for
 
 from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.software import gpu_software
+
+# NumPy's and SciPy's BLAS threads spin as they wait, and the tests' matrices are too small to gain from them.
+# Only the loading reads this. The solver's own OpenBLAS and the programs that tests start keep their threads.
+with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+    import scipy.linalg  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):
