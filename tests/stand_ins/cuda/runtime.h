@@ -1,9 +1,15 @@
 // Enough of CUDA to run our kernels on the host. A block is a thread of the system, and its threads are fibers.
 
+// A fortified longjmp refuses to go to another stack.
+#undef _FORTIFY_SOURCE
+
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -32,22 +38,26 @@ struct Barrier {
 struct Fiber {
     static constexpr int STACK = 1 << 16;
     std::unique_ptr<char[]> stack{new char[STACK]};
-    ucontext_t context;
+    jmp_buf place;
     Barrier* awaited;
     unsigned round;
-    bool is_done;
+    bool has_started, is_done;
 };
 
 static thread_local std::vector<Fiber> fibers;
-static thread_local ucontext_t scheduler;
+static thread_local jmp_buf scheduler;
 static thread_local Barrier of_block, of_warps[32];
 static thread_local std::function<void()> kernel;
+static thread_local unsigned passes_without_barrier;
 
-inline void give_way() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
+// swapcontext would make a system call at every switch.
+inline void give_way() {
+    if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
 
 inline void wait_at(Barrier& barrier) {
     fibers[threadIdx.x].awaited = &barrier, fibers[threadIdx.x].round = barrier.round;
-    barrier.arrived++, barrier.open_if_complete();
+    barrier.arrived++, barrier.open_if_complete(), passes_without_barrier = 0;
     give_way();
 }
 
@@ -55,24 +65,36 @@ inline void run_thread() {
     kernel();
     fibers[threadIdx.x].is_done = true;
     for (Barrier* barrier : {&of_block, &of_warps[threadIdx.x / 32]}) barrier->expected--, barrier->open_if_complete();
+    _longjmp(scheduler, 1);
+}
+
+inline void resume(Fiber& fiber) {
+    if (_setjmp(scheduler)) return;
+    if (fiber.has_started) _longjmp(fiber.place, 1);
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {fiber.stack.get(), 0, Fiber::STACK}, context.uc_link = nullptr, fiber.has_started = true;
+    makecontext(&context, run_thread, 0);
+    setcontext(&context);
+}
+
+// A block that polls leaves its core to the one that it waits for. On a busy machine, a yield would cost a time slice.
+inline void rest_if_polling() {
+    if (++passes_without_barrier % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
 }
 
 inline void run_block(Dim which) {
     blockIdx = which, of_block.expected = blockDim.x;
     fibers.resize(blockDim.x);
-    for (unsigned i = 0; i < blockDim.x; i++) {
-        of_warps[i / 32].expected++, fibers[i].awaited = nullptr, fibers[i].is_done = false;
-        getcontext(&fibers[i].context);
-        fibers[i].context.uc_stack = {fibers[i].stack.get(), 0, Fiber::STACK}, fibers[i].context.uc_link = &scheduler;
-        makecontext(&fibers[i].context, run_thread, 0);
-    }
+    for (unsigned i = 0; i < blockDim.x; i++)
+        of_warps[i / 32].expected++, fibers[i].awaited = nullptr, fibers[i].has_started = fibers[i].is_done = false;
     // Run the threads forwards and backwards in turn, so that a missing barrier shows.
-    for (unsigned pass = 0; of_block.expected; pass++, std::this_thread::yield())
+    for (unsigned pass = 0; of_block.expected; pass++, rest_if_polling())
         for (unsigned i = 0; i < blockDim.x; i++) {
             Fiber& fiber = fibers[threadIdx.x = pass % 2 ? i : blockDim.x - 1 - i];
             if (fiber.is_done || (fiber.awaited && fiber.awaited->round == fiber.round)) continue;
             fiber.awaited = nullptr;
-            swapcontext(&scheduler, &fiber.context);
+            resume(fiber);
         }
 }
 
@@ -91,10 +113,11 @@ inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst
 inline void __threadfence_system() { __threadfence(); }
 
 // Returns the value of every lane of the warp.
-template <typename T> std::vector<T> of_lanes(T mine) {
+template <typename T> std::array<T, 32> of_lanes(T mine) {
     static thread_local T values[1024];
     values[threadIdx.x] = mine, __syncwarp();
-    std::vector<T> all(&values[threadIdx.x / 32 * 32], &values[threadIdx.x / 32 * 32] + 32);
+    std::array<T, 32> all;
+    std::copy_n(&values[threadIdx.x / 32 * 32], 32, all.begin());
     return __syncwarp(), all;
 }
 
