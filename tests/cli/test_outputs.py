@@ -47,6 +47,7 @@ MINE = "#!/bin/sh\nsrun xhpl\n"
 ARGUMENTS = QUICK | {
     "run": ("--size=20", *ON_CPU),
     "tune": ("--size=20", *ON_CPU),
+    "bench": ("gemm", "--precision=fp32", "--duration=0.01s", *ON_CPU),
     "usage": (),
     "burn": ("--out=out", "--duration=1s", *ON_CPU, "--", "true"),
     "monitor": ("--once",),

@@ -109,6 +109,6 @@ def test_a_kernel_can_see_that_its_process_was_killed():
 def test_a_burn_does_not_pass_a_node_whose_peer_access_is_broken(kernel_folder):
     node = Node(SMALL | {"peer": "works"}, SMALL | {"peer": "drops"}).with_solver()
     env = {"KERNEL_FOLDER": str(kernel_folder)}
-    with burning("--here", "--duration=5s", env=node.env | env) as running:
+    with burning("--here", "--duration=5s", "--workloads=linpack", env=node.env | env) as running:
         burn = running.report(1)
     assert any(each["severity"] == "fail" and "Peer access" in each["evidence"] for each in burn["findings"])

@@ -11,7 +11,7 @@ from threads import on_threads
 
 from linproof.backends.comm.base import ONE_BY_ONE
 from linproof.backends.cpu.device import CpuDevice
-from linproof.hpl.problem import Problem
+from linproof.hpl.problem import NETLIB_SEED, Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.linpack import solve, warm_up
 from linproof.hpl.solver.matrix import Axis
@@ -73,7 +73,8 @@ def test_the_matrix_is_netlibs_bit_for_bit(n):
 
 
 def test_the_golden_entries():
-    assert generator.first_column_states(np.arange(5)).tolist() == list(map(int, GOLDEN["first_entries"]["states"]))
+    states = generator.first_column_states(np.arange(5), NETLIB_SEED)
+    assert states.tolist() == list(map(int, GOLDEN["first_entries"]["states"]))
     for case in GOLDEN["cases"]:
         system = System(Problem(case["N"], 64), CpuDevice(1), ONE_BY_ONE)
         system.generate()

@@ -75,7 +75,7 @@ def test_a_b300_is_not_given_a_b200s_int8_rate():
 @pytest.mark.slow
 @pytest.mark.parametrize("works", [True, False])
 def test_the_timing_runs_in_a_process_of_its_own(works, monkeypatch):
-    node = Node({**SMALL, "Name": UNKNOWN}).with_cupy().with_solver()
+    node = Node({**SMALL, "Name": UNKNOWN}).with_solver().with_cupy()
     for name, value in node.env.items():
         monkeypatch.setenv(name, value)
     rates = timed_gpus.timed_rates(replace(server(1).gpus[0], uuid="GPU-00000000-aaaa" if works else "GPU-gone"))
@@ -99,7 +99,7 @@ def test_emulation_is_advised_against_where_int8_is_slow(monkeypatch):
 
 @pytest.mark.slow
 def test_plan_and_run_time_an_unknown_model():
-    node = Node({**SMALL, "Name": UNKNOWN, "seconds": 0}).with_cupy().with_solver()
+    node = Node({**SMALL, "Name": UNKNOWN, "seconds": 0}).with_solver().with_cupy()
     assert node.document("plan")["tests"][0]["seconds"] > 0
     assert "Share of a timed dgemm" in node.linproof("run", "--size=256", "--nb=64").stdout
 

@@ -182,7 +182,10 @@ def test_each_host_keeps_its_own_list_of_gpus(ssh):
     environment = {**os.environ, **ssh, "CUDA_VISIBLE_DEVICES": "GPU-here", "OTHER": "copied"}
     show = ("sh", "-c", 'echo "$PMI_RANK ${CUDA_VISIBLE_DEVICES-unset} $OTHER"')
     start = Place(LaunchTarget(hosts=("localhost", "node-a")), environment=environment).command(2, show)
-    shown = subprocess.check_output(start.arguments, env=start.environment, text=True, timeout=60)
+    # Hydra dies of SIGPIPE if it passes the end of stdin to a rank that has already exited, so stdin stays open.
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "w"):
+        shown = subprocess.check_output(start.arguments, stdin=stdin, env=start.environment, text=True, timeout=60)
     assert sorted(shown.splitlines()) == ["0 GPU-here copied", "1 unset copied"]
     run = document("run", "--size=9", "--device=cpu", "--hosts=node-a", env=ssh | {"CUDA_VISIBLE_DEVICES": "0"})
     assert finding(run, "one-node-only")["subject"] == "CUDA_VISIBLE_DEVICES"
