@@ -272,11 +272,11 @@ def test_healthmon_as_nhc_calls_it_is_incomplete_without_cupy_and_keeps_the_node
 
 @pytest.mark.timing
 def test_healthmon_as_nhc_calls_it_runs_the_quick_tests():
-    # The stand-in for CuPy cannot solve, and its rates are those of host memory.
-    policy('[node]\nskip = ["solve"]\n[gpu]\nhost_bandwidth = { warn = 1e-6 }\npeer_bandwidth = { warn = 1e-6 }')
+    policy('[node]\nskip = ["solve"]')  # The stand-in for CuPy cannot solve.
     done = command(HEALTHMON, "-e", "-v", env=Node({}, {}, {}).with_cupy().env | {"LINPROOF_POLICY": "policy.toml"})
     assert (done.returncode, done.stdout.splitlines()[-1].partition(":")[0]) == (0, "Passed")
-    assert re.search(r"^passed: .*, host-bandwidth, pcie-under-load, peer-bandwidth$", done.stdout, re.MULTILINE)
+    assert re.search(r"^passed: .*, pcie-under-load, host-bandwidth, peer-bandwidth$", done.stdout, re.MULTILINE)
     slowest = re.findall(r"^peer-bandwidth to GPU \d \(slowest\) +(\d) +[\d,.]+ GB/s$", done.stdout, re.MULTILINE)
-    assert (slowest, done.stdout.count("peer-bandwidth to")) == (["0", "1", "2"], 3)
+    assert (slowest, done.stdout.count("peer-bandwidth to GPU")) == (["0", "1", "2"], 3)
+    assert done.stdout.count("peer-bandwidth to and from GPU") == 2  # Each pair is copied both ways once.
     assert re.findall(r"^pcie-under-load +(\d) +generation 5$", done.stdout, re.MULTILINE) == ["0", "1", "2"]
