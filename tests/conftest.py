@@ -76,6 +76,15 @@ def cluster(program, request):
 
 
 @pytest.fixture
+def slurm_on_loopback(cluster, own_folder_and_no_job, monkeypatch):
+    """Send Slurm's commands to the test cluster, and cancel the jobs that a test leaves."""
+    monkeypatch.setenv("SLURM_CONF", cluster)
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    yield
+    command("scancel", "--partition=gpu")
+
+
+@pytest.fixture
 def ssh(program, tmp_path):
     """Start a real sshd on loopback, which answers as node-a and node-b. node-c refuses, and node-d hangs."""
     sshd = program("sshd")

@@ -37,14 +37,7 @@ if sys.orig_argv[-2:-1] == ["linproof.workloads"]:
 
     sweep.Sweeper._seconds_of = seconds_of
 """
-
-
-@pytest.fixture(autouse=True)
-def slurm(cluster, own_folder_and_no_job, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", cluster)
-    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    yield
-    command("scancel", "--partition=gpu")
+pytestmark = pytest.mark.usefixtures("slurm_on_loopback")
 
 
 def bench(*options, launcher=("salloc", "--quiet", "-N4"), fault=None, name="bench"):

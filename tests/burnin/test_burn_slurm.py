@@ -15,14 +15,7 @@ from support import command, document, finding, wait_for
 SLURM_UNDER = ("env", "TEST_SLURM_NODES=4", "taskset", "-c", str(min(os.sched_getaffinity(0))))
 HOSTS = ["n1", "n2", "n3", "n4"]
 JOB = ("salloc", "--quiet", "--no-kill", "-N4")
-
-
-@pytest.fixture(autouse=True)
-def slurm(cluster, own_folder_and_no_job, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", cluster)
-    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    yield
-    command("scancel", "--partition=gpu")
+pytestmark = pytest.mark.usefixtures("slurm_on_loopback")
 
 
 def all_have_solved():

@@ -10,10 +10,14 @@ from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, LearnedRate, P
 from linproof.workloads.measurement import Measurement
 from linproof.workloads.power_swing import idle_seconds, phase_of
 from linproof.workloads.verdicts.figures import judge_figures
-from linproof.workloads.verdicts.records import Node, findings_of
+from linproof.workloads.verdicts.records import Node
 
 COPIES = ("host-bandwidth", "peer-bandwidth")
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
+
+
+def findings_of(judged):
+    return list(dict.fromkeys(each.fault.finding for each in judged if each.fault))
 
 
 def verdicts(change=lambda made, gpus: {}, nodes=1, policy=None, more=()):

@@ -20,8 +20,8 @@ from linproof.health.rules.judge import TESTS
 from linproof.launch.network import tcp_fallback
 from linproof.launch.resources import RankResources, hardware_key
 from linproof.launch.targets import Place
-from linproof.workloads.base import Step, Workload, figure_of
-from linproof.workloads.collectives import COLLECTIVES, Collective, usual_size
+from linproof.workloads.base import Step, Workload, missing_figures
+from linproof.workloads.collectives import COLLECTIVES, NO_NCCL, Collective, usual_size
 from linproof.workloads.measurement import Measurement, OnProgress, Progress
 from linproof.workloads.verdicts.records import Node
 
@@ -99,8 +99,7 @@ class CoordinatedBench:
 
     def _keep(self, hosts: tuple[str, ...], made: Sequence[Measurement], due: Sequence[Measurement]) -> None:
         """Keep what was measured, and a skipped measurement for each figure that is missing."""
-        figures = set(map(figure_of, made))
-        missing = (each for each in due if figure_of(each) not in figures)
+        missing = missing_figures(due, made)
         self._bench.measurements += made
         self._bench.measurements += (replace(each, hosts=hosts, skipped=each.skipped or _UNFIT) for each in missing)
 
@@ -141,7 +140,7 @@ class CoordinatedBench:
 
     def _collectives(self, asked: Collective, sweep: Collective | None, nodes: Sequence[RankResources]) -> None:
         hosts, stage = tuple(node.host for node in nodes), ", ".join(asked.names())
-        obstacle = next(("NCCL is not installed." for node in nodes if node.lacks_nccl), None)
+        obstacle = NO_NCCL if any(node.lacks_nccl for node in nodes) else None
         if left_out := tuple(host for host in self._bench.nodes if host not in hosts):
             self._keep(left_out, (), asked.blanks(()))
         if not hosts:

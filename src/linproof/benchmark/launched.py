@@ -17,7 +17,7 @@ from linproof.hpl.plan.planner import choose_device
 from linproof.launch.gpu_access import gpu_obstacle
 from linproof.launch.resources import RankResources, hardware_key, own_resources
 from linproof.launch.world import join_world
-from linproof.workloads.base import Step, Workload, figure_of
+from linproof.workloads.base import Step, Workload, missing_figures
 from linproof.workloads.collectives import Collective
 from linproof.workloads.measurement import Measurement, OnProgress, Progress
 from linproof.workloads.running import Limits, all_at_once
@@ -36,9 +36,8 @@ def _on_own_gpus(bench: Bench, workload: Workload, own: RankResources) -> list[M
     steps = steps_side_by_side(workload, idle) if idle or not own.gpus else []
     # Each process has its own timeout.
     made = list(all_at_once(steps, float("inf"), Limits(workload.timeout, float("inf"))))
-    figures, why = set(map(figure_of, made)), "It is in use, and is left alone."
-    due = plan.due_on_node(bench.options, workload, own.gpus)
-    made += (replace(each, skipped=each.skipped or why) for each in due if figure_of(each) not in figures)
+    missing = missing_figures(plan.due_on_node(bench.options, workload, own.gpus), made)
+    made += (replace(each, skipped=each.skipped or "It is in use, and is left alone.") for each in missing)
     return [replace(each, hosts=(own.host,), hardware=each.hardware or hardware_key(own)) for each in made]
 
 

@@ -53,7 +53,7 @@ class BenchOptions(Options, frozen=True, kw_only=True):
     precision: Annotated[
         tuple[Precision, ...] | None,
         Option(
-            f"Those of gemm: {','.join(PRECISIONS)}. Default: all that it has.",
+            f"The precisions for gemm: {','.join(PRECISIONS)}. Default: all that the hardware has.",
             "LIST",
             names_from(PRECISIONS, "a precision"),
             ",".join,

@@ -18,14 +18,13 @@ from linproof.cluster.narrowing import narrow_in_pool
 from linproof.cluster.tasks import steps_side_by_side, task_of
 from linproof.launch.resources import RankResources, hardware_key
 from linproof.workloads.base import Step, Workload, new_seed
-from linproof.workloads.collectives import COLLECTIVES, Collective
+from linproof.workloads.collectives import COLLECTIVES, NO_NCCL, Collective
 from linproof.workloads.gemm import Gemm
 from linproof.workloads.measurement import Measurement, OnMeasurement
 from linproof.workloads.power_swing import PowerSwing, phase_of
 
 # A run is long enough for its speed to be judged. A phase has several runs if each then gets a second.
 _LEAST_RUN_SECONDS, _LONG_RUN_SECONDS = 1.1 * SHORTEST_SECONDS, 1.0
-_NO_NCCL = "NCCL is not installed."
 
 
 class BenchmarkPhases:
@@ -88,7 +87,7 @@ class BenchmarkPhases:
                 continue
             record = partial(self._record, load, turn, member.resources)
             if workload.is_collective and member.resources.lacks_nccl:
-                record(replace(workload.blanks(())[0], hosts=(member.host,), error=_NO_NCCL))
+                record(replace(workload.blanks(())[0], hosts=(member.host,), error=NO_NCCL))
                 continue
             delay = turn.stagger * position / max(len(members) - 1, 1)
             workload = _fitted(workload, member.resources, turn, turn.seconds + turn.stagger - delay)
@@ -122,7 +121,7 @@ class BenchmarkPhases:
             assert isinstance(workload, Collective)
             workload = workload.on(first.gpus, len(nodes))
             if any(node.lacks_nccl for node in nodes):
-                record(first, replace(workload.blanks(())[0], hosts=hosts, error=_NO_NCCL))
+                record(first, replace(workload.blanks(())[0], hosts=hosts, error=NO_NCCL))
                 self._failed.update((host, Load.COLLECTIVES) for host in hosts)
             else:
                 whole = JointRun(hosts, _fitted(workload, first, turn, turn.seconds), partial(record, first))

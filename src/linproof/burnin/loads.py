@@ -59,8 +59,8 @@ class Load(StrEnum):
     weight: float
     # The fix for a unit that is slower than its peers. Without one, the runs of units are not compared.
     if_slow: str
-    # The names of two requirements: that its runs give right answers, and that they reach a floor. A load that has
-    # neither `is_benchmark`.
+    # The names of two requirements: that its runs give right answers, and that they reach a floor. A load that
+    # `bench` shares has neither: see `is_benchmark`.
     answers: str
     floor: str
 

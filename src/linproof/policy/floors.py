@@ -7,9 +7,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 from linproof.hardware.machine import Gpu
-from linproof.hardware.nvidia.data_sheets import (
-    data_sheet_gflops,
-)
+from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.policy.site import Floor, Learned, Policy, highest_floor, over_default
 
 # The shares of a rate below which a solve warns and fails. Another program's result says less than linproof's own.

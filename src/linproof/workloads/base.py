@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -209,6 +209,12 @@ def figure_of(made: Measurement) -> tuple[str, str, tuple[str, ...]]:
     return made.test, made.variant, () if made.ranks else made.gpus
 
 
+def missing_figures(due: Iterable[Measurement], made: Iterable[Measurement]) -> list[Measurement]:
+    """Return those of the measurements that are due whose figure has not been made."""
+    figures = set(map(figure_of, made))
+    return [each for each in due if figure_of(each) not in figures]
+
+
 class Step(NamedTuple):
     """One run of a workload on particular GPUs of this node."""
 
@@ -221,5 +227,4 @@ class Step(NamedTuple):
 
     def completed(self, made: Sequence[Measurement], **outcome: Any) -> list[Measurement]:
         """Return what it has measured, and then its other measurements with these fields."""
-        figures = set(map(figure_of, made))
-        return [*made, *(each for each in self.blanks(**outcome) if figure_of(each) not in figures)]
+        return [*made, *missing_figures(self.blanks(**outcome), made)]

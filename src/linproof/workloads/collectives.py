@@ -21,6 +21,7 @@ from linproof.policy.site import Floor, Policy, stated
 from linproof.workloads.base import ALIVE, Step, Workload, whole_boards
 from linproof.workloads.measurement import Measurement, OnMeasurement
 
+NO_NCCL = "NCCL is not installed."
 # Where only one size is measured: one that fills the links, and takes at most this share of a GPU's memory.
 _GPU_BYTES, _CPU_BYTES, _SHARE_OF_MEMORY = 1 << 30, 1 << 24, 8
 # Below these sizes latency sets the rate, unless a call takes this long.
@@ -67,7 +68,7 @@ class Collective(Workload, frozen=True, kw_only=True):
 
     @classmethod
     def obstacle(cls) -> str | None:
-        return None if gpu_software().has_nccl else "NCCL is not installed."
+        return None if gpu_software().has_nccl else NO_NCCL
 
     @classmethod
     def requirement(cls, made: Measurement) -> str:

@@ -64,7 +64,3 @@ class Verdict(NamedTuple):
         """The GPU that the outcome is about: the faulty one, or else the first of any test but a collective."""
         own = None if WORKLOADS[self.made.test].is_collective or not self.made.gpus else self.made.gpus[0]
         return self.fault.gpu if own and self.fault and self.fault.gpu in self.made.gpus else own
-
-
-def findings_of(verdicts: Iterable[Verdict]) -> list[Finding]:
-    return list(dict.fromkeys(each.fault.finding for each in verdicts if each.fault))
