@@ -8,14 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, cmp_to_key
 from itertools import pairwise
-from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from linproof.burnin.analysis.coverage import SLACK_SECONDS
 from linproof.burnin.analysis.health import GPU_COUNT, boards_loaded, is_hidden
 from linproof.burnin.analysis.outcomes import LOAD_OF, Judged
-from linproof.burnin.analysis.outliers import GAP
-from linproof.burnin.analysis.peers import LEAST_RUNS
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
 from linproof.burnin.records import CLUSTER, UnitName
@@ -66,21 +63,6 @@ def moves_of(board: Board) -> Iterator[AttributedFinding]:
             if before.summary.state == now.summary.state == "failed":
                 evidence += " It failed in both places, which points to the board."
             yield now.burn.log.unit_finding(now.name, "board-moved", "info", evidence)
-
-
-def decline_of(board: Board) -> Iterator[AttributedFinding]:
-    """Compare a board's latest rate with its first on the same problem under the same power limit."""
-    timed = [each for each in board if each.summary.runs >= LEAST_RUNS]
-    if not timed:
-        return
-    now = timed[-1].summary
-    problem = attrgetter("load", "n", "power_limit_watts")
-    first = next(each for each in timed if problem(each.summary) == problem(now))
-    if now.load and now.rate and (was := first.summary.rate) and now.rate < was * (1 - GAP):
-        rate = now.load.format_rate(now.rate)
-        evidence = f"It gives {rate}, {1 - now.rate / was:.1%} less than on {first.burn.began}."
-        fix = "Compare the driver, the settings and its temperature in the two burns."
-        yield timed[-1].burn.log.unit_finding(timed[-1].name, "board-declined", "warn", evidence, fix)
 
 
 def _boots(log: Log) -> dict[tuple[str, str], list[float]]:

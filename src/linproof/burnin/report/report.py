@@ -17,7 +17,8 @@ from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import UnitName
-from linproof.burnin.report.history import Order, Retests, decline_of, follow_boards, moves_of
+from linproof.burnin.report.decline import with_declines
+from linproof.burnin.report.history import Order, Retests, follow_boards, moves_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
@@ -84,8 +85,8 @@ class Report:
 
         found = list(_latest(each for burn in reversed(self.burns) for each in self._standing_findings(burn)))
         found += (*(each for _, each in vanished), *self._doubtful_orders())
-        found += (each for board in self.boards for each in (*moves_of(board), *decline_of(board)))
-        self.findings = sorted(found, key=_urgency)
+        found += (each for board in self.boards for each in moves_of(board))
+        self.findings = sorted(with_declines(self.boards, found), key=_urgency)
 
     def _standing_outcomes(self) -> Iterator[Judged]:
         """Yield the outcomes of each requirement and part: those still not met, or else the latest met."""

@@ -1,9 +1,10 @@
 """Summaries of one campaign: its figures for each unit, each load and each kind of node."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import attrgetter
 from statistics import median
 
 import msgspec
@@ -12,6 +13,7 @@ from linproof.burnin.analysis.coverage import units_of
 from linproof.burnin.analysis.health import replaced_boards
 from linproof.burnin.analysis.judge import Assessment, State, states_of
 from linproof.burnin.analysis.outcomes import Judged
+from linproof.burnin.analysis.outliers import spread
 from linproof.burnin.analysis.peers import CONDITIONS, Peers, Unit
 from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import MAIN_LOADS, Load
@@ -71,6 +73,28 @@ class LoadSummary(msgspec.Struct, frozen=True):
     variant: str = ""
     # The routes of a collective.
     route: str | None = None
+
+
+class Level(msgspec.Struct, frozen=True, gc=False):
+    """The good runs of one load and variant on one GPU, node, pair of GPUs, port of a pair of nodes, or group."""
+
+    load: Load
+    variant: str
+    hardware: str
+    n: int | None
+    hosts: tuple[str, ...]
+    gpu: str | None
+    # The GPU that `gpu` copied to.
+    peer: str | None
+    port: str | None
+    runs: int
+    # The median rate, and the standard deviation of the runs as a share of it. One run has no scatter.
+    rate: float
+    scatter: float | None
+    # The medians of its GPU's state.
+    temperature: float | None
+    watts: float | None
+    clock_mhz: float | None
 
 
 class Configuration(msgspec.Struct, frozen=True):
@@ -182,6 +206,15 @@ class CampaignReport(Assessment):
         runs = (run for run in self.log.runs if not run.absent)
         groups = grouped(runs, lambda run: (run.load, run.variant, run.hardware, run.n))
         return sorted(map(_load_summary, groups.values()), key=lambda each: list(Load).index(each.load))
+
+    def levels(self, *loads: Load) -> Iterator[Level]:
+        """Yield the levels of these loads, or of all. A large fleet has over half a million."""
+        good = (run for run in self.log.runs if run.is_good and (not loads or run.load in loads))
+        place = attrgetter("load", "variant", "hardware", "n", "hosts", "gpu", "peer", "port")
+        for key, runs in grouped(good, place).items():
+            unit = Unit((runs[0].hosts[0], runs[0].gpu), runs)
+            scatter = spread(unit.rates) if unit.rates[1:] else None
+            yield Level(*key, len(unit.rates), median(unit.rates), scatter, *map(unit.typical, CONDITIONS))  # type: ignore
 
     @cached_property
     def configurations(self) -> list[Configuration]:
