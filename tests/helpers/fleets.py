@@ -131,7 +131,7 @@ class Fleet:
             for fault in self.faults:
                 entry = fault(entry, number)
         self.entries.append(replace(entry, at=self.clock))
-        self.log.add(self.entries[-1])
+        self.log.add(self.entries[-1], self.log.campaign.started + self.clock + 600 * len(self.attempts[1:]))
 
     def check(self, when):
         self.uptime += 1

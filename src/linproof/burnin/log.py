@@ -33,6 +33,9 @@ class AttemptLog:
     end: float
     # The index of its first run in `Log.runs`.
     first_run: int
+    # When it stored its first and its last entry, in seconds since 1970. Format 1 has only the start of the campaign.
+    began: float | None = None
+    ended: float | None = None
     before: dict[str, Checkup] = field(default_factory=dict)
     after: dict[str, Checkup] = field(default_factory=dict)
     ending: Ending | None = None
@@ -88,12 +91,14 @@ class Log:
     def begin_attempt(self) -> None:
         self._is_between_attempts = True
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, time: float | None = None) -> None:
+        """Add an entry that was stored at this time, in seconds since 1970."""
         if self._is_between_attempts:
-            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.runs)))
+            began = time if self.attempts else self.campaign.started
+            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.runs), began))
         attempt, self._is_between_attempts = self.attempts[-1], False
         self.spent = attempt.end = max(self.spent, entry.at)
-        attempt.ending = entry if isinstance(entry, Ending) else None
+        attempt.ending, attempt.ended = entry if isinstance(entry, Ending) else None, time
         match entry:
             case StoredRun():
                 shared = {name: sys.intern(text) for name in _REPEATED if (text := getattr(entry, name))}

@@ -7,7 +7,17 @@ from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from linproof.burnin.analysis import answers, benchmarks, coverage, floors, health, interruptions, network, telemetry
+from linproof.burnin.analysis import (
+    answers,
+    benchmarks,
+    commands,
+    coverage,
+    floors,
+    health,
+    interruptions,
+    network,
+    telemetry,
+)
 from linproof.burnin.analysis.folding import folded
 from linproof.burnin.analysis.outcomes import LOAD_OF, Found, Judged, Key, Suspect, breaking, only, resume_command
 from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
@@ -123,7 +133,7 @@ def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found
     found += answers.failed_runs(log, _failed_hosts(found))
     found += coverage.loads(log, _units_with("fail", found))
     if log.campaign.command:
-        found += interruptions.hung_commands(log, _failed_hosts(found))
+        found += commands.hung_commands(log, _failed_hosts(found))
     if log.damaged:
         known = {(each.finding.id, each.hosts, each.gpu) for each in _failures(found)}
         stored = (item for each in log.attempts if each.ending for item in each.ending.failures)
