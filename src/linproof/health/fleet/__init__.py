@@ -1,0 +1,1 @@
+"""`check` and `inventory` of many nodes, live or saved."""
