@@ -8,7 +8,7 @@ import msgspec
 
 from linproof.core.finding import Finding
 from linproof.hardware.kernel.records import KernelLog
-from linproof.hardware.readings import PciDevice, Readings, System
+from linproof.hardware.readings import PciDevice, Platform, Readings, System
 
 ComputeMode: TypeAlias = Literal["default", "exclusive", "prohibited"]
 RESEAT = "Reseat the board and its riser or cable, and check the slot's settings in the BIOS."
@@ -156,6 +156,7 @@ class Machine(msgspec.Struct, frozen=True):
     kernel_log: KernelLog | None = None
     # Describes a call that hung and belongs to no single GPU.
     stuck: str | None = None
+    platform: Platform | None = None
 
     # The remaining fields come only from the saved output of other programs.
     # How many GPUs nvidia-smi counted. An excerpt describes fewer.

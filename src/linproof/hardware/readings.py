@@ -236,3 +236,41 @@ class System(msgspec.Struct, frozen=True):
     ports: tuple[Port, ...] = ()
     # This is read only where an NVLink fabric reaches beyond the node.
     imex: Imex | None = None
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """The model and firmware of an RDMA adapter."""
+
+    name: str
+    model: str | None = None
+    # The id of its firmware image, which Mellanox calls the PSID. Only adapters with one id can run one firmware.
+    board_id: str | None = None
+    firmware: str | None = None
+    guid: str | None = None
+
+
+class Platform(msgspec.Struct, frozen=True):
+    """The server, its firmware, and the system software that like nodes should share."""
+
+    vendor: str | None = None
+    product: str | None = None
+    serial: str | None = None
+    board_vendor: str | None = None
+    board: str | None = None
+    board_serial: str | None = None
+    bios_vendor: str | None = None
+    bios_version: str | None = None
+    bios_date: str | None = None
+    bmc_firmware: str | None = None
+    # The version of MLNX_OFED or DOCA-OFED, or "inbox" for the kernel's own drivers.
+    ofed: str | None = None
+    kernel: str | None = None
+    # The kernel's command line, sorted, without credentials and without what is particular to one node.
+    kernel_options: tuple[str, ...] | None = None
+    microcode: str | None = None
+    governor: str | None = None
+    # The memory that the kernel manages, which is a little less than is installed.
+    memory_bytes: int | None = None
+    # The size in MiB of each DIMM that the memory controllers report.
+    dimms: tuple[int, ...] | None = None
+    adapters: tuple[Adapter, ...] = ()

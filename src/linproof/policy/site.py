@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from linproof.core.finding import Severity
+from linproof.hardware.configuration import GROUPS
 from linproof.hardware.machine import ComputeMode, Gpu
 from linproof.hardware.options import LONGEST_TIMEOUT_SECONDS
 
@@ -115,6 +116,12 @@ class ClusterPolicy(msgspec.Struct, frozen=True):
     all_gather_bandwidth: Floor | None = None
     reduce_scatter_bandwidth: Floor | None = None
     all_to_all_bandwidth: Floor | None = None
+    # The settings, or groups of them, in which like nodes must not differ.
+    same: tuple[str, ...] | None = None
+
+    @property
+    def same_settings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for each in self.same or () for name in GROUPS.get(each, (each,))))
 
 
 class Learned(msgspec.Struct, frozen=True):

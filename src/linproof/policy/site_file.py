@@ -14,6 +14,7 @@ import msgspec
 from linproof.core.errors import UsageError, bad_usage
 from linproof.core.files import read_text
 from linproof.core.finding import Finding
+from linproof.hardware.configuration import COMPARED, GROUPS
 from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Learned, LearnedRate, NodePolicy, Policy
 
 _SITE_FILE = "/etc/linproof/policy.toml"
@@ -151,6 +152,13 @@ def _value_errors(name: str, key: str, value: Any, kind: Any, checks: Collection
     elif key == "skip":
         for check in (check for check in value if check not in checks):
             yield f"{name} names {_quoted([check], 0, 60)}, which is not a check.", suggestion(check, checks)
+    elif key == "same":
+        known = (*GROUPS, *COMPARED)
+        for setting in (setting for setting in value if setting not in known):
+            yield (
+                f"{name} names {_quoted([setting], 0, 60)}, which nodes are not compared in.",
+                suggestion(setting, known),
+            )
 
 
 def _entries(table: Table) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ from linproof.workloads.registry import workloads_at
 NODE_RULES = presence.RULES | kernel_log.RULES | host.RULES | ports.RULES
 GPU_RULES = memory.RULES | pcie.RULES | nvlink.RULES | heat.RULES | settings.RULES
 # The policy can also switch off these default requirements of a burn.
-_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth", "power-swing")
+_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth", "power-swing", "drift")
 TESTS = tuple(each.name for each in workloads_at("extended"))
 CHECKS = (*NODE_RULES, *GPU_RULES, *TESTS, *_BURN_CHECKS)
 SWITCHED_OFF = "The policy switches it off."
