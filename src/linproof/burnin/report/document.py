@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 from linproof.burnin.analysis.interruptions import Interruption, interruptions_of
 from linproof.burnin.analysis.judge import State
 from linproof.burnin.report.history import Board
+from linproof.burnin.report.replacements import Replacement
 from linproof.burnin.report.report import BoardToPull, Report
 from linproof.burnin.report.summaries import CampaignReport, Configuration, LoadSummary, UnitSummary
 from linproof.core.files import Document
@@ -53,7 +54,7 @@ class BoardHistory(msgspec.Struct, frozen=True):
 
 class ReportDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof burn` or `report`"
-    OPTIONAL_KEYS = ("requirements",)
+    OPTIONAL_KEYS = ("requirements", "replaced")
 
     verdict: FinalVerdict
     requirements: tuple[Requirement, ...]
@@ -62,6 +63,7 @@ class ReportDocument(Document, frozen=True, kw_only=True):
     campaigns: tuple[CampaignSummary, ...]
     units: tuple[UnitSummary, ...]
     boards: tuple[BoardHistory, ...]
+    replaced: tuple[Replacement, ...] = ()
 
 
 def _summary(burn: CampaignReport) -> CampaignSummary:
@@ -98,4 +100,5 @@ def report_document(report: Report) -> ReportDocument:
         campaigns=tuple(map(_summary, report.burns)),
         units=tuple(report.units.values()),
         boards=tuple(map(_history, report.boards)),
+        replaced=tuple(report.replacements),
     )

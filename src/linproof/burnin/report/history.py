@@ -130,11 +130,23 @@ class Retests:
                 return other, place
         return burn, unit
 
+    def board_of(self, burn: CampaignReport, unit: UnitName) -> UnitName:
+        """Return a unit's board. One that has stopped giving its UUID is the last that had its number."""
+        if unit[1] is None or has_uuid(unit):
+            return burn.log.board_of(unit)
+        board, keys = unit, dict[int, str]()
+        for gpu in (gpu for each in burn.log.checkups if each.host == unit[0] for gpu in each.machine.gpus):
+            if gpu.uuid:
+                keys[gpu.index] = gpu.key
+            elif gpu.key == unit[1]:
+                board = unit[0], keys.get(gpu.index, gpu.key)
+        return board
+
     def _departure(self, burn: CampaignReport, unit: UnitName) -> CampaignReport | None:
         """Return the campaign that shows that this board was taken out. Not seeing a board does not show that."""
-        if not has_uuid(unit):
+        if not has_uuid(seen_as := self.board_of(burn, unit)):
             return None
-        seen_in, (host, key) = self.last_place(burn, seen_as := burn.log.board_of(unit))
+        seen_in, (host, key) = self.last_place(burn, seen_as)
         if (host, key) in seen_in.replaced:
             return seen_in
         gpu, before = seen_in.log.gpu((host, key)) or burn.log.gpu(seen_as), seen_in.log.latest.get(host)
@@ -144,6 +156,10 @@ class Retests:
             if now is None or (gpu and is_hidden(gpu, now.machine)):
                 continue
             if _has_the_policys_gpus(later, host) or boards_loaded(later.log, host) > others:
+                return later
+            # A known board may only have moved up to the address of one that has fallen off the bus.
+            new = (each for each in now.machine.gpus if each.uuid and (host, each.key) not in seen_in.installed)
+            if gpu and gpu.pci_address and any(each.pci_address == gpu.pci_address for each in new):
                 return later
         return None
 

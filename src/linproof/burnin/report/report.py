@@ -14,11 +14,12 @@ from linproof.burnin import store
 from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
-from linproof.burnin.analysis.outcomes import Asked, Judged, Key
+from linproof.burnin.analysis.outcomes import Asked, Judged, Key, new_burn_command
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import UnitName
 from linproof.burnin.report.decline import with_declines
 from linproof.burnin.report.history import Order, Retests, follow_boards, moves_of
+from linproof.burnin.report.replacements import as_history, departure_words, replacements_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
@@ -26,11 +27,12 @@ from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
 from linproof.health.site_policy import site_policy
 from linproof.policy.requirement import FinalVerdict, requirements_of, verdict_on
-from linproof.policy.site import Learned, LearnedRate
+from linproof.policy.site import Learned, LearnedRate, Policy
 
 _BOARD_FAULTS = ("silent-corruption", "slow-unit", "cooling", "unsteady", "run-failed", *SLOW_GPU_FINDINGS)
 _STATE_WORDS = {"not tested": "not fully tested", "warning": "passed with a warning"}
 _SEVERITIES = ("fail", "warn", "info")
+_RETEST_FIX = "Burn the node again with the same loads, for at least as long."
 
 
 class BoardToPull(msgspec.Struct, frozen=True):
@@ -74,19 +76,29 @@ class Report:
         """`logs` are in the order in which the user has named them, which should be the oldest first."""
         # The limits that `--learn` has learned from it, each with whether it changed the policy.
         self.learned: list[tuple[Learned | LearnedRate, bool]] = []
+        # By campaign id: the policy that it ran under, if the report is judged by another.
+        self.overridden: dict[str, Policy] = {}
         self._order = Order(_distinct(logs))
         self.burns = [CampaignReport(log, self._order.oldest_first) for log in self._order.oldest_first]
         self.boards = follow_boards(self.burns)
         self._retests = Retests(self.burns, self._order, self.boards)
         vanished = list(self._vanished())
-        self._outcomes = [*self._standing_outcomes(), *(judged for judged, _ in vanished)]
-        self.requirements = requirements_of(each.outcome for each in self._outcomes)
+        self.replacements = replacements_of(self.burns, self._retests)
+        self.outcomes = [*self._standing_outcomes(), *(judged for judged, _ in vanished), *self._unloaded_new_boards()]
+        self.requirements = requirements_of(each.outcome for each in self.outcomes)
         self.verdict: FinalVerdict = verdict_on(self.requirements)
 
         found = list(_latest(each for burn in reversed(self.burns) for each in self._standing_findings(burn)))
         found += (*(each for _, each in vanished), *self._doubtful_orders())
         found += (each for board in self.boards for each in moves_of(board))
-        self.findings = sorted(with_declines(self.boards, found), key=_urgency)
+        installed = [board for board in self.boards if not self._retests.departure(*board[-1])]
+        self.findings = sorted(with_declines(installed, found), key=_urgency)
+
+    def place_now(self, burn: CampaignReport, unit: UnitName) -> UnitName | None:
+        """Return where a unit of this burn is after all burns, or None if it is a board that has left."""
+        if unit[1] is None:
+            return unit
+        return None if self._retests.departure(burn, unit) else self._retests.last_place(burn, unit)[1]
 
     def _standing_outcomes(self) -> Iterator[Judged]:
         """Yield the outcomes of each requirement and part: those still not met, or else the latest met."""
@@ -136,6 +148,16 @@ class Report:
                     failure = burn.log.unit_finding(unit, "gpus-missing", "fail", evidence, fix)
                     yield asked.judged(unit, "failed", "gone", evidence), failure
 
+    def _unloaded_new_boards(self) -> Iterator[Judged]:
+        """Yield the boards that have replaced a failed or loaded one, and that no burn has loaded."""
+        loaded = {burn.log.board_of(unit)[1] for burn in self.burns for unit in burn.log.gpus if self.replacements}
+        burns = {burn.log.campaign.id: burn for burn in self.burns}
+        for each in self.replacements:
+            burn, unit = burns[each.campaign], (each.host, each.new_uuid)
+            if (each.reasons or each.old_uuid in loaded) and each.new_uuid not in loaded and self.place_now(burn, unit):
+                asked = Asked(burn.log, GPU_COUNT, "every new board burnt in")
+                yield asked.not_shown(unit, "It has replaced another, and has had no load.", new_burn_command(burn.log))
+
     def _doubtful_orders(self) -> Iterator[AttributedFinding]:
         for one, other in combinations(self._order.oldest_first, 2):
             share_hosts = not set(one.campaign.hosts).isdisjoint(other.campaign.hosts)
@@ -153,10 +175,23 @@ class Report:
         kept = {"incomplete": is_in_doubt, "interrupted": True}
         for item in burn.findings:
             is_burnt_again = burnt_again.issuperset(item.hosts or burn.log.campaign.hosts)
-            if item.finding.severity == "fail":
+            if item.gpu and self._retests.departure(burn, (item.hosts[0], item.gpu)):
+                if item.finding.severity == "fail" or not is_burnt_again:
+                    yield self._after_departure(burn, item)
+            elif item.finding.severity == "fail":
                 yield self._as_it_stands(burn, item, is_burnt_again)
             elif kept.get(item.finding.id, not is_burnt_again):
                 yield _amended(item, f"That was on {burn.began}.") if self.burns[1:] else item
+
+    def _after_departure(self, burn: CampaignReport, item: AttributedFinding) -> AttributedFinding:
+        """Return a finding about a board that has left. What it broke of its node's requirements may still stand."""
+        board = self._retests.board_of(burn, (item.hosts[0], item.gpu))
+        words = f"That was on {burn.began}. {departure_words(board, self.replacements)}"
+        outcomes = (burn.outcomes[key] for key in burn.broken.get(item, ()))
+        if standing := [each.outcome.name for each in outcomes if self._retests.status(burn, each) == "stands"]:
+            words += f" No later burn has cleared its node of {', '.join(dict.fromkeys(standing))}."
+            return replace(_amended(item, words, fix=_RETEST_FIX), gpu=None)
+        return as_history(_amended(item, words))
 
     def _as_it_stands(
         self, burn: CampaignReport, failure: AttributedFinding, is_burnt_again: bool
@@ -171,9 +206,9 @@ class Report:
                 finding = replace(failure.finding, subject=now_in.log.describe(unit))
                 failure = replace(failure, finding=finding, hosts=unit[:1], gpu=unit[1])
         if statuses == {"left"}:
-            return _amended(failure, f"{when}, and the board has left: it is in no later burn.", severity="info")
+            return as_history(_amended(failure, f"{when}, and its boards have left: they are in no later burn."))
         if "stands" not in statuses:
-            return _amended(failure, f"{when}, before a retest that it passed.", severity="warn")
+            return _amended(failure, f"{when}, before a retest that it passed.", severity="warn", fix="")
         if is_burnt_again:
             why = "No later burn has cleared it, which takes the same load on it for at least as long."
             return _amended(failure, f"{when}. {why}")
@@ -185,13 +220,13 @@ class Report:
         units: dict[UnitName, tuple[CampaignReport, UnitSummary]] = {}
         for burn in self.burns:
             for name, summary in burn.units.items():
-                if not self._retests.departure(burn, name):
-                    units[self._retests.last_place(burn, name)[1]] = burn, summary
+                if place := self.place_now(burn, name):
+                    units[place] = burn, summary
         with_gpus = {host for host, key in units if key}
         states: dict[UnitName, State] = {}
         for burn in self.burns:
             names = (name for name, own in units.items() if own[0] is burn)
-            states |= states_of(burn.log, names, self._outcomes, self.findings)
+            states |= states_of(burn.log, names, self.outcomes, self.findings)
         kept = (name for name in units if name[1] or name[0] not in with_gpus)
         return {name: replace(units[name][1], state=states[name]) for name in kept}
 
@@ -228,6 +263,9 @@ def read_report(folders: Sequence[str], policy_file: str | None) -> Report:
     """Judge the campaigns in these folders, each by the policy that it ran under unless another is given."""
     policy = None if policy_file is None else site_policy(policy_file)
     logs = [store.load(folder) for folder in folders]
+    overridden = {log.campaign.id: log.campaign.policy for log in logs if policy and policy != log.campaign.policy}
     for log in logs if policy else ():
         log.campaign, log.policy_file = replace(log.campaign, policy=policy), policy_file
-    return Report(logs)
+    report = Report(logs)
+    report.overridden = overridden
+    return report

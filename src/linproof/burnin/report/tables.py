@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from linproof.burnin.report.history import Board
+from linproof.burnin.report.replacements import Replacement
 from linproof.burnin.report.report import BoardToPull
 from linproof.burnin.report.summaries import Configuration, LoadSummary, UnitSummary
 from linproof.core.text import name_hosts
@@ -40,6 +41,21 @@ def pull_table(boards: Iterable[BoardToPull]) -> Table:
             "why": ", ".join(dict.fromkeys(board.reasons)),
         }
         for board in boards
+    )
+
+
+def replacement_table(replacements: Iterable[Replacement]) -> Table:
+    return _table(
+        {
+            "host": each.host,
+            "GPU": each.gpu,
+            "PCI": each.pci_address,
+            "old serial": each.old_serial or each.old_uuid,
+            "new serial": each.new_serial or each.new_uuid,
+            "the old board's failures": ", ".join(each.reasons) or None,
+            "moved to": each.moved_to,
+        }
+        for each in replacements
     )
 
 
