@@ -31,7 +31,7 @@ def _findings(report: Report) -> str:
         seen[finding.id, finding.severity] += 1
         lines += [finding_text(finding)] if seen[finding.id, finding.severity] <= _MOST_OF_A_KIND else []
     more = [f"{count - _MOST_OF_A_KIND:,} more {kind}" for (kind, _), count in seen.items() if count > _MOST_OF_A_KIND]
-    return "".join(lines) + (f"and {', '.join(more)}, which --json and --html list\n" if more else "")
+    return "".join(lines) + (f"and {', '.join(more)}, which --json lists\n" if more else "")
 
 
 def report_text(report: Report) -> str:
@@ -40,6 +40,8 @@ def report_text(report: Report) -> str:
         parts.append(f"The policy switches off: {printable(', '.join(report.waived))}.\n")
     if report.to_pull:
         parts.append("Boards to pull:\n" + table(*tables.pull_table(report.to_pull)))
+    if report.replacements:
+        parts.append("Replaced boards:\n" + table(*tables.replacement_table(report.replacements)))
     parts.append(_findings(report))
     if len(report.units) <= _FEW_UNITS:
         parts.append(table(*tables.unit_table(report.units.values())))

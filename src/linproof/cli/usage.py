@@ -8,12 +8,13 @@ from msgspec.structs import astuple
 
 from linproof.cli.parameters import command
 from linproof.cli.streams import print_findings
-from linproof.cli.text import csv_text, table
+from linproof.cli.text import table
 from linproof.core.errors import bad_usage
 from linproof.core.finding import failures
 from linproof.core.options import JsonFile, Option, Options
 from linproof.core.outputs import Outputs
 from linproof.core.overwriting import STDOUT, json_kind
+from linproof.core.spreadsheets import csv_text
 from linproof.core.units import format_bytes, format_seconds
 from linproof.hardware.nvidia.accounting import Process
 from linproof.hardware.options import DriverTimeout, Gpus
