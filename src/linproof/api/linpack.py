@@ -113,13 +113,14 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
 
 
 def read_results(path: str | os.PathLike[str]) -> "list[Result]":
-    """Return the results in the report of any HPL, in order, whatever their verdicts.
+    """Return the results in the report of any HPL or in the JSON of `run`, in order, whatever their verdicts.
 
     Raises UsageError if the file cannot be read, is not text, or is past a limit.
     """
-    from linproof.hpl.report_reader import read_report
+    from linproof.hpl.report_reader import Reported
+    from linproof.results.answer import read_file
 
-    return [each.result for each in read_report(parse_path("path", path))]
+    return [each.result for each in read_file(parse_path("path", path)) if isinstance(each, Reported)]
 
 
 @public(PlanOptions)

@@ -1,7 +1,10 @@
 """`linproof results`."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Annotated, BinaryIO
+
+from msgspec.structs import asdict
 
 from linproof.cli.parameters import command, stdin_if_no_files
 from linproof.cli.streams import print_findings
@@ -11,11 +14,15 @@ from linproof.core.options import JsonFile, Option, Options, path
 from linproof.core.outputs import Outputs
 from linproof.core.overwriting import MOST_DATA_BYTES, Kind, content_up_to, first_bytes, json_kind
 from linproof.core.text import printable
-from linproof.core.units import format_bytes, format_rate
+from linproof.core.units import format_bytes, format_rate, format_size, format_value
 from linproof.hpl.ranking import RankedResult
 from linproof.hpl.result import shape
 from linproof.results.answer import ResultsDocument, read_files
 from linproof.results.collectives import CollectiveRun, CollectiveTiming
+from linproof.results.own_json import BenchFigure
+
+_STATE_HEADING = ("watts", "GFLOP/s per watt", "MHz")
+_WHOSE_POWER = "The watts are those of the GPU boards, not of the whole system. A run under a second has none.\n"
 
 
 def _row(result: RankedResult) -> tuple[object, ...]:
@@ -33,13 +40,57 @@ def _row(result: RankedResult) -> tuple[object, ...]:
     )
 
 
+def _state(result: RankedResult) -> dict[str, float | str | None]:
+    """Return the power and the settings of a result's GPUs. Of their limits and clocks, the lowest counts."""
+
+    def lowest(name: str) -> float | None:
+        values = [getattr(gpu, name) for gpu in result.gpus]
+        return None if None in values else min(values, default=None)
+
+    drivers = ", ".join(sorted({gpu.driver_version for gpu in result.gpus if gpu.driver_version}))
+    return {
+        "watts": result.watts,
+        "gflops_per_watt": result.gflops_per_watt,
+        "clock_mhz": lowest("clock_mhz"),
+        "power_limit_watts": lowest("power_limit_watts"),
+        "driver_version": drivers or None,
+    }
+
+
+def _state_cells(*values: float | str | None) -> list[str | None]:
+    return [each if each is None or isinstance(each, str) else _number(each) for each in values]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _hpl_text(results: Sequence[RankedResult]) -> str:
     heading = ("where", "T/V", "N", "NB", "grid", "seconds", "GFLOP/s", "residual", "verdict")
     closing = "No valid run: only an FP64 result that passed its residual check counts."
     if best := next((each for each in results if each.best), None):
         where = f"{printable(best.file)}, line {best.line}"
         closing = f"Best valid run: {format_rate(best.gflops)} ({shape(best)}), in {where}."
-    return table(heading, list(map(_row, results)), most_rows=None) + f"\n{closing}\n"
+    if not any(map(_has_state, results)):
+        return table(heading, list(map(_row, results)), most_rows=None) + f"\n{closing}\n"
+    rows = [(*_row(each), *_state_cells(*_state(each).values())) for each in results]
+    return table((*heading, *_STATE_HEADING, "limit W", "driver"), rows, most_rows=None) + f"\n{closing}\n"
+
+
+def _has_state(result: RankedResult) -> bool:
+    return bool(result.gpus or result.watts)
+
+
+def _bench_row(each: BenchFigure) -> tuple[object, ...]:
+    what = " ".join(filter(None, (each.workload, each.variant, format_size(each.bytes) if each.bytes else None)))
+    figure = each.file, what, each.subject.partition(" (")[0] + each.subject.partition(")")[2]
+    result = format_value(each.value, each.unit), "right" if each.correct else "wrong"
+    return *figure, *result, *_state_cells(each.watts, each.gflops_per_watt, each.clock_mhz)
+
+
+def _bench_text(figures: Sequence[BenchFigure]) -> str:
+    heading = ("where", "workload", "on", "rate", "data", *_STATE_HEADING)
+    return table(heading, list(map(_bench_row, figures)), most_rows=None)
 
 
 def _collective_row(run: CollectiveRun) -> tuple[object, ...]:
@@ -63,7 +114,13 @@ def _collectives_text(runs: Sequence[CollectiveRun]) -> str:
 
 def _text(found: ResultsDocument) -> str:
     tables = [_hpl_text(found.results)] if found.results else []
-    return "\n".join(tables + ([_collectives_text(found.collectives)] if found.collectives else []))
+    tables += [_collectives_text(found.collectives)] if found.collectives else []
+    tables += [_bench_text(found.measurements)] if found.measurements else []
+    return "\n".join(tables + ([_WHOSE_POWER] if _has_power(found) else []))
+
+
+def _has_power(found: ResultsDocument) -> bool:
+    return bool(found.measurements) or any(map(_has_state, found.results))
 
 
 RESULTS_COLUMNS = (
@@ -77,13 +134,22 @@ _HALF_COLUMNS = {
     for half in ("out_of_place", "in_place")
     for figure in CollectiveTiming.__struct_fields__
 }
-_ALL_COLUMNS = (*RESULTS_COLUMNS, *_RUN_COLUMNS, *_ROW_COLUMNS, *_HALF_COLUMNS)
+_STATE_COLUMNS = ("watts", "gflops_per_watt", "clock_mhz", "power_limit_watts", "driver_version")
+
+
+def _columns(has_collectives: bool, has_power: bool, has_bench: bool) -> tuple[str, ...]:
+    columns = [*RESULTS_COLUMNS]
+    columns += (*_RUN_COLUMNS, *_ROW_COLUMNS, *_HALF_COLUMNS) if has_collectives else ()
+    columns += _STATE_COLUMNS if has_power else ()
+    columns += BenchFigure.__struct_fields__ if has_bench else ()
+    return tuple(dict.fromkeys(columns))
 
 
 def _records(found: ResultsDocument) -> Iterator[dict[str, object]]:
-    """Yield each result of HPL, and each row of nccl-tests with its run. A run without rows still gets a record."""
+    """Yield each result, and each row of nccl-tests with its run. A run without rows still gets a record."""
     for result in found.results:
-        yield {name: getattr(result, name) for name in RESULTS_COLUMNS}
+        yield {name: getattr(result, name) for name in RESULTS_COLUMNS} | _state(result)
+    yield from map(asdict, found.measurements)
     for run in found.collectives:
         of_run = {name: getattr(run, name) for name in ("file", "line", "verdict", *_RUN_COLUMNS)}
         for row in run.rows:
@@ -94,13 +160,13 @@ def _records(found: ResultsDocument) -> Iterator[dict[str, object]]:
 
 
 def _csv(found: ResultsDocument) -> str:
-    columns = _ALL_COLUMNS if found.collectives else RESULTS_COLUMNS
+    columns = _columns(bool(found.collectives), _has_power(found), bool(found.measurements))
     return csv_text(columns, ([record.get(name) for name in columns] for record in _records(found)))
 
 
 def _is_results_csv(file: BinaryIO) -> bool:
     """Recognize the CSV of one call. A file with several appended tables is the user's own record."""
-    headings = tuple(f"{','.join(columns)}\n".encode() for columns in (RESULTS_COLUMNS, _ALL_COLUMNS))
+    headings = tuple({f"{','.join(_columns(*has))}\n".encode() for has in product((False, True), repeat=3)})
     if not first_bytes(file).startswith(headings):
         return False
     return sum(map(content_up_to(file, MOST_DATA_BYTES).count, headings)) == 1
@@ -109,7 +175,12 @@ def _is_results_csv(file: BinaryIO) -> bool:
 class ResultsOptions(Options, frozen=True, kw_only=True):
     files: Annotated[
         tuple[str, ...],
-        Option("Output of any HPL or of nccl-tests. With none, or `-`: stdin.", "FILE...", log_files, is_argument=True),
+        Option(
+            "Output of any HPL or of nccl-tests, or JSON of `run` or `bench`. With none, or `-`: stdin.",
+            "FILE...",
+            log_files,
+            is_argument=True,
+        ),
     ]
     csv: Annotated[
         str | None, Option("Also write CSV to this file. `-` is stdout, in place of the text.", "FILE", path)
@@ -119,7 +190,7 @@ class ResultsOptions(Options, frozen=True, kw_only=True):
 
 @command(ResultsOptions, prepare=stdin_if_no_files)
 def results(options: ResultsOptions) -> int:
-    """List the results in the output of any HPL or of nccl-tests, and mark HPL's best valid run."""
+    """List the results of any HPL, of nccl-tests, or in linproof's JSON, and mark HPL's best valid run."""
     csv = options.csv, Kind("the CSV of `linproof results`", _is_results_csv)
     outputs = Outputs(*options.files, json=(options.json, json_kind(ResultsDocument)), csv=csv)
     found = read_files(options.files)
