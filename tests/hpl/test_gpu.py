@@ -44,6 +44,24 @@ def test_one_gpu_gives_netlibs_norms_and_repeats_bit_for_bit(gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_result_has_the_settings_that_nvidia_smi_shows_and_counts_a_shared_gpu_once(gpu, ranks):
+    query = "--query-gpu=driver_version,enforced.power.limit,clocks.max.sm,clocks.max.memory"
+    shown = command("nvidia-smi", "-i", gpu.uuid, query, "--format=csv,noheader,nounits").stdout.split(",")
+    driver, limit, clock, memory_clock = shown[0].strip(), *map(float, shown[1:])
+    size = 49_152 if ranks == 1 else 32_768
+    [result] = document("run", "--size", size, "--ranks", ranks, "--ranks-per-gpu", ranks, "--here")["results"]
+    print(result["gflops"], result["seconds"], result["gpus"])
+    [own] = result["gpus"]
+    assert (own["uuid"], own["driver_version"], own["power_limit_watts"]) == (gpu.uuid, driver, limit)
+    assert (own["max_clock_mhz"], own["max_memory_clock_mhz"]) == (clock, memory_clock)
+    assert clock / 2 < own["clock_mhz"] <= clock
+    if result["seconds"] >= 1:
+        assert limit / 10 < result["watts"] == own["watts"] < 1.15 * limit
+        assert result["gflops_per_watt"] == pytest.approx(result["gflops"] / result["watts"])
+
+
+@pytest.mark.slow
 def test_grids_agree_with_lapack_and_both_transports_give_the_same_bits():
     assert_routes_give_the_same_bits(6, "gpu", ["nccl", "mpi"], ["1x1", "2x3", "3x2"])
 

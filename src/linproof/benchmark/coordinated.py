@@ -16,6 +16,7 @@ from linproof.cluster.tasks import steps_side_by_side, task_of
 from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_value
 from linproof.hardware.machine import share_a_machine
+from linproof.hardware.recorded import recorded_node
 from linproof.health.rules.judge import TESTS
 from linproof.launch.network import tcp_fallback
 from linproof.launch.resources import RankResources, hardware_key
@@ -69,6 +70,7 @@ class CoordinatedBench:
             self._bench.incidents.append(message.finding)
         elif isinstance(message, NodeReport):
             self._bench.nodes[host] = Node.of(host, message.machine, message.gpus)
+            self._bench.configuration.append(recorded_node(host, message.machine))
             fit = {gpu.key for gpu in message.resources.gpus} if message.resources else None
             unfit = {gpu.key for gpu in message.gpus if fit is None or gpu.key not in fit}
             # Only what keeps hardware from its load is a bench's business. `check` reports the rest.

@@ -11,6 +11,7 @@ from linproof.cluster.tasks import steps_side_by_side
 from linproof.core.children import pass_to_stderr
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.text import count_of, encode
+from linproof.hardware.recorded import read_recorded
 from linproof.health.active import in_use
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import choose_device
@@ -81,6 +82,8 @@ def run_launched(bench: Bench, progress: OnProgress) -> None:
     for node in filter(None, world.allgather(Node.of(own.host, own.machine, own.gpus) if has_work else None)):
         known = bench.nodes.setdefault(node.host, node)
         bench.nodes[node.host] = known._replace(gpus={**node.gpus, **known.gpus})
+    settings = read_recorded(own.host, own.machine, tested.gpus) if has_work else None
+    bench.configuration += filter(None, world.allgather(settings))
 
     workloads = world.bcast(plan.workloads_of(options, bench.policy, own.host, bench.seed))
     for number, workload in enumerate(workloads):

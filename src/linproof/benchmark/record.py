@@ -1,6 +1,7 @@
 """What a bench has measured, its verdict, and its JSON document."""
 
 import shlex
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.core.text import count_of
 from linproof.core.units import format_cpus, format_value
+from linproof.hardware.recorded import RecordedNode, merged_nodes
 from linproof.policy.floors import Basis
 from linproof.policy.requirement import FinalVerdict, Outcome, Requirement, requirements_of, verdict_on
 from linproof.policy.site import Policy
@@ -75,6 +77,7 @@ class Halving(msgspec.Struct, frozen=True):
 
 class BenchDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof bench`"
+    OPTIONAL_KEYS = ("started", "configuration")
 
     verdict: FinalVerdict
     requirements: tuple[Requirement, ...]
@@ -82,6 +85,8 @@ class BenchDocument(Document, frozen=True, kw_only=True):
     seed: int
     measurements: tuple[BenchMeasurement, ...]
     halving: Halving | None
+    started: float | None = None
+    configuration: tuple[RecordedNode, ...] = ()
 
 
 def rating_of(verdict: Verdict) -> Rating:
@@ -131,6 +136,9 @@ class Bench:
     # What kept a GPU or node from its load, what happened under load, and what the halving found.
     incidents: list[AttributedFinding] = field(default_factory=list)
     halving: Halving | None = None
+    # The settings of the nodes, as they were before the first workload.
+    configuration: list[RecordedNode] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
@@ -206,4 +214,6 @@ class Bench:
             seed=self.seed,
             measurements=tuple(figures),
             halving=self.halving,
+            started=self.started,
+            configuration=merged_nodes(self.configuration),
         )

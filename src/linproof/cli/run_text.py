@@ -77,6 +77,18 @@ def _modes(result: Result) -> list[str]:
     return lines
 
 
+def _settings(result: Result) -> list[str]:
+    def span(name: str, words: str) -> str:
+        values = [value for gpu in result.gpus if (value := getattr(gpu, name))]
+        ends = (f"{end(values):,.0f}" for end in (min, max))
+        return words.format(" to ".join(dict.fromkeys(ends))) if values else ""
+
+    drivers = " and ".join(sorted({gpu.driver_version for gpu in result.gpus if gpu.driver_version}))
+    parts = [drivers and f"driver {printable(drivers)}", span("power_limit_watts", "power limit {} W")]
+    parts += span("clock_mhz", "mean clock {} MHz"), span("memory_clock_mhz", "memory clock {} MHz")
+    return [f"GPUs: {', '.join(filter(None, parts))}"] if any(parts) else []
+
+
 def _details(result: Result) -> list[str]:
     if not result.gpus:
         return ["Device: CPU. Share of peak and energy are given for GPUs only."]
@@ -92,6 +104,7 @@ def _details(result: Result) -> list[str]:
         )
     else:
         lines.append("Energy: not measured. It takes a solve of a second or more, and a GPU with a counter.")
+    lines += _settings(result)
     used = ("rows", result.row_routes, _TRANSPORTS), ("columns", result.column_routes, _TRANSPORTS)
     routes = [
         f"{what} by {' and '.join(names[route] for route in dict.fromkeys(taken))}"

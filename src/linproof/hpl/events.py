@@ -7,6 +7,7 @@ import msgspec
 
 from linproof.core.files import Document
 from linproof.core.finding import Finding, failures
+from linproof.hardware.recorded import RecordedNode
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
@@ -25,6 +26,8 @@ class Planned(msgspec.Struct, frozen=True, tag=True):
 
 class Started(msgspec.Struct, frozen=True, tag=True):
     """All ranks are bound, and the first test comes next. Before this event the run may still be refused."""
+
+    configuration: tuple[RecordedNode, ...] = ()
 
 
 class Advanced(msgspec.Struct, frozen=True, tag=True):
@@ -100,7 +103,7 @@ class Order(msgspec.Struct, frozen=True):
 
 class RunDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof run` or `xhpl`"
-    OPTIONAL_KEYS = ("traces",)
+    OPTIONAL_KEYS = ("traces", "configuration")
 
     complete: bool
     results: tuple[Result, ...]
@@ -108,6 +111,8 @@ class RunDocument(Document, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
     rate_verdict: Finding | None
     traces: tuple[TraceSummary, ...] = ()
+    # The settings of each node. Those of the GPUs are in each result.
+    configuration: tuple[RecordedNode, ...] = ()
 
 
 class RunLog:
@@ -118,6 +123,7 @@ class RunLog:
         self.results: list[Result] = []
         self.traces: list[TraceSummary] = []
         self.findings: list[Finding] = []
+        self.configuration: tuple[RecordedNode, ...] = ()
         self.skipped = 0
         self.ended = False
         self.stopped = False
@@ -128,6 +134,8 @@ class RunLog:
             case Planned(plan):
                 self.plan = plan
                 self.findings += plan.findings
+            case Started(configuration):
+                self.configuration = configuration
             case Solved(result):
                 self.results.append(result)
             case Traced(summary):
@@ -160,4 +168,5 @@ class RunLog:
             ranks=self.plan.placements if self.plan else (),
             rate_verdict=self.rate_verdict,
             traces=tuple(self.traces),
+            configuration=self.configuration,
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from linproof.backends.comm.base import HostComm
 from linproof.core.errors import LinproofError
+from linproof.hardware.recorded import RecordedNode, read_recorded
 from linproof.hpl import events
 from linproof.hpl.events import ANNOUNCED_ORDER, Listener, Order, Stage
 from linproof.hpl.member import Member
@@ -76,13 +77,19 @@ class _Rank:
 
             uuid = plan.placements[self._world.rank].gpu_uuid
             gpu = next((gpu for gpu in resources.gpus if gpu.uuid == uuid), None)
-            self._runner = ProblemRunner(plan, backend, resources.host, gpu if plan.device == "gpu" else None)
+            self._runner = ProblemRunner(plan, backend, resources, gpu if plan.device == "gpu" else None)
+
+    def _configuration(self) -> tuple[RecordedNode, ...]:
+        """Return the settings of all nodes. The first rank of each reads them."""
+        here = self._member.resources
+        own = read_recorded(here.host, here.machine) if self._world.rank == here.node else None
+        return tuple(filter(None, self._world.allgather(own)))
 
     def run_tests(self, least_runs: int, end: float, *, traces: bool = False) -> None:
         world, plan, dat = self._world, self._plan, self._plan.dat
         assert dat
         self._load()
-        self._listener(events.Started())
+        self._listener(events.Started(self._configuration()))
         too_large = {each.shape for each in plan.forecasts if each.fits is False}
         collector = self._start_tracing(dat.test_count) if traces else None
 

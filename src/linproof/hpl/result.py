@@ -25,12 +25,28 @@ class Norms(msgspec.Struct, frozen=True):
 
 
 class GpuUsage(msgspec.Struct, frozen=True):
+    """One GPU of a solve. What the driver did not give is None."""
+
     host: str
     name: str | None
     uuid: str | None
     serial: str | None
     peak_gflops: float | None
     energy_joules: float | None
+    # The node's number of the GPU, and its settings when the solve began.
+    index: int | None = None
+    pci_address: str | None = None
+    driver_version: str | None = None
+    vbios: str | None = None
+    power_limit_watts: float | None = None
+    max_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    # The means over the timed solve, its highest temperature, and every `ClockEvent` that was seen.
+    watts: float | None = None
+    clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    temperature: float | None = None
+    clock_events: int = 0
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -79,6 +95,8 @@ class Result(msgspec.Struct, frozen=True):
     column_routes: tuple[str, ...] = ()
     # How each column found its pivots: through "peer" memory, through the "host" relay, or "gathered" on one rank.
     pivot_routes: tuple[str, ...] = ()
+    # The mean power of all the GPU boards together, or None if that of any is unknown.
+    watts: float | None = None
 
 
 class Results(list[Result]):

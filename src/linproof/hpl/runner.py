@@ -11,8 +11,9 @@ from linproof.backends.backend import Backend
 from linproof.backends.comm.base import Grid, Transport
 from linproof.core.version import __version__
 from linproof.hardware.machine import Gpu
-from linproof.hardware.nvidia import nvml
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
+from linproof.hardware.nvidia.meter import Meter
+from linproof.hardware.nvidia.visibility import board_of
 from linproof.hpl.events import Stage
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import NETLIB_SEED, Problem
@@ -22,6 +23,7 @@ from linproof.hpl.solver.system import System
 from linproof.hpl.solver.tracing import RecordingTracer
 from linproof.hpl.solver.updates import measure_cpu_share
 from linproof.hpl.timeline import Span
+from linproof.launch.resources import RankResources
 
 # The energy counter moves about ten times a second, so a shorter solve cannot be measured with it.
 _SHORTEST_METERED_SECONDS = 1.0
@@ -40,8 +42,8 @@ class _RankReport(NamedTuple):
 class ProblemRunner:
     """Runs a plan's tests on one rank, and remembers its warm-ups and measured CPU shares."""
 
-    def __init__(self, plan: Plan, backend: Backend, host: str, gpu: Gpu | None) -> None:
-        self._plan, self._backend, self._host, self._gpu = plan, backend, host, gpu
+    def __init__(self, plan: Plan, backend: Backend, here: RankResources, gpu: Gpu | None) -> None:
+        self._plan, self._backend, self._here, self._gpu = plan, backend, here, gpu
         # Whether solves are traced, and this rank's timeline of the last one.
         self.traces, self.timeline = False, list[Span]()
         self._warmed: set[tuple[object, ...]] = set()
@@ -78,9 +80,11 @@ class ProblemRunner:
         system.device.synchronize()
         grid.comm.barrier()
 
-        started, joules_before = time.time(), self._joules()
-        x, seconds = solve(system, lambda done: on_progress("solving", done))
-        usage = self._usage(joules_before if seconds >= _SHORTEST_METERED_SECONDS else None)
+        with Meter(board_of(self._here.machine, self._gpu).uuid if self._gpu else None) as meter:
+            meter.wait_until_ready()
+            started = time.time()
+            x, seconds = solve(system, lambda done: on_progress("solving", done))
+        usage = self._usage(meter, seconds)
         self.timeline = system.tracer.spans()
 
         on_progress("checking", 1.0)
@@ -93,8 +97,8 @@ class ProblemRunner:
         columns = [(each.column_route, each) for each in reports if each.position[0] == 0]
         column_routes = tuple(route for route, _ in columns if route)
         # Ranks that share a GPU have all read the same counter.
-        gpus = tuple({(report.gpu.host, report.gpu.uuid): report.gpu for report in reports if report.gpu}.values())
-        energy = _total([gpu.energy_joules for gpu in gpus])
+        gpus = tuple({(gpu.host, gpu.uuid, gpu.index): gpu for each in reports if (gpu := each.gpu)}.values())
+        energy = _total([gpu.energy_joules for gpu in gpus]) if all(each.gpu for each in reports) else None
         devices = "; ".join(sorted({report.numerics for report in reports}))
         return Result(
             *problem.shape,
@@ -123,16 +127,29 @@ class ProblemRunner:
             row_routes=row_routes,
             column_routes=column_routes,
             pivot_routes=tuple(each.pivot_route for route, each in columns if route),
+            watts=energy and energy / seconds,
         )
 
-    def _joules(self) -> float | None:
-        gpu = self._gpu
-        return nvml.energy_joules(gpu.uuid) if gpu and gpu.uuid and not gpu.is_mig_device else None
-
-    def _usage(self, joules_before: float | None) -> GpuUsage | None:
-        gpu, joules_now = self._gpu, self._joules()
-        joules = joules_now - joules_before if joules_now and joules_before else None
-        return GpuUsage(self._host, gpu.name, gpu.uuid, gpu.serial, data_sheet_gflops(gpu), joules) if gpu else None
+    def _usage(self, meter: Meter, seconds: float) -> GpuUsage | None:
+        if (gpu := self._gpu) is None:
+            return None
+        # The energy of a MIG device's board is also that of its other devices.
+        joules = meter.joules if seconds >= _SHORTEST_METERED_SECONDS and not gpu.is_mig_device else None
+        return GpuUsage(
+            self._here.host,
+            gpu.name,
+            gpu.uuid,
+            gpu.serial,
+            data_sheet_gflops(gpu),
+            joules,
+            gpu.index,
+            gpu.pci_address,
+            self._here.machine.driver_version,
+            max_clock_mhz=gpu.max_clock_mhz,
+            **meter.limits._asdict(),
+            # The driver's own figure for the power lags by a second.
+            **meter.overall()._replace(watts=joules and joules / seconds)._asdict(),
+        )
 
 
 def _solver_numerics(problem: Problem) -> str:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.precision import PRECISIONS, Precision, precisions_of
 from linproof.policy.floors import Expectation, is_slowed_down
 from linproof.policy.references import gemm_floor
 from linproof.policy.site import Floor, Policy, stated
 from linproof.workloads.base import Step, Workload
-from linproof.workloads.measurement import Measurement
+from linproof.workloads.measurement import Conditions, Measurement
 
 if TYPE_CHECKING:
     from linproof.backends.checked_gemm import GemmRun
@@ -71,9 +73,15 @@ class Gemm(Workload, frozen=True, kw_only=True):
 
     def measure_all(self, gpus: Sequence[Gpu]) -> Iterator[Measurement]:
         """Run each precision, even after a wrong answer in another, since a fault may affect only some."""
-        for number, precision in enumerate(self.precisions_on(gpus)):
-            warm_up = (_WARM_UP_SECONDS if number else _AFTER_IDLE_SECONDS) if gpus else 0
-            yield from self.measure_precision(gpus, precision, warm_up=warm_up)
+        from linproof.hardware.nvidia.meter import Meter
+
+        with Meter(gpus[0].uuid if gpus else None) as meter:
+            for number, precision in enumerate(self.precisions_on(gpus)):
+                warm_up = (_WARM_UP_SECONDS if number else _AFTER_IDLE_SECONDS) if gpus else 0
+                for made in self.measure_precision(gpus, precision, warm_up=warm_up):
+                    state = meter.since(made.started or 0)
+                    conditions = Conditions(state.temperature, state.watts, state.clock_mhz, state.clock_events)
+                    yield replace(made, conditions=conditions) if any(state) else made
 
     def measure_precision(
         self, gpus: Sequence[Gpu], precision: Precision, *, warm_up: float = 0, pause: Callable[[], None] | None = None

@@ -26,7 +26,7 @@ _FAILED_ROUTES = ("peer-access-broken", "nccl-failed")
 
 def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) -> Measurement:
     """Return a solve's result as a measurement. `gpus` are those that its place was confined to."""
-    watts = result.energy_joules / result.seconds if result.energy_joules and len(gpus) == 1 else None
+    own = result.gpus[0] if len(gpus) == len(result.gpus) == 1 else None
     return Measurement(
         Linpack.name,
         tuple(gpu.key for gpu in gpus),
@@ -41,7 +41,7 @@ def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) ->
         residual=result.residual,
         digest=result.digest,
         numerics=result.numerics,
-        conditions=Conditions(watts=watts) if watts else None,
+        conditions=Conditions(own.temperature, own.watts, own.clock_mhz, own.clock_events) if own else None,
     )
 
 

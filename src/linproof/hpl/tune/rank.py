@@ -98,9 +98,7 @@ class _Rank:
         from linproof.hpl.tune.trial import Trial
 
         own_plan = replace(plan, forecasts=(turn.planning.forecast,), routing=turn.planning.routing)
-        system = ProblemRunner(own_plan, backend, self._member.resources.host, None).system_for(
-            turn.planning.problem, grid
-        )
+        system = ProblemRunner(own_plan, backend, self._member.resources, None).system_for(turn.planning.problem, grid)
         if backend.needs_warm_up:
             warm_up(system, self._on_step)
         grid.comm.barrier()
