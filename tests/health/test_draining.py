@@ -2,11 +2,15 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+from monitoring import add_port
 from nodes import UNCORRECTED, WARM, Node, policy, xid
 from support import command, linproof, wait_for
+
+from linproof.hardware.slurm_jobs import job_of
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +99,23 @@ def test_an_admins_reason_is_kept_and_our_own_is_brought_up_to_date(node):
     check()
     assert reason() == "new fans [ticket 7]"
     assert "not drained" in node.linproof("check", "--drain", env={"SLURMD_NODENAME": "absent"}).stderr
+
+
+def test_the_port_is_within_what_sinfo_shows_of_a_reason(node):
+    add_port(node, "mlx5_10", state="1: DOWN")
+    node.become(UNCORRECTED, {}, {}, {})
+    node.linproof("check", "--drain", policy('[node]\nrdma_ports = ["mlx5_10"]'), env={"SLURMD_NODENAME": "n1"})
+    assert command("sinfo", "-R", "--noheader").stdout.startswith("linproof: mlx5_10:1 ")
+    assert reason() == "linproof: mlx5_10:1 port-down; GPU 0 serial 1650000: ecc-uncorrected"
+
+
+def test_the_job_of_a_process_is_found_without_cgroups(node):
+    task = "srun", "--nodelist=n1", "sh", "-c", "echo $SLURM_JOB_ID $$; read line"
+    with subprocess.Popen(task, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as srun:
+        job_id, pid = srun.stdout.readline().split()
+        found = job_of(Path("/"), int(pid)), job_of(Path("/"), srun.pid)
+        srun.communicate("\n")
+    assert found == (job_id, None)
 
 
 def test_a_saved_file_or_a_setting_never_drains_this_node(node):

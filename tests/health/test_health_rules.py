@@ -285,7 +285,7 @@ QUIET = [
         {"system": {"modules": (), "open_driver": True, "kernel": "5.15"}, "wants": {"gpudirect_rdma": True}},
     ),
     ("fabric-manager", BEFORE_HOPPER),
-    ("rdma-ports", {"port": {"adapter": "uncabled", "state": "DOWN"}}),
+    ("rdma-ports", with_ports({}, {"state": "DOWN"})),
     ("rdma-ports", with_ports({}, {"link_layer": "Ethernet", "gigabits": 25}) | {"wants": {"rdma_gigabits": 400}}),
     ("rdma-like-ports", with_ports({})),
     ("rdma-like-ports", with_ports({"link_layer": "Ethernet", "state": "DOWN"})),

@@ -13,9 +13,11 @@ from urllib.request import ProxyHandler, build_opener
 from xml.etree import ElementTree
 
 import pytest
+from monitoring import add_port, in_job, values
 from nodes import HANGS, UNCORRECTED, Node, xid
 from support import LINPROOF, TESTS, command, linproof, wait_for
 
+from linproof.health.config.emitting import recipe
 from linproof.health.monitor.prometheus import DEFAULT_ADDRESS, parse_address
 
 
@@ -44,11 +46,6 @@ def exporter(node, *options, interval="0.5"):
     arguments = LINPROOF, "monitor", "--listen=0", f"--interval={interval}", *options
     with started(*arguments, env=node.env, stderr=subprocess.PIPE) as process:
         yield re.search(r"http://127\.0\.0\.1:\S+", process.stderr.readline())[0], process
-
-
-def values(text, name, **labels):
-    lines = re.findall(rf"^{name}\{{(.*)\}} (\S+)$", text, re.MULTILINE)
-    return [float(value) for its, value in lines if all(f'{key}="{each}"' in its for key, each in labels.items())]
 
 
 def test_dcgm_exporters_names_labels_and_units():
@@ -90,7 +87,9 @@ def test_nvlink_bandwidth_is_dcgms_rate_since_the_previous_sample():
 @pytest.mark.timing
 def test_prometheus_scrapes_it_and_alerts_until_the_fault_clears(program):
     name = 'odd "name"\\\n'
-    node, port = Node({"Name": name}, UNCORRECTED), free_port()
+    node, port = Node({"Name": name, "pids": [70]}, UNCORRECTED), free_port()
+    add_port(node, "mlx5_0")
+    in_job(node, 70, 41)
 
     def query(expression):
         answer = get(f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}")
@@ -107,13 +106,14 @@ def test_prometheus_scrapes_it_and_alerts_until_the_fault_clears(program):
             [alert] = wait_for(lambda: query('ALERTS{alertstate="firing"}'))
             assert (alert["metric"]["alertname"], alert["metric"]["serial"]) == ("GpuFault", "1650001")
             [heat] = query('DCGM_FI_DEV_GPU_TEMP{gpu="0"}')
-            assert (heat["metric"]["modelName"], heat["value"][1]) == (name, "35")
+            assert (heat["metric"]["modelName"], heat["metric"]["hpc_job"], heat["value"][1]) == (name, "41", "35")
             node.log(xid(0, 13))
-            node.become({"CurrentClocksEventReasons": 4}, {})
+            node.become({"CurrentClocksEventReasons": 4, "pids": [70]}, {})
             wait_for(lambda: query("ALERTS") == [] and query("increase(DCGM_FI_DEV_ECC_SBE_VOL_TOTAL[1h])"))
             for panel in json.loads(linproof("config", "--emit=dashboard").stdout)["panels"]:
-                expression = re.sub(r"\$\w+", ".*", panel["targets"][0]["expr"])
-                wait_for(lambda expression=expression: query(expression), 10)
+                for target in panel["targets"]:
+                    expression = re.sub(r"\$\w+", ".*", target["expr"])
+                    wait_for(lambda expression=expression: query(expression), 10)
 
 
 @pytest.mark.slow
@@ -125,14 +125,35 @@ def test_promtool_accepts_the_rules_and_their_tests(program):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+def test_panels_show_a_gpu_once_while_jobs_come_and_go(program):
+    # Job 1 runs for minutes 10 to 29, and job 2 for minutes 20 to 39. Each reading rises by 1 a minute.
+    spans = {"": "0+1x9 stale _x29 40+1x30", "1": "_x10 10+1x19 stale", "2": "_x20 20+1x19 stale"}
+    inputs, checks = [], []
+    for panel in json.loads(recipe("dashboard", None))["panels"]:
+        expression = re.sub(r"\$\w+", ".*", panel["targets"][0]["expr"])
+        for name in re.findall(r"DCGM_\w+", expression):
+            for job, span in spans.items():
+                inputs.append({"series": f'{name}{{gpu="0", hpc_job="{job}"}}', "values": span})
+            at, value = ("70m", 60) if "increase" in expression else ("25m", 25e6 if "1e6" in expression else 25)
+            checks.append(
+                {"expr": expression, "eval_time": at, "exp_samples": [{"labels": '{gpu="0"}', "value": value}]}
+            )
+    tests = [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}]
+    Path("panels.yml").write_text(json.dumps({"tests": tests}))
+    done = command(program("promtool"), "test", "rules", "panels.yml")
+    assert (done.returncode, len(checks)) == (0, 6), done.stdout + done.stderr
+
+
 @pytest.mark.timing
 def test_scrapes_answer_while_a_call_is_stuck_and_never_with_old_readings():
     node = Node({}, {})
+    add_port(node, "mlx5_0")
     with exporter(node, "--timeout=3") as (url, _):
         wait_for(lambda: values(get(url), "DCGM_FI_DEV_GPU_TEMP") == [35, 35])
         node.become({}, HANGS)
         stale = wait_for(lambda: values(text := get(url), "linproof_sample_stale") == [1] and text)
-        assert "DCGM" not in stale
+        assert ("DCGM" in stale, values(stale, "linproof_rdma_port_up")) == (False, [1])
         stuck = wait_for(lambda: values(text := get(url), "linproof_gpu_up") == [1, 0] and text)
         assert (values(stuck, "DCGM_FI_DEV_GPU_TEMP"), values(stuck, "linproof_driver_stuck")) == ([35], [1])
         stale = wait_for(lambda: values(text := get(url), "linproof_sample_stale") == [1] and text)
@@ -182,11 +203,13 @@ def test_gmond_shows_the_values(program):
             return {"": None} | {metric.get("NAME"): metric for metric in root.iter("METRIC")}
 
     node = Node({}, UNCORRECTED)
+    add_port(node, "mlx5_0")
     with started(program("gmond"), "--conf=gmond.conf", "--foreground", stderr=subprocess.DEVNULL):
         wait_for(shown)
         assert node.linproof("monitor", "--once", "--gmond-conf=gmond.conf").returncode == 0
-        metrics = wait_for(lambda: "gpu_findings_info" in (metrics := shown()) and metrics)
+        metrics = wait_for(lambda: "rdma_mlx5_0_1_receive_errors" in (metrics := shown()) and metrics)
     expected = {"gpu0_temp": 35, "gpu1_power": 71.5, "gpu1_ecc_uncorrected": 2, "gpu_findings_fail": 1}
+    expected |= {"rdma_mlx5_0_1_up": 1, "rdma_mlx5_0_1_rate": 50e9, "rdma_mlx5_0_1_symbol_errors": 3}
     assert {name: float(metrics[name].get("VAL")) for name in expected} == expected
     assert (metrics["gpu0_temp"].get("UNITS"), metrics["gpu0_temp"].get("DMAX")) == ("C", "70")
     assert node.linproof("monitor", "--once", "--gmond-conf=absent.conf").returncode == 2

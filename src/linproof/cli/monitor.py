@@ -18,8 +18,9 @@ from linproof.core.overwriting import MOST_TEXT_BYTES, Kind, content_up_to, refu
 from linproof.core.streams import put, writing_to
 from linproof.hardware.options import LONGEST_TIMEOUT_SECONDS, DriverTimeout
 from linproof.health.monitor import ganglia as to_ganglia
-from linproof.health.monitor.metrics import sample
+from linproof.health.monitor.jobs import FOLDER_VARIABLE
 from linproof.health.monitor.prometheus import DEFAULT_ADDRESS, LatestSample, parse_address, serve
+from linproof.health.monitor.sampling import Sampler
 from linproof.health.options import PolicyFile
 from linproof.health.passive import driver_timeout
 from linproof.health.site_policy import site_policy
@@ -50,17 +51,29 @@ class MonitorOptions(Options, frozen=True, kw_only=True):
     once: Annotated[
         bool, Option("Take one sample and exit. With no other output it goes to stdout.", excludes=("listen",))
     ] = False
+    hpc_job_mapping_dir: Annotated[
+        str | None,
+        Option(
+            f"Take each GPU's jobs from dcgm-exporter's files here. Default: ${FOLDER_VARIABLE}, or else the Slurm "
+            "jobs of its processes.",
+            "DIR",
+            path,
+        ),
+    ] = None
+    no_jobs: Annotated[bool, Option("Leave out the label hpc_job.", excludes=("hpc_job_mapping_dir",))] = False
     policy: PolicyFile = None
     timeout: DriverTimeout = None
 
 
 @command(MonitorOptions)
 def monitor(options: MonitorOptions) -> int:
-    """Export this node's GPU readings and health, under dcgm-exporter's names."""
+    """Export this node's GPU readings under dcgm-exporter's names, its RDMA ports, and its health."""
     listen, textfile, gmond_conf, once = options.listen, options.textfile, options.gmond_conf, options.once
     seconds, policy = options.interval, site_policy(options.policy)
     timeout = driver_timeout(policy, options.timeout)
-    ganglia, latest = options.ganglia or gmond_conf is not None, LatestSample(seconds)
+    ganglia, latest = options.ganglia or gmond_conf is not None, LatestSample(seconds, timeout)
+    job_folder = options.hpc_job_mapping_dir or os.environ.get(FOLDER_VARIABLE)
+    sampler = Sampler(policy, timeout, print_findings, job_folder=job_folder, with_jobs=not options.no_jobs)
     # Without the file, gmetric would use its defaults and send to a multicast group.
     if gmond_conf is not None and not (os.path.isfile(gmond_conf) and os.access(gmond_conf, os.R_OK)):
         raise bad_usage("--gmond-conf", f"{gmond_conf} cannot be read.", "Name the node's gmond.conf.")
@@ -74,13 +87,13 @@ def monitor(options: MonitorOptions) -> int:
         print_findings(Finding("listening", "info", "monitor", f"Metrics are at {url}"))
 
     def publish(began: float) -> None:
-        points = list(sample(policy, timeout))
-        latest.update(points, time.monotonic() - began)
+        sample = sampler.take()
+        latest.update(sample.points_by_job, time.monotonic() - began)
         if textfile:
             with writing_to(textfile):
                 replace_own(textfile, METRICS, latest.text())
         if ganglia:
-            to_ganglia.send(points, seconds, gmond_conf)
+            to_ganglia.send(sample.points, seconds, gmond_conf)
 
     if once:
         publish(time.monotonic())

@@ -142,9 +142,10 @@ def binding_warnings(
         evidence = f"{len(placements)} ranks have {count_of(len(set(cpus)), 'CPU')} between them, so some share."
         fix = "Start fewer ranks, or give the job more cores (Slurm: --exclusive, or --cpus-per-task)."
         yield Finding("too-few-cores", "warn", host, evidence, fix)
+    # With local ranks, identical nodes give one finding.
     far = [
-        f"rank {each.rank}'s {' and '.join(parts)}"
-        for each, gpu in zip(placements, gpus, strict=True)
+        f"local rank {local}'s {' and '.join(parts)}"
+        for local, (each, gpu) in enumerate(zip(placements, gpus, strict=True))
         if gpu and (parts := list(_far_parts(node_ranks[0].machine, gpu, each)))
     ]
     if far:

@@ -1,9 +1,11 @@
-"""Sending metrics to Ganglia. It has no labels, so the GPU's number is part of the name."""
+"""Sending metrics to Ganglia. It has no labels, so the GPU's number or the port is part of the name."""
 
 import math
+import re
 from collections.abc import Iterable
 
-from linproof.health.monitor.metrics import Point
+from linproof.health.monitor import rdma
+from linproof.health.monitor.points import Point
 from linproof.health.tools import run_tool
 
 _FIX = "Install Ganglia's gmetric, and name its gmond.conf with --gmond-conf."
@@ -22,17 +24,32 @@ _SENT = {
     "DCGM_FI_DEV_XID_ERRORS": ("last_xid", ""),
     "linproof_driver_stuck": ("driver_stuck", ""),
     "linproof_findings": ("findings", ""),
+    "linproof_rdma_port_up": ("up", ""),
+    "linproof_rdma_rate_bytes_per_second": ("rate", "bytes/s"),
+    "linproof_rdma_link_downed_total": ("link_downed", "times"),
+    "linproof_rdma_symbol_error_total": ("symbol_errors", "errors"),
+    "linproof_rdma_port_errors_received_total": ("receive_errors", "errors"),
 }
+
+
+def _group_and_subject(point: Point) -> tuple[str, str]:
+    labels = point.labels
+    if point.metric.name.startswith(rdma.PREFIX):
+        # The name becomes that of a file on Ganglia's server.
+        return "rdma", re.sub(r"\W", "_", f"rdma_{labels['device']}_{labels['port']}", flags=re.ASCII)
+    return "gpu", "_".join(filter(None, (f"gpu{labels.get('gpu', '')}", labels.get("GPU_I_ID"))))
 
 
 def send(points: Iterable[Point], interval: float, configuration: str | None) -> None:
     # With --dmax, gmond drops a value that is not renewed instead of showing it as current.
     times = f"--tmax={math.ceil(interval)}", f"--dmax={math.ceil(2 * interval + 10)}"
-    common = ["--type=double", "--group=gpu", *times, *([f"--conf={configuration}"] if configuration else [])]
-    for metric, labels, value in points:
+    common = ["--type=double", *times, *([f"--conf={configuration}"] if configuration else [])]
+    for point in points:
+        metric, labels, value = point
         if metric.name in _SENT:
-            short, unit = _SENT[metric.name]
-            parts = (f"gpu{labels.get('gpu', '')}", labels.get("GPU_I_ID"), short, labels.get("severity"))
-            name = "_".join(filter(None, parts))
+            (short, unit), (group, subject) = _SENT[metric.name], _group_and_subject(point)
+            name = "_".join(filter(None, (subject, short, labels.get("severity"))))
             arguments = f"--name={name}", f"--value={float(value)}", f"--units={unit}", f"--desc={metric.help}"
-            run_tool(("gmetric", *arguments, *common), 10, "gmetric-failed", "Nothing was sent", _FIX)
+            run_tool(
+                ("gmetric", *arguments, f"--group={group}", *common), 10, "gmetric-failed", "Nothing was sent", _FIX
+            )

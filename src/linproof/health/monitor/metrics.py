@@ -1,31 +1,19 @@
 """The metrics of a health check: dcgm-exporter's, with its names and labels, and linproof's own."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.xids import meaning_of
 from linproof.hardware.readings import ClockEvent
-from linproof.hardware.snapshot import SnapshotOptions
-from linproof.health import passive
 from linproof.health.history import History
-from linproof.health.rules.judge import judge
-from linproof.policy.site import Policy
+from linproof.health.monitor.points import Metric, Point, host_labels
+from linproof.health.monitor.rdma import port_labels
+from linproof.health.results import CheckResult
+from linproof.health.rules.ports import port_of
+from linproof.health.rules.views import NodeView
 
 _MIB = 2**-20
-
-
-class Metric(NamedTuple):
-    name: str
-    kind: str
-    help: str
-
-
-class Point(NamedTuple):
-    metric: Metric
-    labels: dict[str, str]
-    value: float
 
 
 def _dcgm(name: str, text: str, kind: str = "gauge") -> Metric:
@@ -84,11 +72,6 @@ _LOG = Metric("linproof_kernel_log_readable", "gauge", "0 if Xids cannot be seen
 _FINDING = Metric("linproof_finding", "gauge", "1 for as long as `linproof check` finds this.")
 _FINDINGS = Metric("linproof_findings", "gauge", "How many findings have this severity.")
 _SKIPPED = Metric("linproof_checks_skipped", "gauge", "How many checks could not be made.")
-
-
-def host_labels(host: str) -> dict[str, str]:
-    """Return both spellings of the host label. dcgm-exporter renamed it, and dashboards use either."""
-    return {"Hostname": host, "hostname": host}
 
 
 def _labels(machine: Machine, gpu: Gpu) -> dict[str, str]:
@@ -167,10 +150,8 @@ def is_fault(point: Point) -> bool:
     return point.metric is _FINDING and point.labels["severity"] == "fail"
 
 
-def sample(policy: Policy, timeout: float) -> Iterator[Point]:
-    """Check the node and yield its metrics. A child process reads the GPUs, so no open handle blocks a reset."""
-    node = passive.read_live_node(policy, SnapshotOptions(timeout, profile=True))
-    machine, results = node.machine, (*judge(node), *passive.remember(node))
+def check_points(node: NodeView, results: Sequence[CheckResult]) -> Iterator[Point]:
+    machine = node.machine
     host = host_labels(machine.host or "")
     yield Point(_STUCK, host, bool(machine.stuck) or any(gpu.stuck for gpu in machine.gpus))
     yield Point(_LOG, host, machine.kernel_log is not None)
@@ -183,9 +164,10 @@ def sample(policy: Policy, timeout: float) -> Iterator[Point]:
     for result in results:
         if finding := result.finding:
             board = _labels(machine, result.gpu) | {"serial": result.gpu.serial or ""} if result.gpu else host
-            findings[finding.subject, finding.id, finding.severity] = board
-    for (_, kind, severity), board in findings.items():
-        yield Point(_FINDING, board | {"id": kind, "severity": severity}, 1)
+            port = port_of(finding)
+            findings[finding.subject, finding.id, finding.severity, port] = board | (port_labels(port) if port else {})
+    for (_, kind, severity, _), labels in findings.items():
+        yield Point(_FINDING, labels | {"id": kind, "severity": severity}, 1)
     for severity in ("fail", "warn", "info"):
         yield Point(_FINDINGS, host | {"severity": severity}, sum(key[2] == severity for key in findings))
     yield Point(_SKIPPED, host, sum(bool(result.skipped) for result in results))

@@ -1,5 +1,6 @@
 """Metrics in Prometheus's text format, and the HTTP server for /metrics."""
 
+import math
 import re
 import socket
 import threading
@@ -16,12 +17,14 @@ from prometheus_client import generate_latest
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.text import escaped
-from linproof.health.monitor.metrics import Metric, Point, host_labels, is_fault
+from linproof.health.monitor import rdma
+from linproof.health.monitor.metrics import is_fault
+from linproof.health.monitor.points import Metric, Point, host_labels
 
 DEFAULT_ADDRESS = "127.0.0.1:9400"
 _TIME = Metric("linproof_sample_timestamp_seconds", "gauge", "When the latest sample was taken.")
 _INTERVAL = Metric("linproof_sample_interval_seconds", "gauge", "How often a sample is due.")
-_STALE = Metric("linproof_sample_stale", "gauge", "1 if a sample is overdue; the readings are then left out.")
+_STALE = Metric("linproof_sample_stale", "gauge", "1 if a sample is overdue; the GPUs' readings are then left out.")
 # How late a sample may be. Without persistence mode, the driver takes seconds to start.
 _GRACE_SECONDS = 10
 
@@ -39,10 +42,10 @@ def exposition(points: Iterable[Point]) -> bytes:
 class LatestSample:
     """The text of the latest sample. A scrape only reads it, and so never waits for the driver."""
 
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
-        self._stale = self._sample_metrics(time.time(), stale=True)
-        self._fresh = (self._stale, 0.0)
+    def __init__(self, interval: float, driver_timeout: float) -> None:
+        self._interval, self._driver_timeout = interval, driver_timeout
+        # Each text with the monotonic time until which it is served.
+        self._texts = [(self._sample_metrics(time.time(), stale=True), math.inf)]
 
     def _sample_metrics(self, taken: float, *, stale: bool) -> bytes:
         host = host_labels(socket.gethostname())
@@ -53,13 +56,18 @@ class LatestSample:
         """Store a sample that began `age` seconds ago. One stuck GPU delays the readings of the others."""
         taken = time.time() - age
         # A stale sample keeps its faults, or their alerts would switch on and off.
-        self._stale = self._sample_metrics(taken, stale=True) + exposition(filter(is_fault, points))
+        stale = self._sample_metrics(taken, stale=True) + exposition(filter(is_fault, points))
+        ports = exposition(point for point in points if point.metric.name.startswith(rdma.PREFIX))
         until = time.monotonic() + self._interval + min(_GRACE_SECONDS, 2 * self._interval)
-        self._fresh = (self._sample_metrics(taken, stale=False) + exposition(points), until)
+        self._texts = [
+            (self._sample_metrics(taken, stale=False) + exposition(points), until),
+            # A GPU driver that hangs delays the next sample by its timeout, which must not hide the ports.
+            (stale + ports, until + self._driver_timeout + rdma.READING_SECONDS),
+            (stale, math.inf),
+        ]
 
     def text(self) -> bytes:
-        fresh, until = self._fresh
-        return fresh if time.monotonic() < until else self._stale
+        return next(text for text, until in self._texts if time.monotonic() < until)
 
 
 def parse_address(flag: str, text: str) -> tuple[str, int]:

@@ -3,8 +3,11 @@
 A port that was never up may simply have no cable. It fails only if the policy names it, or if similar ports are up.
 """
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
+from linproof.core.finding import Finding
 from linproof.core.text import count_of
 from linproof.hardware.machine import RESEAT
 from linproof.hardware.readings import GIGATRANSFERS, Port
@@ -18,8 +21,19 @@ _MANY_GPUS = 4
 CABLE = "Reseat or replace its cable, and check the port at the switch."
 
 
+def _full_name(name: str) -> str:
+    """Return a port's name with its number. In the policy, an adapter's name stands for its first port."""
+    return name if ":" in name else f"{name}:1"
+
+
 def _named(port: Port, names: tuple[str, ...]) -> bool:
-    return port.name in names or (port.number == 1 and port.adapter in names)
+    return port.name in map(_full_name, names)
+
+
+def port_of(finding: Finding) -> str | None:
+    """Return the name of the port, such as `mlx5_0:1`, if the finding is about one."""
+    named = re.match(r"Port (\S+) |The policy expects port (.+?), and", finding.evidence)
+    return _full_name(named[1] or named[2]) if named else None
 
 
 def _rates(ports: list[Port]) -> str:
@@ -36,14 +50,36 @@ def _compute_fabric(ports: list[Port]) -> list[Port]:
     return [port for port in ports if port.link_layer == fastest]
 
 
+def _asked(node: NodeView, ports: Sequence[Port]) -> list[Port]:
+    """Return the ports to which the policy applies."""
+    if node.policy.rdma_gigabits and not node.policy.rdma_ports:
+        return _compute_fabric([port for port in ports if port.state == "ACTIVE"])
+    return [port for port in ports if _named(port, node.policy.rdma_ports or ())]
+
+
+def expected_gigabits(node: NodeView, ports: Sequence[Port]) -> dict[str, float]:
+    """Return the ports that `rdma-ports` expects to be active, by name, each with its rate or 0 for any rate."""
+    if "rdma-ports" in (node.policy.skip or ()):
+        return {}
+    expected = dict(node.history.port_gigabits) if node.history else {}
+    for port in ports:
+        if port.state == "ACTIVE":
+            expected[port.name] = max(expected.get(port.name, 0), port.gigabits or 0)
+    for name in (*map(_full_name, node.policy.rdma_ports or ()), *(port.name for port in _asked(node, ports))):
+        expected[name] = max(expected.get(name, 0), node.policy.rdma_gigabits or 0)
+    return expected
+
+
 def _states(node: NodeView) -> Answers:
-    if node.policy.gpus == 0 and not node.system.ports:
-        raise NotAsked("The policy gives this node no GPU, and it has no RDMA port.")
     ports, expected, least = node.system.ports, node.policy.rdma_ports or (), node.policy.rdma_gigabits
-    seen = node.history.port_gigabits if node.history else {}
-    asked = [port for port in ports if _named(port, expected)]
-    if least and not expected:
-        asked = _compute_fabric([port for port in ports if port.state == "ACTIVE"])
+    seen, asked = node.history.port_gigabits if node.history else {}, _asked(node, ports)
+    gone = seen.keys() - {port.name for port in ports} - set(map(_full_name, expected))
+    # Where the policy fails these ports below, they need no warning.
+    for name in sorted(gone) if expected or asked or not least else ():
+        fix = f"Look for its adapter in lspci and in the kernel's log. {ONCE_REPAIRED}"
+        yield Fault("port-missing", "warn", f"Port {name} is gone, and was up.", fix)
+    if node.policy.gpus == 0 and not ports:
+        raise NotAsked("The policy gives this node no GPU, and it has no RDMA port.")
     if not (ports or expected or least):
         raise NotAsked("The node has no RDMA port.")
     yield Measured(_rates(asked))
