@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from linproof.hardware.machine import Gpu, Machine
+from linproof.hardware.nvidia.data_sheets import is_in_laptop
 from linproof.hardware.readings import Platform, Readings
 
 # The settings in which nodes are compared, by the name that a policy has for each, with its label.
@@ -51,6 +52,7 @@ GROUPS = {
 }
 # Like nodes reserve slightly different amounts of memory. One DIMM of 96 is twice this share.
 MEMORY_TOLERANCE = 0.005
+_MOST_OPTIONS = 6
 
 
 class Setting(msgspec.Struct, frozen=True):
@@ -80,8 +82,15 @@ def contrast(name: str, value: str, other: str) -> str:
         return value
     own, others = set(value.split()), set(other.split())
     if added := sorted(own - others):
-        return f"with {' '.join(added)}"
-    return f"without {' '.join(sorted(others - own))}"
+        return f"with {excerpt(name, ' '.join(added))}"
+    return f"without {excerpt(name, ' '.join(sorted(others - own)))}"
+
+
+def excerpt(name: str, value: str) -> str:
+    """Return a value that fits in a line. A command line is cut after its first few options."""
+    words = value.split() if name == "kernel-options" else [value]
+    more = len(words) - _MOST_OPTIONS
+    return " ".join(words[:_MOST_OPTIONS]) + (f" and {more} more" if more > 0 else "")
 
 
 def model_name(gpu: Gpu) -> str | None:
@@ -114,6 +123,14 @@ def _cpu_count(machine: Machine) -> str | None:
     return f"{len(machine.cores)} cores, {sum(len(core.cpus) for core in machine.cores)} threads"
 
 
+def _adapter_models(machine: Machine) -> str | None:
+    # Only a live reading has both, and only it shows that there is no adapter.
+    if not (machine.platform and machine.system):
+        return None
+    models = _counted(each.model or each.board_id or "unknown model" for each in machine.platform.adapters)
+    return models or (None if machine.nics else "none")
+
+
 def _active_ports(machine: Machine) -> str | None:
     if not (machine.system and machine.system.ports):
         return None
@@ -130,10 +147,10 @@ def _node_values(machine: Machine, platform: Platform) -> dict[str, str | None]:
         "serial": platform.serial,
         "board": platform.board and _joined(platform.board_vendor, platform.board),
         "board-serial": platform.board_serial,
-        "cpu": machine.cpu_model,
+        "cpu": machine.cpu_model or platform.cpu_id,
         "cpu-count": _cpu_count(machine),
         "dimms": _counted(f"{size / 1024:g} GiB" for size in platform.dimms or ()),
-        "nics": _counted(each.model or each.board_id or "unknown model" for each in platform.adapters),
+        "nics": _adapter_models(machine),
         "ports": _active_ports(machine),
         "bios": platform.bios_version and _joined(platform.bios_version, bios_date),
         "bmc": platform.bmc_firmware,
@@ -148,7 +165,8 @@ def _node_values(machine: Machine, platform: Platform) -> dict[str, str | None]:
 
 def _gpu_values(gpu: Gpu) -> dict[str, str | None]:
     readings = gpu.readings or Readings()
-    watts = readings.power_limit_watts
+    # A laptop moves the limit with its load.
+    watts = None if is_in_laptop(gpu) else readings.power_limit_watts
     return {
         "gpu-model": model_name(gpu),
         "gpu-serial": gpu.serial,

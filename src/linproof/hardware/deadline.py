@@ -58,8 +58,17 @@ class Answers(NamedTuple):
 
 def name_thread(seconds: float, gpu: int = WHOLE_DRIVER) -> None:
     """Name this thread after its GPU and its deadline, which is `seconds` after the start of the process."""
+    _set_thread_name(f"lp:{min(math.ceil(seconds), _LONGEST_NAMED_SECONDS)}:{gpu}")
+
+
+def disown_thread() -> None:
+    """Drop the name that this thread has inherited, so that no later check takes its hang for the driver's."""
+    _set_thread_name("linproof")
+
+
+def _set_thread_name(name: str) -> None:
     with contextlib.suppress(OSError):
-        Path("/proc/thread-self/comm").write_text(f"lp:{min(math.ceil(seconds), _LONGEST_NAMED_SECONDS)}:{gpu}")
+        Path("/proc/thread-self/comm").write_text(name)
 
 
 def renew(seconds: float, gpu: int) -> None:

@@ -3,15 +3,28 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from linproof.hardware.machine import Core, Gpu, Machine, Nic, PciPlace, Peer, distance, link_domains
 from linproof.hardware.nvidia.data_sheets import pci_kind
+from linproof.hardware.platform import dmi_text
+from linproof.hardware.readings import Platform
 from linproof.hardware.saved_limits import check_count
 
 # The OpenFabrics device type: a number in formats 1 and 2, a bit in format 3.
 _RDMA_TYPE, _RDMA_BIT = 3, 32
+_DMI_INFOS = {
+    "vendor": "DMISysVendor",
+    "product": "DMIProductName",
+    "serial": "DMIProductSerial",
+    "board_vendor": "DMIBoardVendor",
+    "board": "DMIBoardName",
+    "board_serial": "DMIBoardSerial",
+    "bios_vendor": "DMIBIOSVendor",
+    "bios_version": "DMIBIOSVersion",
+    "bios_date": "DMIBIOSDate",
+}
 
 
 class _Device(NamedTuple):
@@ -141,14 +154,17 @@ def parse_hwloc(topology: Element) -> Machine:
     check_count(sum(core.bit_count() for core in cores), "CPUs")
     # On Grace, the GPUs' memory appears as NUMA nodes too.
     host_memory = (node for node in nodes if node.get("subtype") != "GPUMemory")
+    memory_bytes = sum(int(node.get("local_memory", "0")) for node in host_memory) or None
+    dmi: dict[str, Any] = {field: dmi_text(_info(topology, name)) for field, name in _DMI_INFOS.items()}
     return Machine(
         host=_info(topology, "HostName"),
         cpu_model=_info(topology, "CPUModel"),
         cores=tuple(Core(cpus, numa_of.get(cpus[0]), socket_of.get(cpus[0])) for cpus in sorted(map(_cpus, cores))),
-        available_bytes=sum(int(node.get("local_memory", "0")) for node in host_memory) or None,
+        available_bytes=memory_bytes,
         nics=tuple(
             Nic(name, pci_address=nic.element.get("pci_busid"), bridges=nic.bridges, numa=place(nic).numa)
             for name, nic in nics.items()
         ),
         gpus=tuple(gpus),
+        platform=Platform(**dmi, kernel=_info(topology, "OSRelease"), memory_bytes=memory_bytes),
     )

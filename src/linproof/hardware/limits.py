@@ -38,6 +38,13 @@ def available_bytes(root: Path) -> int | None:
     return max(available - elsewhere, 0)
 
 
+def total_bytes(root: Path) -> int | None:
+    """Return the CPUs' own memory. MemTotal may also count the GPUs' memory, or show only a container's limit."""
+    total = int(read_field(root / "proc/meminfo", "MemTotal") or 0) << 10
+    nodes = root.glob("sys/devices/system/node/node[0-9]*")
+    return _node_bytes(filter(numa_cpus, nodes), "MemTotal") or total or None
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yield this process's cgroup and all above it, in v1 and v2. A limit on any of them applies."""
     for line in (read(root / "proc/self/cgroup") or "").splitlines():

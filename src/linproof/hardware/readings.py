@@ -267,6 +267,8 @@ class Platform(msgspec.Struct, frozen=True):
     kernel: str | None = None
     # The kernel's command line, sorted, without credentials and without what is particular to one node.
     kernel_options: tuple[str, ...] | None = None
+    # What names a CPU that gives no model name.
+    cpu_id: str | None = None
     microcode: str | None = None
     governor: str | None = None
     # The memory that the kernel manages, which is a little less than is installed.

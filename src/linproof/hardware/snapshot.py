@@ -15,8 +15,11 @@ from linproof.hardware.kernel import log as kernel_log
 from linproof.hardware.kernel.records import KernelLog
 from linproof.hardware.machine import Driver, Gpu, Machine, Peer, distance, link_domains
 from linproof.hardware.nvidia.probe import Denied, Link, send_gpus
+from linproof.hardware.platform import read_bmc_firmware, read_platform
 from linproof.hardware.processes import allowed_cpus
-from linproof.hardware.readings import System
+from linproof.hardware.readings import Platform, System
+
+_BMC_SECONDS = 2
 
 
 class SnapshotOptions(NamedTuple):
@@ -28,6 +31,11 @@ class SnapshotOptions(NamedTuple):
     peers: bool = False
     profile: bool = False
 
+    @property
+    def has_platform(self) -> bool:
+        """Whether the server's firmware is read. Neither the monitor nor a check of a job's GPUs has a use for it."""
+        return self.only is None and not self.profile
+
 
 def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Send) -> None:
     def read_host() -> None:
@@ -35,6 +43,10 @@ def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Se
         if wanted.log is not None and (log := kernel_log.read_live(root, wanted.log)):
             send(log)
         send(live.read_system(root))
+        if wanted.has_platform:
+            platform = read_platform(root)
+            bmc = read_bmc_firmware(root, min(_BMC_SECONDS, wanted.seconds / 4))
+            send(replace(platform, bmc_firmware=bmc))
 
     thread = threading.Thread(target=read_host)
     thread.start()
@@ -56,6 +68,7 @@ def take_snapshot(root: Path, wanted: SnapshotOptions) -> Machine:
     answers = deadline.within(wanted.seconds, partial(_probe, root, wanted, stuck))
     no_answer = f"The driver gave no answer within {wanted.seconds:g} s" if answers.late else "The driver crashed"
     machine = replace(machine, system=answers.first(System), kernel_log=answers.first(KernelLog))
+    machine = replace(machine, platform=answers.first(Platform))
     if (driver := answers.first(Driver)) is None:
         return replace(machine, stuck=no_answer)
 

@@ -1,7 +1,7 @@
 """CPUs, PCI devices and network adapters, as Linux shows them. `root` is `/`, or a copy of its files."""
 
 import re
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -73,8 +73,13 @@ def cores(root: Path) -> tuple[Core, ...]:
     )
 
 
-def _first_cpu(root: Path) -> dict[str, str]:
-    lines = (read(root / "proc/cpuinfo") or "").partition("\n\n")[0]
+def first_cpu(root: Path) -> dict[str, str]:
+    """Return the fields of the first CPU. Reading those of hundreds is slow."""
+    try:
+        with open(root / "proc/cpuinfo", errors=KEEP_BYTES) as cpus:
+            lines = "".join(takewhile(str.strip, cpus))
+    except OSError:
+        return {}
     return dict(re.findall(r"^(.+?)\s*: (.*)$", lines, re.MULTILINE))
 
 
@@ -83,12 +88,12 @@ def _flags(cpu: dict[str, str]) -> list[str]:
 
 
 def is_guest(root: Path) -> bool:
-    return "hypervisor" in _flags(_first_cpu(root))
+    return "hypervisor" in _flags(first_cpu(root))
 
 
 def cpu_model_and_peak(root: Path) -> tuple[str | None, float]:
     """Return the CPU's name and the peak GFLOP/s of one core. The peak is an estimate to size the default run."""
-    fields = _first_cpu(root)
+    fields = first_cpu(root)
     operations = max((count for flag, count in _OPERATIONS_PER_CYCLE.items() if flag in _flags(fields)), default=8)
     # The nominal clock is preferred, since the current clock of an idle core says little.
     cpu = root / "sys/devices/system/cpu/cpu0"

@@ -1,47 +1,27 @@
 """Drift: the settings in which nodes differ from their peers, and whether the policy allows that."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from linproof.core.finding import Finding, Severity
 from linproof.core.text import count_of, name_hosts
-from linproof.hardware.configuration import COMPARED, contrast, gpu_part
+from linproof.hardware.configuration import COMPARED, contrast, excerpt
 from linproof.hardware.machine import Machine
-from linproof.health.like_nodes import Member, Node, is_a_kind, nodes_of, part_number, peer_groups
-from linproof.policy.requirement import NOTHING, Outcome, Status
+from linproof.health.drift_fixes import FIXES, TO_READ
+from linproof.health.like_nodes import Member, Node, applies_to, is_a_kind, nodes_of, part_number, peer_groups, unread
+from linproof.policy.pins import pinned, satisfies
+from linproof.policy.requirement import NOTHING, WORST_FIRST, Outcome, Status
 from linproof.policy.site import Policy
 
 # The name by which a policy's `skip` takes a node out of the comparison.
 DRIFT = "drift"
 REQUIRED = "the same on like nodes"
+ALONE = "No like node was there to compare it with."
+_EXEMPT = 'Judge it together with a like node, or write skip = ["drift"] in its [host] table'
 # A fleet may well have several of these.
 _MODELS = ("gpu-model", "server")
-_OF_GPUS = ("gpu-model", "vbios", "power-limit", "ecc", "mig", "persistence", "compute-mode")
-_FLASH = "Flash one version on all like nodes."
-_INSTALL = "Install one version on all like nodes, and reboot."
-_ORDER = "Check it against the order."
-_SET = "Write the intended value in the policy, and run linproof config."
-_DIMMS = "Look in the BMC's event log for a DIMM that is missing or switched off."
-_FIXES = {
-    **dict.fromkeys(("bios", "bmc", "vbios", "nic-firmware"), _FLASH),
-    **dict.fromkeys(("driver", "ofed", "kernel"), _INSTALL),
-    **dict.fromkeys(("gpu-model", "server", "board", "cpu"), _ORDER),
-    **dict.fromkeys(("power-limit", "ecc", "mig", "persistence", "compute-mode"), _SET),
-    **dict.fromkeys(("memory", "dimms"), _DIMMS),
-    "gpu-count": "Find the missing GPU with `lspci -d 10de:` and the BMC.",
-    "cpu-count": "Compare SMT and the number of enabled cores in the BIOS.",
-    "nics": "Compare `lspci` and `ibstat` with a like node's.",
-    "ports": "Compare `ibstat` with a like node's, and check the cables.",
-    "microcode": "Install one BIOS and one microcode package on all like nodes, and reboot.",
-    "kernel-options": "Correct the boot loader's options, and reboot.",
-    "governor": "Set one on all like nodes: cpupower frequency-set -g performance",
-}
-_TO_READ = {
-    "bmc": "Load the kernel's module ipmi_si or ipmi_ssif, and check again",
-    "dimms": "Load the kernel's EDAC module for this CPU, and check again",
-}
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -55,7 +35,7 @@ class Difference(msgspec.Struct, frozen=True):
     parts: tuple[str, ...]
     usual: str
     usual_hosts: tuple[str, ...]
-    # Whether the usual value is more common than this one. If not, nothing says which is the right one.
+    # Whether the usual value is more common than this one, or is the policy's. If not, nothing says which is right.
     has_majority: bool = True
 
 
@@ -66,6 +46,20 @@ class Drift(NamedTuple):
     outcomes: list[tuple[str, Outcome]]
 
 
+class Split(NamedTuple):
+    """The peers that have one odd value, and those that have the usual one."""
+
+    odd: list[Member]
+    usual: list[Member]
+    has_majority: bool
+
+    def difference(self) -> Difference:
+        own, other = self.odd[0].setting, self.usual[0].setting
+        value, usual = contrast(own.name, own.value, other.value), contrast(own.name, other.value, own.value)
+        hosts = _hosts(self.odd), _hosts(self.usual)
+        return Difference(own.name, own.label, value, hosts[0], _parts(self.odd), usual, hosts[1], self.has_majority)
+
+
 def requirement_name(setting: str) -> str:
     return f"same-{setting}"
 
@@ -74,132 +68,124 @@ def _hosts(members: Iterable[Member]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(member.node.host for member in members))
 
 
-def _weight(members: Sequence[Member]) -> tuple[int, int]:
-    return len(_hosts(members)), len(members)
+def _parts(members: Iterable[Member]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(member.setting.part for member in members if member.setting.part))
 
 
-def by_value(peers: Sequence[Member]) -> list[list[Member]]:
-    """Split peers into those that agree, with the most common value first."""
+def _by_value(peers: Sequence[Member]) -> Iterable[list[Member]]:
+    """Split peers into those that agree. Amounts are grouped from the largest down, since they agree only roughly."""
+    alike: dict[str, str] = {}
     if peers[0].setting.amount:
-        ordered = sorted(peers, key=lambda each: each.setting.amount or 0, reverse=True)
-        first = ordered[0]
-        value_of = {}
-        for member in ordered:
-            first = first if member.setting.agrees_with(first.setting) else member
-            value_of[member.node.host] = first.setting.value
-    else:
-        value_of = {}
+        amounts = sorted((each.setting for each in peers), key=lambda each: each.amount or 0, reverse=True)
+        largest = amounts[0]
+        for setting in amounts:
+            largest = largest if setting.agrees_with(largest) else setting
+            alike.setdefault(setting.value, largest.value)
     groups: dict[str, list[Member]] = {}
     for member in peers:
-        groups.setdefault(value_of.get(member.node.host, member.setting.value), []).append(member)
-    return sorted(groups.values(), key=lambda each: (_weight(each), each[0].setting.value), reverse=True)
+        groups.setdefault(alike.get(member.setting.value, member.setting.value), []).append(member)
+    return groups.values()
 
 
-def _difference(odd: Sequence[Member], usual: Sequence[Member]) -> Difference:
-    own, other = odd[0].setting, usual[0].setting
-    return Difference(
-        own.name,
-        own.label,
-        contrast(own.name, own.value, other.value),
-        _hosts(odd),
-        tuple(dict.fromkeys(each.setting.part for each in odd if each.setting.part)),
-        contrast(own.name, other.value, own.value),
-        _hosts(usual),
-        has_majority=_weight(usual) > _weight(odd),
-    )
+def _splits(peers: Sequence[Member], is_wanted: Callable[[Member], bool] = lambda member: True) -> list[Split]:
+    """Return a split for each odd value. The usual one is the policy's, or else that of the most nodes and parts."""
+    weighed = [((is_wanted(each[0]), len(_hosts(each)), len(each)), each) for each in _by_value(peers)]
+    # Of two sides of one size, the one with less memory or fewer parts is the likelier to be wrong.
+    weighed.sort(key=lambda each: (each[0], each[1][0].setting.amount or 0, each[1][0].setting.value), reverse=True)
+    (most, usual), *others = weighed
+    return [Split(odd, usual, most > weight) for weight, odd in others]
 
 
 def differences(machines: Mapping[str, Machine]) -> list[Difference]:
     """Return each value in which nodes differ from their peers. `machines` are by host name."""
     nodes = nodes_of(machines)
-    groups = (by_value(peers) for name in COMPARED for peers in peer_groups(nodes, name))
-    return [_difference(odd, usual) for usual, *others in groups for odd in others]
+    return [each.difference() for name in COMPARED for peers in peer_groups(nodes, name) for each in _splits(peers)]
 
 
-def _evidence(found: Difference, odd: Sequence[Member], usual: Sequence[Member]) -> str:
+def differences_within(node: Node, name: str) -> list[Split]:
+    """Return the values of a setting in which like GPUs or NICs of one node differ."""
+    return [each for peers in peer_groups([node], name, is_demanded=True) for each in _splits(peers)]
+
+
+def evidence_of(split: Split) -> str:
+    found = split.difference()
+    odd = set(found.hosts)
+    others = [host for host in found.usual_hosts if host not in odd]
+    if not others:
+        where = "the others" if found.hosts[1:] else name_hosts(_parts(split.usual))
+    else:
+        where = count_of(len(others), "like node") if found.has_majority and others[1:] else name_hosts(others)
     parts = f" on {name_hosts(found.parts)}" if found.parts else ""
-    where = name_hosts(found.usual_hosts)
-    if found.usual_hosts == found.hosts:
-        where = name_hosts(list(dict.fromkeys(each.setting.part for each in usual)))
-    elif found.has_majority and found.usual_hosts[1:]:
-        where = count_of(len(found.usual_hosts), "like node")
     text = f"The {found.label}{parts} is {found.value}, and on {where} it is {found.usual}."
-    numbers = part_number(odd[0]), part_number(usual[0])
+    numbers = part_number(split.odd[0]), part_number(split.usual[0])
     if found.name == "vbios" and all(numbers) and numbers[0] != numbers[1]:
         text += f" The part numbers differ too: {numbers[0]} and {numbers[1]}."
     return text if found.has_majority else f"{text} Neither is the more common."
 
 
-def _severity(found: Difference, total: int, is_demanded: bool) -> Severity:
-    if is_demanded:
-        return "fail"
-    return "info" if found.name in _MODELS and is_a_kind(len(found.hosts), total) else "warn"
+class _Comparison:
+    """One setting on all nodes."""
+
+    def __init__(self, nodes: Sequence[Node], name: str, is_demanded: bool) -> None:
+        self._name, self._is_demanded = name, is_demanded
+        self.findings: list[tuple[tuple[str, ...], Finding]] = []
+        self.outcomes: dict[str, Outcome] = {}
+        for peers in peer_groups(nodes, name, is_demanded):
+            self._judge(peers)
+        for node in nodes if is_demanded else ():
+            if applies_to(node, name) and (reason := unread(node, name)):
+                command = TO_READ.get(name, "linproof check, on the nodes") + f'; or write may_differ = ["{name}"]'
+                self._note([node.host], "not-shown", NOTHING, reason, command)
+
+    def _note(self, hosts: Iterable[str], status: Status, measured: str, evidence: str, command: str = "") -> None:
+        """Keep each host's worst outcome. Its GPUs or NICs may be in several groups of peers."""
+        name = requirement_name(self._name)
+        for host in hosts if self._is_demanded else ():
+            if host not in self.outcomes or WORST_FIRST.index(status) < WORST_FIRST.index(self.outcomes[host].status):
+                self.outcomes[host] = Outcome(name, host, status, REQUIRED, measured, evidence, None, True, command)
+
+    def _is_wanted(self, member: Member) -> bool:
+        wanted = pinned(member.node.policy, self._name)
+        return wanted is None or satisfies(member.setting, wanted)
+
+    def _severity(self, found: Difference, total: int) -> Severity:
+        if self._is_demanded:
+            return "fail"
+        return "info" if found.name in _MODELS and is_a_kind(len(found.hosts), total) else "warn"
+
+    def _judge(self, peers: Sequence[Member]) -> None:
+        hosts = _hosts(peers)
+        # The rules of each node compare its own parts with each other.
+        splits = _splits(peers, self._is_wanted) if hosts[1:] or self._is_demanded else []
+        for split in splits:
+            found, evidence = split.difference(), evidence_of(split)
+            self._note(found.hosts, "failed", found.value, evidence)
+            if not found.has_majority:
+                self._note(found.usual_hosts, "failed", found.usual, evidence)
+            # The node's own rule fails a value that the policy rules out.
+            if self._is_demanded or self._is_wanted(split.odd[0]):
+                severity = self._severity(found, len(hosts))
+                fix = "" if severity == "info" else FIXES[self._name]
+                finding = Finding(f"drift-{self._name}", severity, name_hosts(found.hosts), evidence, fix)
+                has_both_sides = not found.has_majority and severity != "info"
+                self.findings.append((_hosts(split.odd + split.usual) if has_both_sides else found.hosts, finding))
+        usual = excerpt(self._name, (splits[0].usual if splits else peers)[0].setting.value)
+        if hosts[1:]:
+            self._note(hosts, "met", usual, f"From {count_of(len(hosts), 'like node')}.")
+        else:
+            self._note(hosts, "not-shown", usual, ALONE, _EXEMPT)
 
 
-def _unread(node: Node, name: str) -> str | None:
-    """Return what of the node should have this setting and did not give it, or None if nothing."""
-    machine, read = node.machine, {each.part for each in node.settings.get(name, ())}
-    adapters = [each.name for each in (machine.platform and machine.platform.adapters) or machine.nics]
-    if name in (*_OF_GPUS, "gpu-count", "driver") and not node.has_gpus:
-        return None
-    if name in ("nics", "ports", "nic-firmware", "ofed") and machine.system and not adapters:
-        return None
-    if not read:
-        return "It"
-    parts = map(gpu_part, machine.gpus) if name in _OF_GPUS else adapters if name == "nic-firmware" else ()
-    if unread := [part for part in parts if part not in read]:
-        return f"That of {name_hosts(unread)}"
-    has_hidden = machine.is_excerpt or len(machine.gpus) < len(machine.pci_gpus)
-    return "That of some GPUs" if name in _OF_GPUS and has_hidden else None
-
-
-def _outcome(name: str, host: str, status: Status, measured: str, evidence: str, command: str = "") -> Outcome:
-    return Outcome(requirement_name(name), host, status, REQUIRED, measured, evidence, None, True, command)
-
-
-def _judge_setting(nodes: Sequence[Node], name: str, is_demanded: bool) -> Drift:
-    findings, outcomes = [], dict[str, Outcome]()
-
-    def keep(outcome: Outcome) -> None:
-        earlier = outcomes.get(outcome.subject)
-        if (
-            earlier is None
-            or ((earlier.status, outcome.status) != ("failed", outcome.status)
-            and outcome.status != "met")
-        ):
-            outcomes[outcome.subject] = outcome
-
-    for peers in peer_groups(nodes, name, is_demanded):
-        (usual, *others), hosts = by_value(peers), _hosts(peers)
-        # A check of one node compares its parts with each other.
-        for odd in others if hosts[1:] or is_demanded else ():
-            found = _difference(odd, usual)
-            blamed = found.hosts if found.has_majority else _hosts((*odd, *usual))
-            evidence, severity = _evidence(found, odd, usual), _severity(found, len(hosts), is_demanded)
-            fix = _FIXES[name] if severity != "info" else ""
-            findings.append((blamed, Finding(f"drift-{name}", severity, name_hosts(found.hosts), evidence, fix)))
-            for host in blamed:
-                keep(_outcome(name, host, "failed", found.value if host in found.hosts else found.usual, evidence))
-        value = usual[0].setting.value
-        for host in _hosts(usual):
-            if hosts[1:]:
-                keep(_outcome(name, host, "met", value, f"From {count_of(len(hosts), 'like node')}."))
-            else:
-                command = 'Judge it together with a like node, or write skip = ["drift"] in its [host] table'
-                keep(_outcome(name, host, "not-shown", value, "No like node was there to compare it with.", command))
-    for node in nodes if is_demanded else ():
-        if unread := _unread(node, name):
-            command = _TO_READ.get(name, "linproof check, on the nodes") + f"; or take {name} out of `same`"
-            keep(_outcome(name, node.host, "not-shown", NOTHING, f"{unread} could not be read.", command))
-    return Drift(findings, list(outcomes.items()) if is_demanded else [])
-
-
-def compared_nodes(machines: Mapping[str, Machine], policy: Policy) -> Iterator[tuple[str, Machine]]:
-    return ((host, each) for host, each in machines.items() if DRIFT not in (policy.for_host(host).skip or ()))
+def _comparisons(machines: Mapping[str, Machine], policy: Policy) -> Iterator[_Comparison]:
+    nodes = [node for node in nodes_of(machines, policy) if DRIFT not in (node.policy.skip or ())]
+    demanded, allowed = policy.cluster.same_settings, policy.cluster.differing_settings
+    return (_Comparison(nodes, name, name in demanded) for name in COMPARED if name not in allowed)
 
 
 def judge_drift(machines: Mapping[str, Machine], policy: Policy) -> Drift:
     """Judge nodes against each other. A difference is a warning, or a failure if the policy's `same` names it."""
-    nodes, demanded = nodes_of(dict(compared_nodes(machines, policy))), policy.cluster.same_settings
-    judged = [_judge_setting(nodes, name, name in demanded) for name in COMPARED]
-    return Drift([each for one in judged for each in one.findings], [each for one in judged for each in one.outcomes])
+    drift = Drift([], [])
+    for each in _comparisons(machines, policy):
+        drift.findings.extend(each.findings)
+        drift.outcomes.extend(each.outcomes.items())
+    return drift

@@ -6,22 +6,28 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from linproof.hardware.configuration import Setting, model_name, settings_of
+from linproof.core.text import name_hosts
+from linproof.hardware.configuration import Setting, gpu_part, model_name, settings_of
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.data_sheets import is_desktop_card, model_of
+from linproof.policy.pins import pinned
+from linproof.policy.site import NodePolicy, Policy
 
 # So many nodes, or this share of them, are a second kind of node, and no stray ones.
 _LEAST_OF_A_KIND, _SHARE_OF_A_KIND = 4, 0.25
 # No hardware calls for another version of these, so a policy's demand covers all nodes.
 _OF_ALL_NODES = ("driver", "ofed", "kernel", "server")
+_OF_GPUS = ("vbios", "power-limit", "ecc", "mig", "persistence", "compute-mode")
+# The settings in which the parts of one node can differ.
+OF_PARTS = (*_OF_GPUS, "nic-firmware")
 _NO_GPUS = "no GPUs"
 
 
 class Node:
     """A node with its settings, and the models that decide who its peers are."""
 
-    def __init__(self, host: str, machine: Machine) -> None:
-        self.host, self.machine = host, machine
+    def __init__(self, host: str, machine: Machine, policy: NodePolicy | None = None) -> None:
+        self.host, self.machine, self.policy = host, machine, policy or NodePolicy()
         self.gpus = {gpu.key: gpu for gpu in machine.gpus}
         self.settings: dict[str, list[Setting]] = {}
         for setting in settings_of(machine):
@@ -66,9 +72,9 @@ def _fill_in(nodes: Sequence[Node], model: str, known: tuple[str, ...]) -> None:
             setattr(node, model, getattr(node, model) or usual)
 
 
-def nodes_of(machines: Mapping[str, Machine]) -> list[Node]:
+def nodes_of(machines: Mapping[str, Machine], policy: Policy | None = None) -> list[Node]:
     """Return the nodes. One whose model cannot be read, as when its driver has failed, is taken for a usual one."""
-    nodes = [Node(host, machine) for host, machine in machines.items()]
+    nodes = [Node(host, machine, policy.for_host(host) if policy else None) for host, machine in machines.items()]
     with_gpus = [node for node in nodes if node.has_gpus]
     _fill_in(with_gpus, "gpu_model", ("server", "cpu"))
     _fill_in(with_gpus, "gpu_model", ())
@@ -78,7 +84,33 @@ def nodes_of(machines: Mapping[str, Machine]) -> list[Node]:
     return nodes
 
 
-def members_of(node: Node, name: str) -> Iterator[Member]:
+def _adapter_names(machine: Machine) -> list[str]:
+    return [each.name for each in (machine.platform and machine.platform.adapters) or machine.nics]
+
+
+def applies_to(node: Node, name: str) -> bool:
+    """Return False if the node is known to lack the hardware that has this setting."""
+    if name in (*_OF_GPUS, "gpu-model", "gpu-count", "driver"):
+        return node.has_gpus
+    if name in ("ports", "nic-firmware", "ofed"):
+        return node.machine.system is None or bool(_adapter_names(node.machine))
+    return True
+
+
+def unread(node: Node, name: str) -> str | None:
+    """Return a sentence that says what of the node did not give this setting, or None if all did."""
+    machine, read = node.machine, {each.part for each in node.settings.get(name, ())}
+    if not read:
+        return "It could not be read."
+    parts = map(gpu_part, machine.gpus) if name in _OF_GPUS else _adapter_names(machine) if name in OF_PARTS else ()
+    if missing := [part for part in parts if part not in read]:
+        return f"That of {name_hosts(missing)} could not be read."
+    passed_on = sum(each.driver == "vfio-pci" for each in machine.pci_devices_of("gpu"))
+    has_hidden = machine.is_excerpt or len(machine.gpus) + passed_on < len(machine.pci_gpus)
+    return "Only some of the GPUs were read." if name in _OF_GPUS and has_hidden else None
+
+
+def _members_of(node: Node, name: str) -> Iterator[Member]:
     """Yield the node's values of a setting, in the form in which they are compared."""
     settings = node.settings.get(name, [])
     if name == "gpu-model" and settings:
@@ -114,6 +146,30 @@ def _peer_key(member: Member, is_demanded: bool) -> Hashable:
     return node.gpu_model, node.server, node.cpu if name == "microcode" else None
 
 
+def _intended(node: Node, name: str) -> Hashable:
+    """Return what the policy states for this host. Nodes for which it states different things are meant to differ."""
+    policy = node.policy
+    ports = policy.rdma_ports, policy.rdma_gigabits
+    stated = {"gpu-model": policy.gpu_model, "gpu-count": policy.gpus, "ports": ports, "nics": ports}
+    return stated.get(name, pinned(policy, name))
+
+
+def _without_own_options(members: list[Member]) -> list[Member]:
+    """Drop each kernel option that has another value on every node. It is the node's name or number in some tool."""
+    if len(members) < _LEAST_OF_A_KIND:
+        return members
+    counts = Counter(option for member in members for option in member.setting.value.split())
+    names = Counter(option.partition("=")[0] for option, count in counts.items() if count == 1)
+    own = {name for name, count in names.items() if count == len(members)}
+
+    def shared(setting: Setting) -> Setting:
+        return replace(
+            setting, value=" ".join(each for each in setting.value.split() if each.partition("=")[0] not in own)
+        )
+
+    return [Member(each.node, shared(each.setting)) for each in members] if own else members
+
+
 def _by_part_number(members: list[Member]) -> Iterable[list[Member]]:
     """Split like GPUs by part number, since each may have its own VBIOS. A few stray boards stay with the rest."""
     hosts: dict[str | None, set[str]] = {}
@@ -135,8 +191,8 @@ def peer_groups(nodes: Iterable[Node], name: str, is_demanded: bool = False) -> 
     """Return the values of a setting, in groups that should agree. A policy's demand makes some groups wider."""
     groups: dict[Hashable, list[Member]] = {}
     for node in nodes:
-        for member in members_of(node, name):
-            groups.setdefault(_peer_key(member, is_demanded), []).append(member)
+        for member in _members_of(node, name):
+            groups.setdefault((_peer_key(member, is_demanded), _intended(node, name)), []).append(member)
     if name == "vbios" and not is_demanded:
         return [each for group in groups.values() for each in _by_part_number(group)]
-    return list(groups.values())
+    return [_without_own_options(each) if name == "kernel-options" else each for each in groups.values()]

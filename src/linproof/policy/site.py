@@ -16,6 +16,7 @@ from linproof.hardware.options import LONGEST_TIMEOUT_SECONDS
 DEFAULT_TIMEOUT_SECONDS = 30.0
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000)]
 Megahertz = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+Text = Annotated[str, msgspec.Meta(min_length=1)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 
 
@@ -104,6 +105,24 @@ class NodePolicy(msgspec.Struct, frozen=True):
     harmless_xids: tuple[Count, ...] | None = None
     skip: tuple[str, ...] | None = None
     timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_TIMEOUT_SECONDS)] | None = None
+    # Versions, each whole or its first parts.
+    bios: Text | None = None
+    bmc: Text | None = None
+    microcode: Text | None = None
+    ofed: Text | None = None
+    kernel: Text | None = None
+    # Each adapter must have one of these versions.
+    nic_firmware: tuple[Text, ...] | None = None
+    # Options that must be on the kernel's command line.
+    kernel_options: tuple[Text, ...] | None = None
+    cpu_model: Text | None = None
+    governor: Text | None = None
+    # The least memory, as the kernel counts it.
+    memory_gib: Amount | None = None
+
+
+def _expanded(names: Iterable[str] | None) -> dict[str, None]:
+    return dict.fromkeys(name for each in names or () for name in GROUPS.get(each, (each,)))
 
 
 class ClusterPolicy(msgspec.Struct, frozen=True):
@@ -118,10 +137,16 @@ class ClusterPolicy(msgspec.Struct, frozen=True):
     all_to_all_bandwidth: Floor | None = None
     # The settings, or groups of them, in which like nodes must not differ.
     same: tuple[str, ...] | None = None
+    # Those that are not compared at all, even if a group in `same` holds them.
+    may_differ: tuple[str, ...] | None = None
 
     @property
     def same_settings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for each in self.same or () for name in GROUPS.get(each, (each,))))
+        return tuple(name for name in _expanded(self.same) if name not in self.differing_settings)
+
+    @property
+    def differing_settings(self) -> tuple[str, ...]:
+        return tuple(name for name in _expanded(self.may_differ) if name not in (self.same or ()))
 
 
 class Learned(msgspec.Struct, frozen=True):

@@ -148,15 +148,17 @@ def _value_errors(name: str, key: str, value: Any, kind: Any, checks: Collection
     if reason := _why_invalid(value, kind):
         allowed = re.search(r"Literal\[(.*?)\]", str(kind))
         fix = f"Write one of: {allowed[1]}." if allowed else "Put text in quotes, but not numbers, true or false."
+        if "`array" in reason:
+            fix = f"Write a list: {key} = [A, B]"
         yield f"{name} cannot be {_quoted([str(value)], 0, 60)}: {reason}.", fix
     elif key == "skip":
         for check in (check for check in value if check not in checks):
             yield f"{name} names {_quoted([check], 0, 60)}, which is not a check.", suggestion(check, checks)
-    elif key == "same":
+    elif key in ("same", "may_differ"):
         known = (*GROUPS, *COMPARED)
         for setting in (setting for setting in value if setting not in known):
             yield (
-                f"{name} names {_quoted([setting], 0, 60)}, which nodes are not compared in.",
+                f"{name} names {_quoted([setting], 0, 60)}, which is not a setting.",
                 suggestion(setting, known),
             )
 

@@ -20,6 +20,7 @@ from linproof.core.finding import Severity
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.visibility import board_of
+from linproof.health.drift import DRIFT
 from linproof.health.history import Acknowledgement, History, after_seeing, samples_of
 from linproof.health.results import CheckResult
 from linproof.health.rules import settings
@@ -39,7 +40,7 @@ _GPU_RULES = {name: rule for name, rule in GPU_RULES.items() if rule.required or
 # Earlier checkups are judged again only by these, since the node has already reported their other findings.
 _SETTINGS_RULES = {name: rule for name, rule in GPU_RULES.items() if rule.keys}
 # Their findings depend on the policy, so new findings replace the stored ones.
-_BY_POLICY = {"rdma-like-ports", *_SETTINGS_RULES, *(name for name, rule in NODE_RULES.items() if rule.keys)}
+_BY_POLICY = {"rdma-like-ports", DRIFT, *_SETTINGS_RULES, *(name for name, rule in NODE_RULES.items() if rule.keys)}
 _WHICH = re.compile(r"(?:Xid|[Pp]ort|adapter) (?:on )?(\S+)")
 _SEVERITIES = ("info", "warn", "fail")
 # Fewer errors on the wire during a burn are within what InfiniBand allows.

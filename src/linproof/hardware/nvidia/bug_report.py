@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from linproof.hardware.machine import NO_NUMBER, Gpu, Machine, pci_address
-from linproof.hardware.readings import Readings
+from linproof.hardware.readings import Platform, Readings
 from linproof.hardware.saved_limits import check_count
 from linproof.hardware.saved_output import Output, Source
 
@@ -14,7 +14,7 @@ _RULE = "_" * 20
 _WANTED = re.compile(rf"{TITLE}|\S*(?:nvidia-smi|lspci)\b|\*\*\* /proc/driver/nvidia/|=+NVSMI LOG")
 _HEX_DUMP = re.compile(r"[0-9a-f]{2,3}: [0-9a-f]{2} ")
 _VERSION = re.compile(r"NVRM version: .{0,80}? ([0-9]{3,4}\.[0-9.]{1,12}) ")
-_HOST = re.compile(r"uname: Linux (\S{1,253}) ")
+_HOST = re.compile(r"uname: Linux (\S{1,253}) ([0-9]\S{1,64} )?")
 _FIELD = re.compile(r"(Model|GPU UUID|Video BIOS|Bus Location|Device Minor): (.{1,100})")
 
 
@@ -46,8 +46,8 @@ def _gpu(fields: dict[str, str]) -> Gpu:
 
 
 def read_driver_files(lines: Sequence[str]) -> Iterator[Output]:
-    """Read /proc/driver/nvidia/version and gpus/*/information, and the host's name at the top of a bug report."""
-    host, version, blocks = None, None, dict[int, dict[str, str]]()
+    """Read /proc/driver/nvidia/version and gpus/*/information, and a bug report's host name and kernel."""
+    host, kernel, version, blocks = None, None, None, dict[int, dict[str, str]]()
     fields: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
         if found := _FIELD.fullmatch(line):
@@ -55,11 +55,12 @@ def read_driver_files(lines: Sequence[str]) -> Iterator[Output]:
                 blocks[number] = fields = {}
             fields[found[1]] = found[2]
         elif found := _HOST.match(line):
-            host = found[1]
+            host, kernel = found[1], found[2]
         elif found := _VERSION.match(line):
             version = found[1]
     gpus = {number: _gpu(block) for number, block in blocks.items() if "Bus Location" in block}
     check_count(len(gpus), "GPUs")
     if gpus or version or host:
-        machine = Machine(host, gpus=tuple(gpus.values()), driver_version=version)
+        platform = Platform(kernel=kernel.strip()) if kernel else None
+        machine = Machine(host, gpus=tuple(gpus.values()), driver_version=version, platform=platform)
         yield Output(Source.DRIVER_FILES, machine, gpu_lines=tuple(gpus))

@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 from linproof.core.finding import Finding
 from linproof.hardware.machine import Gpu
 from linproof.health.results import CheckResult
-from linproof.health.rules import heat, host, kernel_log, memory, nvlink, pcie, ports, presence, settings
+from linproof.health.rules import configuration, heat, host, kernel_log, memory, nvlink, pcie, ports, presence, settings
 from linproof.health.rules.views import Absent, Fault, GpuView, Measured, NodeView, NotAsked, Rule, Unknown, View
 from linproof.policy.requirement import NOTHING, Outcome, Status
 from linproof.workloads.registry import workloads_at
 
-NODE_RULES = presence.RULES | kernel_log.RULES | host.RULES | ports.RULES
+NODE_RULES = presence.RULES | kernel_log.RULES | host.RULES | ports.RULES | configuration.RULES
 GPU_RULES = memory.RULES | pcie.RULES | nvlink.RULES | heat.RULES | settings.RULES
 # The policy can also switch off these default requirements of a burn.
-_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth", "power-swing", "drift")
+_BURN_CHECKS = ("sensors", "node-scaling", "link-bandwidth", "power-swing")
 TESTS = tuple(each.name for each in workloads_at("extended"))
 CHECKS = (*NODE_RULES, *GPU_RULES, *TESTS, *_BURN_CHECKS)
 SWITCHED_OFF = "The policy switches it off."
@@ -74,7 +74,7 @@ def apply_rule(node: NodeView, check: str, gpu: Gpu | None, rule: Rule[View], vi
         yield CheckResult(check, node.describe(gpu), gpu, skipped=SWITCHED_OFF)
         return
     faults, seen, unknown = _evaluate(rule, view)
-    stated = _policy_requirement(node, view, rule.keys) if rule.keys else ""
+    stated = _policy_requirement(node, view, rule.keys) if rule.keys else rule.stated(view)
     is_optional = isinstance(unknown, Absent) and not (stated or rule.is_essential(view))
     is_waived = is_optional or isinstance(unknown, NotAsked)
     if is_waived and not faults:

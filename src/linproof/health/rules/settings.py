@@ -48,6 +48,10 @@ def _vbios(view: GpuView) -> Answers:
     # Many makers sell desktop cards under one name, each with a VBIOS of its own.
     if is_desktop_card(view.gpu) and not (view.policy.vbios or view.readings.part_number):
         return
+    # The rule `drift` fails what the policy demands to be the same.
+    cluster = view.node.site_policy.cluster
+    if not view.policy.vbios and "vbios" in (*cluster.same_settings, *cluster.differing_settings):
+        return
     versions = [each.vbios for each in _boards_like(view, "part_number") if each.vbios]
     usual = mode(_firmware(view, version) for version in versions)
     expected = view.policy.vbios or next(version for version in versions if _firmware(view, version) == usual)

@@ -200,3 +200,5 @@ class Rule(Generic[View]):
     # Whether an absent reading prevents a pass, even if the policy does not ask for it.
     is_essential: Callable[[View], bool] = lambda view: False
     source: str = "NVML"
+    # What the policy requires of it, where that is not the value of some `keys`.
+    stated: Callable[[View], str] = lambda view: ""
