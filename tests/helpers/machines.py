@@ -8,11 +8,31 @@ from support import TESTS
 from linproof.hardware.machine import Core, Distance, Gpu, Machine, Nic
 from linproof.hardware.nvidia.software import GpuSoftware
 from linproof.hardware.nvidia.visibility import visible_gpus
+from linproof.hardware.readings import Adapter, Platform
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan, plan_for_nodes
 from linproof.launch.resources import saved_resources
 
 H100_BYTES, H100_FREE = 81559 << 20, 81079 << 20
+
+
+def platform(adapters=("mlx5_0", "mlx5_1"), nic_firmware="28.41.1000", **changes):
+    """Return a server's firmware and software, for `Machine.platform`."""
+    usual = Platform(
+        vendor="Example",
+        product="GS-8",
+        board="MB-1",
+        bios_version="2.4.1",
+        bmc_firmware="7.10",
+        ofed="24.10-1.1.4",
+        kernel="6.8.0",
+        kernel_options=("iommu=pt", "ro"),
+        microcode="0x2b000603",
+        governor="performance",
+        memory_bytes=2015 << 30,
+        adapters=tuple(Adapter(name, "MT4129", "MT_0000000838", nic_firmware) for name in adapters),
+    )
+    return replace(usual, **changes)
 
 
 def stand_in_gpus(*gpus, **variables):

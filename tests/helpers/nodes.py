@@ -17,6 +17,46 @@ TINY = {"bytes": 1 << 23}
 HANGS = {"PcieReplayCounter": "hang"}
 
 
+def platform_files(adapters=0, **changes):
+    """Return the files in which Linux shows a server's firmware and software. A change to None leaves a file out."""
+    values = {
+        "product": "GS-8",
+        "serial": "S0001",
+        "bios": "2.4.1",
+        "bmc": "7.10",
+        "nic_firmware": "28.41.1000",
+        "ofed": "24.10-1.1.4",
+        "kernel": "6.8.0",
+        "options": "ro iommu=pt modprobe.blacklist=nouveau",
+        "cpu": "Xeon 8480C",
+        "microcode": "0x2b000603",
+        "governor": "performance",
+        "memory_kib": 2_113_480_000,
+    } | changes
+    files = {
+        "sys/class/dmi/id/sys_vendor": "Example",
+        "sys/class/dmi/id/product_name": values["product"],
+        "sys/class/dmi/id/product_serial": values["serial"],
+        "sys/class/dmi/id/board_name": "MB-1",
+        "sys/class/dmi/id/bios_version": values["bios"],
+        "sys/class/dmi/id/bios_date": "03/01/2026",
+        "sys/devices/platform/ipmi_bmc.0/firmware_revision": values["bmc"],
+        "sys/module/mlx5_core/version": values["ofed"],
+        "sys/devices/system/cpu/cpu0/cpufreq/scaling_governor": values["governor"],
+        "proc/sys/kernel/osrelease": values["kernel"],
+        "proc/cmdline": values["options"],
+        "proc/cpuinfo": f"processor\t: 0\nmodel name\t: {values['cpu']}\nmicrocode\t: {values['microcode']}\n",
+        "proc/meminfo": f"MemTotal: {values['memory_kib']} kB",
+    }
+    port = {"state": "4: ACTIVE", "phys_state": "5: LinkUp", "rate": "400 Gb/sec (4X NDR)", "link_layer": "InfiniBand"}
+    adapter = {"hca_type": "MT4129", "board_id": "MT_0000000838", "fw_ver": values["nic_firmware"]}
+    adapter |= {f"ports/1/{name}": text for name, text in port.items()}
+    files |= {
+        f"sys/class/infiniband/mlx5_{at}/{name}": text for at in range(adapters) for name, text in adapter.items()
+    }
+    return {name: text for name, text in files.items() if text is not None}
+
+
 def write_tree(root, files):
     for name, content in files.items():
         path = Path(root, name)
@@ -72,6 +112,11 @@ class Node:
         """Run the real solver on the CPU in place of each GPU. The GPUs should have SMALL memories."""
         self.env["PYTHONPATH"] += f":{STAND_INS / 'with_solver'}"
         self.env["STAND_IN_LIVE"] = "1"
+        return self
+
+    def with_platform(self, adapters=0, **changes):
+        """Give the node a BIOS, a BMC and the rest of `platform_files`."""
+        self.write(platform_files(adapters, **changes))
         return self
 
     def without_cupy(self):

@@ -110,7 +110,7 @@ def _on(flag: bool | None) -> str | None:
     return None if flag is None else "on" if flag else "off"
 
 
-def _gpu_count(machine: Machine) -> int:
+def gpu_count(machine: Machine) -> int:
     """Return the number of GPUs, or 0 if there are none or it is not known. The bus also shows those a job lacks."""
     listed = 0 if machine.is_excerpt else len(machine.gpus)
     return max(listed, len(machine.pci_gpus), machine.attached_gpus or 0)
@@ -142,7 +142,7 @@ def _node_values(machine: Machine, platform: Platform) -> dict[str, str | None]:
     system, options = machine.system, platform.kernel_options
     bios_date = platform.bios_date and f"({platform.bios_date})"
     return {
-        "gpu-count": f"{count}" if (count := _gpu_count(machine)) else None,
+        "gpu-count": f"{count}" if (count := gpu_count(machine)) else None,
         "server": platform.product and _joined(platform.vendor, platform.product),
         "serial": platform.serial,
         "board": platform.board and _joined(platform.board_vendor, platform.board),

@@ -129,6 +129,12 @@ def configure(options: ConfigOptions) -> tuple[ConfigDocument, Sequence[CheckRes
 
 def emitted(kind: str, options: ConfigOptions) -> tuple[str, list[Finding]]:
     """Return the text of a unit, hook or other file, and any warnings about it."""
+    if kind == "policy":
+        from linproof.health.config.starting_policy import starting_policy  # Slurm's hooks do not need it.
+
+        text, warnings = starting_policy(read_node(Policy(), options.machine, None, options.timeout, peers=True))
+        unread = Finding("policy-unread", "warn", "--policy", "It was not read: --emit policy describes only the node.")
+        return text, [*warnings, unread] if options.policy else warnings
     policy = site_policy(options.policy)
     if kind not in emitting.NODE_KINDS:
         # Slurm and systemd will not set this variable, so the file gets its value.

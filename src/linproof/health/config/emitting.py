@@ -29,7 +29,7 @@ RECIPES = {
 }
 # These files describe the node, which must therefore be read.
 NODE_KINDS = ("settings-unit", "gres")
-KINDS = (*NODE_KINDS, *RECIPES)
+KINDS = ("policy", *NODE_KINDS, *RECIPES)
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
