@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nodes import Node, faults, policy, requirement, skipped
 
 from linproof.core.errors import UsageError
-from linproof.hardware.machine import Machine
+from linproof.hardware.machine import Core, Machine
 from linproof.hardware.readings import Adapter, System
 from linproof.health.drift import differences, judge_drift
 from linproof.health.rules.judge import drains, judge
@@ -24,7 +24,8 @@ def node(gpus=4, model=None, driver="580.65.06", cpu="Xeon 8480C", readings=None
     boards = [board(index, index) for index in range(gpus)]
     boards = [replace(gpu, name=model or gpu.name, readings=replace(gpu.readings, **readings or {})) for gpu in boards]
     driver = driver if gpus else None
-    return Machine(None, cpu, gpus=tuple(boards), driver_version=driver, system=System(), platform=platform(**changes))
+    machine = Machine(None, cpu, cores=(Core((0, 1), 0, 0),), gpus=tuple(boards), driver_version=driver)
+    return replace(machine, system=System(), platform=platform(**changes))
 
 
 def with_one_board(machine, **readings):
@@ -78,6 +79,7 @@ def evidence(machines):
         ("microcode", node(microcode="0x2b000461"), "0x2b000461", "0x2b000603"),
         ("governor", node(governor="powersave"), "powersave", "performance"),
         ("memory", node(memory_bytes=1983 << 30), "1,983.0 GiB", "2,015.0 GiB"),
+        ("cpu-count", replace(node(), cores=(Core((0,), 0, 0),)), "1 thread,", "2 threads"),
         ("gpu-count", node(gpus=3), "3", "4"),
         ("power-limit", node(readings={"power_limit_watts": 650}), "650 W", "700 W"),
         ("ecc", node(readings={"ecc": False}), "off", "on"),
@@ -184,27 +186,6 @@ def own_faults(machine, text):
     assert not any(drains(each.finding) for each in results if each.finding)
     statuses = {each.check: each.outcome.status for each in results if each.outcome and each.outcome.by_policy}
     return statuses, [each.finding for each in results if each.finding and "drift" in each.check + each.finding.id]
-
-
-@pytest.mark.parametrize(
-    ("key", "check", "right", "wrong"),
-    [
-        ("bios", "bios", '"2.4"', '"2.4.10"'),
-        ("bmc", "bmc", '"7.10"', '"7.1"'),
-        ("microcode", "microcode", '"0x2B000603"', '"0x2b"'),
-        ("ofed", "ofed", '"24.10"', '"inbox"'),
-        ("kernel", "kernel", '"6.8"', '"6.5"'),
-        ("nic_firmware", "nic-firmware", '["32.1", "28.41.1000"]', '["28.39"]'),
-        ("kernel_options", "kernel-options", '["iommu=pt"]', '["iommu=pt", "nosmt"]'),
-        ("cpu_model", "cpu-model", '"8480c"', '"8480"'),
-        ("governor", "governor", '"performance"', '"powersave"'),
-        ("memory_gib", "host-memory-size", "2000", "2040"),
-    ],
-)
-def test_one_node_is_judged_against_the_policys_values(key, check, right, wrong):
-    unread = replace(node(), platform=None, cpu_model=None)
-    for machine, value, status in ((node(), right, "met"), (node(), wrong, "failed"), (unread, right, "not-shown")):
-        assert own_faults(machine, f"[node]\n{key} = {value}")[0] == {check: status}
 
 
 def test_the_parts_of_one_node_are_compared_with_each_other():

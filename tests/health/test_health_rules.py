@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 from kernel_logs import parse_lines
-from machines import server
+from machines import platform, server
 from msgspec.structs import replace
 
 from linproof.hardware.kernel.records import KernelLog
@@ -15,7 +15,7 @@ from linproof.health.rules.judge import GPU_RULES, NODE_RULES, TESTS, drains, ju
 from linproof.health.rules.measured import judge_measurements
 from linproof.health.rules.views import NodeView
 from linproof.policy.references import peer_floor
-from linproof.policy.site import Floor, GpuPolicy, NodePolicy, Policy
+from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, NodePolicy, Policy
 from linproof.workloads.measurement import Measurement
 
 ZERO = """recovery_action corrected_errors uncorrected_errors corrected_rows uncorrected_rows banks_without_spare
@@ -96,7 +96,8 @@ def node(gpu=None, system=None, machine=None, pci=None, port=None, wants=None, l
         kind(**{key: value for key, value in (wants or {}).items() if key in kind.__struct_fields__})
         for kind in (NodePolicy, GpuPolicy)
     )
-    return NodeView(seen, Policy(1, *tables), True, after_seeing(History("boot"), HEALTHY), between_jobs=True)
+    policy = Policy(1, *tables, cluster=ClusterPolicy(same=(wants or {}).get("same")))
+    return NodeView(seen, policy, True, after_seeing(History("boot"), HEALTHY), between_jobs=True)
 
 
 def xid(code, words=""):
@@ -127,6 +128,25 @@ def in_rack(in_container=False, **imex):
     """Return a tray of an NVL72, with these changes to a healthy IMEX."""
     state = Imex(**{"channels": ("channel0",), "is_set_up": True, "domain": "UP"} | imex)
     return {"gpu": {"nvlink_fabric": "rack.1"}, "system": {"imex": state}, "machine": {"in_container": in_container}}
+
+
+def pinned(**wants):
+    return {"machine": {"platform": platform(), "cpu_model": "Xeon 8480C"}, "wants": wants}
+
+
+# The check, its finding, the policy's key, a value that `platform()` meets, and one that it does not.
+PINS = [
+    ("bios", "bios", "bios", "2.4", "2.4.10"),
+    ("bmc", "bmc", "bmc", "7.10", "7.1"),
+    ("microcode", "microcode", "microcode", "0x2B000603", "0x2b"),
+    ("ofed", "ofed", "ofed", "24.10", "inbox"),
+    ("kernel", "kernel", "kernel", "6.8", "6.5"),
+    ("nic-firmware", "nic-firmware", "nic_firmware", ("32.1", "28.41.1000"), ("28.39",)),
+    ("kernel-options", "kernel-options", "kernel_options", ("iommu=pt",), ("iommu=pt", "nosmt")),
+    ("cpu-model", "cpu", "cpu_model", "8480c", "8480"),
+    ("governor", "governor", "governor", "performance", "powersave"),
+    ("host-memory-size", "memory", "memory_gib", 2000, 2040),
+]
 
 
 def named(name, **changes):
@@ -163,6 +183,8 @@ FIRING = [
     ("kernel-log", "sxid-notice info", {"log": [sxid(10004, "Non-fatal, thermal"), sxid(10005, "Non-fatal, end")]}),
     ("forbidden-modules", "module-forbidden fail", {"system": {"modules": ("nouveau",)}}),
     ("nouveau-blocked", "nouveau-not-blocked warn", {"system": {"nouveau_blocked": False}}),
+    *((check, f"{name}-differs fail", pinned(**{key: wrong})) for check, name, key, _, wrong in PINS),
+    ("drift", "drift-vbios fail", {"vbios": "96.01", "wants": {"same": ("vbios",)}}),
     ("uvm", "uvm-not-loaded warn", {"system": {"modules": ("nvidia",)}}),
     ("device-nodes", "device-nodes-missing warn", {"system": {"device_nodes": ("nvidiactl",)}}),
     ("bars", "bar-unassigned fail !", {"bar1_bytes": 0}),
@@ -298,6 +320,8 @@ QUIET = [
     ("pcie-generation", {"pcie_max_generation": 3, "every": True, "wants": {"pcie_generation": 3}}),
     ("memory-clock", {"wants": {"memory_clock_mhz": 2619}}),
     ("rdma-flaps", {"port": {"times_down": 2}}),
+    *((check, pinned(**{key: right})) for check, _, key, right, _ in PINS),
+    ("drift", pinned(same=("firmware",))),
     ("ecc-corrected", {"corrected_errors": 120}),
     ("row-remapping", {"corrected_rows": 9, "uncorrected_rows": 511}),
     ("retired-pages", {"single_bit_pages": 44, "double_bit_pages": 15}),
@@ -370,6 +394,11 @@ def test_what_cannot_be_read_is_never_passed():
     assert {each.check for each in found if not each.skipped} == {"driver", "gpu-count", "compute-mode"}
     not_shown = {each.check for each in found if each.outcome and each.outcome.status == "not-shown"}
     assert {"kernel-log", "temperature", "clock-events", "ecc-uncorrected"} <= not_shown
+
+
+@pytest.mark.parametrize(("check", "key", "right"), [(check, key, right) for check, _, key, right, _ in PINS])
+def test_a_version_that_cannot_be_read_does_not_meet_the_policy(check, key, right):
+    assert [each.outcome.status for each in results_of(node(wants={key: right}), check)] == ["not-shown"]
 
 
 def test_a_few_errors_between_two_quick_checks_are_no_high_rate():

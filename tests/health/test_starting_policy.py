@@ -114,8 +114,9 @@ def test_odd_text_stays_text(odd):
 
 
 @pytest.mark.parametrize("name", ["8xh100.xml", "4xgb200.xml", "1xt4.xml"])
-def test_a_real_saved_node_passes_its_own_policy(name):
+def test_a_real_saved_node_passes_its_own_policy(name, capfd):
     path = str(shared(f"samples/machines/smi-xml/{name}"))
-    written = in_process("config", "--emit", "policy", "--machine", path)
-    assert tomllib.loads(written.stdout)["node"]["gpus"] == int(name[0])
-    assert in_process("check", "--machine", path, policy(written.stdout)).exit_code == 0
+    assert in_process("config", "--emit", "policy", "--machine", path)[0] == 0
+    written = capfd.readouterr().out
+    assert tomllib.loads(written)["node"]["gpus"] == int(name[0])
+    assert in_process("check", "--machine", path, policy(written))[0] == 0

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.data_sheets import is_in_laptop
 from linproof.hardware.readings import Platform, Readings
@@ -120,7 +121,8 @@ def _cpu_count(machine: Machine) -> str | None:
     # Cores without a socket are only those that the process may use.
     if not machine.cores or machine.cores[0].socket is None:
         return None
-    return f"{len(machine.cores)} cores, {sum(len(core.cpus) for core in machine.cores)} threads"
+    threads = sum(len(core.cpus) for core in machine.cores)
+    return f"{count_of(len(machine.cores), 'core')} with {count_of(threads, 'thread')}"
 
 
 def _adapter_models(machine: Machine) -> str | None:

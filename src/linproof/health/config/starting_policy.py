@@ -30,7 +30,7 @@ from linproof.policy.site import Policy
 
 _NODE, _CLUSTER = ("node",), ("cluster",)
 _WIDTH = 118
-# The default checks whose warning or failure casts doubt on a key.
+# The default checks whose findings cast doubt on a key.
 _CHECKS = {
     "gpus": ("gpu-count", "gpu-board", "pci-devices"),
     "rdma_ports": ("rdma-ports", "rdma-like-ports"),
@@ -207,7 +207,9 @@ def _vetted(view: NodeView, entries: Iterable[Entry], faults: dict[str, Finding]
     kept: list[Entry] = []
     for entry in (each for each in entries if each.value is not None):
         fault = next((faults[check] for check in _CHECKS.get(entry.key, ()) if check in faults), None)
-        if fault and not entry.doubt:
+        if fault and fault.severity == "info" and not entry.doubt:
+            entry = entry._replace(comment=fault.evidence, is_off=True)
+        elif fault and not entry.doubt:
             entry = entry._replace(doubt=fault.evidence)
         elif not (entry.doubt or entry.is_off):
             entry = entry._replace(doubt=_why_unmet(view, (*kept, entry)))
@@ -220,8 +222,7 @@ def _toml(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, str):
-        quoted = json.dumps(escaped(value), ensure_ascii=False)
-        return re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
+        return json.dumps(escaped(value), ensure_ascii=False)
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -242,18 +243,20 @@ def _text(view: NodeView, entries: Sequence[Entry]) -> str:
         own = "".join(_lines(each) for each in entries if each.table == table)
         examples = _EXAMPLES.get(table, "").replace("@SKIP@", skip)
         text += f"\n[{'.'.join((table[0], *map(_toml, table[1:])))}]\n{own}{examples}"
-    return text
+    # JSON leaves these control characters and line breaks as they are.
+    return re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def starting_policy(view: NodeView) -> tuple[str, list[Finding]]:
     """Return the text of a policy for a node that was read with none, and warnings of all that is in doubt."""
-    results = [(each.check, each.finding) for each in judge(view) if each.finding and each.finding.severity != "info"]
+    results = [(each.check, each.finding) for each in judge(view) if each.finding]
     if broken := [finding for check, finding in results if check == "driver" and finding.severity == "fail"]:
         evidence = "No policy was written, since not all of its GPUs answer."
         raise LinproofError(*broken, Finding("no-gpu", "fail", view.host, evidence, "Run this on a healthy node."))
     node = Node(view.host, view.machine)
     wanted = (*_node_entries(view, node), *_gpu_entries(view), *_same(node))
-    entries = list(_vetted(view, wanted, dict(reversed(results))))
+    worst = dict(sorted(results, key=lambda each: ("info", "warn", "fail").index(each[1].severity)))
+    entries = list(_vetted(view, wanted, worst))
     fix = "Repair the node and write the policy again. If it is intended, take the # from that key's line."
     warnings = [
         Finding("policy-key-left-out", "warn", view.host, f"{each.key} is only a comment. {each.doubt}", fix)
