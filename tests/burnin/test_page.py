@@ -18,8 +18,10 @@ pytestmark = pytest.mark.slow
 OBSERVER = """<body><iframe src="page.html" width="1200" height="900" onload="
 const page = this.contentDocument, top = each => each.getBoundingClientRect().top;
 document.body.textContent = JSON.stringify({
-  headings: [...page.querySelectorAll('h1, h2')].map(each => [each.textContent, top(each)]),
-  charts: [...page.querySelectorAll('svg')].map(each => [each.getBoundingClientRect().height, each.textContent]),
+  headings: [...page.querySelectorAll('h1, h2, h3')].map(each => [each.textContent, top(each)]),
+  charts: [...page.querySelectorAll('figure > svg:not(.map)')]
+    .map(each => [each.getBoundingClientRect().height, each.textContent]),
+  nodes: [...page.querySelectorAll('.node h3')].map(each => [each.textContent, each.checkVisibility()]),
   size: [page.documentElement.scrollWidth, page.documentElement.scrollHeight],
   tags: [...new Set([...page.querySelectorAll('*')].map(each => each.localName))],
   text: page.body.innerText,
@@ -49,8 +51,13 @@ def test_a_thousand_nodes_stay_readable(look):
     assert verdict.startswith("Failed: 2,000 GPUs on 1,000 nodes")
     assert (first, top < 200, second) == ("Requirements", True, "Boards to pull")
     assert re.search(r"requirement\s+required\s+measured\s+status\s+evidence\s+gpu-speed", page["text"], re.IGNORECASE)
-    assert {"Each unit against the fleet", "Over time", "Configuration"} < {title for title, _ in rest}
-    assert (page["size"][0] <= 1200, page["size"][1] < 4000) == (True, True)
+    tops = dict(rest)
+    assert {"Sign-off", "The fleet by workload", "Each unit against the fleet", "Over time", "Configuration"} < {*tops}
+    assert (page["size"][0] <= 1200, tops["Sign-off"] < 3000, tops["Nodes"] < 8000) == (True, True, True)
+    # Every node has a table, and those of the odd ones are open.
+    opened = [title.split()[:2] for title, is_visible in page["nodes"] if is_visible]
+    assert (len(page["nodes"]), opened) == (1000, [[host, "failed"] for host, _ in fleet.units[100::50]])
+    assert Path("page.html").stat().st_size < 3e6
     assert all(height > 200 and "node0051 GPU 0" in text for height, text in page["charts"])
     assert all(title in page["charts"][-1][1] for title in ("Rate", "Temperature", "Power", "Clock"))
 

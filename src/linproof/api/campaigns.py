@@ -18,16 +18,23 @@ if TYPE_CHECKING:
 def _report_outputs(options: BurnOptions | ReportOptions, *inputs: str | None, to_come: str | None = None) -> Outputs:
     from linproof.burnin.report.document import ReportDocument
     from linproof.burnin.report.page import PAGE
+    from linproof.burnin.report.units_csv import UNITS_CSV
 
     json, html = (options.json, json_kind(ReportDocument)), (options.html, PAGE)
-    return Outputs(options.policy, *inputs, to_come=to_come, json=json, html=html)
+    return Outputs(options.policy, *inputs, to_come=to_come, json=json, html=html, csv=(options.csv, UNITS_CSV))
 
 
-def _report_answer(found: "Report", outputs: Outputs) -> "Answer[Report, ReportDocument]":
+def _report_answer(
+    found: "Report", options: BurnOptions | ReportOptions, outputs: Outputs
+) -> "Answer[Report, ReportDocument]":
     from linproof.burnin.report.document import report_document
     from linproof.burnin.report.page import report_page
+    from linproof.burnin.report.sign_off import Contract
+    from linproof.burnin.report.units_csv import units_csv
 
-    return answer_of(found, partial(report_document, found), outputs, html=partial(report_page, found))
+    contract = Contract(options.site or None, options.order or None, options.vendor or None)
+    html, csv = partial(report_page, found, contract), partial(units_csv, found)
+    return answer_of(found, partial(report_document, found, contract), outputs, html=html, csv=csv)
 
 
 @public(BurnOptions)
@@ -40,7 +47,7 @@ def burn(options: BurnOptions, progress: OnProgress) -> "Answer[Report, ReportDo
     from linproof.burnin.store import campaign_file
 
     outputs = _report_outputs(options, options.hostfile, campaign_file(options.out), to_come=options.out)
-    return _report_answer(run_burn(options, progress), outputs)
+    return _report_answer(run_burn(options, progress), options, outputs)
 
 
 @public(ReportOptions)
@@ -55,7 +62,7 @@ def report(options: ReportOptions, progress: OnProgress) -> "Answer[Report, Repo
         policy_to_learn_into(options.learn)
         refuse_file_in_use("--learn", options.learn)
     found = read_report(options.folders, options.policy)
-    answer = _report_answer(found, outputs)
+    answer = _report_answer(found, options, outputs)
 
     def learn() -> None:
         if options.learn is not None:

@@ -5,14 +5,34 @@ from typing import Annotated, Self
 
 from linproof.burnin.loads import CHOICES
 from linproof.core.errors import bad_usage
-from linproof.core.options import JsonFile, Option, Options, names_from, path, paths, seconds
+from linproof.core.options import JsonFile, Option, Options, bad_value, names_from, path, paths, seconds
 from linproof.health.options import PolicyFile
 from linproof.launch.options import DEVICE, Here, Hostfile, Hosts
 from linproof.launch.resources import DeviceChoice
 
 _LONGEST_SECONDS = 90 * 86400
 _time, _time_or_zero = seconds(_LONGEST_SECONDS), seconds(_LONGEST_SECONDS, allow_zero=True)
+_LONGEST_WORDS = 200
+_SIGNING = "To sign"
+
+
+def _words(flag: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise bad_value(flag, value, "text", "Pass a string.")
+    if len(text := str(value).strip()) > _LONGEST_WORDS:
+        raise bad_usage(flag, f"It has over {_LONGEST_WORDS} characters, the limit.", "Shorten it.")
+    return text
+
+
 HtmlFile = Annotated[str | None, Option("Also write the report as a web page.", "FILE", path)]
+CsvFile = Annotated[
+    str | None, Option("Also write the units as CSV. `-` is stdout, in place of the text.", "FILE", path)
+]
+Site = Annotated[
+    str | None, Option("The site that accepts, for the page and the JSON.", "TEXT", _words, group=_SIGNING)
+]
+Order = Annotated[str | None, Option("The number of the order or contract.", "TEXT", _words, group=_SIGNING)]
+Vendor = Annotated[str | None, Option("The vendor that delivers.", "TEXT", _words, group=_SIGNING)]
 
 
 def _command(flag: str, value: object) -> tuple[str, ...]:
@@ -45,6 +65,10 @@ class BurnOptions(Options, frozen=True, kw_only=True):
     policy: PolicyFile = None
     html: HtmlFile = None
     json: JsonFile = None
+    csv: CsvFile = None
+    site: Site = None
+    order: Order = None
+    vendor: Vendor = None
     device: Annotated[DeviceChoice | None, DEVICE] = None
     hosts: Hosts = None
     hostfile: Hostfile = None
@@ -67,3 +91,7 @@ class ReportOptions(Options, frozen=True, kw_only=True):
     ] = None
     policy: Annotated[str | None, Option("Judge by this policy. Default: each burn's own.", "FILE", path)] = None
     json: JsonFile = None
+    csv: CsvFile = None
+    site: Site = None
+    order: Order = None
+    vendor: Vendor = None

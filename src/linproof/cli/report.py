@@ -78,6 +78,6 @@ def report(options: ReportOptions) -> int:
         answer.write(report_text(answer.found))
     finally:
         if options.learn and answer.found.learned:
-            stream = sys.stderr if STDOUT in (options.json, options.html) else sys.stdout
+            stream = sys.stderr if STDOUT in (options.json, options.html, options.csv) else sys.stdout
             put(stream, learned_text(options.learn, answer.found.learned))
     return int(answer.found.verdict != "passed")

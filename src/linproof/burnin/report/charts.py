@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -18,11 +18,14 @@ from linproof.burnin.analysis.peers import Peers
 from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.records import UnitName
+from linproof.burnin.report.figures import Scale, scale_of
 from linproof.burnin.report.summaries import CampaignReport
+from linproof.policy.floors import Expectation
 
 _STYLE: dict[Any, object] = {
     # Names stay text: they are neither drawn as outlines nor read as formulas.
     "svg.fonttype": "none",
+    "path.simplify": False,
     "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -35,20 +38,19 @@ _STYLE: dict[Any, object] = {
 }
 _FLEET, _BAND = "#46627f", "#c9d6e3"
 _COLOURS: dict[State, str] = {"passed": _FLEET, "not tested": "#999999", "warning": "#b87400", "failed": "#c62828"}
+_MARKERS: dict[State, str] = {"passed": "o", "not tested": "s", "warning": "D", "failed": "X"}
+_DASHES = ("-", "--", "-.", ":")
 _LINES = ("#c62828", "#e08600", "#6a3d9a", "#00838f", "#2e7d32", "#c2569c", "#795548", "#1565c0")
 _MOST_TICKS, _MOST_SPANS, _LONGEST_LABEL = 24, 128, 28
 _STRETCHES = 120
-_WIDTH = 10.5
+# The band of rates is drawn from this many units, since a large fleet has millions of runs.
+_MOST_IN_A_BAND = 64
+_WIDTH, _CROWD = 10.5, 0.95
 _TRACED = {"Temperature, °C": "temperature", "Power, W": "watts", "Clock, MHz": "clock_mhz"}
 
 Series = tuple[Sequence[float], Sequence[float]]
 # A title, and an SVG.
 Chart = tuple[str, str]
-
-
-class _Scale(NamedTuple):
-    unit: str
-    size: float
 
 
 def _svg(figure: Figure) -> str:
@@ -61,13 +63,6 @@ def _label(burn: CampaignReport, name: UnitName) -> str:
     host = "".join(letter if letter.isprintable() else "?" for letter in name[0])
     gpu = burn.log.gpu(name)
     return (host if len(host) <= _LONGEST_LABEL else f"{host[:_LONGEST_LABEL]}…") + (f" GPU {gpu.index}" if gpu else "")
-
-
-def _rate_scale(peers: Peers) -> _Scale:
-    if peers.load is Load.COMMAND:
-        return _Scale("runs an hour", 1)
-    unit = peers.load.workload.unit
-    return _Scale("TFLOP/s", 1e3) if unit == "GFLOP/s" and peers.level >= 1e3 else _Scale(unit, 1)
 
 
 def _states(burn: CampaignReport, names: Sequence[UnitName]) -> list[State]:
@@ -87,8 +82,23 @@ def _named(burn: CampaignReport, names: Sequence[UnitName]) -> list[UnitName]:
     return list(dict.fromkeys(found))[: len(_LINES)]
 
 
+def _expected(burn: CampaignReport, peers: Peers) -> Expectation | None:
+    unit = peers.units[0]
+    own = burn.log.campaign.policy.for_host(unit.name[0]).linpack_gflops if peers.load is Load.NODE else None
+    return expectation_of(burn.log, unit.runs[0], own)
+
+
+def _dots(axes: Axes, places: list[int], levels: Any, colour: str, marker: str, label: str) -> None:
+    """Draw a marker for each unit. Many units become one path of short strokes, which takes a third of the room."""
+    if len(places) <= _MOST_SPANS:
+        axes.plot(places, levels, marker, color=colour, markersize=6, label=label)
+        return
+    ends = np.add.outer(places, (0, len(places) / 2000, np.nan)).ravel()
+    axes.plot(ends, np.repeat(levels, 3), color=colour, linewidth=1.5, solid_capstyle="round", snap=False, label=label)
+
+
 def _against_the_fleet(burn: CampaignReport, peers: Peers) -> str:
-    figure, scale = Figure((_WIDTH, 3)), _rate_scale(peers)
+    figure, scale = Figure((_WIDTH, 3)), scale_of(peers.load, peers.level)
     order = {name: place for place, name in enumerate(burn.log.campaign.hosts)}
     units = sorted(peers.units, key=lambda unit: (order.get(unit.name[0], 0), _label(burn, unit.name)))
     axes, places = figure.subplots(), np.arange(len(units))
@@ -99,10 +109,9 @@ def _against_the_fleet(burn: CampaignReport, peers: Peers) -> str:
         axes.vlines(places, lows, highs, color=_BAND, linewidth=3, label="slowest to fastest run")
     for state, colour in _COLOURS.items():
         if chosen := [place for place, each in enumerate(states) if each == state]:
-            size = 1.5 if len(chosen) > _MOST_SPANS else 6
-            axes.plot(chosen, levels[chosen], "o", color=colour, markersize=size, label=f"{state} ({len(chosen):,})")
+            _dots(axes, chosen, levels[chosen], colour, _MARKERS[state], f"{state} ({len(chosen):,})")
     axes.axhline(peers.level / scale.size, color="#222222", linewidth=0.8, label="median")
-    expected = expectation_of(burn.log, units[0].runs[0])
+    expected = _expected(burn, peers)
     if floor := expected and (expected.floor.fail or expected.floor.warn):
         axes.axhline(floor / scale.size, color=_COLOURS["failed"], linewidth=0.8, linestyle="--", label="floor")
 
@@ -111,7 +120,8 @@ def _against_the_fleet(burn: CampaignReport, peers: Peers) -> str:
     labels = [_label(burn, names[place] if len(ticks) == len(units) else (names[place][0], None)) for place in ticks]
     axes.set_xticks(ticks, labels, rotation=35 * is_slanted, ha="right" if is_slanted else "center")
     if len(ticks) < len(units):
-        for name in _named(burn, names):
+        # Names within the crowd would cover each other.
+        for name in _named(burn, [unit.name for unit in units if unit.level < _CROWD * peers.level]):
             side = 1 if (place := names.index(name)) < 0.8 * len(units) else -1
             where = {"xytext": (6 * side, 0), "textcoords": "offset points", "ha": "left" if side > 0 else "right"}
             patch = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
@@ -129,7 +139,7 @@ def _widen(axes: Axes) -> None:
         axes.set_ylim(low - lacking / 2, high + lacking / 2)
 
 
-def _band(axes: Axes, series: Sequence[Series], time: _Scale) -> None:
+def _band(axes: Axes, series: Sequence[Series], time: Scale) -> None:
     times, values = (np.concatenate([np.asarray(each[part], np.float32) for each in series]) for part in (0, 1))
     times, values = times[~np.isnan(values)], values[~np.isnan(values)]
     if not times.size:
@@ -144,8 +154,8 @@ def _band(axes: Axes, series: Sequence[Series], time: _Scale) -> None:
 
 
 def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitName]) -> str:
-    log, scale = burn.log, _rate_scale(peers) if peers else _Scale("", 1)
-    time = _Scale("s", 1) if log.spent < 600 else _Scale("min", 60) if log.spent < 7200 else _Scale("h", 3600)
+    log, scale = burn.log, scale_of(peers.load, peers.level) if peers else Scale("", 1)
+    time = Scale("s", 1) if log.spent < 600 else Scale("min", 60) if log.spent < 7200 else Scale("h", 3600)
     units = {unit.name: unit for unit in peers.units} if peers else {}
 
     def rates(name: UnitName) -> Series:
@@ -161,18 +171,22 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
     figure, keys = Figure((_WIDTH, 0.6 + 1.5 * len(panels))), dict[str, Artist]()
     all_axes = figure.subplots(len(panels), sharex=True, squeeze=False).flat
     for axes, (title, get) in zip(all_axes, panels.items(), strict=True):
+        note = ""
         if len(names) > len(_LINES):
-            _band(axes, [get(name) for name in names if name not in named], time)
+            others = [name for name in names if name not in named]
+            sample = others[:: -(-len(others) // _MOST_IN_A_BAND)] if get is rates else others
+            _band(axes, list(map(get, sample)), time)
+            note = f" (the band is of {len(sample)} of the others)" if len(sample) < len(others) else ""
             keys |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-        for name, colour in zip(named, colours, strict=False):
+        for name, colour, dashes in zip(named, colours, _DASHES * 2, strict=False):
             times, values = get(name)
-            style = ".-" if get is rates else "-"
+            style = f".{dashes}" if get is rates else dashes
             line = axes.plot(np.divide(times, time.size), values, style, color=colour, linewidth=1, markersize=3)
             keys[_label(burn, name)] = line[0]
             if get is rates and peers and name in units and (slow := slow_runs(peers, units[name])):
                 points = [run.at / time.size for run in slow], [(run.rate or 0) / scale.size for run in slow]
                 [keys["a slow run"]] = axes.plot(*points, "x", color="#222222", markersize=5)
-        axes.set_title(title)
+        axes.set_title(title + note)
         axes.grid(axis="y", color="#eeeeee")
         _widen(axes)
     axes.set(xlabel=f"Time under load, {time.unit}", xlim=(0, None))
@@ -197,7 +211,9 @@ def charts_of(burn: CampaignReport) -> tuple[list[Chart], list[Chart]]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser sets the text, in fonts that have more letters than matplotlib's own.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        compared = (each for each in groups if each.units[1:] or expectation_of(burn.log, each.units[0].runs[0]))
+        # The heat maps show the other loads.
+        drawn = (each for each in groups if not each.load.is_benchmark or each.load in main)
+        compared = (each for each in drawn if each.units[1:] or _expected(burn, each))
         against = [(_title(each), _against_the_fleet(burn, each)) for each in compared]
         gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main and each.variant in ("", "fp64")}
         over = [(_title(each), _over_time(burn, each, own)) for each, own in gpus.items()]

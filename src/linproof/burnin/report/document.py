@@ -6,12 +6,15 @@ from msgspec.structs import asdict
 from linproof.burnin.analysis.interruptions import Interruption, interruptions_of
 from linproof.burnin.analysis.judge import State
 from linproof.burnin.report.history import Board
+from linproof.burnin.report.policies import FloorSource, floor_sources
 from linproof.burnin.report.replacements import Replacement
 from linproof.burnin.report.report import BoardToPull, Report
+from linproof.burnin.report.sign_off import AttemptSummary, Contract, attempts_of
 from linproof.burnin.report.summaries import CampaignReport, Configuration, LoadSummary, UnitSummary
 from linproof.core.files import Document
 from linproof.core.finding import Finding
 from linproof.policy.requirement import FinalVerdict, Requirement
+from linproof.policy.site import Policy
 
 
 class BurnFinding(Finding, frozen=True, kw_only=True):
@@ -35,6 +38,10 @@ class CampaignSummary(msgspec.Struct, frozen=True):
     configurations: tuple[Configuration, ...]
     interruptions: tuple[Interruption, ...] = ()
     workloads: tuple[str, ...] = ()
+    attempts: tuple[AttemptSummary, ...] = ()
+    # The policy that it is judged by, and its file if `report --policy` has named one.
+    policy: Policy | None = None
+    policy_file: str | None = None
 
 
 class BoardInCampaign(msgspec.Struct, frozen=True):
@@ -54,7 +61,7 @@ class BoardHistory(msgspec.Struct, frozen=True):
 
 class ReportDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof burn` or `report`"
-    OPTIONAL_KEYS = ("requirements", "replaced")
+    OPTIONAL_KEYS = ("requirements", "replaced", "floors", "site", "order", "vendor")
 
     verdict: FinalVerdict
     requirements: tuple[Requirement, ...]
@@ -64,6 +71,10 @@ class ReportDocument(Document, frozen=True, kw_only=True):
     units: tuple[UnitSummary, ...]
     boards: tuple[BoardHistory, ...]
     replaced: tuple[Replacement, ...] = ()
+    floors: tuple[FloorSource, ...] = ()
+    site: str | None = None
+    order: str | None = None
+    vendor: str | None = None
 
 
 def _summary(burn: CampaignReport) -> CampaignSummary:
@@ -81,6 +92,9 @@ def _summary(burn: CampaignReport) -> CampaignSummary:
         tuple(burn.configurations),
         tuple(interruptions_of(log)),
         () if campaign.command else campaign.workloads,
+        tuple(attempts_of(log)),
+        campaign.policy,
+        log.policy_file,
     )
 
 
@@ -90,7 +104,7 @@ def _history(board: Board) -> BoardHistory:
     return BoardHistory(board[-1].summary.uuid, board[-1].summary.serial, history)
 
 
-def report_document(report: Report) -> ReportDocument:
+def report_document(report: Report, contract: Contract | None = None) -> ReportDocument:
     findings = (BurnFinding(**asdict(each.finding), hosts=each.hosts, uuid=each.gpu) for each in report.findings)
     return ReportDocument(
         findings=tuple(findings),
@@ -101,4 +115,6 @@ def report_document(report: Report) -> ReportDocument:
         units=tuple(report.units.values()),
         boards=tuple(map(_history, report.boards)),
         replaced=tuple(report.replacements),
+        floors=tuple(floor_sources(report)),
+        **asdict(contract or Contract()),
     )

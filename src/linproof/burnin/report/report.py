@@ -16,7 +16,7 @@ from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
 from linproof.burnin.analysis.outcomes import Asked, Judged, Key, new_burn_command
 from linproof.burnin.log import Log, grouped
-from linproof.burnin.records import UnitName
+from linproof.burnin.records import CLUSTER, UnitName
 from linproof.burnin.report.decline import with_declines
 from linproof.burnin.report.history import Order, Retests, follow_boards, moves_of
 from linproof.burnin.report.replacements import as_history, departure_words, replacements_of
@@ -103,7 +103,11 @@ class Report:
     def _standing_outcomes(self) -> Iterator[Judged]:
         """Yield the outcomes of each requirement and part: those still not met, or else the latest met."""
         unmet, met, inherited = list[Judged](), dict[Key, Judged](), dict[Key, Judged]()
+        most_hosts = 0
         for burn in self.burns:
+            # A retest of a few nodes does not give the cluster's figures.
+            is_partial = len(burn.log.campaign.hosts) < most_hosts
+            most_hosts = max(most_hosts, len(burn.log.campaign.hosts))
             for judged in burn.outcomes.values():
                 if later := self._retests.departure(burn, judged.unit):
                     inherited |= {heir.key: heir for heir in self._inherited(judged, burn, later)}
@@ -113,7 +117,8 @@ class Report:
                 if unit != judged.unit:
                     now = Judged(unit, replace(judged.outcome, subject=now_in.log.describe(unit)))
                 if now.outcome.status == "met":
-                    met[now.key] = now
+                    if not (is_partial and unit == CLUSTER and now.key in met):
+                        met[now.key] = now
                 elif self._retests.status(burn, judged) == "stands":
                     unmet.append(now)
         keys = {each.key for each in unmet}

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from linproof.burnin.report.history import Board
 from linproof.burnin.report.replacements import Replacement
 from linproof.burnin.report.report import BoardToPull
-from linproof.burnin.report.summaries import Configuration, LoadSummary, UnitSummary
-from linproof.core.text import name_hosts
+from linproof.burnin.report.summaries import LoadSummary, UnitSummary
 from linproof.core.units import format_bytes
 
 
@@ -59,13 +58,12 @@ def replacement_table(replacements: Iterable[Replacement]) -> Table:
     )
 
 
-def unit_table(units: Iterable[UnitSummary], *, with_uuids: bool = False) -> Table:
+def unit_table(units: Iterable[UnitSummary]) -> Table:
     return _table(
         {
             "host": unit.host,
             "GPU": unit.gpu,
             "serial": unit.serial,
-            "UUID": unit.uuid if with_uuids else None,
             "runs": unit.runs if unit.load else None,
             "rate": _rate(unit),
             "of median": _shown("{:.1%}", unit.of_median),
@@ -109,8 +107,3 @@ def history_table(boards: Iterable[Board]) -> Table:
         for board in boards
         for each in board
     )
-
-
-def configuration_table(kinds: Sequence[Configuration]) -> Table:
-    names = dict.fromkeys(name for kind in kinds for name in kind.facts)
-    return _table({"nodes": name_hosts(kind.hosts), **{name: kind.facts.get(name) for name in names}} for kind in kinds)
