@@ -157,6 +157,13 @@ def test_an_unread_value_is_no_difference_and_never_meets_the_policy(odd, name):
     assert judged(fleet(odd), same(name) + 'may_differ = ["gpu-count"]') == ([], {f"same-{name} not-shown": ["odd1"]})
 
 
+def test_a_node_that_has_lost_all_its_gpus_is_no_login_node_unless_the_policy_says():
+    machines = fleet(node(gpus=0))
+    assert evidence(machines) == ["The GPU count is 0, and on 5 like nodes it is 4."]
+    assert judged(machines, same("vbios"))[1] == {"same-vbios not-shown": ["odd1"]}
+    assert judged(machines, same("vbios") + "[host.odd1]\ngpus = 0") == ([], {})
+
+
 def test_a_node_whose_model_is_unread_is_still_compared():
     odd = replace(node(product=None, bios_version="1.0"), gpus=(), pci_gpus=tuple("abcd"))
     assert judged(fleet(odd))[0] == [("drift-bios", "warn", "odd1")]

@@ -398,7 +398,8 @@ def test_what_cannot_be_read_is_never_passed():
 
 @pytest.mark.parametrize(("check", "key", "right"), [(check, key, right) for check, _, key, right, _ in PINS])
 def test_a_version_that_cannot_be_read_does_not_meet_the_policy(check, key, right):
-    assert [each.outcome.status for each in results_of(node(wants={key: right}), check)] == ["not-shown"]
+    unread = node(wants={key: right}, system={"kernel": None})
+    assert [each.outcome.status for each in results_of(unread, check)] == ["not-shown"]
 
 
 def test_a_few_errors_between_two_quick_checks_are_no_high_rate():

@@ -31,11 +31,6 @@ class SnapshotOptions(NamedTuple):
     peers: bool = False
     profile: bool = False
 
-    @property
-    def has_platform(self) -> bool:
-        """Whether the server's firmware is read. Neither the monitor nor a check of a job's GPUs has a use for it."""
-        return self.only is None and not self.profile
-
 
 def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Send) -> None:
     def read_host() -> None:
@@ -43,9 +38,10 @@ def _probe(root: Path, wanted: SnapshotOptions, stuck: Collection[int], send: Se
         if wanted.log is not None and (log := kernel_log.read_live(root, wanted.log)):
             send(log)
         send(live.read_system(root))
-        if wanted.has_platform:
+        # A check of a job's GPUs has no use for the platform, and the monitor should not keep the BMC busy.
+        if wanted.only is None:
             platform = read_platform(root)
-            bmc = read_bmc_firmware(root, min(_BMC_SECONDS, wanted.seconds / 4))
+            bmc = None if wanted.profile else read_bmc_firmware(root, min(_BMC_SECONDS, wanted.seconds / 4))
             send(replace(platform, bmc_firmware=bmc))
 
     thread = threading.Thread(target=read_host)

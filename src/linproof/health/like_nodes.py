@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from linproof.core.text import name_hosts
-from linproof.hardware.configuration import Setting, gpu_part, model_name, settings_of
+from linproof.hardware.configuration import LABELS, Setting, gpu_part, model_name, settings_of
 from linproof.hardware.machine import Gpu, Machine
 from linproof.hardware.nvidia.data_sheets import is_desktop_card, model_of
 from linproof.policy.pins import pinned
@@ -72,12 +72,26 @@ def _fill_in(nodes: Sequence[Node], model: str, known: tuple[str, ...]) -> None:
             setattr(node, model, getattr(node, model) or usual)
 
 
+def _adopt_emptied(nodes: Sequence[Node]) -> None:
+    """Give a count of 0 to a stray node without GPUs, if its server and CPU are those of nodes with GPUs."""
+    alike: dict[tuple[str | None, str | None], list[Node]] = {}
+    for node in (node for node in nodes if node.server or node.cpu):
+        alike.setdefault((node.server, node.cpu), []).append(node)
+    for group in alike.values():
+        model = _most_common(node.gpu_model for node in group if node.has_gpus)
+        emptied = [node for node in group if not node.has_gpus and node.policy.gpus != 0]
+        for node in emptied if model and not is_a_kind(len(emptied), len(group)) else ():
+            node.has_gpus, node.gpu_model = True, model
+            node.settings["gpu-count"] = [Setting("gpu-count", LABELS["gpu-count"], "0")]
+
+
 def nodes_of(machines: Mapping[str, Machine], policy: Policy | None = None) -> list[Node]:
     """Return the nodes. One whose model cannot be read, as when its driver has failed, is taken for a usual one."""
     nodes = [Node(host, machine, policy.for_host(host) if policy else None) for host, machine in machines.items()]
     with_gpus = [node for node in nodes if node.has_gpus]
     _fill_in(with_gpus, "gpu_model", ("server", "cpu"))
     _fill_in(with_gpus, "gpu_model", ())
+    _adopt_emptied(nodes)
     _fill_in(nodes, "server", ("gpu_model", "cpu"))
     _fill_in(nodes, "server", ("gpu_model",))
     _fill_in(nodes, "cpu", ("gpu_model", "server"))

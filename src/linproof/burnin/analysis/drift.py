@@ -130,4 +130,7 @@ def judge_configurations(log: Log, fleet: Sequence[Log]) -> Iterator[Found]:
         yield Judged((host, None), _with_command(outcome, log))
     for hosts, finding in drift.findings:
         if here := tuple(host for host in hosts if host in own):
-            yield AttributedFinding(finding, here, None, requirement_name(finding.id.removeprefix("drift-")))
+            subject = name_hosts(here) if finding.subject == name_hosts(hosts) else finding.subject
+            yield AttributedFinding(
+                replace(finding, subject=subject), here, None, requirement_name(finding.id.removeprefix("drift-"))
+            )
