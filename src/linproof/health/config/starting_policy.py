@@ -48,7 +48,7 @@ _HEADING = """\
 # All that it states is a requirement. Pass it with --policy, or save it as /etc/linproof/policy.toml.
 format = 1
 """
-_EXAMPLES = {
+_EXAMPLES: dict[tuple[str, ...], str] = {
     _NODE: """\
 # What a contract asks of each node. A burn measures these, and the figures are only examples.
 # hours_under_load = 24

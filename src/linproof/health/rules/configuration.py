@@ -74,7 +74,7 @@ def _stated(view: NodeView) -> str:
         return ""
     node = Node(view.host, view.machine)
     listed = ", ".join(name for name in names if applies_to(node, name))
-    return listed and f"one {listed} within the node"
+    return listed and f"{listed}: the same within the node"
 
 
 _CHECK_NAMES = {"cpu": "cpu-model", "memory": "host-memory-size"}
