@@ -60,7 +60,7 @@ def open_mpi(program):
 
 @pytest.fixture(scope="module")
 def cluster(program, request):
-    """Start a Slurm cluster of two nodes. A module's SLURM_UNDER is a command under which to start it."""
+    """Start a Slurm cluster. A module may set SLURM_NODES (2), and SLURM_UNDER, a command under which to start it."""
     program("slurmctld")
     tool = TESTS / "helpers/test-slurm"
     if os.geteuid() != 0 and not os.environ.get("CI"):
@@ -68,7 +68,10 @@ def cluster(program, request):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         try:
             subprocess.run(
-                [*getattr(request.module, "SLURM_UNDER", ()), tool, "up", folder], check=True, stdout=subprocess.DEVNULL
+                [*getattr(request.module, "SLURM_UNDER", ()), tool, "up", folder],
+                check=True,
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, "TEST_SLURM_NODES": str(getattr(request.module, "SLURM_NODES", 2))},
             )
             yield f"{folder}/slurm.conf"
         finally:
@@ -94,7 +97,7 @@ def ssh(program, tmp_path):
         port = probe.getsockname()[1]
     Path("sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\n"
-        "StrictModes no\nPasswordAuthentication no\nPidFile none\n"
+        "StrictModes no\nPasswordAuthentication no\nPidFile none\nAcceptEnv STAND_IN_* LINPROOF_TEST\n"
     )
     Path("ssh_config").write_text(
         "Host node-c\nProxyCommand false\nHost node-d\nProxyCommand sh -c 'cat >/dev/null; true'\n"

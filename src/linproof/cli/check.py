@@ -1,12 +1,13 @@
 """`linproof check`."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from linproof import api
 from linproof.cli import unattended
-from linproof.cli.parameters import command
+from linproof.cli.parameters import MORE_FILES, add_more_files, command
 from linproof.cli.streams import print_findings, print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.errors import LinproofError, UsageError, bad_usage
@@ -21,11 +22,15 @@ from linproof.health.draining import drain_reason
 from linproof.health.options import FOR_PROGRAMS, CheckOptions
 from linproof.health.results import CheckResult, Health
 from linproof.health.rules.judge import SWITCHED_OFF
-from linproof.health.rules.views import NOT_IN_FILE
+from linproof.health.saved_gaps import lacks_only_unsaved_readings
 from linproof.health.site_policy import lenient_policy
+from linproof.launch.launchers import in_slurm_step, number
 from linproof.policy.requirement import TABLE_HEADING, Requirement, table_row
 from linproof.workloads.pcie_under_load import PcieUnderLoad
 from linproof.workloads.registry import WORKLOADS
+
+if TYPE_CHECKING:
+    from linproof.health.fleet.judging import FleetHealth
 
 _NO_FAILURE = "What was saved shows no failure, but is too little to prove the node healthy.\n"
 VERBOSE = Option("Also list the checks that passed, and why others were not made.", short_flag="-v")
@@ -96,17 +101,6 @@ def counts_text(requirements: Sequence[Requirement], findings: Iterable[Finding]
     return ", ".join([*parts, count_of(warnings, "warning")] if warnings else parts)
 
 
-def _lacks_only_unsaved_readings(health: Health) -> bool:
-    """Return whether saved files show no fault, and fall short of a pass only by readings that they do not hold.
-
-    With a policy's requirements, the user has asked for proof, so anything short of a pass counts.
-    """
-    unmet = [each.outcome for each in health.results if each.outcome and each.outcome.status != "met"]
-    has_policy = any(row.source == "policy" for row in health.requirements)
-    is_lacking = all(each.status == "not-shown" and each.evidence == NOT_IN_FILE for each in unmet)
-    return bool(unmet and health.machine.gpus) and is_lacking and not has_policy
-
-
 def health_text(health: Health, *, verbose: bool, shows_no_failure: bool = False) -> str:
     # The checks that the policy switches off are always listed, since they are missing from the table.
     shown = [each for each in health.results if not each.outcome and (verbose or each.skipped == SWITCHED_OFF)]
@@ -147,9 +141,48 @@ class CheckCommandOptions(CheckOptions, frozen=True, kw_only=True):
         return self.drain or self.prolog or self.nagios or self.load_sensor
 
 
-@command(CheckCommandOptions)
+def _hint_of_job(options: CheckCommandOptions) -> str:
+    """Return a line on the other nodes, if this checks only one node of a job's several."""
+    nodes = number(os.environ, "SLURM_JOB_NUM_NODES") or 0
+    if nodes < 2 or options.machine or options.kernel_log or options.drain or in_slurm_step(os.environ):
+        return ""
+    return f"Only this node was checked. For the job's {nodes:,} nodes: linproof check --job-nodes\n"
+
+
+def _node_answer(health: Health, options: CheckCommandOptions) -> tuple[int, str]:
+    if options.nagios:
+        return unattended.nagios_answer(health, counts_text(health.requirements, health.findings))
+    if options.prolog:
+        print_findings(*health.findings)
+        reason = drain_reason(health)
+        return int(reason is not None), f"{reason}\n" if reason else ""
+    outcomes = [each.outcome for each in health.results if each.outcome]
+    shows_no_failure = bool(options.machine and health.machine.gpus) and lacks_only_unsaved_readings(outcomes)
+    status = int(health.verdict != "passed" and not shows_no_failure)
+    if health.verdict != "failed" and any(each.id == "bad-usage" for each in health.notes):
+        status = UsageError.exit_status
+    text = health_text(health, verbose=options.verbose, shows_no_failure=shows_no_failure)
+    return status, text + _hint_of_job(options)
+
+
+def _fleet_answer(fleet: "FleetHealth", options: CheckCommandOptions) -> tuple[int, str]:
+    # A check of one node starts faster without it.
+    from linproof.cli.fleet_text import fleet_text, states_text
+
+    document = fleet.document
+    text = fleet_text(document, verbose=options.verbose)
+    if options.nagios:
+        return unattended.nagios_fleet_answer(document, states_text(document.nodes), text)
+    if fleet.interruption:
+        return fleet.interruption.exit_status, text
+    if fleet.shows_no_failure:
+        return 0, text + "What was saved shows no failure, but is too little to prove the nodes healthy.\n"
+    return int(document.verdict != "passed"), text
+
+
+@command(CheckCommandOptions, [MORE_FILES], add_more_files)
 def check(options: CheckCommandOptions) -> int:
-    """Check the health of this node's GPUs."""
+    """Check the health of this node's GPUs, or of many nodes."""
     if options.json == STDOUT and (options.nagios or options.prolog):
         flag = "--nagios" if options.nagios else "--prolog"
         raise bad_usage(flag, "It cannot be used with --json -.", "Give one of them.")
@@ -162,19 +195,8 @@ def check(options: CheckCommandOptions) -> int:
     answer = api.check.with_options(options, print_new_findings)
     if options.gpu_names() == ():
         return 0
-    health = answer.found
-    if options.nagios:
-        status, text = unattended.nagios_answer(health, counts_text(health.requirements, health.findings))
-    elif options.prolog:
-        print_findings(*health.findings)
-        reason = drain_reason(health)
-        status, text = int(reason is not None), f"{reason}\n" if reason else ""
-    else:
-        shows_no_failure = bool(options.machine) and _lacks_only_unsaved_readings(health)
-        status = int(health.verdict != "passed" and not shows_no_failure)
-        text = health_text(health, verbose=options.verbose, shows_no_failure=shows_no_failure)
-        if health.verdict != "failed" and any(each.id == "bad-usage" for each in health.notes):
-            status = UsageError.exit_status
+    found = answer.found
+    status, text = _node_answer(found, options) if isinstance(found, Health) else _fleet_answer(found, options)
     try:
         answer.write(text)
     except LinproofError as error:

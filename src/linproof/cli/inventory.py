@@ -1,18 +1,21 @@
 """`linproof inventory`."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from linproof import api
-from linproof.cli.parameters import command
+from linproof.cli.parameters import MORE_FILES, add_more_files, command
+from linproof.cli.settings_text import summary_of
 from linproof.cli.streams import print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.core.finding import failures
+from linproof.core.options import Option
 from linproof.core.text import count_of, printable
 from linproof.core.units import format_bytes, format_cpus
+from linproof.hardware.configuration import LABELS, settings_of
 from linproof.hardware.machine import Gpu, Machine, Peer, known_number
 from linproof.hardware.readings import Readings
-from linproof.health.inventory import nearest_nics
+from linproof.health.inventory import InventoryDocument, nearest_nics
 from linproof.health.options import InventoryOptions
 from linproof.launch.mpi_library import MpiBuild
 
@@ -22,6 +25,7 @@ _LEGEND = (
     " *: no P2P.\n"
 )
 _DEEPEST_TREE = 32
+_SHOWN_ELSEWHERE = ("gpu-model", "gpu-count", "cpu", "driver", "ports")
 
 
 def _headline(machine: Machine) -> str:
@@ -123,13 +127,33 @@ def _mpi(mpi: MpiBuild | None) -> str:
     return f"{printable(text)} linproof itself does not need that.\n"
 
 
-@command(InventoryOptions)
-def inventory(options: InventoryOptions) -> int:
-    """List this node's GPUs and NICs, and how they are connected. Its JSON serves as a --machine file."""
+def _configuration(machine: Machine) -> str:
+    """Return the firmware, software and modes. The other tables have the GPUs' and CPUs' models and counts."""
+    summary = summary_of(settings_of(machine))
+    rows = [
+        (label, summary[name]) for name, label in LABELS.items() if name in summary and name not in _SHOWN_ELSEWHERE
+    ]
+    return table(("setting", "value"), rows, None) if rows else ""
+
+
+class InventoryCommandOptions(InventoryOptions, frozen=True, kw_only=True):
+    """The options of `linproof.inventory`, and one that only chooses how the result is printed."""
+
+    verbose: Annotated[bool, Option("Of many nodes, list every configuration and finding.", short_flag="-v")] = False
+
+
+@command(InventoryCommandOptions, [MORE_FILES], add_more_files)
+def inventory(options: InventoryCommandOptions) -> int:
+    """List the GPUs, NICs and firmware of this node, or of many. Its JSON serves as a --machine file."""
     answer = api.inventory.with_options(options, print_new_findings)
-    machine, findings = answer.found.machine, answer.found.findings
+    if not isinstance(found := answer.found, InventoryDocument):
+        from linproof.cli.fleet_inventory import fleet_inventory_text
+
+        answer.write(fleet_inventory_text(found.document, verbose=options.verbose))
+        return found.interruption.exit_status if found.interruption else int(bool(failures(found.document.findings)))
+    machine, findings = found.machine, found.findings
     gpu_tables = (_boards(machine), _affinities(machine)) if machine.gpus else ()
-    parts = (_headline(machine), *gpu_tables, _tree(machine), _peers(machine), _nics(machine))
-    mpi = _mpi(answer.found.mpi) if options.machine is None else ""
+    parts = (_headline(machine), *gpu_tables, _tree(machine), _peers(machine), _nics(machine), _configuration(machine))
+    mpi = _mpi(found.mpi) if options.machine is None else ""
     answer.write("\n".join(filter(None, (*parts, mpi, "".join(map(finding_text, findings))))))
     return int(bool(failures(findings)))

@@ -75,3 +75,18 @@ def stdin_if_no_files(given: dict[str, Any]) -> None:
     if not given["files"] and os.isatty(0):
         raise bad_usage("FILE", "No file is named.", "Name the files, or pipe their text in.")
     given["files"] = given["files"] or [STDIN]
+
+
+_MORE_FILES = typer.Argument(
+    metavar="[FILE]...", help="More files after --machine, as the shell gives for nodes/*.json.", show_default=False
+)
+MORE_FILES = parameter("more_files", Annotated[list[str] | None, _MORE_FILES])
+
+
+def add_more_files(given: dict[str, Any]) -> None:
+    """Add the arguments of MORE_FILES to those of --machine."""
+    if more := given["more_files"]:
+        if not given["machine"]:
+            fix = "Put --machine before saved files, and --hosts before host names, with commas between them."
+            raise bad_usage(more[0][:100], "It follows no option that takes it.", fix)
+        given["machine"] = [*given["machine"], *more]

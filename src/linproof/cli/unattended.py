@@ -4,6 +4,7 @@ import contextlib
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from linproof.cli.streams import print_findings
 from linproof.cli.text import finding_text
@@ -12,6 +13,9 @@ from linproof.core.streams import put
 from linproof.core.text import encode, printable
 from linproof.health.results import Health
 from linproof.health.rules.judge import drains
+
+if TYPE_CHECKING:
+    from linproof.health.fleet.records import FleetCheckDocument
 
 _STATES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 _OK, _WARNING, _CRITICAL, _UNKNOWN = range(4)
@@ -70,6 +74,16 @@ def nagios_answer(health: Health, summary: str) -> tuple[int, str]:
     lines = [_plain(line) for finding in findings for line in finding_text(finding).splitlines()]
     first = f"GPU {_STATES[status]}: {_plain(words)} | {' '.join(_performance_data(health))}"
     return status, "".join(f"{line}\n" for line in (first, *lines))
+
+
+def nagios_fleet_answer(document: "FleetCheckDocument", summary: str, text: str) -> tuple[int, str]:
+    """Answer for many nodes. One that is not shown to be healthy makes the state UNKNOWN, unless another has failed."""
+    has_warning = any(each.severity == "warn" for each in document.findings)
+    status = {"failed": _CRITICAL, "incomplete": _UNKNOWN, "passed": _WARNING if has_warning else _OK}[document.verdict]
+    verdicts = [node.verdict for node in document.nodes]
+    counts = (f"{each}={verdicts.count(each)};;;0;{len(verdicts)}" for each in ("passed", "failed", "incomplete"))
+    first = f"GPU {_STATES[status]}: {_plain(summary)} | {' '.join(counts)}"
+    return status, "".join(f"{line}\n" for line in (first, *map(_plain, filter(None, text.splitlines()))))
 
 
 def _load_values(health: Health) -> dict[str, int]:

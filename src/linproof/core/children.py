@@ -304,6 +304,14 @@ class Children:
             process.stdin.close()
         child.report(_exit_with(status or 0))
 
+    def end_within(self, seconds: float) -> None:
+        """End all children, and kill those that still run after `seconds`."""
+        end = time.monotonic() + seconds
+        for child in self._live:
+            child.stop()
+        self.serve_until(lambda: not self._live or time.monotonic() >= end)
+        self.kill()
+
     def kill(self) -> None:
         """End all children at once by SIGKILL, and wait for none of them."""
         for child in list(self._live):

@@ -27,6 +27,16 @@ MachineFiles = Annotated[
         entries=tuple,
     ),
 ]
+NodeFiles = Annotated[
+    tuple[str, ...] | None,
+    Option(
+        "Use saved nodes: linproof's JSON, nvidia-bug-report.log, or the output of nvidia-smi, lspci or lstopo."
+        " Repeat it, or name a folder, for several files of one node or of many.",
+        "FILE",
+        paths,
+        entries=tuple,
+    ),
+]
 Gpus = Annotated[
     tuple[str, ...] | None,
     Option(

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -24,17 +25,21 @@ from linproof.hardware.machine import NO_NUMBER, Machine, caveats_of, describe_g
 from linproof.hardware.nvidia import bug_report
 from linproof.hardware.nvidia.smi_xml import parse_smi
 from linproof.hardware.one_node import difference
+from linproof.hardware.saved_groups import SavedFile, group_by_node, names_of
 from linproof.hardware.saved_limits import (
     BUG_REPORT_LIMIT_BYTES,
+    FLEET_LIMIT_BYTES,
     LIMIT_BYTES,
     MOST,
     check_count,
     check_machine,
     parse_xml,
 )
+from linproof.hardware.saved_names import machine_files
 from linproof.hardware.saved_output import Output, Source
 from linproof.hardware.tags import Part, other_lines, outputs_by_part, tagged_parts
 
+UNREADABLE = "file-unreadable"
 _KIND = "a machine file"
 _FIX = (
     "Save it again, straight to a file: `linproof inventory --json FILE`, or the output of `nvidia-smi -q`,"
@@ -48,38 +53,99 @@ _CERTAIN_KERNEL_LINE = re.compile(r"\[ {0,8}[0-9]{1,12}\.[0-9]{6}\] | kernel: |N
 _START = 1 << 16
 
 
+class _Node(msgspec.Struct):
+    host: str
+    machine: Machine | None
+    findings: tuple[Finding, ...] = ()
+
+
 class _Document(msgspec.Struct):
     machine: Machine
 
 
+class _Nodes(msgspec.Struct):
+    # Only the JSON of a check or an inventory of many nodes lacks it. In others, `nodes` may mean anything.
+    machine: Machine | None = None
+    nodes: object = None
+
+
 def load_machine(*paths: str) -> Machine:
-    """Read the files of one node, and combine them."""
-    outputs = [output for path in dict.fromkeys(paths) for output in read_outputs(path)]
+    """Read the files of one node, and combine them. Raise UsageError if they are from several nodes."""
+    files = [file for path in machine_files(paths) for file in read_file(path)]
+    groups = group_by_node(files)
+    if groups[1:]:
+        if not any(file.listed_as for file in files):
+            # This names a fact in which the first two differ, if there is one.
+            machine_of([*groups[0], *groups[1]])
+        evidence = f"It names {len(groups):,} nodes ({_masked(name_hosts(names_of(groups)))}), and this takes one."
+        raise bad_usage("--machine", evidence, "Give the files of one node. Only check and inventory take many.")
+    if files[0].errors:
+        raise UsageError(*files[0].errors)
+    return machine_of(files)
+
+
+def machine_of(files: Sequence[SavedFile]) -> Machine:
+    outputs = [output for file in files for output in file.outputs]
     if all(output.source == Source.SYSTEM_LOG for output in outputs):
         fix = "Use: linproof check --kernel-log FILE"
         raise bad_usage(outputs[0].file, "It is a kernel log, and not a machine file.", fix)
     return one_machine(outputs)
 
 
-def read_outputs(path: str) -> list[Output]:
-    """Return the output of each command that a file holds."""
-    text = io.StringIO(_read(path), newline=None).read()
+def read_file(path: str) -> list[SavedFile]:
+    """Return what a file says of each node in it. Only linproof's own JSON may hold several."""
+    text = _read(path)
     try:
-        outputs = list(islice(_outputs(text, path), MOST["outputs of commands"] + 1))
-        check_count(len(outputs), "outputs of commands")
-        for output in outputs:
-            check_machine(output.machine)
-        if not text.strip():
-            raise ValueError("it is empty")
-        if not outputs and "LnkSta:" in text:
-            raise ValueError("it is an excerpt of lspci's output that does not show which kind of device it describes")
-        if not outputs:
-            raise ValueError(f"its format is unknown, and it begins with {_masked(text.strip())[:80]!r}")
+        if (nodes := _listed_nodes(text)) is not None:
+            return list(_files_of(nodes, path))
+        return [SavedFile(path, _checked_outputs(io.StringIO(text, newline=None).read(), path))]
     except UsageError:
         raise
     except (ValueError, ParseError) as error:
         reason = "a key or keyword in it is not UTF-8" if isinstance(error, UnicodeError) else _masked(str(error))
         raise bad_usage(path, f"It cannot be read as a machine file: {reason[:300]}.", _FIX) from None
+
+
+def _listed_nodes(text: str) -> list[_Node] | None:
+    """Return the nodes of linproof's JSON of many nodes, or None for any other text."""
+    if not (text[:_START].lstrip().startswith("{") and '"nodes"' in text):
+        return None
+    document: _Nodes = parse_stored(text, _Nodes)
+    try:
+        return None if document.machine else msgspec.convert(document.nodes, list[_Node], strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in its nodes: {error}") from None
+
+
+def _files_of(nodes: Sequence[_Node], path: str) -> Iterator[SavedFile]:
+    if not 0 < len({node.host for node in nodes if node.host}) == len(nodes):
+        raise ValueError("it lists no nodes, or not each under a name of its own")
+    for node in nodes:
+        if node.machine:
+            check_machine(node.machine)
+            # A file that could not be read then is still missing from the machine.
+            errors = tuple(each for each in node.findings if each.id == UNREADABLE)
+            yield SavedFile(path, [Output(Source.LINPROOF, node.machine, True, file=path)], errors, node.host)
+        else:
+            evidence, fix = (
+                f"{path} holds nothing of it, since it gave no answer or could not be read.",
+                "Check it again.",
+            )
+            yield SavedFile(path, errors=(Finding(UNREADABLE, "fail", node.host, evidence, fix),), listed_as=node.host)
+
+
+def _checked_outputs(text: str, path: str) -> list[Output]:
+    """Return the output of each command that a file holds."""
+    outputs = list(islice(_outputs(text, path), MOST["outputs of commands"] + 1))
+    check_count(len(outputs), "outputs of commands")
+    for output in outputs:
+        check_machine(output.machine)
+    if not text.strip():
+        raise ValueError("it is empty")
+    if not outputs and "LnkSta:" in text:
+        raise ValueError("it is an excerpt of lspci's output that does not show which kind of device it describes")
+    if not outputs:
+        raise ValueError(f"its format is unknown, and it begins with {_masked(text.strip())[:80]!r}")
     return [output._replace(file=path) for output in outputs]
 
 
@@ -120,6 +186,8 @@ def findings_for_a_plan(machine: Machine) -> Iterator[Finding]:
 
 def _read(path: str) -> str:
     data = read_start(path, BUG_REPORT_LIMIT_BYTES + 1, _KIND)
+    if len(data) > BUG_REPORT_LIMIT_BYTES and _holds_many_nodes(data) and os.path.isfile(path):
+        data = read_start(path, FLEET_LIMIT_BYTES + 1, _KIND)
     if data.startswith(_GZIP) and len(data) <= BUG_REPORT_LIMIT_BYTES:
         try:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(BUG_REPORT_LIMIT_BYTES + 1)
@@ -129,7 +197,13 @@ def _read(path: str) -> str:
     if bug_report.TITLE.encode() in data[:_START]:
         # It quotes logs and device files, which may hold NULs.
         return as_text(data.replace(b"\0", b" "), path, BUG_REPORT_LIMIT_BYTES, "a bug report")
+    if len(data) > LIMIT_BYTES and _holds_many_nodes(data):
+        return as_text(data, path, FLEET_LIMIT_BYTES, "the JSON of many nodes")
     return as_text(data, path, LIMIT_BYTES, _KIND)
+
+
+def _holds_many_nodes(data: bytes) -> bool:
+    return data.startswith(b"{") and b'"nodes":' in data
 
 
 def _outputs(text: str, path: str) -> Iterator[Output]:

@@ -10,6 +10,7 @@ from linproof.hardware.machine import Machine
 
 LIMIT_BYTES = 16 << 20
 BUG_REPORT_LIMIT_BYTES = 128 << 20
+FLEET_LIMIT_BYTES = 512 << 20
 # The limits on CPUs and NUMA nodes are Linux's own.
 MOST = {
     "GPUs": 256,

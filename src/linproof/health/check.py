@@ -36,6 +36,13 @@ def _not_shown(
     return CheckResult(check, subject, skipped=reason, outcome=outcome)
 
 
+def policy_results(mistakes: Sequence[Finding]) -> Iterator[CheckResult]:
+    """Yield a not-shown result if the policy has mistakes, and so was used only in part."""
+    for mistake in mistakes[:1]:
+        reason, command = f"{mistake.evidence} Only the rest of it was used.", f"{mistake.fix} Then: linproof check"
+        yield _not_shown("policy", mistake.subject, "no mistake in it", reason, command, by_policy=True)
+
+
 def _empty_log_results(path: str) -> Iterator[CheckResult]:
     reason, command = "It is empty, and so shows nothing.", f"{SAVE_THE_LOG}; linproof check --kernel-log FILE"
     yield _not_shown("kernel-log", path, NODE_RULES["kernel-log"].required or "", reason, command)
@@ -53,6 +60,10 @@ class Check:
     # The monotonic time after which no active test runs.
     end: float = math.inf
     more_rules: Mapping[str, Rule[GpuView]] = dataclasses.field(default_factory=dict)
+    # The machine of the options' files, if they have been read already.
+    saved: Machine | None = None
+    # What to call the node, in place of its own host name.
+    name: str | None = None
 
     def run(self, progress: OnProgress = lambda progress: None) -> Health:
         level, names, log_file = self.options.level, self.options.gpu_names(), self.options.kernel_log
@@ -96,11 +107,15 @@ class Check:
     def _apply_rules(self, logs: Sequence[KernelLog], *, acknowledge: bool) -> tuple[NodeView, list[CheckResult]]:
         """Read the node, apply the rules, and save the history."""
         options, names = self.options, self.options.gpu_names()
-        seen = passive.read_node(self.policy, options.machine, names, options.timeout, peers=options.level != "passive")
+        if self.saved:
+            seen = NodeView(self.saved, self.policy)
+        else:
+            peers = options.level != "passive"
+            seen = passive.read_node(self.policy, options.machine, names, options.timeout, peers=peers)
         machine = seen.machine
         if logs:
             machine = replace(machine, kernel_log=log_of(machine.host, logs, options.kernel_log or ""))
-        notes = []
+        machine, notes = replace(machine, host=self.name or machine.host), []
         if options.prolog and (names := passive.resolved(seen, names)) is None:
             evidence, fix = f"{passive.UNKNOWN_BOARDS} The whole node was checked.", "Put AutoDetect=nvml in gres.conf."
             finding = Finding("job-gpus-unknown", "info", seen.host, evidence, fix)
@@ -123,9 +138,7 @@ class Check:
 
     def _policy_gaps(self, node: NodeView, gpus: Sequence[Gpu]) -> Iterator[CheckResult]:
         """Yield a not-shown result for each part of the policy that could not be used."""
-        for mistake in self.mistakes[:1]:
-            reason, command = f"{mistake.evidence} Only the rest of it was used.", f"{mistake.fix} Then: linproof check"
-            yield _not_shown("policy", mistake.subject, "no mistake in it", reason, command, by_policy=True)
+        yield from policy_results(self.mistakes)
         # A policy may have tables for other nodes' models. An unmatched one is suspect only if a GPU here has none.
         without = [
             gpu for gpu in gpus if gpu.name and not any(matches_model(words, gpu) for words in self.policy.model)
@@ -144,10 +157,16 @@ def _with_earlier_findings(before: list[CheckResult], after: list[CheckResult]) 
     return gone + [each for each in after if not each.passed or (each.check, each.subject) not in replaced]
 
 
-def run_check(options: CheckOptions, progress: OnProgress) -> Health:
+def policy_of(options: CheckOptions) -> tuple[Policy, tuple[Finding, ...]]:
+    """Return the policy and its mistakes. Unless the check is unattended, a mistake raises UsageError."""
+    return lenient_policy(options.policy) if options.is_unattended else (site_policy(options.policy), ())
+
+
+def run_check(
+    options: CheckOptions, progress: OnProgress, saved: Machine | None = None, name: str | None = None
+) -> Health:
     """Load the policy, check the node, and drain it if that is asked for and needed."""
-    policy, mistakes = lenient_policy(options.policy) if options.is_unattended else (site_policy(options.policy), ())
-    health = Check(options, policy, mistakes).run(progress)
+    health = Check(options, *policy_of(options), saved=saved, name=name).run(progress)
     if not (options.drain and (reason := drain_reason(health))):
         return health
     try:

@@ -1,6 +1,9 @@
 """The result of `linproof inventory`: a node's hardware, and the layouts of GPUs and NICs that cost speed."""
 
+import dataclasses
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from linproof.core.files import Document
 from linproof.core.finding import Finding
@@ -14,6 +17,7 @@ from linproof.health.results import findings_of
 from linproof.health.rules import presence
 from linproof.health.rules.board import off_nvlink
 from linproof.health.rules.judge import judge
+from linproof.health.rules.views import NodeView
 from linproof.launch.mpi_library import MpiBuild, mpi_on_path
 from linproof.policy.site import Policy
 
@@ -83,8 +87,12 @@ class InventoryDocument(Document, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
 
 
-def take_inventory(options: InventoryOptions) -> InventoryDocument:
-    node = read_node(Policy(), options.machine, None, options.timeout, peers=True)
+def take_inventory(
+    options: InventoryOptions, saved: Machine | None = None, name: str | None = None
+) -> InventoryDocument:
+    """List the `saved` machine, or else this node. `name` is what to call it, in place of its own host name."""
+    node = NodeView(saved, Policy()) if saved else read_node(Policy(), None, None, options.timeout, peers=True)
+    node = dataclasses.replace(node, machine=replace(node.machine, host=name or node.machine.host))
     machine, mpi = node.machine, mpi_on_path() if node.is_live else None
     if node.is_live and not machine.stuck and not any(gpu.error for gpu in machine.gpus):
         machine = with_cuda_order(machine, driver_timeout(Policy(), options.timeout))

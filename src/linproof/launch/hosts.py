@@ -55,6 +55,45 @@ def _expand_range(name: str) -> list[str]:
         raise ValueError(name) from error
 
 
+def _ranges(numbers: Iterable[str]) -> str:
+    runs: list[list[str]] = []
+    for number in sorted(numbers, key=lambda each: (len(each), each)):
+        if runs and str(int(last := runs[-1][1]) + 1).zfill(len(last)) == number:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def fold_hosts(hosts: Iterable[str], most_characters: int | None = None) -> str:
+    """Write hosts as a list with ranges, such as `login1,node[01-04,07]`. A list that is too long is cut.
+
+    NodeSet is not used, since a saved node's name may be any text, and folding several numbers at once is slow.
+    """
+    shapes: dict[tuple[str, ...], list[list[str]]] = {}
+    for host in dict.fromkeys(hosts):
+        # Text and numbers alternate in the parts.
+        parts = re.split(r"([0-9]{1,18})", host) if re.fullmatch(r"[\w.-]+", host) else [host]
+        shapes.setdefault(tuple(parts[::2]), []).append(parts)
+    folded: list[str] = []
+    for _, names in sorted(shapes.items()):
+        if not names[1:]:
+            folded.append("".join(names[0]))
+            continue
+        # The number that takes the most values becomes the range.
+        at = max(range(len(names[0]) - 2, 0, -2), key=lambda at: len({parts[at] for parts in names}))
+        numbers: dict[tuple[str, str], list[str]] = {}
+        for parts in names:
+            numbers.setdefault(("".join(parts[:at]), "".join(parts[at + 1 :])), []).append(parts[at])
+        for (start, end), own in sorted(numbers.items()):
+            folded.append(f"{start}[{_ranges(own)}]{end}" if own[1:] else start + own[0] + end)
+    text = ",".join(folded)
+    if most_characters is None or len(text) <= most_characters:
+        return text
+    start = text[:most_characters]
+    return f"{start.rpartition(',')[0] or start},... ({sum(map(len, shapes.values())):,} in all)"
+
+
 def _add_hosts(hosts: dict[str, None], text: str) -> None:
     from linproof.core.credentials.search import is_token
 

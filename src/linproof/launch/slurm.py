@@ -10,13 +10,14 @@ from linproof.launch.launchers import Environment, command_output, gpu_grant, nu
 
 # Slurm's value for no GPUs. An empty value would mean that the user wants none.
 _NONE = "NoDevFiles"
-_scontrol = partial(command_output, "scontrol", timeout=5)
+_SCONTROL_SECONDS = 5
+_scontrol = partial(command_output, "scontrol", timeout=_SCONTROL_SECONDS)
 
 
-def _own_job(environment: Environment) -> str:
+def _own_job(environment: Environment, seconds: float = _SCONTROL_SECONDS) -> str:
     """Return scontrol's record of this job, without the other parts of an array or a heterogeneous job."""
     job = environment.get("SLURM_JOB_ID")
-    shown = _scontrol("--details", "show", "job", job) if job else ""
+    shown = _scontrol("--details", "show", "job", job, timeout=min(seconds, _SCONTROL_SECONDS)) if job else ""
     return next((each for each in re.split(r"(?m)^JobId=", shown) if each.startswith(f"{job} ")), "")
 
 
@@ -53,13 +54,13 @@ def _gpus_by_node(job: str) -> dict[str, tuple[int, ...]]:
     return gpus
 
 
-def gpus_for_steps(environment: Environment) -> set[int]:
+def gpus_for_steps(environment: Environment, seconds: float = _SCONTROL_SECONDS) -> set[int]:
     """Return the job's different counts of GPUs a node, if a step must ask for its GPUs. It gets only the smallest.
 
     A step inherits the job's request, which fits only if that was for each node. A request for each task or for the
     whole job does not fit a step of another shape, and GPUs that came with --exclusive are not inherited.
     """
-    job = _own_job(environment)
+    job = _own_job(environment, seconds)
     requests = re.findall(r"\bTresPer(Node|Job|Socket|Task)=\S*gpu", job)
     counts = [] if requests == ["Node"] else list(map(len, _gpus_by_node(job).values()))
     return set(counts) if len(counts) == number(environment, "SLURM_JOB_NUM_NODES") else set()

@@ -141,7 +141,7 @@ def target_finding(
     target: LaunchTarget, options: TargetOptions, environment: Environment, command_for_here: str = ""
 ) -> Finding | None:
     """Return a finding if the target may surprise the user: it is a login node, or only a part of the job."""
-    if target.hosts and not _is_this_node(target.hosts) and _VISIBLE in environment:
+    if target.hosts and not is_this_node(target.hosts) and _VISIBLE in environment:
         evidence = "It applies only to this node. Each other host uses the GPUs that a login over ssh sees there."
         return Finding(
             "one-node-only", "warn", _VISIBLE, evidence, "To limit another host, set it in that host's shell."
@@ -163,7 +163,7 @@ def target_finding(
     return None
 
 
-def _is_this_node(hosts: Sequence[str]) -> bool:
+def is_this_node(hosts: Sequence[str]) -> bool:
     """Return whether these hosts are one name that stands for this node. No name is looked up."""
     own = os.uname().nodename.lower()
     names = ("localhost", "localhost.localdomain", "127.0.0.1", own, own.partition(".")[0])
@@ -190,7 +190,7 @@ def _start_command(target: LaunchTarget, ranks: int, program: Sequence[str], env
     if target.hosts:
         # Otherwise Hydra would start its proxies through srun, and the ranks would take this node's name.
         clean = {name: value for name, value in clean.items() if not name.startswith("SLURM")}
-    if target.hosts and not _is_this_node(target.hosts):
+    if target.hosts and not is_this_node(target.hosts):
         arguments = ["-hosts", ",".join(f"{host}:{per_node}" for host in target.hosts), "-n", str(ranks)]
         if _VISIBLE in clean:
             # Hydra would copy this node's list over each other node's own. Ranks on this node still inherit it.
