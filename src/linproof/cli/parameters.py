@@ -78,7 +78,7 @@ def stdin_if_no_files(given: dict[str, Any]) -> None:
 
 
 _MORE_FILES = typer.Argument(
-    metavar="[FILE]...", help="More files after --machine, as the shell gives for nodes/*.json.", show_default=False
+    metavar="[FILE]...", help="More files after --machine, as the shell gives for nodes/*.json.", hidden=True
 )
 MORE_FILES = parameter("more_files", Annotated[list[str] | None, _MORE_FILES])
 

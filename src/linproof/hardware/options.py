@@ -31,7 +31,7 @@ NodeFiles = Annotated[
     tuple[str, ...] | None,
     Option(
         "Use saved nodes: linproof's JSON, nvidia-bug-report.log, or the output of nvidia-smi, lspci or lstopo."
-        " Repeat it, or name a folder, for several files of one node or of many.",
+        " It takes several files of one node or of many, and folders.",
         "FILE",
         paths,
         entries=tuple,

@@ -1,6 +1,5 @@
 """Limits on a machine file. Readers check a count before any work that grows with its square."""
 
-from collections.abc import Iterator
 from xml.etree import ElementTree
 
 import msgspec
@@ -49,12 +48,19 @@ def parse_xml(text: str) -> ElementTree.Element:
     return root
 
 
-def _numbers(value: object) -> Iterator[float]:
-    if isinstance(value, int | float):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _numbers(item)
+def _has_only_plain_numbers(machine: Machine) -> bool:
+    # A loop over a growing list, since recursion took a third of the time of reading a machine.
+    values = [msgspec.to_builtins(machine)]
+    for value in values:
+        kind = type(value)
+        if kind is int or kind is float:
+            if not -_LARGEST_NUMBER < value < _LARGEST_NUMBER:
+                return False
+        elif kind is dict:
+            values += value.values()
+        elif kind is list or kind is tuple:
+            values += value
+    return True
 
 
 def check_machine(machine: Machine) -> None:
@@ -63,5 +69,5 @@ def check_machine(machine: Machine) -> None:
     check_count(len(machine.nics), "NICs")
     check_count(sum(len(core.cpus) for core in machine.cores), "CPUs")
     check_count(len(machine.numa_nodes), "NUMA nodes")
-    if not all(abs(number) < _LARGEST_NUMBER for number in _numbers(msgspec.to_builtins(machine))):
+    if not _has_only_plain_numbers(machine):
         raise ValueError("a number in it is not finite, or has over 64 bits")

@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from linproof.core.children import Children
 from linproof.core.errors import Interrupted, LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.messages import module_command
+from linproof.core.parallel import map_in_processes
 from linproof.core.units import format_seconds
 from linproof.hardware.saved import UNREADABLE
 from linproof.hardware.saved_nodes import SavedNode
@@ -52,7 +54,7 @@ class Nodes(NamedTuple):
 
 def saved_nodes(saved: Sequence[SavedNode], check: CheckOptions | None, policy: Policy) -> Nodes:
     """Check each saved node, or list it if `check` is None."""
-    return Nodes([_saved_node(each, check, policy) for each in saved])
+    return Nodes(map_in_processes(partial(_saved_node, check=check, policy=policy), saved))
 
 
 def _saved_node(saved: SavedNode, check: CheckOptions | None, policy: Policy) -> Node:
