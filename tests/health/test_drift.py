@@ -128,6 +128,11 @@ def test_an_even_split_names_both_values_and_passes_neither_side():
     assert judged(machines, same("firmware"))[1] == {"same-bios failed": ["odd1", "n1"]}
 
 
+def test_every_odd_node_is_named_however_many_there_are():
+    [(_, finding)] = judge_drift(fleet(*[node(kernel="6.5.0")] * 6, usual=9), loaded("")).findings
+    assert finding.subject == "odd[1-6]"
+
+
 def test_only_like_adapters_are_compared():
     storage = Adapter("mlx5_9", "MT41692", "MT_0000000884", "32.38.3056")
     both = replace(node(), platform=replace(platform(), adapters=(*platform().adapters, storage)))

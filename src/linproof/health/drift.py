@@ -11,6 +11,7 @@ from linproof.hardware.configuration import COMPARED, contrast, excerpt
 from linproof.hardware.machine import Machine
 from linproof.health.drift_fixes import FIXES, TO_READ
 from linproof.health.like_nodes import Member, Node, applies_to, is_a_kind, nodes_of, part_number, peer_groups, unread
+from linproof.launch.hosts import fold_hosts
 from linproof.policy.pins import pinned, satisfies
 from linproof.policy.requirement import NOTHING, WORST_FIRST, Outcome, Status
 from linproof.policy.site import Policy
@@ -20,6 +21,7 @@ DRIFT = "drift"
 REQUIRED = "the same on like nodes"
 ALONE = "No like node was there to compare it with."
 _EXEMPT = 'Judge it together with a like node, or write skip = ["drift"] in its [host] table'
+_LONGEST_LIST = 80
 # A fleet may well have several of these.
 _MODELS = ("gpu-model", "server")
 
@@ -114,7 +116,11 @@ def evidence_of(split: Split) -> str:
     if not others:
         where = "the others" if found.hosts[1:] else name_hosts(_parts(split.usual))
     else:
-        where = count_of(len(others), "like node") if found.has_majority and others[1:] else name_hosts(others)
+        where = (
+            count_of(len(others), "like node")
+            if found.has_majority and others[1:]
+            else fold_hosts(others, _LONGEST_LIST)
+        )
     parts = f" on {name_hosts(found.parts)}" if found.parts else ""
     text = f"The {found.label}{parts} is {found.value}, and on {where} it is {found.usual}."
     numbers = part_number(split.odd[0]), part_number(split.usual[0])
@@ -166,7 +172,7 @@ class _Comparison:
             if self._is_demanded or self._is_wanted(split.odd[0]):
                 severity = self._severity(found, len(hosts))
                 fix = "" if severity == "info" else FIXES[self._name]
-                finding = Finding(f"drift-{self._name}", severity, name_hosts(found.hosts), evidence, fix)
+                finding = Finding(f"drift-{self._name}", severity, fold_hosts(found.hosts), evidence, fix)
                 has_both_sides = not found.has_majority and severity != "info"
                 self.findings.append((_hosts(split.odd + split.usual) if has_both_sides else found.hosts, finding))
         usual = excerpt(self._name, (splits[0].usual if splits else peers)[0].setting.value)

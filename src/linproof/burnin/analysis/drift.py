@@ -19,6 +19,7 @@ from linproof.core.text import name_hosts
 from linproof.hardware.configuration import Setting, contrast, settings_of
 from linproof.hardware.machine import Machine
 from linproof.health.drift import ALONE, DRIFT, judge_drift, requirement_name
+from linproof.launch.hosts import fold_hosts
 from linproof.policy.requirement import Outcome
 from linproof.policy.site import Policy
 
@@ -130,7 +131,7 @@ def judge_configurations(log: Log, fleet: Sequence[Log]) -> Iterator[Found]:
         yield Judged((host, None), _with_command(outcome, log))
     for hosts, finding in drift.findings:
         if here := tuple(host for host in hosts if host in own):
-            subject = name_hosts(here) if finding.subject == name_hosts(hosts) else finding.subject
+            subject = fold_hosts(here) if finding.subject == fold_hosts(hosts) else finding.subject
             yield AttributedFinding(
                 replace(finding, subject=subject), here, None, requirement_name(finding.id.removeprefix("drift-"))
             )
