@@ -6,6 +6,7 @@ import msgspec
 
 from linproof.benchmark.record import BenchDocument
 from linproof.burnin.report.document import ReportDocument
+from linproof.comparison.document import CompareDocument
 from linproof.doctor.answer import DoctorDocument
 from linproof.health.config.answer import ConfigDocument
 from linproof.health.inventory import InventoryDocument
@@ -32,6 +33,7 @@ _DOCUMENTS = (
     ConfigDocument,
     UsageDocument,
     ReportDocument,
+    CompareDocument,
     ResultsDocument,
     DoctorDocument,
 )

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from linproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from linproof.api import bench, burn, check, diagnose, inventory, plan, read_results, report, run, tune
+    from linproof.api import bench, burn, check, compare, diagnose, inventory, plan, read_results, report, run, tune
     from linproof.benchmark.record import BenchDocument
     from linproof.burnin.report.document import ReportDocument
+    from linproof.comparison.document import CompareDocument
     from linproof.core.errors import LinproofError, UsageError
     from linproof.core.finding import Finding
     from linproof.doctor.answer import DoctorDocument
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BenchDocument",
     "CheckDocument",
+    "CompareDocument",
     "DoctorDocument",
     "Finding",
     "InventoryDocument",
@@ -43,6 +45,7 @@ __all__ = [
     "bench",
     "burn",
     "check",
+    "compare",
     "diagnose",
     "inventory",
     "plan",
@@ -68,6 +71,7 @@ _MODULES = {
     "InventoryDocument": "health.inventory",
     "CheckDocument": "health.results",
     "ReportDocument": "burnin.report.document",
+    "CompareDocument": "comparison.document",
     "DoctorDocument": "doctor.answer",
 }
 

@@ -22,6 +22,7 @@ _COMMANDS = (
     "monitor",
     "burn",
     "report",
+    "compare",
     "results",
     "doctor",
 )

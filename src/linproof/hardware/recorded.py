@@ -38,6 +38,10 @@ class RecordedNode(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}
     gpus: tuple[RecordedGpu, ...] = ()
 
+    def all_settings(self) -> list[tuple[str, str]]:
+        """Return the keys and values of its own settings and of its GPUs'."""
+        return [*self.settings.items(), *(each for gpu in self.gpus for each in gpu.settings.items())]
+
 
 def limits_of(gpu: Gpu) -> dict[str, str]:
     readings = gpu.readings or Readings()
@@ -71,7 +75,9 @@ def recorded_node(host: str, machine: Machine) -> RecordedNode:
 
 def read_recorded(host: str, machine: Machine, gpus: Iterable[Gpu] = ()) -> RecordedNode:
     """Return the record of this node and these of its GPUs, for a rank, whose machine has no readings."""
+    from linproof.hardware.live import sysroot
     from linproof.hardware.nvidia.meter import Meter
+    from linproof.hardware.platform import read_platform
 
     def with_limits(board: Gpu) -> Gpu:
         with Meter(board.uuid) as meter:
@@ -80,7 +86,7 @@ def read_recorded(host: str, machine: Machine, gpus: Iterable[Gpu] = ()) -> Reco
 
     numbers = {gpu.index for gpu in gpus}
     boards = tuple(with_limits(board) for board in machine.gpus if board.index in numbers)
-    return recorded_node(host, replace(machine, gpus=boards))
+    return recorded_node(host, replace(machine, gpus=boards, platform=read_platform(sysroot())))
 
 
 def merged_nodes(nodes: Iterable[RecordedNode]) -> tuple[RecordedNode, ...]:

@@ -18,6 +18,7 @@ _FIRST_KEY = re.compile(r'\s*\{[ \t]*"')
 _LAST_LINE, _LINE_END = re.compile(r"^\}", re.MULTILINE), re.compile(r"$", re.MULTILINE)
 # Each command, and the keys that together only its JSON has. The first that matches counts.
 _KEYS = {
+    "compare": {"before", "after"},
     "run": {"results", "complete"},
     "results": {"results"},
     "bench": {"measurements", "seed"},
