@@ -362,7 +362,7 @@ def test_uneven_nodes():
 
 
 def test_a_fault_of_many_hosts_is_reported_once():
-    assert found(planned(server(memlock_bytes=65536), nodes=9), "memlock-limit").subject == "n1, n2, n3, n4 and 5 more"
+    assert found(planned(server(memlock_bytes=65536), nodes=9), "memlock-limit").subject == "n[1-9]"
 
 
 def test_nvidias_flags_are_followed():

@@ -4,6 +4,7 @@ import os
 
 from linproof import api
 from linproof.cli import hpl_sh, run_text
+from linproof.cli.binding_text import binding_table
 from linproof.cli.parameters import command
 from linproof.cli.streams import print_findings, print_new_findings
 from linproof.cli.text import finding_text
@@ -27,6 +28,6 @@ def plan(options: PlanOptions) -> int:
     elif planned.dat is None:
         answer.write(findings)
     else:
-        tables = run_text.forecast_table(planned.forecasts), run_text.binding_table(planned.placements)
+        tables = run_text.forecast_table(planned.forecasts), binding_table(planned.placements)
         answer.write("\n".join((run_text.headline(planned), *tables, findings)))
     return int(planned.failed)

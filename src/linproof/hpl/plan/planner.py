@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from linproof.core.finding import Finding, failures
-from linproof.core.text import count_of, name_hosts
+from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu
 from linproof.hpl.dat.record import check_dat
 from linproof.hpl.nvidia_variables import unmet_settings
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.checks import check_modes, check_ranks
+from linproof.hpl.plan.folding import fold_findings
 from linproof.hpl.plan.record import Plan, Rank
 from linproof.hpl.plan.routes import expected_route, plan_routing, route_findings
 from linproof.hpl.plan.shortage import shortage
@@ -95,13 +96,13 @@ def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Se
     if not failures(findings):
         findings += (finding for node in node_resources for finding in check_affinity(options.affinity, node))
     if failures(findings):
-        return Plan(device, "", _once(findings))
+        return Plan(device, "", fold_findings(findings))
 
     ranks, warnings = _place(options, resources, list(by_node.values()), device)
     routing = plan_routing(options, ranks)
     if len(ranks) < wanted:
         findings.append(shortage(options, node_resources, ranks, wanted, routing))
-        return Plan(device, _hardware(ranks), _once(findings))
+        return Plan(device, _hardware(ranks), fold_findings(findings))
 
     sizer = Sizer(options, ranks, routing)
     transport = expected_route(routing, ranks)
@@ -118,7 +119,9 @@ def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Se
     findings += speed_findings(ranks, sizer.rates(dat.grids[0]), options.part(SolverOptions))
     placements = tuple(rank.placement for rank in ranks)
     modes = options.part(SolverOptions), options.split if device == "gpu" else None, routing, timed_gflops(ranks)
-    return Plan(device, _hardware(ranks), _once(findings), placements, transport, dat, forecasts, refused, *modes)
+    return Plan(
+        device, _hardware(ranks), fold_findings(findings), placements, transport, dat, forecasts, refused, *modes
+    )
 
 
 def _place(
@@ -159,11 +162,3 @@ def _hardware(ranks: Sequence[Rank]) -> str:
     cpus = {(rank.resources.node, cpu) for rank in ranks for cpu in rank.placement.cpus}
     cores = min(sum(rank.placement.threads for rank in ranks), len(cpus) or 1)
     return f"{count_of(cores, 'core')} of {ranks[0].resources.machine.cpu_model or 'an unnamed CPU'}"
-
-
-def _once(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Merge the findings that differ only in their host, and name the hosts."""
-    subjects: dict[Finding, dict[str, None]] = {}
-    for finding in findings:
-        subjects.setdefault(replace(finding, subject=""), {})[finding.subject] = None
-    return tuple(replace(finding, subject=name_hosts(list(hosts))) for finding, hosts in subjects.items())
