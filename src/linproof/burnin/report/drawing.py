@@ -1,5 +1,6 @@
 """Laying a heat map out for SVG. All cells of one shade are one path, so that a thousand nodes take little room."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -68,8 +69,9 @@ def mark(shade: Shade, x: float, y: float, radius: float) -> str:
 
 
 def _shortened(name: str) -> str:
-    """Cut a long name in the middle, since hosts differ at either end."""
+    """Drop the domain of a long name. If it is still too long, cut it in the middle: hosts differ at either end."""
     name, half = printable(name), _LONGEST_LABEL // 2
+    name = re.sub(r"\.[A-Za-z]\S*", "", name) if name[_LONGEST_LABEL:] else name
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 
 
