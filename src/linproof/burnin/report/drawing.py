@@ -115,7 +115,8 @@ def _strip(heat_map: HeatMap, first: int, count: int) -> Strip:
                 areas[shade].append(f"M{x:g} {y}h{length:g}v{height}h-{length:g}z")
             x += length
         for place, cell in enumerate(cells):
-            if cell is None:
+            # In a dense strip, a mark on every node that has passed would hide the few others.
+            if cell is None or (cell.shade == "passed" and not is_labelled):
                 continue
             x, words = _TITLES_WIDTH + place * width, _words(cell, scale, width) if has_numbers else ""
             if path := mark(cell.shade, x + (8 if words else width / 2), y + height / 2, 3.5 if is_labelled else 2):

@@ -103,11 +103,12 @@ def scale_of(load: Load, rate: float) -> Scale:
 
 
 class Link(NamedTuple):
-    """One end of the runs between two nodes. Linpack on the pair has no port."""
+    """The runs between two nodes. Linpack on the pair has no port."""
 
-    host: str
-    partner: str
+    hosts: tuple[str, ...]
     port: str | None
+    # Those of the two for which they are the latest.
+    ends: tuple[str, ...]
 
 
 class _Rates(Generic[_Key]):
@@ -120,12 +121,12 @@ class _Rates(Generic[_Key]):
     def put(self, key: _Key, rate: float, kind: Hashable | None) -> None:
         self._rates[key] = rate, None if kind is None else self._kinds.setdefault(kind, len(self._kinds))
 
-    def figures(self, least: int = 2) -> Iterator[tuple[_Key, Figure]]:
-        """Yield the figures. A kind that has fewer than `least` rates is not compared."""
+    def figures(self) -> Iterator[tuple[_Key, Figure]]:
+        """Yield the figures. The only rate of its kind is not compared."""
         alike = defaultdict[int | None, list[float]](list)
         for rate, kind in self._rates.values():
             alike[kind].append(rate)
-        medians = {kind: median_high(rates) for kind, rates in alike.items() if kind is not None and rates[least - 1 :]}
+        medians = {kind: median_high(rates) for kind, rates in alike.items() if kind is not None and rates[1:]}
         for key, (rate, kind) in self._rates.items():
             yield key, Figure(rate, rate / medians[kind] if kind in medians else None)
 
@@ -180,24 +181,25 @@ class Figures:
         return rates
 
     @cached_property
-    def links(self) -> dict[Link, Figure]:
-        """Both ends of each pair. A node's ends are from the latest burn that was to run that load on it."""
+    def links(self) -> list[tuple[Link, Figure]]:
+        """A node's links are from the latest burn that was to run that load on it."""
         rates, burns = _Rates[Link](), self._report.burns
         for load in (Load.LINK, Load.PAIR):
             latest = {unit[0]: burn for burn in burns for name, unit in burn.outcomes if name == load.answers}
             for burn in burns:
                 for level in burn.levels(load):
-                    for host, partner in (level.hosts, level.hosts[::-1]):
-                        if latest.get(host, burn) is burn:
-                            rates.put(Link(host, partner, level.port), level.rate, (load, level.hardware, level.n))
-        return dict(rates.figures(least=3))
+                    if ends := tuple(host for host in level.hosts if latest.get(host, burn) is burn):
+                        link = Link(level.hosts, level.port, level.hosts if ends[1:] else ends)
+                        rates.put(link, level.rate, (load, level.hardware, level.n))
+        return list(rates.figures())
 
     @cached_property
     def ports(self) -> dict[str, dict[str | None, Figure]]:
         """By host and port: the figure with its middle partner, so that one bad partner does not count against it."""
         alike = defaultdict[tuple[str, str | None], list[Figure]](list)
-        for link, figure in self.links.items():
-            alike[link.host, link.port].append(figure)
+        for link, figure in self.links:
+            for host in link.ends:
+                alike[host, link.port].append(figure)
         ports = defaultdict[str, dict[str | None, Figure]](dict)
         for (host, port), own in alike.items():
             ports[host][port] = sorted(own, key=lambda each: each.rank)[len(own) // 2]

@@ -38,17 +38,16 @@ def _lowest(figures: Iterable[Figure | None]) -> Figure | None:
 def _of_odd_and_all(nodes: Nodes, caption: str, rows: Callable[[Sequence[Node]], list[Row]]) -> list[HeatMap]:
     """Return a map of all nodes. If that has no room for numbers, one of the worst nodes comes before it."""
     whole = HeatMap(caption, [node.host for node in nodes.all], rows(nodes.all))
-    marked = {
-        node.host
-        for row in whole.rows
-        for node, cell in zip(nodes.all, row.cells, strict=True)
-        if cell and (cell.shade in ("failed", "low", "lowest") or (cell.shade == "unshown" and node.state != "passed"))
-    }
-    odd = [node for node in nodes.odd_first if node.host in marked]
+    lowest: dict[str, float] = {}
+    for node, cell in (each for row in whole.rows for each in zip(nodes.all, row.cells, strict=True)):
+        if cell and (cell.shade in ("failed", "low", "lowest") or (cell.shade == "unshown" and node.state != "passed")):
+            lowest[node.host] = min(lowest.get(node.host, 1), cell.figure.rank[0] if cell.figure else 1)
+    odd = [node for node in nodes.odd_first if node.host in lowest]
+    odd.sort(key=lambda node: 0 if node.state in ("failed", "not tested") else lowest[node.host])
     if len(nodes.all) <= FEW_COLUMNS or not odd:
         return [whole]
     shown = odd[:FEW_COLUMNS]
-    count = f"The first {len(shown)} of {len(odd):,} nodes" if odd[FEW_COLUMNS:] else count_of(len(odd), "node")
+    count = f"The worst {len(shown)} of {len(odd):,} nodes" if odd[FEW_COLUMNS:] else count_of(len(odd), "node")
     return [HeatMap(f"{count} with a mark, from the next map", [node.host for node in shown], rows(shown)), whole]
 
 
@@ -94,15 +93,16 @@ def _port_rows(nodes: Nodes, shown: Sequence[Node]) -> list[Row]:
     return rows
 
 
-def _pair_matrix(nodes: Nodes, links: dict[Link, Figure]) -> HeatMap:
+def _pair_matrix(nodes: Nodes, links: list[tuple[Link, Figure]]) -> HeatMap:
     """Return each node against each other. In a large fleet, a cell stands for two runs of neighbours."""
     hosts = [node.host for node in nodes.all]
     size = -(-len(hosts) // _MOST_IN_A_MATRIX)
     places, titles = {host: number // size for number, host in enumerate(hosts)}, hosts[::size]
-    lowest: dict[tuple[int, int], Figure | None] = {}
-    for link, figure in links.items():
-        key = places[link.host], places[link.partner]
-        lowest[key] = _lowest((lowest.get(key), figure))
+    lowest: dict[tuple[int, int], Figure] = {}
+    for link, figure in links:
+        one, other = map(places.__getitem__, link.hosts)
+        if (one, other) not in lowest or figure.rank < lowest[one, other].rank:
+            lowest[one, other] = lowest[other, one] = figure
 
     def cell(row: int, column: int) -> Cell | None:
         return None if row == column and size == 1 else cell_of(lowest.get((row, column)))
@@ -112,21 +112,13 @@ def _pair_matrix(nodes: Nodes, links: dict[Link, Figure]) -> HeatMap:
     return HeatMap(f"{what}: the slowest link that was measured between them, in GB/s.", titles, rows)
 
 
-def _current_links(nodes: Nodes) -> dict[Link, Figure]:
-    """Return the links whose figure is the latest of both their nodes."""
-    links = nodes.figures.links
-    own = ((link, figure) for link, figure in links.items() if link.port is not None)
-    return {link: figure for link, figure in own if (link.partner, link.host, link.port) in links}
-
-
 def node_link_maps(nodes: Nodes) -> tuple[list[HeatMap], list[tuple[Link, Figure]]]:
     """Return the maps of the links between nodes, and the slowest of the links that are far below the median."""
     if not _port_rows(nodes, ()):
         return [], []
     maps = _of_odd_and_all(nodes, "Each port of each node: the median over its partners.", partial(_port_rows, nodes))
-    links = _current_links(nodes)
-    slow = [each for each in links.items() if each[0].host < each[0].partner and each[1].rank[0] < BANDS["low"]]
-    slow.sort(key=lambda each: each[1].rank)
+    links = [each for each in nodes.figures.links if each[0].port is not None and each[0].ends[1:]]
+    slow = sorted((each for each in links if each[1].rank[0] < BANDS["low"]), key=lambda each: each[1].rank)
     return maps + ([_pair_matrix(nodes, links)] if links and nodes.all[2:] else []), slow[:_MOST_SLOW_LINKS]
 
 

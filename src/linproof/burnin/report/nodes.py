@@ -5,6 +5,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from linproof.burnin.analysis.judge import State
+from linproof.burnin.analysis.outliers import GAP
+from linproof.burnin.analysis.speed import DEFAULT_SLOW_PERCENT
 from linproof.burnin.loads import Scope
 from linproof.burnin.log import grouped
 from linproof.burnin.records import UnitName
@@ -18,8 +20,8 @@ from linproof.policy.requirement import Status
 
 # A figure's band against the median; or why it has none; or the verdict on a node.
 Shade: TypeAlias = Literal["even", "near", "low", "lowest", "alone", "unshown", "failed", "warning", "passed"]
-# The least share of the median in each band. A unit fails by default where the last one ends.
-BANDS: dict[Shade, float] = {"even": 0.98, "near": 0.95, "low": 0.92, "lowest": 0}
+# The least share of the median in each band. Healthy boards stay within the first two.
+BANDS: dict[Shade, float] = {"even": 1 - GAP / 2, "near": 1 - GAP, "low": 1 - DEFAULT_SLOW_PERCENT / 100, "lowest": 0}
 STATE_SHADES: dict[State, Shade] = {
     "failed": "failed",
     "not tested": "unshown",
