@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from linproof.burnin.log import grouped
@@ -12,9 +13,10 @@ from linproof.burnin.report.nodes import STATE_SHADES, Nodes
 from linproof.burnin.report.report import Report
 from linproof.burnin.report.sign_off import Contract, attempts_of, format_time
 from linproof.core.overwriting import Kind, first_bytes, last_bytes
-from linproof.core.text import count_of, escaped, name_hosts, name_subjects
+from linproof.core.text import count_of, escaped, name_subjects
 from linproof.core.units import format_seconds
 from linproof.core.version import __version__
+from linproof.launch.hosts import fold_hosts
 from linproof.policy.requirement import TABLE_HEADING, table_row
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 # Up to this many nodes all have their tables open, and so are printed. Of more, only so many odd ones are.
 _MOST_OPEN_NODES, _NODES_IN_A_FOLD = 64, 50
+_LONGEST_HOST_LIST = 2000
 
 
 def _templates() -> "jinja2.Environment":
@@ -40,7 +43,7 @@ def _templates() -> "jinja2.Environment":
         "command": shlex.join,
         "cells": table_row,
         "some": name_subjects,
-        "hosts": name_hosts,
+        "hosts": partial(fold_hosts, most_characters=_LONGEST_HOST_LIST),
         "counted": count_of,
     }
     templates.globals |= {"tables": tables, "drawing": drawing, "state_shades": STATE_SHADES, "version": __version__}

@@ -14,7 +14,7 @@ from linproof.burnin import store
 from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
-from linproof.burnin.analysis.outcomes import Asked, Judged, Key, new_burn_command
+from linproof.burnin.analysis.outcomes import LOAD_OF, Asked, Judged, Key, new_burn_command
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, UnitName
 from linproof.burnin.report.decline import with_declines
@@ -116,11 +116,10 @@ class Report:
                 now = judged
                 if unit != judged.unit:
                     now = Judged(unit, replace(judged.outcome, subject=now_in.log.describe(unit)))
-                if now.outcome.status == "met":
-                    if not (is_partial and unit == CLUSTER and now.key in met):
-                        met[now.key] = now
-                elif self._retests.status(burn, judged) == "stands":
-                    unmet.append(now)
+                if now.outcome.status != "met":
+                    unmet += [now] if self._retests.status(burn, judged) == "stands" else []
+                elif not (is_partial and unit == CLUSTER and now.outcome.name in LOAD_OF and not now.outcome.by_policy):
+                    met[now.key] = now
         keys = {each.key for each in unmet}
         yield from (*unmet, *(each for key, each in met.items() if key not in keys))
         yield from (each for key, each in inherited.items() if key not in keys and key not in met)
