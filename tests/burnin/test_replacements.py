@@ -96,3 +96,17 @@ def test_burns_in_a_doubtful_order_show_no_replacement():
     put_in(fleet)
     report = Report([fleet.burn(), first])
     assert (report.replacements, ("order-unknown", "", "") in named(report, "warn")) == ([], True)
+
+
+def test_what_a_gone_boards_finding_broke_of_its_node_stands_until_the_node_is_retested():
+    fleet = Fleet(10, per_node=2).with_benchmarks()
+    old, kept = fleet.boards[HOST]
+    fleet.speeds[old.key] = 0.8
+    fleet.fault(lambda run: run.hosts == (HOST,) and run.load == "gpu-memory", lambda run, _: {"rate": 1500})
+    first, fleet.faults = fleet.burn(), []
+    fleet.boards[HOST][0] = new = replace(old, uuid="GPU-99", serial=NEW)
+    fleet.speeds[new.key] = 1
+    report = Report([first, fleet.burn(3)])
+    [of_node] = (each.finding for each in report.findings if each.finding.severity == "fail" and not each.gpu)
+    assert ([each.uuid for each in report.to_pull], "cleared its node" in of_node.evidence) == ([kept.key], True)
+    assert of_node.fix.startswith("Burn the node again")

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 import numpy as np
@@ -43,14 +43,20 @@ _DASHES = ("-", "--", "-.", ":")
 _LINES = ("#c62828", "#e08600", "#6a3d9a", "#00838f", "#2e7d32", "#c2569c", "#795548", "#1565c0")
 _MOST_TICKS, _MOST_SPANS, _LONGEST_LABEL = 24, 128, 28
 _STRETCHES = 120
-# The band of rates is drawn from this many units, since a large fleet has millions of runs.
-_MOST_IN_A_BAND = 64
+# A large fleet has millions of runs. So the band of rates is drawn from some units, and a line from some runs.
+_MOST_IN_A_BAND, _MOST_POINTS = 64, 240
+_Item = TypeVar("_Item")
 _WIDTH, _CROWD = 10.5, 0.95
 _TRACED = {"Temperature, °C": "temperature", "Power, W": "watts", "Clock, MHz": "clock_mhz"}
 
 Series = tuple[Sequence[float], Sequence[float]]
 # A title, and an SVG.
 Chart = tuple[str, str]
+
+
+def _spaced(items: Sequence[_Item], most: int) -> list[_Item]:
+    """Return all items, or at most this many at even steps."""
+    return [items[place] for place in range(0, len(items), -(-len(items) // most) or 1)]
 
 
 def _svg(figure: Figure) -> str:
@@ -159,7 +165,7 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
     units = {unit.name: unit for unit in peers.units} if peers else {}
 
     def rates(name: UnitName) -> Series:
-        runs = units[name].runs if name in units else []
+        runs = _spaced(units[name].runs, _MOST_POINTS) if name in units else []
         return [run.at for run in runs], [(run.rate or 0) / scale.size for run in runs]
 
     sources: dict[str, Callable[[UnitName], Series]] = {f"Rate, {scale.unit}": rates}
@@ -174,7 +180,7 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
         note = ""
         if len(names) > len(_LINES):
             others = [name for name in names if name not in named]
-            sample = others[:: -(-len(others) // _MOST_IN_A_BAND)] if get is rates else others
+            sample = _spaced(others, _MOST_IN_A_BAND) if get is rates else others
             _band(axes, list(map(get, sample)), time)
             note = f" (the band is of {len(sample)} of the others)" if len(sample) < len(others) else ""
             keys |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
@@ -184,6 +190,7 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
             line = axes.plot(np.divide(times, time.size), values, style, color=colour, linewidth=1, markersize=3)
             keys[_label(burn, name)] = line[0]
             if get is rates and peers and name in units and (slow := slow_runs(peers, units[name])):
+                slow = _spaced(slow, _MOST_POINTS)
                 points = [run.at / time.size for run in slow], [(run.rate or 0) / scale.size for run in slow]
                 [keys["a slow run"]] = axes.plot(*points, "x", color="#222222", markersize=5)
         axes.set_title(title + note)

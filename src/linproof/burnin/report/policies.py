@@ -100,9 +100,11 @@ def floor_sources(report: Report) -> list[FloorSource]:
     for row in (row for row in report.requirements if row.name in LOAD_OF and row.name not in _WITHOUT_FLOORS):
         own = {each.evidence: each for each in rows[row.name, row.required, row.source == "policy"]}.values()
         sources = dict.fromkeys(source for each in own for source in _named_sources(each))
-        floors = [each for each in sources if each[0] != "peers"] or [_implied_source(next(iter(own)), has_learned)]
+        floors = [each for each in sources if each[0] != "peers"]
+        if not floors and (implied := _implied_source(next(iter(own)), has_learned)):
+            floors = [implied]
         peers = [each for each in sources if each[0] == "peers"]
         if not peers and row.required.endswith("near its peers"):
             peers = [("peers", f"{_PEERS}like units")]
-        found += (FloorSource(row.name, row.required, *source) for source in filter(None, (*floors, *peers)))
+        found += (FloorSource(row.name, row.required, *source) for source in (*floors, *peers))
     return found
