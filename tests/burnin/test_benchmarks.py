@@ -10,6 +10,7 @@ from support import ON_CPU, finding, in_process
 from linproof.burnin.loads import Load
 from linproof.burnin.records import Incident
 from linproof.burnin.report.report import Report
+from linproof.burnin.runs import RunTable
 from linproof.cluster.records import hosts_finding
 from linproof.health.site_policy import site_policy
 from linproof.policy.site import ClusterPolicy, Floor, GpuPolicy, Policy
@@ -103,7 +104,7 @@ def test_a_gpus_slow_links_explain_its_nodes_collectives_its_linpack_and_its_gro
 def test_a_figure_that_a_burn_lacks_is_not_shown_and_neither_is_a_floor_that_it_did_not_measure():
     fleet = full()
     fleet.burn(3)
-    fleet.log.runs = [run for run in fleet.log.runs if (run.gpu, run.variant) != (fleet.units[0][1], "fp16")]
+    fleet.log.runs = RunTable(run for run in fleet.log.runs if (run.gpu, run.variant) != (fleet.units[0][1], "fp16"))
     assert unmet(Report([fleet.log])) == [("gemm-fp16", "not-shown")]
     floors = Policy(gpu=GpuPolicy(gemm_fp8_gflops=Floor(fail=1)), cluster=ClusterPolicy(all_gather_bandwidth=Floor(1)))
     assert unmet(Fleet(16, policy=floors).report()) == [("cluster-all-gather", "not-shown"), ("gemm-fp8", "not-shown")]
@@ -112,7 +113,7 @@ def test_a_figure_that_a_burn_lacks_is_not_shown_and_neither_is_a_floor_that_it_
 
 def test_nodes_that_were_not_halved_to_the_end_have_not_shown_their_speed():
     log = full(32).burn(3, joint_rounds=1)
-    log.runs = [run for run in log.runs if run.load is not Load.HALVING]
+    log.runs = RunTable(run for run in log.runs if run.load is not Load.HALVING)
     assert unmet(Report([log])) == [("collective-speed", "not-shown")]
 
 

@@ -37,7 +37,7 @@ def test_a_damaged_entry_is_said_to_be_missing_and_the_rest_are_read(damage):
     path = Path(list(stored())[7])
     path.unlink() if damage is None else path.write_bytes(damage)
     report = document("report", "out", status=1)
-    assert (report["verdict"], report["campaigns"][0]["runs"]) == ("incomplete", 39)
+    assert (report["verdict"], report["campaigns"][0]["runs"]) == ("incomplete", 32)
     assert "7" in finding(report, "incomplete")["evidence"].rpartition("sitting-1")[2]
 
 

@@ -1,9 +1,7 @@
 """Burns of GPUs that we do not have: real solves on a CPU thread each, and the stand-in driver."""
 
-import json
-
 import pytest
-from burns import burning, failures, stored, stored_runs
+from burns import burning, failures, stored, stored_entries, stored_runs
 from nodes import SMALL, Node, xid
 from support import finding, wait_for
 
@@ -34,7 +32,7 @@ def test_a_flipped_bit_and_a_slow_board_are_named_by_serial():
     first_starts = [stored_runs(gpu=uuid(index))[0]["started"] for index in (0, 3)]
     assert first_starts == sorted(first_starts)
 
-    entries = list(map(json.loads, stored().values()))
+    entries = stored_entries()
     [points] = next(each["points"] for each in entries if each["kind"] == "trace").values()
     assert sorted(points) == [[uuid(index), 35, 71.5, 345, 3, 1, 0, 0, 0, None] for index in range(4)]
 
@@ -53,7 +51,7 @@ def test_what_happens_under_load_stops_that_gpu_and_no_other():
         burn.ending()
     assert "its load was stopped" in burn.messages
     # Files that are written together appear in any order, so this goes by their numbers.
-    entries = list(map(json.loads, stored().values()))
+    entries = stored_entries()
     last = max(number for number, each in enumerate(entries) if each["kind"] == "incident")
     assert {each["gpu"] for each in entries[last:] if each["kind"] == "work"} == {uuid(0)}
     assert stored_runs(gpu=uuid(3)) == []

@@ -187,7 +187,7 @@ def test_a_burn_whose_command_is_not_utf_8_opens_again():
     attempt = store.Attempt(Log(Campaign("id", "0.1.0", 0, 1, ("a",), command=(word,)), "out"))
     attempt.store([StoredRun(Load.COMMAND, ("a",), error=f"{word} failed")])
     log = store.load("out")
-    assert (log.campaign.command, log.runs[0].error, log.damaged) == ((word,), r"caf\udce9 failed", [])
+    assert (log.campaign.command, next(iter(log.runs)).error, log.damaged) == ((word,), r"caf\udce9 failed", [])
 
 
 def test_stored_json_after_an_editor_and_past_its_limits():

@@ -12,13 +12,29 @@ from support import LINPROOF, processes_marked, strict_json, wait_for
 
 
 def stored(folder="out"):
-    """Return the text of each stored entry, by its path."""
+    """Return the text of each file of entries, by its path."""
     return {str(path): path.read_text() for path in sorted(Path(folder).glob("sitting-*/*/[0-9]*.json"))}
 
 
+def _unpacked(entry):
+    if entry["kind"] == "batch":
+        return [each for own in entry["entries"] for each in _unpacked(own)]
+    if entry["kind"] != "runs":
+        return [entry]
+    columns = {name: values for name, values in entry.items() if name not in ("kind", "shared", "where")}
+    return [
+        entry["shared"] | {"hosts": hosts, "gpu": gpu, "peer": peer} | {name: own[row] for name, own in columns.items()}
+        for row, (hosts, gpu, peer) in enumerate(entry["where"])
+    ]
+
+
+def stored_entries(folder="out"):
+    """Return the entries, with each run on its own. They are read as the manual describes them."""
+    return [each for text in stored(folder).values() for each in _unpacked(json.loads(text))]
+
+
 def stored_runs(folder="out", **wanted):
-    entries = map(json.loads, stored(folder).values())
-    return [each for each in entries if each["kind"] == "work" and wanted.items() <= each.items()]
+    return [each for each in stored_entries(folder) if each["kind"] == "work" and wanted.items() <= each.items()]
 
 
 def failures(report):

@@ -1,7 +1,7 @@
 """Simulated campaigns: records as a burn would store them, with rates drawn from a seeded generator."""
 
 import random
-from itertools import count, pairwise
+from itertools import count, groupby, pairwise
 
 from figures import linked, sound_figures
 from msgspec.structs import replace
@@ -131,7 +131,7 @@ class Fleet:
             for fault in self.faults:
                 entry = fault(entry, number)
         self.entries.append(replace(entry, at=self.clock))
-        self.log.add(self.entries[-1], self.log.campaign.started + self.clock + 600 * len(self.attempts[1:]))
+        self.log.add(self.entries[-1], self._time(self.clock, len(self.attempts) - 1))
 
     def check(self, when):
         self.uptime += 1
@@ -221,7 +221,7 @@ class Fleet:
                 self.add(replace(whole, hardware="all GPUs", rate=92 * self.random.gauss(1, self.between_runs)))
             for hosts in round_robin(self.hosts, turn) if self.has_benchmarks and self.hosts[2:] else ():
                 self.add(StoredRun(Load.HALVING, hosts, variant="all-reduce", rate=120))
-        paired = {run.hosts for run in self.log.runs if run.load == "pair"}
+        paired = {hosts for hosts, _, _ in self.log.runs.places(Load.PAIR)}
         self.pair_wave(with_new_partners(set(self.hosts).difference(*paired), self.hosts, paired) if paired else ())
         for _ in range(retries):
             if not (suspects := suspects_of(self.log)):
@@ -244,20 +244,28 @@ class Fleet:
             self.solve_alone(rerun=True)
         for host in self.hosts * (5 if by_load["node"] else 0):
             self.solve_together("node", (host,), rerun=True)
-        tried = {run.hosts for run in self.log.runs if run.load == "pair"}
+        tried = {hosts for hosts, _, _ in self.log.runs.places(Load.PAIR)}
         self.pair_wave(with_new_partners(by_load["pair"], self.hosts, tried), rerun=True)
 
     def report(self, *arguments, **options):
         return Report([self.burn(*arguments, **options)])
 
-    def save(self, folder):
-        """Save the latest burn through the product's own store."""
+    def save(self, folder, *, one_by_one=False):
+        """Save the latest burn through the product's own store. Entries of one kind and time share a file."""
         log = Log(self.log.campaign, folder)
+        together = id if one_by_one else lambda entry: (type(entry), entry.at)
         with store.locked(folder):
-            for first, end in pairwise([*self.attempts, len(self.entries)]):
-                store.Attempt(log).store(self.entries[first:end])
-                log.entry_counts.append(end - first)
+            for number, (first, end) in enumerate(pairwise([*self.attempts, len(self.entries)])):
+                attempt = store.Attempt(log)
+                for _, entries in groupby(self.entries[first:end], together):
+                    batch = list(entries)
+                    attempt.store(batch, self._time(batch[0].at, number))
+                log.entry_counts.append(attempt.files)
         return folder
+
+    def _time(self, at, attempt):
+        """Return the time of day of an entry. Ten minutes pass before each resume."""
+        return self.log.campaign.started + at + 600 * attempt
 
 
 def unmet(report):

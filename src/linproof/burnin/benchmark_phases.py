@@ -65,8 +65,9 @@ class BenchmarkPhases:
 
     def fewest_runs(self, phase: Load) -> int | None:
         """Return the fewest runs that any unit has had of a figure of this phase, among the units that can run it."""
-        loads = phase, phase.on_node(False)
-        runs = Counter((run.hosts[0], run.gpu, run.variant) for run in self._log.runs if run.load in loads)
+        runs = Counter[tuple[str, str | None, str]]()
+        for each in self._log.runs.series((phase, phase.on_node(False))):
+            runs[each.hosts[0], each.gpu, each.figure.variant] += len(each)
         steps = (
             (host, self._steps(each, phase, self._workload(phase, host))) for host, each in self._pool.members.items()
         )

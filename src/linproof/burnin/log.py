@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from msgspec.structs import replace
-
+from linproof.burnin.batches import LikeRuns, Packed
 from linproof.burnin.loads import Load
-from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, StoredRun, Trace, UnitName
+from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Incident, StoredRun, Trace, UnitName
+from linproof.burnin.runs import RunTable
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
 from linproof.hardware.machine import Gpu, describe_gpu, share_a_machine
@@ -19,8 +19,6 @@ from linproof.hardware.nvidia.visibility import board_of
 
 # What is kept of each point of telemetry, after its time.
 TRACED = ("temperature", "watts", "clock_mhz", "busy_percent")
-# Many runs have the same text in these fields, so it is kept once.
-_REPEATED = ("hardware", "digest", "numerics", "variant", "detail", "gpu", "peer")
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 
@@ -31,8 +29,6 @@ class AttemptLog:
 
     start: float
     end: float
-    # The index of its first run in `Log.runs`.
-    first_run: int
     # When it stored its first and its last entry, in seconds since 1970. Format 1 has only the start of the campaign.
     began: float | None = None
     ended: float | None = None
@@ -54,7 +50,7 @@ class Log:
         self.campaign, self.folder = campaign, folder
         # Where the policy comes from, if that is not the campaign's own.
         self.policy_file: str | None = None
-        self.runs: list[StoredRun] = []
+        self.runs = RunTable()
         self.checkups: list[Checkup] = []
         self.incidents: list[AttributedFinding] = []
         self.attempts: list[AttemptLog] = []
@@ -91,18 +87,18 @@ class Log:
     def begin_attempt(self) -> None:
         self._is_between_attempts = True
 
-    def add(self, entry: Entry, time: float | None = None) -> None:
+    def add(self, entry: Packed, time: float | None = None) -> None:
         """Add an entry that was stored at this time, in seconds since 1970."""
         if self._is_between_attempts:
             began = time if self.attempts else self.campaign.started
-            self.attempts.append(AttemptLog(self.spent, self.spent, len(self.runs), began))
+            self.attempts.append(AttemptLog(self.spent, self.spent, began))
+            self.runs.begin_attempt()
         attempt, self._is_between_attempts = self.attempts[-1], False
-        self.spent = attempt.end = max(self.spent, entry.at)
+        self.spent = attempt.end = max(self.spent, entry.at[-1] if isinstance(entry, LikeRuns) else entry.at)
         attempt.ending, attempt.ended = entry if isinstance(entry, Ending) else None, time
         match entry:
-            case StoredRun():
-                shared = {name: sys.intern(text) for name in _REPEATED if (text := getattr(entry, name))}
-                self.runs.append(replace(entry, hosts=tuple(map(sys.intern, entry.hosts)), **shared))
+            case StoredRun() | LikeRuns():
+                self.runs.add(entry)
             case Checkup():
                 self.checkups.append(entry)
                 self.first.setdefault(entry.host, entry)

@@ -61,7 +61,7 @@ def mask_log(log: Log) -> None:
     """Mask what release 0.1.0 stored in the clear: the command, and what it printed as it failed."""
     known = credentials_in(log.campaign.command)
     log.campaign = replace(log.campaign, command=masked_command(log.campaign.command))
-    log.runs = [replace(run, error=masked(run.error, known)) if run.error else run for run in log.runs]
+    log.runs.rewrite_errors(lambda error: masked(error, known))
     for index, incident in enumerate(log.incidents):
         finding = replace(incident.finding, evidence=masked(incident.finding.evidence, known))
         log.incidents[index] = replace(incident, finding=finding)

@@ -101,9 +101,9 @@ class Phases:
         """Return the fewest runs that any unit has had in a phase for each GPU, among the units that can run it."""
         if phase.is_benchmark:
             return self._benchmarks.fewest_runs(phase)
-        at_size = Counter((run.load, run.hosts[0], run.gpu, run.n) for run in self._log.runs)
         # Only the latest size counts: a resume with a new floor makes it larger.
-        runs = Counter({key[:3]: count for key, count in at_size.items()})
+        series = self._log.runs.series((phase, phase.on_node(False)))
+        runs = Counter({(each.load, each.hosts[0], each.gpu): len(each) for each in series})
         units = ((load, part.host, part.gpus[0].key if part.gpus else None) for load, part in self._all_parts(phase))
         return min((runs[unit] for unit in units), default=None)
 
@@ -182,7 +182,7 @@ class Phases:
     def _run_command(self, turn: Turn) -> None:
         seconds = turn.seconds + turn.stagger
         if turn.suspects is not None:
-            longest = max((run.seconds for run in self._log.runs), default=0)
+            longest = max((each.column("seconds").max() for each in self._log.runs.series()), default=0)
             seconds = RERUNS * _RERUN_TIME_FACTOR * max(longest, 1)
         end, are_done = time.monotonic() + seconds, self._pool.start(self._tasks(Load.COMMAND, turn))
         self._pool.wait(lambda: are_done() or time.monotonic() > end)
@@ -193,7 +193,8 @@ class Phases:
         self._pool.run_together([JointRun(tuple(node.host for node in nodes), *run) for nodes, run in runs if run])
 
     def _tried_pairs(self) -> set[Pair]:
-        return {run.hosts for run in self._log.runs if run.load.scope is Scope.PAIR}
+        self._recorder.store()
+        return {hosts for hosts, _, _ in self._log.runs.places(Load.LINK, Load.PAIR)}
 
     def _run_in_pairs(self, load: Load, turn: Turn) -> None:
         wanting = turn.suspects

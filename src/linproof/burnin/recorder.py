@@ -5,17 +5,26 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from linproof.burnin.records import Checkup, Entry, Incident, Trace
+from linproof.burnin.records import Checkup, Entry, Incident, StoredRun, Trace
 from linproof.burnin.store import Attempt
 from linproof.cluster.messages import Alert, NodeReport, Points
 from linproof.cluster.records import Point
 from linproof.workloads.measurement import Measurement
 
+# Sound runs wait this long to share a file. So a day has at most 43,200 such files, and a kill loses only that much.
+SECONDS_PER_FILE = 2.0
+
 
 class Recorder:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self.log = attempt, attempt.log
+        # The entries that are not yet stored, and those that `tick` has not yet returned.
         self._unstored: list[Entry] = []
+        self._new: list[Entry] = []
+        self._store_at = 0.0
+        # The first digest of each problem, and the units that have had a bad run of a load.
+        self._digests: dict[tuple[str, str], str | None] = {}
+        self._faulty: set[object] = set()
         self._measurements: list[Measurement] = []
         self._points: dict[str, tuple[Point, ...]] = {}
         self._last_trace = time.monotonic()
@@ -31,8 +40,20 @@ class Recorder:
     def run_clock(self, running: bool) -> None:
         self._spent, self._loading_since = self.spent, time.monotonic() if running else None
 
+    def _is_new_fault(self, run: StoredRun) -> bool:
+        """Return whether a run is its unit's first bad one. If each had a file, a bad fleet would flood the folder."""
+        usual = self._digests.setdefault((run.hardware, run.numerics), run.digest) if run.numerics else run.digest
+        unit = run.load, run.hosts, run.gpu
+        if is_new := bool(run.wrong or run.error or run.digest != usual) and unit not in self._faulty:
+            self._faulty.add(unit)
+        return is_new
+
     def record(self, entry: Entry, *measurements: Measurement) -> None:
-        self._unstored.append(replace(entry, at=round(self.spent, 3)))
+        entry = replace(entry, at=round(self.spent, 3))
+        if self._is_new_fault(entry) if isinstance(entry, StoredRun) else not isinstance(entry, Trace):
+            self._store_at = 0
+        self._unstored.append(entry)
+        self._new.append(entry)
         self._measurements += measurements
 
     def on_message(self, host: str, message: NodeReport | Alert | Points) -> None:
@@ -54,11 +75,18 @@ class Recorder:
             self.record(Trace(self._points))
         self._points, self._last_trace = {}, time.monotonic()
 
-    def flush(self) -> tuple[list[Entry], list[Measurement]]:
-        """Store what has been recorded since the last call. Return those entries and their measurements."""
+    def store(self) -> None:
+        """Store all that has been recorded. Only then does the log have it."""
+        entries, self._unstored = self._unstored, []
+        if entries:
+            self._store_at = time.monotonic() + SECONDS_PER_FILE
+            self._attempt.store(entries)
+
+    def tick(self) -> tuple[list[Entry], list[Measurement]]:
+        """Store what is due: sound runs and telemetry may wait. Return the new entries and their measurements."""
         if time.monotonic() > self._last_trace + self.log.campaign.seconds_per_point:
             self.record_trace()
-        entries, measurements, self._unstored, self._measurements = self._unstored, self._measurements, [], []
-        if entries:
-            self._attempt.store(entries)
+        if time.monotonic() >= self._store_at:
+            self.store()
+        entries, measurements, self._new, self._measurements = self._new, self._measurements, [], []
         return entries, measurements

@@ -17,6 +17,7 @@ from linproof.workloads.registry import BENCHMARKS, instances_of
 # A host, and the key of one of its GPUs or else None.
 UnitName: TypeAlias = tuple[str, str | None]
 CLUSTER: UnitName = ("", None)
+Temperature = Annotated[float, msgspec.Meta(ge=-(2**32), le=2**32)]
 _FIRST_WORKLOADS = ("linpack", "host-memory", "link")
 _POINTS, _LEAST_SECONDS_PER_POINT = 240, 2
 
@@ -46,7 +47,7 @@ class Campaign(msgspec.Struct, frozen=True):
     over_ssh: bool = False
     # The whole command, if it has credentials, encrypted with a key that stays in the user's state folder.
     encrypted_command: str = ""
-    # How many entries each attempt before the latest has stored, so that the loss of its last ones is noticed.
+    # How many files each attempt before the latest has stored, so that the loss of its last ones is noticed.
     entry_counts: tuple[int, ...] = ()
     # By their names in `CHOICES`. A campaign that does not list them has these three.
     workloads: tuple[str, ...] = _FIRST_WORKLOADS
@@ -129,7 +130,7 @@ class StoredRun(_Entry, frozen=True, tag="work"):
     # Whether it was run to test a suspect again.
     rerun: bool = False
     # The `Conditions` of its GPU, if it ran on one.
-    temperature: Annotated[float, msgspec.Meta(ge=-(2**32), le=2**32)] | None = None
+    temperature: Temperature | None = None
     watts: float | None = None
     clock_mhz: float | None = None
     clock_events: int = 0

@@ -57,7 +57,7 @@ class Burn:
             self._most_steps = _SHARE_OF_STEPS * limit - len(nodes.hosts)
 
     def _tick(self) -> None:
-        self._progress.update(self._stage, self._recorder.spent, len(self._pool.alive()), *self._recorder.flush())
+        self._progress.update(self._stage, self._recorder.spent, len(self._pool.alive()), *self._recorder.tick())
         if self._is_loading and time.monotonic() > self._deadline:
             raise _AtLimit("the job's time limit")
         if self._is_loading and self._pool.children.started > self._most_steps:
@@ -74,6 +74,7 @@ class Burn:
                 pool.inspect()
                 self._recorder.record_trace()
                 pool.report_lost_nodes()
+                self._recorder.store()
                 self._tick()
                 self._recorder.record(ending_of(self._log, cut_by))
             except BaseException as error:
@@ -82,13 +83,14 @@ class Burn:
                 with contextlib.suppress(LinproofError):
                     self._recorder.record(Ending("a signal" if is_signal else "an error", silent=pool.silent_hosts()))
                     # The error may have come from the progress callback, which is then not called again.
-                    (self._tick if is_signal else self._recorder.flush)()
+                    (self._tick if is_signal else self._recorder.store)()
                 raise
             self._tick()
 
     def _run_phase(self, load: Load, turn: Turn, stage: str = "") -> None:
         self._stage = stage or load.on_node(self._log.gpus).label
         self._phases.run(load, turn)
+        self._recorder.store()
         self._tick()
 
     def _load(self, stagger: float) -> str | None:
@@ -98,7 +100,7 @@ class Burn:
         had = log.seconds_under_load()
         least = min((had[unit] for unit in log.attempts[-1].units()), default=0) if log.attempts else 0
         self._duration += max(self._recorder.spent - least, 0)
-        loads_done = {run.load for run in log.runs} - loads_left(log) if log.runs else set()
+        loads_done = {kind.load for kind in log.runs.kinds} - loads_left(log) if log.runs else set()
         self._is_loading = True
         self._recorder.run_clock(True)
         try:

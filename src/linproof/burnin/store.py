@@ -1,30 +1,33 @@
-"""A campaign's folder: campaign.json, and a folder for each attempt with a numbered file for each entry.
+"""A campaign's folder: campaign.json, and a folder for each attempt with a numbered file for each batch of entries.
 
 No file but campaign.json is ever changed, none is appended to, and no two attempts share a folder. So neither a
-kill nor a shared file system can leave half an entry, or count one twice.
+kill nor a shared file system can leave half an entry, or count one twice. In format 1 each entry has its own file.
 """
 
 import contextlib
 import os
 import re
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from linproof.burnin.batches import FORMAT, Batch, batches_of
 from linproof.burnin.log import Log
 from linproof.burnin.masking import mask_log
 from linproof.burnin.records import Campaign, Entry
 from linproof.core.errors import LinproofError, bad_usage
-from linproof.core.files import FORMAT, document, is_taken, read_stored, stored_bytes, to_json, write_atomically
+from linproof.core.files import document, is_taken, parse_stored, stored_bytes, write_atomically
 from linproof.core.finding import Finding
 
 _CAMPAIGN = "campaign.json"
-_ENTRIES_PER_FOLDER = 1000
-_WRITERS = 16
+_FILES_PER_FOLDER = 1000
+# Files are read ahead by several threads, since a shared file system is slow for each one.
+_READERS, _FILES_PER_READ = 8, 2
 
 
 def campaign_file(folder: str) -> str:
@@ -39,7 +42,7 @@ def read_campaign(folder: str) -> Campaign:
     if not holds_campaign(folder):
         raise bad_usage(folder, f"It holds no {_CAMPAIGN}.", "Name the folder that `linproof burn --out` was given.")
     try:
-        campaign: Campaign = read_stored(campaign_file(folder), Campaign)
+        campaign: Campaign = parse_stored(stored_bytes(campaign_file(folder)).decode(), Campaign, FORMAT)
     except (OSError, ValueError) as error:
         fix = "Upgrade linproof if it is newer, or else restore it from a copy."
         raise bad_usage(campaign_file(folder), f"It cannot be read: {error}.", fix) from None
@@ -56,21 +59,50 @@ def _absent(attempt: str, first: int, end: int) -> list[str]:
     return [f"{attempt}: {first}" + (f" to {end - 1}" if end > first + 1 else "")] if end > first else []
 
 
+def _contents(paths: Sequence[str]) -> Iterator[bytes]:
+    """Yield the content of each file, which is empty if it cannot be read."""
+
+    def read(some: Sequence[str]) -> list[bytes]:
+        contents = [b""] * len(some)
+        for place, path in enumerate(some):
+            with contextlib.suppress(OSError, ValueError):
+                contents[place] = stored_bytes(path)
+        return contents
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        ahead = deque[Future[list[bytes]]]()
+        for first in range(0, len(paths), _FILES_PER_READ):
+            ahead.append(readers.submit(read, paths[first : first + _FILES_PER_READ]))
+            yield from ahead.popleft().result() if len(ahead) > _READERS else ()
+        yield from (content for each in ahead for content in each.result())
+
+
 def _read_attempt(attempt: str, least: int, log: Log) -> int:
-    """Add its entries to the log. Return how many it should hold, which is `least` or more."""
-    expected, decoder = 0, msgspec.json.Decoder(Entry, strict=False)
-    log.begin_attempt()
+    """Add its entries to the log. Return how many files it should hold, which is `least` or more."""
+    expected, paths = 0, []
     for _, shard in _numbered(attempt, r"([0-9]{1,9})") if os.path.isdir(attempt) else ():
         for number, path in _numbered(shard, r"([0-9]{1,12})\.json"):
             if number >= expected:
                 log.damaged += _absent(attempt, expected, number)
                 expected = number + 1
-                try:
-                    log.add(decoder.decode(stored_bytes(path)))
-                except (OSError, ValueError, RecursionError, msgspec.DecodeError):
-                    log.damaged.append(path)
+                paths.append(path)
+    log.begin_attempt()
+    decoder = msgspec.json.Decoder(Batch | Entry, strict=False)
+    for path, content in zip(paths, _contents(paths), strict=True):
+        try:
+            _add(log, decoder.decode(content))
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            log.damaged.append(path)
     log.damaged += _absent(attempt, expected, least)
     return max(expected, least)
+
+
+def _add(log: Log, stored: Batch | Entry) -> None:
+    if isinstance(stored, Batch):
+        for entry in stored.entries:
+            log.add(entry, stored.time)
+    else:
+        log.add(stored)
 
 
 def load(folder: str) -> Log:
@@ -115,7 +147,7 @@ def locked(folder: str) -> Iterator[None]:
 
 def save_campaign(log: Log, campaign: Campaign) -> None:
     with _writing_to(Path(log.folder)):
-        write_atomically(Path(campaign_file(log.folder)), document(**msgspec.to_builtins(campaign)))
+        write_atomically(Path(campaign_file(log.folder)), document(format=FORMAT, **msgspec.to_builtins(campaign)))
     log.campaign = campaign
 
 
@@ -123,8 +155,11 @@ class Attempt:
     """One start or resume of a burn. What it stores is added to `log` too."""
 
     def __init__(self, log: Log) -> None:
-        self.log, self._folder, self._numbers = log, Path(log.folder), count()
-        self._unwritten: list[tuple[Entry, int]] = []
+        self.log, self._folder = log, Path(log.folder)
+        # How many files it has written. What is still to be written is entries, and batches with their contents.
+        self.files = 0
+        self._unpacked: list[Entry] = []
+        self._unwritten = deque[tuple[Batch, bytes]]()
         self._own = self._folder / f"sitting-{len(log.entry_counts) + 1}"
         # The attempt's folder must exist before campaign.json counts it.
         save_campaign(log, log.campaign)
@@ -133,19 +168,16 @@ class Attempt:
         save_campaign(log, replace(log.campaign, entry_counts=tuple(log.entry_counts)))
         log.begin_attempt()
 
-    def _write(self, entry: Entry, number: int) -> None:
-        path = self._own / f"{number // _ENTRIES_PER_FOLDER:04}" / f"{number:07}.json"
-        path.parent.mkdir(exist_ok=True)
-        # As valid Unicode, since msgspec's decoder takes nothing else and a large burn needs its speed.
-        text = to_json({"format": FORMAT, **msgspec.to_builtins(entry)}, as_unicode=True)
-        write_atomically(path, f"{text}\n".encode())
-
-    def store(self, entries: Sequence[Entry]) -> None:
-        """Write the entries in parallel, since a shared file system is slow for each file."""
+    def store(self, entries: Sequence[Entry], now: float | None = None) -> None:
+        """Write the entries, with this time or else the clock's."""
         # If this is interrupted, the next call writes them. A gap in the numbers would count as lost entries.
-        self._unwritten += zip(entries, self._numbers, strict=False)
-        with _writing_to(self._folder), ThreadPoolExecutor(_WRITERS) as writers:
-            list(writers.map(lambda each: self._write(*each), self._unwritten))
-        written, self._unwritten = self._unwritten, []
-        for entry, _ in written:
-            self.log.add(entry)
+        self._unpacked += entries
+        packed = batches_of(self._unpacked, round(time.time() if now is None else now, 3))
+        self._unwritten, self._unpacked = deque((*self._unwritten, *packed)), []
+        while self._unwritten:
+            path = self._own / f"{self.files // _FILES_PER_FOLDER:04}" / f"{self.files:07}.json"
+            with _writing_to(self._folder):
+                path.parent.mkdir(exist_ok=True)
+                write_atomically(path, self._unwritten[0][1])
+            (batch, _), self.files = self._unwritten.popleft(), self.files + 1
+            _add(self.log, batch)

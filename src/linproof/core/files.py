@@ -111,7 +111,7 @@ def _whole_number(digits: str) -> int:
 _decode = json.JSONDecoder(parse_int=_whole_number).decode
 
 
-def parse_stored(text: str, kind: Any) -> Any:
+def parse_stored(text: str, kind: Any, newest: int = FORMAT) -> Any:
     """Parse a document that linproof has written. Raises ValueError, whose text is the second half of a sentence."""
     try:
         fields = _decode(text)
@@ -120,8 +120,8 @@ def parse_stored(text: str, kind: Any) -> Any:
     version = fields.get("format") if isinstance(fields, dict) else None
     if not isinstance(version, int | float):
         raise ValueError('it has no "format" number, so linproof did not write it')
-    if version > FORMAT:
-        raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {FORMAT}")
+    if version > newest:
+        raise ValueError(f"it has format {version}, from a newer linproof, and this one reads {newest}")
     return _converted(fields, kind)
 
 

@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from linproof.burnin.loads import Scope
+from linproof.burnin.analysis.digests import Digests
+from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
+from linproof.burnin.runs import Runs, has_error
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.units import format_seconds
-from linproof.workloads.verdicts.digests import odd_digests
 
 _NARROWEST_FIRST = ((Scope.GPU, Scope.HOST), (Scope.NODE,), (Scope.PAIR, Scope.CLUSTER))
 BOARD_FIX = "Pull the board, distrust what it has computed, and give the vendor this report."
@@ -23,22 +24,24 @@ def _failure(log: Log, run: StoredRun, kind: str, evidence: str, fix: str) -> At
     return hosts_finding(run.hosts, kind, "fail", evidence, fix, run.load.answers)
 
 
-def _first_wrong_runs(runs: list[StoredRun]) -> Iterator[tuple[StoredRun, str]]:
+def _first_wrong_runs(log: Log, series: list[Runs]) -> Iterator[tuple[StoredRun, str]]:
     """Yield the first wrong run of each GPU, node or group of nodes, with the evidence."""
-    wrong = (*((run, run.wrong) for run in runs if run.wrong), *odd_digests(runs, lambda run: (run.hosts, run.gpu)))
-    for found in grouped(wrong, lambda each: (each[0].hosts, each[0].gpu)).values():
-        (run, how), times = found[0], f" That happened in {len(found):,} runs." if len(found) > 1 else ""
-        yield run, f"{run.load.label}, at {format_seconds(run.at)}, gave {how}.{times}"
+    digests = Digests(log.runs, series)
+    wrong = filter(None, (runs[digests.are_wrong(runs)] for runs in series))
+    for found in grouped(wrong, lambda runs: (runs.hosts, runs.gpu)).values():
+        run, count = min((runs[0] for runs in found), key=lambda run: run.at), sum(map(len, found))
+        times = f" That happened in {count:,} runs." if count > 1 else ""
+        yield run, f"{run.load.label}, at {format_seconds(run.at)}, gave {digests.what_it_gave(run)}.{times}"
 
 
 def wrong_answers(log: Log, wrong_in_benchmarks: Collection[str]) -> Iterator[AttributedFinding]:
     """Yield the findings from the narrowest scope up. A host that is wrong alone is left out of wider scopes."""
     faulty: set[str] = set()
-    own = [run for run in log.runs if not run.load.is_benchmark]
     for scopes in _NARROWEST_FIRST:
-        runs = [run for run in own if run.load.scope in scopes and faulty.isdisjoint(run.hosts)]
+        loads = (load for load in Load if load.scope in scopes and not load.is_benchmark)
+        series = [runs for runs in log.runs.series(loads) if faulty.isdisjoint(runs.hosts)]
         faulty.update(wrong_in_benchmarks)
-        wrong = list(_first_wrong_runs(runs))
+        wrong = sorted(_first_wrong_runs(log, series), key=lambda each: each[0].at)
         common = set.intersection(*(set(run.hosts) for run, _ in wrong)) if wrong[1:] else set()
         if len(common) == 1 and len(wrong[0][0].hosts) > 1:
             evidence = f"{wrong[0][1]} It is the only node that was in all {len(wrong)} wrong groups."
@@ -52,7 +55,8 @@ def wrong_answers(log: Log, wrong_in_benchmarks: Collection[str]) -> Iterator[At
 
 def failed_runs(log: Log, explained: Collection[str]) -> Iterator[AttributedFinding]:
     """Yield a finding for each failed load, but not for pairs (see `network`) or a cluster with an `explained` host."""
-    failed = (run for run in log.runs if run.error and run.load.scope is not Scope.PAIR and not run.load.is_benchmark)
+    loads = {kind.load for kind in log.runs.kinds if kind.error and not kind.load.is_benchmark} - {Load.LINK, Load.PAIR}
+    failed = (run for runs in log.runs.series(loads) for run in runs[runs.each(has_error)][:1])
     for run, *_ in grouped(failed, lambda run: (run.load, run.hosts, run.gpu)).values():
         if run.load.scope is not Scope.CLUSTER or not any(host in explained for host in run.hosts):
             evidence = f"{run.load.label} failed at {format_seconds(run.at)}: {run.error}"

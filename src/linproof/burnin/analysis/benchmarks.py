@@ -1,15 +1,17 @@
 """The figures of the workloads that a burn shares with `bench`. Each is its runs' median, or else its first bad run."""
 
 from collections.abc import Iterator
-from statistics import median
 
 from msgspec.structs import replace
 
 from linproof.burnin.analysis.answers import BOARD_FIX
+from linproof.burnin.analysis.digests import Digests
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Key, Suspect, command_for, resume_command
+from linproof.burnin.analysis.outliers import median_of
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
-from linproof.burnin.records import CLUSTER, StoredRun, UnitName
+from linproof.burnin.records import CLUSTER, UnitName
+from linproof.burnin.runs import Runs, has_error, is_rerun
 from linproof.cluster.narrowing import COLLECTIVE_SPEED, KEEPS_UP
 from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
@@ -20,7 +22,6 @@ from linproof.workloads.base import Step, figure_of
 from linproof.workloads.collectives import COLLECTIVES
 from linproof.workloads.measurement import Measurement
 from linproof.workloads.registry import WORKLOADS
-from linproof.workloads.verdicts.digests import odd_digests
 from linproof.workloads.verdicts.figures import PeerSeverity, judge_figures
 from linproof.workloads.verdicts.records import Fault, Node, Verdict
 
@@ -31,8 +32,8 @@ _COMPARED_BY_RUNS = {load.workload.name for load in Load if load.if_slow}
 _Rank = tuple[int, bool, bool, float]
 
 
-def _figure(log: Log, runs: list[StoredRun], odd: dict[int, str]) -> Measurement:
-    bad = [run for run in runs if run.error or run.wrong or id(run) in odd]
+def _figure(log: Log, runs: Runs, digests: Digests) -> Measurement:
+    bad = runs[runs.each(has_error) | digests.are_wrong(runs)]
     first = (bad or runs)[0]
     gpus = tuple(filter(None, (first.gpu, first.peer)))
     if first.load.workload.is_collective:
@@ -42,10 +43,11 @@ def _figure(log: Log, runs: list[StoredRun], odd: dict[int, str]) -> Measurement
         return replace(made, error=f"{first.error} That was at {format_seconds(first.at)}.")
     if bad:
         times = f", and in {count_of(len(bad) - 1, 'later run')}" if bad[1:] else ""
-        return replace(made, wrong=f"{first.wrong or odd[id(first)]}, at {format_seconds(first.at)}{times}")
+        return replace(made, wrong=f"{digests.what_it_gave(first)}, at {format_seconds(first.at)}{times}")
     # Runs beside another process count only if there are no others.
-    rates = [run.rate for run in runs if run.rate and not run.shared] or [run.rate for run in runs if run.rate]
-    return replace(made, value=median(rates)) if rates else replace(made, skipped=_NO_RUN, absent=first.absent)
+    if timed := runs[runs.rates > 0].unshared():
+        return replace(made, value=median_of(timed.rates))
+    return replace(made, skipped=_NO_RUN, absent=first.absent)
 
 
 def _due(log: Log, joint: set[tuple[str, ...]]) -> Iterator[Measurement]:
@@ -87,11 +89,11 @@ def _cluster_floors(log: Log) -> Iterator[Judged]:
             yield asked.not_shown(CLUSTER, _NO_RUN, f"With two or more like nodes: {command_for(log, name)}")
 
 
-def _halving(log: Log, runs: list[StoredRun]) -> Iterator[Judged]:
+def _halving(log: Log) -> Iterator[Judged]:
     """Judge whether each node of a large enough group has been compared. A culprit's incident then fails it."""
     asked = Asked(log, COLLECTIVE_SPEED, KEEPS_UP)
-    compared = {host for run in runs if run.load is Load.HALVING and run.is_good for host in run.hosts}
-    groups = {run.hosts for run in runs if run.load is Load.COLLECTIVES and run.hosts[2:]}
+    compared = {host for runs in log.runs.series([Load.HALVING]) if runs.good() for host in runs.hosts}
+    groups = {runs.hosts for runs in log.runs.series([Load.COLLECTIVES]) if runs.hosts[2:]}
     for host in sorted(compared.union(*(hosts for hosts in groups if not log.share_a_machine(hosts)))):
         if host in compared:
             yield asked.judged((host, None), "met", "none", "From collectives on ever smaller groups of nodes.")
@@ -121,14 +123,11 @@ def _peer_severity(made: Measurement) -> PeerSeverity:
 def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
     """Judge each figure. `fleet_nodes` counts the nodes of all burns of the report."""
     yield from _cluster_floors(log)
-    all_runs = [run for run in log.runs if run.load.is_benchmark]
-    yield from _halving(log, all_runs)
-    kept = [run for run in all_runs if run.load is not Load.HALVING and run.hosts[0] in log.first]
-    odd = {id(run): wrong for run, wrong in odd_digests(kept, lambda run: (run.hosts, run.gpu))}
-    series = list(
-        grouped(kept, lambda run: (run.load, run.variant, run.hosts, run.gpu, run.peer, run.hardware)).values()
-    )
-    figures = _with_gaps(log, [_figure(log, runs, odd) for runs in series])
+    yield from _halving(log)
+    loads = (load for load in Load if load.is_benchmark and load is not Load.HALVING)
+    series = [runs for runs in log.runs.series(loads) if runs.hosts[0] in log.first]
+    digests = Digests(log.runs, series)
+    figures = _with_gaps(log, [_figure(log, runs, digests) for runs in series])
 
     loaded = grouped(log.gpus, lambda unit: unit[0])
     nodes = {
@@ -152,8 +151,8 @@ def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
             worst[key], outcomes[key] = rank, Judged(unit, replace(outcome, subject=log.describe(unit)))
         if verdict.fault:
             first_of.setdefault((verdict.fault, outcome.name), made)
-            if verdict.fault.kind == "low" and not any(run.rerun for run in series[number]):
-                yield Suspect(series[number][0].load, made.hosts[0])
+            if verdict.fault.kind == "low" and not series[number].each(is_rerun).any():
+                yield Suspect(series[number].load, made.hosts[0])
     yield from outcomes.values()
     firsts = {fault: made for (fault, _), made in reversed(first_of.items())}
     yield from (_attributed(fault, firsts[fault], name) for fault, name in first_of)

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import zip_longest
 
 from linproof.burnin.analysis.outcomes import Found, new_burn_command, right_answers
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
+from linproof.burnin.runs import is_rerun
 from linproof.cluster.records import hosts_finding
 from linproof.core.units import format_seconds
 
@@ -18,13 +18,15 @@ def hung_commands(log: Log, failed_hosts: Collection[str]) -> Iterator[Found]:
     """Find long times in which no run of the command ended. A run that is cut off at the end leaves no record."""
     asked = right_answers(log, Load.COMMAND)
     longest, had = dict[str, float](), defaultdict[str, float](float)
-    for run in log.runs:
-        longest[run.hosts[0]] = max(run.seconds, longest.get(run.hosts[0], 0))
-    for attempt, following in zip_longest(log.attempts, log.attempts[1:]):
-        runs = log.runs[attempt.first_run : following.first_run if following else None]
+    for runs in log.runs.series():
+        longest[runs.hosts[0]] = max(float(runs.column("seconds").max()), longest.get(runs.hosts[0], 0))
+    for number, attempt in enumerate(log.attempts):
+        series = list(log.runs.of_attempt(number).series())
         # Once suspects are run again, a node is idle when it has done its runs.
-        end = min((run.at - run.seconds for run in runs if run.rerun), default=attempt.end)
-        last_ended = {run.hosts[0]: run.at for run in runs if not run.rerun}
+        reruns = (run for runs in series for run in runs[runs.each(is_rerun)])
+        end = min((run.at - run.seconds for run in reruns), default=attempt.end)
+        lasts = (run for runs in series for run in runs[~runs.each(is_rerun)][-1:])
+        last_ended = {run.hosts[0]: run.at for run in sorted(lasts, key=lambda run: run.at)}
         for host in (host for host in attempt.before if host in longest and host not in failed_hosts):
             since = last_ended.get(host, attempt.start)
             silent = min(end, attempt.start + log.campaign.duration - had[host]) - since

@@ -56,9 +56,9 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
         **{scope: _hosts_with_peers(log, least) for scope, least in LEAST_NODES.items()},
     }
     # A finished burn has run each load that it had nodes for. But pairs are still due if a fault has left none to run.
-    had = {run.load for run in log.runs}
+    had = {kind.load for kind in log.runs.kinds}
     stored = (*(item for each in log.checkups for item in each.findings), *log.incidents)
-    if any(item.finding.severity == "fail" for item in stored) or any(run.error for run in log.runs):
+    if any(item.finding.severity == "fail" for item in stored) or any(kind.error for kind in log.runs.kinds):
         had |= {load for load in Load if load.scope is Scope.PAIR}
     due |= {load: by_scope[load.scope] for load in Load if load in had and not load.is_benchmark}
     return {load: units for load, units in due.items() if log.campaign.runs(load)}
@@ -66,13 +66,17 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
 
 def loads(log: Log, failed: Collection[UnitName]) -> Iterator[Found]:
     """Judge whether each unit has run each load. No run of its main load is a failure, unless it already `failed`."""
-    runs = Counter((run.load, host, run.gpu) for run in log.runs if run.is_good for host in run.hosts)
+    due, runs = _due(log), Counter[tuple[Load, str, str | None]]()
+    for series in log.runs.series(due):
+        good = len(series.good())
+        for host in series.hosts:
+            runs[series.load, host, series.gpu] += good
     has_had_its_time = log.is_finished or (log.ending is None and log.spent >= log.campaign.duration)
     evidence, fix = "It did no work.", "Burn it again."
     if log.campaign.command:
         evidence = "The command finished no run there, or left this GPU idle."
         fix = "Give a command that ends by itself well within the duration, and that uses all of the node's GPUs."
-    for load, units in _due(log).items():
+    for load, units in due.items():
         asked, source = right_answers(log, load), f"From the stored runs of: {load.label}."
         for unit in units:
             count = runs[load, unit[0], unit[1] if load.scope is Scope.GPU else None]
@@ -92,7 +96,8 @@ def chosen_workloads(log: Log) -> Iterator[Judged]:
     """Judge whether each workload that was chosen by name has run anywhere."""
     if not log.campaign.is_chosen:
         return
-    asked, had = Asked(log, WORKLOADS, ", ".join(log.campaign.workloads)), {run.load for run in log.runs if run.rate}
+    asked = Asked(log, WORKLOADS, ", ".join(log.campaign.workloads))
+    had = {load for load in Load if any((runs.rates > 0).any() for runs in log.runs.series([load]))}
     if missing := [name for name in log.campaign.workloads if not any(name in load.choices for load in had)]:
         reason = f"No run of {', '.join(missing)} is on record. It may need more GPUs or nodes."
         yield asked.not_shown(CLUSTER, reason, "On such hardware: linproof burn --out NEW" if log.is_finished else "")

@@ -9,8 +9,9 @@ from linproof.burnin.analysis.outcomes import NODE_SCALING, Asked, Found, Judged
 from linproof.burnin.analysis.outliers import level
 from linproof.burnin.analysis.peers import SHORTEST_SECONDS, Causes, Peers, Unit
 from linproof.burnin.loads import Load, Scope
-from linproof.burnin.log import Log, grouped
+from linproof.burnin.log import Log
 from linproof.burnin.records import CLUSTER, StoredRun, UnitName
+from linproof.burnin.runs import Runs
 from linproof.cluster.records import hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of
@@ -68,16 +69,16 @@ def below_floor(rate: float, expected: Expectation | None) -> tuple[Severity, st
     return None
 
 
-def _held_to(log: Log, runs: list[StoredRun], own: Floor | None) -> Expectation | None:
+def _held_to(log: Log, runs: Runs, own: Floor | None) -> Expectation | None:
     """Return the rate expected of these runs, or None if they are too short to be timed."""
     return expectation_of(log, runs[0], own) if runs[0].seconds >= SHORTEST_SECONDS else None
 
 
 def _against(
-    log: Log, name: str, unit: UnitName, runs: list[StoredRun], own: Floor | None, expected: Expectation | None
+    log: Log, name: str, unit: UnitName, runs: Runs, own: Floor | None, expected: Expectation | None
 ) -> Iterator[Found]:
     """Yield the outcome of these like runs, if a floor applies. `own` is the policy's floor."""
-    sample, rate = runs[0], level([run.rate or 0 for run in runs])
+    sample, rate = runs[0], level(runs.rates)
     limits = log.campaign.policy.learned if len(sample.hosts) == 1 else ()
     learned = sorted((each for each in limits if each.hardware == sample.hardware), key=lambda each: each.n)
     evidence, measured = f"From {count_of(len(runs), 'run')} of N = {sample.n or 0:,}.", format_rate(rate)
@@ -149,10 +150,10 @@ def unit_floors(log: Log, peers: Peers) -> Iterator[Found]:
             continue
         for unit, how in found:
             cause, whose = causes.explain(unit), unit.name if name == Load.GPU.floor else (unit.name[0], None)
-            runs = count_of(len(unit.rates), "run")
+            runs = count_of(len(unit.own_runs), "run")
             evidence = f"{title} gave {format_rate(unit.level)} over {runs}, {how}.{cause.evidence}"
             yield log.unit_finding(whose, cause.id, severity, evidence, cause.fix, name)
-            if not unit.reruns:
+            if not unit.rerun_level:
                 yield Suspect(peers.load, unit.name[0])
 
 
@@ -196,13 +197,15 @@ def cluster_floors(log: Log, fleet_nodes: int, explained: Collection[str]) -> It
         command = command_for(log) if len(hosts) >= needed else "On all nodes: linproof burn --out NEW"
         yield Asked(log, Load.ALL.floor, own.words(format_rate), by_policy=True).not_shown(CLUSTER, reason, command)
     load = Load.ALL if hosts[2:] else Load.PAIR if hosts[1:] else _whole_node_load(log, hosts[0]) if hosts else None
-    solves = (run for run in log.runs if run.load == load and run.is_good and (own or load is Load.ALL))
-    for (count, _, used), runs in sorted(grouped(solves, lambda run: (len(run.hosts), run.n or 0, run.hosts)).items()):
+    solves = log.runs.series([load] if load and (own or load is Load.ALL) else ())
+    good = filter(None, (runs.good() for runs in solves))
+    for runs in sorted(good, key=lambda runs: (len(runs.hosts), runs.figure.n or 0, runs.hosts)):
+        count, used = len(runs.hosts), runs.hosts
         is_whole = count >= needed and all(_whole_node_load(log, host) for host in used)
         if (own and not is_whole) or (not own and any(host in explained for host in used)):
             continue
         expected = _held_to(log, runs, own)
         yield from _against(log, Load.ALL.floor, CLUSTER, runs, own, expected)
-        if low := below_floor(rate := level([run.rate or 0 for run in runs]), expected):
+        if low := below_floor(rate := level(runs.rates), expected):
             evidence = f"{Load.ALL.label} gave {format_rate(rate)}, {low[1]}."
             yield hosts_finding((), "fabric-slow", low[0], evidence, FABRIC_FIX, Load.ALL.floor)

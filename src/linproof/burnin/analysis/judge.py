@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -97,9 +96,9 @@ def _judge_all_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Fo
         return {(failure.requirement, host, failure.gpu) for host in failure.hosts or ("",)}
 
     known = {key for each in _failures(found) for key in broken(each)}
-    for attempt, following in pairwise(log.attempts):
+    for number in range(len(log.attempts) - 1):
         part = copy.copy(log)
-        part.runs = log.runs[attempt.first_run : following.first_run]
+        part.runs = log.runs.of_attempt(number)
         earlier = _judge_rates(part, peer_groups(part), fleet_nodes)
         if new := [each for each in _failures(earlier) if broken(each) - known]:
             found += (*new, *(each for each in only(Judged, earlier) if each.outcome.status == "failed"))

@@ -1,7 +1,9 @@
 """Faults that appear only between nodes. Comparing a node's partners narrows them to one node and port."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from linproof.burnin.analysis.floors import FABRIC_FIX, below_floor, expectation_of
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, command_for, only
@@ -10,6 +12,7 @@ from linproof.burnin.analysis.peers import SHORTEST_SECONDS
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
+from linproof.burnin.runs import Runs, has_error, is_rerun
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of, name_hosts
@@ -28,11 +31,25 @@ _gigabytes = Load.LINK.format_rate
 
 
 class _Pairing(NamedTuple):
+    """The runs of one pair of nodes on one port that were good, or that failed."""
+
     hosts: tuple[str, ...]
     port: str | None
-    runs: list[StoredRun]
+    # The first of them.
+    sample: StoredRun
+    error: str | None
     # 0 if a run failed.
     rate: float
+    # Whether it has run in a round, and again as a suspect.
+    is_repeated: bool
+
+    @classmethod
+    def of(cls, series: list[Runs]) -> Self:
+        sample = min((runs[0] for runs in series), key=lambda run: run.at)
+        error = next((run.error for runs in series for run in runs[runs.each(has_error)][:1]), None)
+        rate = 0 if error else level(np.concatenate([runs.rates for runs in series]))
+        is_repeated = len({each for runs in series for each in runs.each(is_rerun).tolist()}) == 2
+        return cls(sample.hosts, sample.port, sample, error, rate, is_repeated)
 
     @property
     def ends(self) -> list[_End]:
@@ -41,15 +58,15 @@ class _Pairing(NamedTuple):
     @property
     def requirement(self) -> str:
         """The requirement that this pair breaks if it is bad."""
-        return self.runs[0].load.floor if self.rate else self.runs[0].load.answers
+        return self.sample.load.floor if self.rate else self.sample.load.answers
 
     def describe(self, typical: float) -> str:
-        return f"{self.runs[0].load.label}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
+        return f"{self.sample.load.label}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
 
     def outcome(self, typical: float) -> str:
-        if error := next((run.error for run in self.runs if run.error), None):
-            return f"failed: {error}"
-        load = self.runs[0].load
+        if self.error:
+            return f"failed: {self.error}"
+        load = self.sample.load
         return f"gave {load.format_rate(self.rate)}, where good pairs give {load.format_rate(typical)}."
 
 
@@ -62,13 +79,10 @@ def _kind_of(log: Log, run: StoredRun) -> object:
 
 
 def _groups(log: Log, load: Load, explained: Collection[str]) -> Iterable[list[_Pairing]]:
-    runs = (run for run in log.runs if run.load == load and (run.is_good or run.error))
-    pairings = (
-        _Pairing(hosts, port, own, 0 if any(run.error for run in own) else level([run.rate or 0 for run in own]))
-        for (hosts, port), own in grouped(runs, lambda run: (run.hosts, run.port)).items()
-        if not any(host in explained for host in hosts)
-    )
-    return grouped(pairings, lambda each: _kind_of(log, each.runs[0])).values()
+    series = (runs for runs in log.runs.series([load]) if not any(host in explained for host in runs.hosts))
+    counted = filter(None, (runs[runs.are_good() | runs.each(has_error)] for runs in series))
+    pairings = map(_Pairing.of, grouped(counted, lambda runs: (runs.hosts, runs.figure.port)).values())
+    return grouped(sorted(pairings, key=lambda each: each.sample.at), lambda each: _kind_of(log, each.sample)).values()
 
 
 def _stated_floor(log: Log, host: str) -> Floor | None:
@@ -92,7 +106,7 @@ def _judge_ports(
     log: Log, pairings: list[_Pairing], least: float, culprits: Collection[_End], doubted: Collection[_End]
 ) -> Iterator[Found]:
     """Judge each port by its best partner. A floor of the policy must hold with every partner that is not faulty."""
-    sample, rates = pairings[0].runs[0], dict[_End, list[float]]()
+    sample, rates = pairings[0].sample, dict[_End, list[float]]()
     for each in pairings:
         for end, other in (each.ends, each.ends[::-1]):
             rates.setdefault(end, []).extend([each.rate] if other not in culprits or end in culprits else ())
@@ -126,7 +140,7 @@ def _judge_ports(
 
 
 def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
-    sample = max(pairings, key=lambda each: each.rate).runs[0]
+    sample = max(pairings, key=lambda each: each.rate).sample
     title, rates = sample.load.label, sorted(each.rate for each in pairings if each.rate)
     hosts = tuple(dict.fromkeys(host for each in pairings for host in each.hosts))
     if not rates:
@@ -156,7 +170,7 @@ def _judge_group(log: Log, pairings: list[_Pairing]) -> Iterator[Found]:
         in_doubt.update(doubted)
         yield from (Suspect(Load.PAIR, host) for host, _ in doubted)
         # With two nodes there is no other partner, and only a repeat can confirm it.
-        is_sure = not each.rate or (len(doubted) == 2 and len({run.rerun for run in each.runs}) == 2)
+        is_sure = not each.rate or (len(doubted) == 2 and each.is_repeated)
         evidence, fix = f"{each.describe(typical)} It is not narrowed to one node.", _PORT_FIX if doubted else _PATH_FIX
         yield hosts_finding(each.hosts, "bad-link", "fail" if is_sure else "warn", evidence, fix, each.requirement)
 

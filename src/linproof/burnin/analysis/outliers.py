@@ -2,8 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from statistics import NormalDist, fmean, median, median_high
+from itertools import accumulate
+from statistics import NormalDist, median_high
+
+import numpy as np
+
+from linproof.burnin.runs import Floats, Runs
 
 # Shares of the median. A gap below GAP never counts, and one above GROSS always does, whatever the scatter.
 GAP, GROSS = 0.06, 0.16
@@ -15,24 +19,38 @@ _WIDE_GAP, _HIGHEST_CUT = 0.08, 5.5
 # A run this far from its unit's median, or a unit this far above the others', is not averaged in.
 _FAR = 0.1
 _MAD_TO_SIGMA = 1.4826
+_MOST_STEPS = 2_000_000
 
 
-def level(rates: Sequence[float]) -> float:
+def median_of(values: Floats) -> float:
+    """Return the median. For a short array this is ten times as quick as NumPy's."""
+    ordered, half = np.sort(values), len(values) // 2
+    return (float(ordered[half]) + float(ordered[~half])) / 2
+
+
+def level(rates: Floats | Sequence[float]) -> float:
     """Return the mean of the rates that are near their median."""
-    middle = median(rates)
-    return fmean([rate for rate in rates if abs(rate - middle) <= _FAR * middle] or [middle])
+    if len(rates) == 1:
+        return float(rates[0])
+    middle = median_of(rates := np.asarray(rates))
+    near = rates[np.abs(rates - middle) <= _FAR * middle]
+    # As an offset from the median, so that equal rates give exactly their value.
+    return middle + float((near - middle).sum()) / (len(near) or 1)
 
 
-def spread(values: Sequence[float]) -> float:
+def spread(values: Floats | Sequence[float]) -> float:
     """Return the standard deviation as a share of the median, estimated from the median absolute deviation."""
-    middle = median(values)
-    return _MAD_TO_SIGMA * median(abs(value - middle) for value in values) / middle
+    middle = median_of(values := np.asarray(values))
+    return _MAD_TO_SIGMA * median_of(np.abs(values - middle)) / middle
 
 
-def run_scatter(series: Sequence[Sequence[float]]) -> float:
+def run_scatter(series: Sequence[Runs]) -> float:
     """Return the relative scatter of a unit's runs. It compares successive runs, so a drift does not add to it."""
-    steps = [abs(math.log(after / before)) for rates in series for before, after in pairwise(rates)]
-    return _MAD_TO_SIGMA * median(steps) / math.sqrt(2) if steps else 0.0
+    # Of a large fleet, an even sample of the units gives the same figure.
+    sample = series[:: 1 + sum(map(len, series)) // _MOST_STEPS]
+    rates = [each.rates for each in sample]
+    steps = np.abs(np.log(np.concatenate([each[1:] / each[:-1] for each in rates])))
+    return _MAD_TO_SIGMA * median_of(steps) / math.sqrt(2) if steps.size else 0.0
 
 
 def t_cut(chance: float, freedom: int) -> float:

@@ -7,10 +7,13 @@ from functools import cached_property
 from statistics import median, median_high
 from typing import Any, NamedTuple
 
-from linproof.burnin.analysis.outliers import level, run_scatter
+import numpy as np
+
+from linproof.burnin.analysis.outliers import level, median_of, run_scatter
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun, UnitName
+from linproof.burnin.runs import CONDITIONS, Floats, Runs, is_rerun
 from linproof.hardware.machine import RESEAT
 from linproof.hardware.readings import ClockEvent, Readings
 from linproof.health.rules.heat import COOLING, POWER
@@ -23,8 +26,8 @@ LEAST_RUNS = 3
 _LOADS = sorted((load for load in Load if load.if_slow), key=lambda load: load.scope.value)
 # This many units with other settings form a group of their own. Fewer are compared with the rest.
 _LEAST_OF_A_CONFIGURATION, _SHARE_OF_A_CONFIGURATION = 4, 0.25
-CONDITIONS = ("temperature", "watts", "clock_mhz")
 THERMAL = ClockEvent.SW_THERMAL | ClockEvent.HW_THERMAL
+_EVENT_BITS = (1 << 32) - 1
 _HOTTER_DEGREES = 8
 _LOWER = 0.97
 _SAME = f"Give it the settings of its peers. With those in the policy, {CONFIG}"
@@ -43,18 +46,30 @@ def _known_median(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
+def typical(runs: Runs, condition: str) -> float | None:
+    """Return the median of one of the CONDITIONS, over the runs in which it was read."""
+    values = runs.column(condition)
+    known = values[np.isfinite(values)]
+    return median_of(known) if known.size else None
+
+
 class Unit:
-    def __init__(self, name: UnitName, runs: list[StoredRun]) -> None:
-        """`runs` are its runs that gave a right answer, in order."""
-        self.name, self.runs = name, runs
-        # The runs in which no other process used the GPU, or all runs if there are none such.
-        self.own_runs = [run for run in runs if not run.shared] or runs
-        self.rates = [run.rate for run in self.own_runs if run.rate]
-        self.reruns = [run.rate for run in self.own_runs if run.rerun and run.rate]
-        self.level = level(self.rates)
+    __slots__ = ("level", "name", "own_runs", "rerun_level", "runs")
+
+    def __init__(self, runs: Runs) -> None:
+        """`runs` are its runs that gave a right answer."""
+        self.name: UnitName = runs.hosts[0], runs.gpu
+        self.runs, self.own_runs = runs, runs.unshared()
+        rates = self.rates
+        reruns = rates[self.own_runs.each(is_rerun)]
+        self.level, self.rerun_level = level(rates), level(reruns) if reruns.size else None
+
+    @property
+    def rates(self) -> Floats:
+        return self.own_runs.rates
 
     def typical(self, condition: str) -> float | None:
-        return _known_median(getattr(run, condition) for run in self.own_runs)
+        return typical(self.own_runs, condition)
 
 
 @dataclass(eq=False)
@@ -86,12 +101,12 @@ class Peers:
     @cached_property
     def rerun_level(self) -> float:
         """The median rate of the reruns. All peers run again beside a suspect, under the same conditions."""
-        levels = [level(unit.reruns) for unit in self.units if unit.reruns]
+        levels = [unit.rerun_level for unit in self.units if unit.rerun_level]
         return median_high(levels) if 2 * len(levels) > len(self.units) else self.level
 
     @cached_property
     def scatter(self) -> float:
-        return run_scatter([unit.rates for unit in self.units])
+        return run_scatter([unit.own_runs for unit in self.units])
 
     @cached_property
     def is_timed(self) -> bool:
@@ -142,21 +157,24 @@ def _by_power(log: Log, peers: Peers) -> list[Peers]:
     return [replace(peers, units=units, configuration=kind) for kind, units in groups.items()]
 
 
-def _hardware(log: Log, run: StoredRun) -> str:
-    """Return the hardware of a run. The site's command does not name it, so it comes from the checkup."""
-    if run.load is not Load.COMMAND or (checkup := log.first.get(run.hosts[0])) is None:
-        return run.hardware
+def _hardware(log: Log, runs: Runs) -> str:
+    """Return the hardware of some runs. The site's command does not name it, so it comes from the checkup."""
+    if runs.load is not Load.COMMAND or (checkup := log.first.get(runs.hosts[0])) is None:
+        return runs.figure.hardware
     gpus = Counter(gpu.name for gpu in checkup.gpus)
     return ", ".join(f"{count} x {name}" for name, count in gpus.items()) or checkup.machine.cpu_model or ""
 
 
 def peer_groups(log: Log) -> list[Peers]:
-    good = (run for run in log.runs if run.load.if_slow and run.is_good)
-    groups, found = grouped(good, lambda run: (run.load, _hardware(log, run), run.n, run.variant)), []
+    good = filter(None, (runs.good() for runs in log.runs.series(_LOADS)))
+    groups, found = (
+        grouped(good, lambda runs: (runs.load, _hardware(log, runs), runs.figure.n, runs.figure.variant)),
+        [],
+    )
     for key in sorted(groups, key=lambda key: (_LOADS.index(key[0]), key[2] or 0)):
-        (load, hardware, n, variant), runs = key, grouped(groups[key], lambda run: (run.hosts[0], run.gpu))
-        overlap = load.scope is Scope.HOST and log.share_a_machine(host for host, _ in runs)
-        found += _by_power(log, Peers(load, hardware, n, [Unit(*each) for each in runs.items()], "", overlap, variant))
+        (load, hardware, n, variant), units = key, list(map(Unit, groups[key]))
+        overlap = load.scope is Scope.HOST and log.share_a_machine(unit.name[0] for unit in units)
+        found += _by_power(log, Peers(load, hardware, n, units, "", overlap, variant))
     return found
 
 
@@ -166,9 +184,13 @@ class Cause(NamedTuple):
     fix: str = ""
 
 
+def _clock_events(kind: StoredRun) -> int:
+    return kind.clock_events & _EVENT_BITS
+
+
 def has_events(unit: Unit, events: int) -> bool:
     """Return whether it had any of these clock events in at least a third of its runs."""
-    return 3 * sum(bool(run.clock_events & events) for run in unit.own_runs) >= len(unit.own_runs)
+    return 3 * int(np.count_nonzero(unit.own_runs.each(_clock_events) & int(events))) >= len(unit.own_runs)
 
 
 class Causes:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from statistics import fmean, median_high
+
+import numpy as np
 
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, resume_command
 from linproof.burnin.analysis.outliers import GAP, level, slow_levels
 from linproof.burnin.analysis.peers import LEAST_RUNS, SHORTEST_SECONDS, THERMAL, Causes, Peers, Unit
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log
-from linproof.burnin.records import StoredRun
+from linproof.burnin.runs import Runs, is_rerun, is_shared
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
@@ -40,7 +41,7 @@ def _unjudged(peers: Peers) -> str | None:
         return "Some of these nodes are one machine"
     if not peers.is_timed:
         return f"Its runs take under {SHORTEST_SECONDS} s"
-    if 2 * sum(len(unit.rates) >= LEAST_RUNS for unit in peers.units) < len(peers.units):
+    if 2 * sum(len(unit.own_runs) >= LEAST_RUNS for unit in peers.units) < len(peers.units):
         return f"Most units have fewer than {LEAST_RUNS} runs"
     return None
 
@@ -59,9 +60,10 @@ def _without_judging(log: Log, peers: Peers, asked: Asked, reason: str) -> Itera
 
 def _repeated_share(peers: Peers, unit: Unit) -> float | None:
     """Return a unit's share of the median in its reruns, or None if it has not been run again."""
-    if unit.reruns:
-        return level(unit.reruns) / peers.rerun_level
-    return level(unit.rates[len(unit.rates) // 2 :]) / peers.level if len(unit.rates) >= _MANY_RUNS else None
+    if unit.rerun_level:
+        return unit.rerun_level / peers.rerun_level
+    count = len(unit.own_runs)
+    return level(unit.rates[count // 2 :]) / peers.level if count >= _MANY_RUNS else None
 
 
 def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
@@ -75,12 +77,13 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
     outliers = set(slow_levels([unit.level for unit in units]))
     source = f"From the rates of {len(units):,} like units." if units[1:] else "Only its steadiness can be judged."
     for place, unit in enumerate(units):
-        share, again = unit.level / peers.level, _repeated_share(peers, unit)
+        share = unit.level / peers.level
         behind, measured = 1 - share, f"{share:.1%}" if units[1:] else "no peers"
         judged = asked.judged(unit.name, "met", measured, source, share)
         is_past_limit = behind >= limit
         is_slow = is_past_limit or place in outliers
-        is_sure = behind > _STANDARD_ERRORS * peers.scatter / math.sqrt(len(unit.rates))
+        again = _repeated_share(peers, unit) if is_slow or behind >= gap else None
+        is_sure = behind > _STANDARD_ERRORS * peers.scatter / math.sqrt(len(unit.own_runs))
         is_confirmed = again is not None and again < 1 - gap / 2
         if is_slow and again is None:
             judged = asked.not_shown(unit.name, "It is slow, and has not been run again.", measured=measured)
@@ -88,11 +91,11 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
             longer = resume_command(log, "--duration", f"{2 * log.spent:.0f}s")
             judged = asked.not_shown(unit.name, "It is slow, but its runs vary too much to be sure.", longer, measured)
         yield Judged(unit.name, judged.outcome, unit.level, peers.level * (1 - gap))
-        if behind >= gap and not unit.reruns:
+        if behind >= gap and not unit.rerun_level:
             yield Suspect(peers.load, unit.name[0])
         if not (is_slow or (behind >= gap and len(units) < _FEW_UNITS)):
             continue
-        cause, runs = causes.explain(unit), count_of(len(unit.rates), "run")
+        cause, runs = causes.explain(unit), count_of(len(unit.own_runs), "run")
         evidence = f"{peers.label} gave {peers.load.format_rate(unit.level)} over {runs}"
         evidence += f", {behind:.1%} below the median of {len(units):,} like units"
         evidence += "" if is_slow and is_sure else f", which are too {'unsteady' if is_slow else 'few'} to be sure"
@@ -107,68 +110,73 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
 
 
 def slowing_as_it_warms(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
-    runs = [(run.temperature, run.rate, run) for run in unit.own_runs if run.temperature is not None and run.rate]
+    runs = unit.own_runs[np.isfinite(unit.own_runs.column("temperature"))]
     if len(runs) < LEAST_RUNS:
         return
-    (coolest, _, cool), (hottest, _, hot) = (end(runs, key=lambda run: run[0]) for end in (min, max))
+    degrees = runs.column("temperature")
+    coolest, hottest = float(degrees.min()), float(degrees.max())
     if hottest - coolest < _LEAST_DEGREES:
         return
-    centre = fmean(degrees for degrees, _, _ in runs)
-    squares = sum((degrees - centre) ** 2 for degrees, _, _ in runs)
-    slope = sum((degrees - centre) * math.log(rate) for degrees, rate, _ in runs) / squares
+    offsets = degrees - degrees.mean()
+    squares = float((offsets**2).sum())
+    slope = float((offsets * np.log(runs.rates)).sum()) / squares
     decline, sigmas = -math.expm1(slope * (hottest - coolest)), -slope * math.sqrt(squares) / (peers.scatter or 1e-9)
+    if decline < _LEAST_DECLINE or sigmas < _SUSPECT_SIGMAS:
+        return
+    cool, hot = runs[int(degrees.argmin())], runs[int(degrees.argmax())]
     # Heat lowers the clocks. Another process slows a GPU too, but leaves its clocks high.
     fell = not (cool.clock_mhz and hot.clock_mhz) or hot.clock_mhz < cool.clock_mhz * (1 - _LEAST_DECLINE / 2)
     is_throttled = bool(hot.clock_events & THERMAL)
-    if decline < _LEAST_DECLINE or sigmas < _SUSPECT_SIGMAS or not (fell or is_throttled):
+    if not (fell or is_throttled):
         return
     evidence = f"Its rate fell by {decline:.0%} as it warmed from {coolest:.0f} to {hottest:.0f} C"
     if cool.clock_mhz and hot.clock_mhz:
         evidence += f", and its clock from {cool.clock_mhz:,.0f} to {hot.clock_mhz:,.0f} MHz"
     evidence += ". The driver gives heat as the reason." if is_throttled else "."
-    if not unit.reruns:
+    if not unit.rerun_level:
         yield Suspect(peers.load, unit.name[0])
         evidence += NOT_RERUN
     if is_throttled or sigmas >= _SURE_SIGMAS:
-        yield log.unit_finding(unit.name, "cooling", "fail" if unit.reruns else "warn", evidence, COOLING)
+        yield log.unit_finding(unit.name, "cooling", "fail" if unit.rerun_level else "warn", evidence, COOLING)
 
 
 def _usual_rate(unit: Unit) -> float:
     """Return the upper quartile of its rates, so that a unit that was mostly slow is compared with its good runs."""
-    rates = sorted(unit.rates)
-    return median_high(rates[len(rates) // 2 :]) if len(rates) > 2 * LEAST_RUNS else median_high(rates)
+    rates = np.sort(unit.rates)
+    upper = rates[len(rates) // 2 :] if len(rates) > 2 * LEAST_RUNS else rates
+    return float(upper[len(upper) // 2])
 
 
-def slow_runs(peers: Peers, unit: Unit) -> list[StoredRun]:
+def slow_runs(peers: Peers, unit: Unit) -> Runs:
     if not peers.is_timed or len(unit.runs) < LEAST_RUNS:
-        return []
+        return unit.runs[:0]
     least = _usual_rate(unit) * (1 - min(max(_DIP_SIGMAS * peers.scatter, _DIP[0]), _DIP[1]))
-    return [run for run in unit.runs if (run.rate or 0) < least]
+    return unit.runs[unit.runs.rates < least]
 
 
-def _when(runs: list[StoredRun]) -> str:
+def _when(runs: Runs) -> str:
     times = ", ".join(format_seconds(run.at) for run in runs[:_MOST_TIMES])
     return f"ending at {times}" + (" and later" if len(runs) > _MOST_TIMES else "")
 
 
 def unsteadiness(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
     dips = slow_runs(peers, unit)
-    if shared := [run for run in unit.runs if run.shared]:
-        slow = [run for run in dips if run.shared]
-        evidence = f"Another process was on it during {len(shared):,} of {count_of(len(unit.runs), 'run')}"
+    if shared := int(np.count_nonzero(unit.runs.each(is_shared))):
+        slow = dips[dips.each(is_shared)]
+        evidence = f"Another process was on it during {shared:,} of {count_of(len(unit.runs), 'run')}"
         evidence += f", and {len(slow):,} of those were slow, {_when(slow)}." if slow else "."
         fix = "Keep other work off the GPUs during a burn. Those runs do not count for its rate."
         yield log.unit_finding(unit.name, "gpu-shared", "warn", evidence, fix)
-    if not (dips := [run for run in dips if not run.shared]):
+    if not (dips := dips and dips[~dips.each(is_shared)]):
         return
-    usual, worst = _usual_rate(unit), min(run.rate or 0 for run in dips)
+    usual, worst = _usual_rate(unit), float(dips.rates.min())
     evidence = f"{len(dips):,} of {count_of(len(unit.runs), 'run')} fell from its usual"
     evidence += f" {peers.load.format_rate(usual)} to as low as {peers.load.format_rate(worst)}, {_when(dips)}."
     fix = "Look for other work on the node, and in the BMC's log for power or thermal events at those times."
     # If the runs of all units scatter widely, no single unit is at fault.
     are_peers_steady = _DIP_SIGMAS * peers.scatter < _DIP[1]
     is_frequent = are_peers_steady and len(dips) >= max(_LEAST_DIPS, _SHARE_OF_DIPS * len(unit.runs))
-    if is_frequent and not unit.reruns:
+    if is_frequent and not unit.rerun_level:
         yield Suspect(peers.load, unit.name[0])
-    is_sure = is_frequent and any(run.rerun for run in dips)
+    is_sure = is_frequent and dips.each(is_rerun).any()
     yield log.unit_finding(unit.name, "unsteady", "fail" if is_sure else "warn", evidence, fix)

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS, SLOW_LINK_FINDINGS
 from linproof.burnin.analysis.judge import SPEED_FINDINGS
 from linproof.burnin.analysis.outliers import level, run_scatter, spread
 from linproof.burnin.analysis.peers import LEAST_RUNS, configuration_of, readings_of
+from linproof.burnin.batches import where_of
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
-from linproof.burnin.records import StoredRun, UnitName
+from linproof.burnin.records import UnitName
 from linproof.burnin.report.report import Report
+from linproof.burnin.runs import Runs, is_shared
 from linproof.cluster.narrowing import HALVING_FINDINGS
 from linproof.core.errors import LinproofError, UsageError, bad_usage
 from linproof.core.files import read_text, write_atomically
@@ -35,16 +39,14 @@ _WARM_SECONDS = 600
 _LOW = ("fleet-slow", "fabric-slow", "host-bandwidth-low", *SLOW_GPU_FINDINGS, *SLOW_LINK_FINDINGS, *HALVING_FINDINGS)
 _DOUBTS = {*SPEED_FINDINGS, *_LOW} - {"unsteady", "gpu-shared"}
 
-_Runs = list[tuple[Log, StoredRun]]
+_Series = list[tuple[Log, Runs]]
 
 
-def _has_a_floor(run: StoredRun) -> bool:
-    if run.load.workload is Linpack:
-        return bool(run.n)
-    return run.load.workload.peer_shares is not None and run.load is not Load.HALVING
+def _has_a_floor(load: Load) -> bool:
+    return load.workload is Linpack or (load.workload.peer_shares is not None and load is not Load.HALVING)
 
 
-def _passing_runs(report: Report) -> Iterator[tuple[Log, StoredRun]]:
+def _passing_runs(report: Report) -> Iterator[tuple[Log, Runs]]:
     for burn in report.burns:
         log, findings = burn.log, burn.findings
         doubts = [each for each in findings if each.finding.id in _DOUBTS]
@@ -53,20 +55,22 @@ def _passing_runs(report: Report) -> Iterator[tuple[Log, StoredRun]]:
             if summary.state not in ("passed", "warning") or report.units.get(name, summary).state == "failed":
                 barred.add(name)
         barred_hosts, is_fabric_slow = {host for host, _ in barred}, any(not each.hosts for each in doubts)
-        for run in filter(_has_a_floor, log.runs):
-            if run.is_good and not run.shared and not (is_fabric_slow and len(run.hosts) > 1):
-                own: set[UnitName] = {(run.hosts[0], key) for key in (run.gpu, run.peer, None)}
-                if barred.isdisjoint(own) if run.gpu else barred_hosts.isdisjoint(run.hosts):
-                    yield log, run
+        for runs in log.runs.series(filter(_has_a_floor, Load)):
+            own: set[UnitName] = {(runs.hosts[0], key) for key in (runs.gpu, runs.peer, None)}
+            has_passed = barred.isdisjoint(own) if runs.gpu else barred_hosts.isdisjoint(runs.hosts)
+            is_sized = runs.figure.n or runs.load.is_benchmark
+            if has_passed and is_sized and not (is_fabric_slow and runs.hosts[1:]):
+                yield log, runs[runs.are_good() & ~runs.each(is_shared)]
 
 
-def _degrees(runs: _Runs) -> float | None:
+def _degrees(series: _Series) -> float | None:
     """Return the temperature at which to warn, or None if it would not be tighter than the default."""
-    warm = [(log, run) for log, run in runs if run.temperature is not None and log.spent >= _WARM_SECONDS]
-    if not warm:
+    warm = ((log, runs) for log, runs in series if log.spent >= _WARM_SECONDS)
+    highest = ((float(np.nan_to_num(runs.column("temperature")).max()), log, runs) for log, runs in warm)
+    most, log, hottest = max(highest, key=lambda each: each[0], default=(0, *series[0]))
+    if not most:
         return None
-    log, hottest = max(warm, key=lambda each: each[1].temperature or 0)
-    degrees = (hottest.temperature or 0) + _SPARE_DEGREES
+    degrees = most + _SPARE_DEGREES
     default = default_warning_degrees(readings_of(log, (hottest.hosts[0], hottest.gpu)))
     return degrees if default and degrees < default else None
 
@@ -75,26 +79,30 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.4g}")
 
 
-def _limits(runs: _Runs) -> Learned | LearnedRate:
-    units = grouped((run for _, run in runs), lambda run: (run.hosts, run.gpu, run.peer))
-    series = [[run.rate or 0 for run in own] for own in units.values()]
-    levels = list(map(level, series))
-    middle, sigma = median(levels), math.hypot(spread(levels), run_scatter(series))
+def _count(series: _Series) -> int:
+    return sum(len(runs) for _, runs in series)
+
+
+def _limits(series: _Series) -> Learned | LearnedRate:
+    units = grouped((runs for _, runs in series), where_of).values()
+    levels, count = [level(np.concatenate([runs.rates for runs in own])) for own in units], _count(series)
+    middle, sigma = median(levels), math.hypot(spread(levels), run_scatter([runs for _, runs in series]))
     warn, fail = (middle * (1 - min(max(sigmas * sigma, least), most)) for sigmas, least, most in (_WARN, _FAIL))
-    (log, run), floor, percent = runs[-1], Floor(_rounded(warn), _rounded(fail)), round(100 * sigma, 2)
+    log, run = series[-1][0], series[-1][1][-1]
+    floor, percent = Floor(_rounded(warn), _rounded(fail)), round(100 * sigma, 2)
     if run.load.is_benchmark:
         test, variant = run.figure
-        return LearnedRate(test, run.hardware, floor, variant, _rounded(middle), percent, len(series), len(runs))
+        return LearnedRate(test, run.hardware, floor, variant, _rounded(middle), percent, len(units), count)
     checkup = log.first.get(run.hosts[0]) if run.gpu else None
     return Learned(
         run.hardware,
         run.n or 0,
         floor,
-        warn_temperature=_degrees(runs),
+        warn_temperature=_degrees(series),
         median_gflops=_rounded(middle),
         spread_percent=percent,
-        units=len(series),
-        runs=len(runs),
+        units=len(units),
+        runs=count,
         power_limit_watts=readings_of(log, (run.hosts[0], run.gpu)).power_limit_watts,
         driver=checkup.machine.driver_version if checkup else None,
     )
@@ -102,11 +110,11 @@ def _limits(runs: _Runs) -> Learned | LearnedRate:
 
 def learn(report: Report) -> list[Learned | LearnedRate]:
     """Return the limits for each figure, hardware and N. Of several configurations, the slowest gives the floor."""
-    groups: dict[object, _Runs] = {}
-    for log, run in _passing_runs(report):
-        settings = configuration_of(log, (run.hosts[0], run.gpu)) if run.load.scope is not Scope.HOST else ""
-        groups.setdefault((run.figure, run.hardware, run.n, settings), []).append((log, run))
-    found = [_limits(runs) for runs in groups.values() if len(runs) >= LEAST_RUNS]
+    groups: dict[object, _Series] = {}
+    for log, runs in (each for each in _passing_runs(report) if each[1]):
+        settings = configuration_of(log, (runs.hosts[0], runs.gpu)) if runs.load.scope is not Scope.HOST else ""
+        groups.setdefault((runs[0].figure, runs.figure.hardware, runs.figure.n, settings), []).append((log, runs))
+    found = [_limits(series) for series in groups.values() if _count(series) >= LEAST_RUNS]
     found.sort(key=lambda each: -((each.median_gflops if isinstance(each, Learned) else each.median) or 0))
     return list({each.key: each for each in found}.values())
 

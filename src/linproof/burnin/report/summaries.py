@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
-from operator import attrgetter
 from statistics import median
 
 import msgspec
+import numpy as np
 
 from linproof.burnin.analysis.coverage import units_of
 from linproof.burnin.analysis.health import replaced_boards
 from linproof.burnin.analysis.judge import Assessment, State, states_of
 from linproof.burnin.analysis.outcomes import Judged
-from linproof.burnin.analysis.outliers import spread
-from linproof.burnin.analysis.peers import CONDITIONS, Peers, Unit
+from linproof.burnin.analysis.outliers import median_of, spread
+from linproof.burnin.analysis.peers import Peers, Unit, typical
 from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import MAIN_LOADS, Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import Checkup, StoredRun, UnitName
+from linproof.burnin.runs import CONDITIONS, Runs
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu
 from linproof.policy.requirement import WORST_FIRST
@@ -109,6 +110,23 @@ def blank_summary(host: str, state: State, gpu: Gpu | None) -> UnitSummary:
     return UnitSummary(host, state, number, gpu.name, gpu.serial, gpu.uuid, gpu.pci_address, limit)
 
 
+def _is_absent(kind: StoredRun) -> bool:
+    return kind.absent
+
+
+def _size(kind: StoredRun) -> float:
+    return kind.memory_bytes or 0
+
+
+def _kinds(series: Sequence[Runs]) -> list[StoredRun]:
+    """Return the kinds of these runs, each once, in the order of their first runs in the campaign."""
+    kinds = series[0].table.kinds
+    used = np.zeros(len(kinds), np.bool_)
+    for runs in series:
+        used[runs.kinds] = True
+    return [kinds[number] for number in np.flatnonzero(used).tolist()]
+
+
 def _with_runs(summary: UnitSummary, peers: Peers, unit: Unit) -> UnitSummary:
     return msgspec.structs.replace(
         summary,
@@ -118,29 +136,29 @@ def _with_runs(summary: UnitSummary, peers: Peers, unit: Unit) -> UnitSummary:
         runs=len(unit.runs),
         rate=unit.level,
         of_median=unit.level / peers.level,
-        digests=tuple(dict.fromkeys(run.digest for run in unit.runs if run.digest)),
+        digests=tuple(dict.fromkeys(kind.digest for kind in _kinds([unit.runs]) if kind.digest)),
         slow_runs=tuple(SlowRun(run.at, run.rate, run.shared) for run in slow_runs(peers, unit)),
         **{name: unit.typical(name) for name in CONDITIONS},
     )
 
 
-def _load_summary(runs: list[StoredRun]) -> LoadSummary:
-    units = grouped(runs, lambda run: (run.hosts, run.gpu, run.port, run.peer)).values()
-    levels = [median(rates) for own in units if (rates := [run.rate for run in own if run.rate and run.is_good])]
+def _load_summary(series: list[Runs]) -> LoadSummary:
+    good, figure, kinds = list(filter(None, (runs.good() for runs in series))), series[0].figure, _kinds(series)
+    levels, count = [median_of(runs.rates) for runs in good], sum(map(len, series))
     return LoadSummary(
-        runs[0].load,
-        runs[0].hardware,
-        runs[0].n,
-        units=len(units),
-        runs=len(runs),
-        bad_runs=sum(not run.is_good for run in runs),
-        digests=len({run.digest for run in runs if run.digest}),
+        figure.load,
+        figure.hardware,
+        figure.n,
+        units=len(series),
+        runs=count,
+        bad_runs=count - sum(map(len, good)),
+        digests=len({kind.digest for kind in kinds if kind.digest}),
         slowest=min(levels, default=None),
         median=median(levels) if levels else None,
         fastest=max(levels, default=None),
-        memory_bytes=min((run.memory_bytes for run in runs if run.memory_bytes), default=None),
-        variant=runs[0].variant,
-        route="; ".join(dict.fromkeys(run.route for run in runs if run.route)) or None,
+        memory_bytes=min((kind.memory_bytes for kind in kinds if kind.memory_bytes), default=None),
+        variant=figure.variant,
+        route="; ".join(dict.fromkeys(kind.route for kind in kinds if kind.route)) or None,
     )
 
 
@@ -203,18 +221,19 @@ class CampaignReport(Assessment):
 
     @cached_property
     def loads(self) -> list[LoadSummary]:
-        runs = (run for run in self.log.runs if not run.absent)
-        groups = grouped(runs, lambda run: (run.load, run.variant, run.hardware, run.n))
-        return sorted(map(_load_summary, groups.values()), key=lambda each: list(Load).index(each.load))
+        summaries: list[LoadSummary] = []
+        for load in Load:
+            series = filter(None, (runs[~runs.each(_is_absent)] for runs in self.log.runs.series([load])))
+            summaries += map(_load_summary, grouped(series, lambda runs: runs.figure._replace(port=None)).values())
+        return summaries
 
     def levels(self, *loads: Load) -> Iterator[Level]:
         """Yield the levels of these loads, or of all. A large fleet has over half a million."""
-        good = (run for run in self.log.runs if run.is_good and (not loads or run.load in loads))
-        place = attrgetter("load", "variant", "hardware", "n", "hosts", "gpu", "peer", "port")
-        for key, runs in grouped(good, place).items():
-            unit = Unit((runs[0].hosts[0], runs[0].gpu), runs)
-            scatter = spread(unit.rates) if unit.rates[1:] else None
-            yield Level(*key, len(unit.rates), median(unit.rates), scatter, *map(unit.typical, CONDITIONS))  # type: ignore
+        for runs in filter(None, (each.good().unshared() for each in self.log.runs.series(loads or Load))):
+            (load, variant, hardware, n, port), rates = runs.figure, runs.rates
+            figures = len(runs), median_of(rates), spread(rates) if len(runs) > 1 else None
+            state = (typical(runs, name) if runs.gpu else None for name in CONDITIONS)
+            yield Level(load, variant, hardware, n, runs.hosts, runs.gpu, runs.peer, port, *figures, *state)
 
     @cached_property
     def configurations(self) -> list[Configuration]:
@@ -227,10 +246,11 @@ class CampaignReport(Assessment):
     def sizes(self) -> dict[UnitName, dict[tuple[Load, str | None], int]]:
         """For each GPU and node, by load and port: the largest order N that it ran, or the most memory tested."""
         sizes: dict[UnitName, dict[tuple[Load, str | None], int]] = {}
-        for run in self.log.runs:
-            for unit in {(host, key) for host in run.hosts for key in (None, run.gpu)}:
-                own, kind = sizes.setdefault(unit, {}), (run.load, run.port)
-                own[kind] = max(own.get(kind, 0), run.n or run.memory_bytes or 0)
+        for runs in self.log.runs.series():
+            kind, size = (runs.load, runs.figure.port), runs.figure.n or int(runs.each(_size).max())
+            for unit in {(host, key) for host in runs.hosts for key in (None, runs.gpu)}:
+                own = sizes.setdefault(unit, {})
+                own[kind] = max(own.get(kind, 0), size)
         return sizes
 
     @cached_property
