@@ -101,6 +101,11 @@ class Checkup(_Entry, frozen=True, tag="checkup"):
     earlier_burns: tuple[str, ...] = ()
 
 
+def _rounded(value: float | None, decimals: int) -> float | None:
+    """Drop the digits that no sensor or clock has. They would be a quarter of a large campaign's bytes."""
+    return value and round(value, decimals)
+
+
 class StoredRun(_Entry, frozen=True, tag="work"):
     """A `Measurement` of one of the loads, in the layout in which campaigns store it."""
 
@@ -148,6 +153,7 @@ class StoredRun(_Entry, frozen=True, tag="work"):
 
     @classmethod
     def from_measurement(cls, load: Load, made: Measurement, *, is_full_size: bool, rerun: bool) -> Self:
+        state = made.conditions or Conditions()
         return cls(
             load,
             made.hosts,
@@ -157,8 +163,8 @@ class StoredRun(_Entry, frozen=True, tag="work"):
             made.n,
             is_full_size,
             made.memory_bytes,
-            made.started,
-            made.seconds or 0.0,
+            _rounded(made.started, 3),
+            round(made.seconds or 0.0, 6),
             made.value,
             made.nominal,
             made.residual,
@@ -168,7 +174,11 @@ class StoredRun(_Entry, frozen=True, tag="work"):
             # A burn has the node to itself, so a run that could not be made has failed.
             "It never returned." if made.stuck else made.error or (None if made.absent else made.skipped),
             rerun,
-            **msgspec.structs.asdict(made.conditions or Conditions()),
+            state.temperature,
+            _rounded(state.watts, 1),
+            _rounded(state.clock_mhz, 1),
+            state.clock_events,
+            state.shared,
             variant=made.test if load.workload.is_collective else made.variant,
             detail=made.detail if load.is_benchmark else "",
             peer=made.gpus[1] if load is Load.PEER else None,
