@@ -206,7 +206,7 @@ def test_two_configurations_are_each_compared_with_themselves():
         fleet.speeds[unit[1]] *= 1.12
         fleet.change(unit, power_limit_watts=900)
     report = fleet.report()
-    assert (named(report), named(report, "warn")) == ([], [("mixed-configurations", "", "")])
+    assert (named(report), named(report, "warn")) == ([], [("drift-power-limit", "node0003", "")])
 
 
 @pytest.mark.parametrize("left", [0, 7])

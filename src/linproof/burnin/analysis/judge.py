@@ -11,6 +11,7 @@ from linproof.burnin.analysis import (
     benchmarks,
     commands,
     coverage,
+    drift,
     floors,
     health,
     interruptions,
@@ -19,12 +20,12 @@ from linproof.burnin.analysis import (
 )
 from linproof.burnin.analysis.folding import folded
 from linproof.burnin.analysis.outcomes import LOAD_OF, Found, Judged, Key, Suspect, breaking, only, resume_command
-from linproof.burnin.analysis.peers import Peers, common_kinds, configuration_of, peer_groups
+from linproof.burnin.analysis.peers import Peers, peer_groups
 from linproof.burnin.analysis.speed import NOT_RERUN, slow_units, slowing_as_it_warms, unsteadiness
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, Ending, UnitName
-from linproof.cluster.records import AttributedFinding, hosts_finding
+from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Severity
 from linproof.policy.requirement import WORST_FIRST, Outcome, Status
 from linproof.workloads.linpack import Linpack
@@ -106,13 +107,6 @@ def _judge_all_rates(log: Log, groups: list[Peers], fleet_nodes: int) -> list[Fo
     return found
 
 
-def _mixed_configurations(log: Log) -> Iterator[AttributedFinding]:
-    for units in grouped(log.gpus, lambda unit: log.gpus[unit].name).values():
-        if len(kinds := common_kinds(configuration_of(log, unit) for unit in units)) > 1:
-            evidence = f"Like GPUs have different settings: {'; '.join(kinds)}."
-            yield hosts_finding((), "mixed-configurations", "warn", evidence, "Set one in the policy: linproof config")
-
-
 def _units_with(severity: Severity, found: Iterable[Found]) -> set[UnitName]:
     """Return the GPUs and nodes that have a finding of this severity."""
     findings = (each for each in only(AttributedFinding, found) if each.finding.severity == severity)
@@ -140,7 +134,7 @@ def _findings(log: Log, groups: list[Peers], fleet: Sequence[Log]) -> list[Found
     failed = _units_with("fail", found)
     models = (gpu for each in fleet for checkup in each.checkups for gpu in checkup.machine.gpus)
     found += (*coverage.time_under_load(log, failed), *coverage.records(log), *health.model_tables(log, models))
-    return [*found, *_mixed_configurations(log)]
+    return [*found, *drift.judge_configurations(log, fleet)]
 
 
 def _outcomes(log: Log, found: list[Found]) -> dict[Key, Judged]:
