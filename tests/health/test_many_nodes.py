@@ -95,7 +95,7 @@ def test_a_sick_a_different_a_drained_and_a_silent_node_are_named_by_the_deadlin
     unmet = {each["name"]: each["subjects"] for each in found["requirements"] if each["status"] != "met"}
     assert (found["verdict"], unmet["node-answers"], len(unmet)) == ("failed", ["n5"], 2)
     assert (nodes["n5"]["verdict"], nodes["n5"]["machine"]) == ("incomplete", None)
-    assert nodes["n4"]["slurm"] == {"state": "drained", "reason": "new fans | ticket 7"}
+    assert nodes["n4"]["slurm"] == {"state": "drained", "reason": "new fans | ticket 7", "name": "n4"}
 
     script = f"{LINPROOF} inventory --job-nodes; STAND_IN_NODE=n1 {LINPROOF} check"
     text = command(*job, "sh", "-c", script).stdout

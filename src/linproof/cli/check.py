@@ -71,7 +71,7 @@ def _gpu_table(health: Health) -> str:
     return table(("GPU", "model", "serial", "PCI", "health"), rows, None) if rows else ""
 
 
-def _value(value: float, unit: str) -> str:
+def measured_text(value: float, unit: str) -> str:
     return f"{unit} {value:g}" if unit == PcieUnderLoad.unit else format_value(value, unit)
 
 
@@ -88,7 +88,9 @@ def _measurement_table(health: Health) -> str:
             if slowest[each.variant, keys[0]] is not each:
                 continue
             title, keys = f"{title} (slowest)", keys[:1]
-        rows.append((title, format_cpus(numbers[key] for key in keys if key in numbers), _value(value, each.unit)))
+        rows.append(
+            (title, format_cpus(numbers[key] for key in keys if key in numbers), measured_text(value, each.unit))
+        )
     return table(("test", "GPU", "measured"), rows, None) if rows else ""
 
 

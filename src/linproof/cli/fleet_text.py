@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from linproof.cli.check import measured_text
 from linproof.cli.text import finding_text, table
 from linproof.core.finding import Finding
 from linproof.core.text import count_of, name_hosts, printable
-from linproof.core.units import format_value
 from linproof.hardware.saved import UNREADABLE
 from linproof.health.fleet.judging import OUT_OF_SERVICE
 from linproof.health.fleet.nodes import REFUSED, SILENT
@@ -166,7 +166,9 @@ def _measurement_table(nodes: Sequence[CheckedNode]) -> str:
     for like in grouped(made, lambda one: (one[2].test, one[2].variant, one[2].unit)):
         like.sort(key=lambda one: one[0])
         (_, host, lowest), values = like[0], (like[at][0] for at in (0, len(like) // 2, -1))
-        rows.append((f"{lowest.test} {lowest.variant}".strip(), *(format_value(v, lowest.unit) for v in values), host))
+        rows.append(
+            (f"{lowest.test} {lowest.variant}".strip(), *(measured_text(value, lowest.unit) for value in values), host)
+        )
     return table(("test", "lowest", "median", "highest", "lowest on"), rows, None) if rows else ""
 
 

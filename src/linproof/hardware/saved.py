@@ -203,7 +203,7 @@ def _read(path: str) -> str:
 
 
 def _holds_many_nodes(data: bytes) -> bool:
-    return data.startswith(b"{") and b'"nodes":' in data
+    return b"{" in data[:8] and b'"nodes":' in data
 
 
 def _outputs(text: str, path: str) -> Iterator[Output]:

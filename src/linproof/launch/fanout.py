@@ -118,6 +118,9 @@ class Fanout:
             self.silences.setdefault(host, Silence(f"It was not asked, since its turn did not come {when}.", fix))
         for attempt in self._running:
             self._time_out(attempt, when)
+            # A signal may have come between a try's end and its report.
+            if attempt.host not in self.answers:
+                self.silences.setdefault(attempt.host, Silence(f"It gave no answer {when}.", "Ask it again."))
 
     def _start_more(self, children: Children) -> None:
         while len(self._running) < self._fanout and (queue := self._waiting or self._second_turns):
@@ -136,12 +139,13 @@ class Fanout:
         needed = len(self._waiting) - (self._fanout - sum(not each.is_over for each in self._running))
         for attempt in (each for each in self._running if not each.is_over and each.host not in self.answers):
             age = time.monotonic() - attempt.began
+            turn = max(self._turn, self._question.work_seconds if attempt.has_greeted else 0)
             if attempt.has_next_route and not attempt.has_greeted:
                 if age > min(self._turn, _LONGEST_FIRST_TRY_SECONDS):
                     self._time_out(attempt, f"within {format_seconds(round(age))}")
                     self._waiting.append((attempt.host, attempt.route + 1))
-            elif needed > 0 and age > max(self._turn, self._question.work_seconds * attempt.has_greeted):
-                self._time_out(attempt, "in its turn")
+            elif needed > 0 and age > turn:
+                self._time_out(attempt, f"in its turn of {format_seconds(turn)}")
                 self._second_turns.append((attempt.host, attempt.route))
                 needed -= 1
 

@@ -44,7 +44,7 @@ def _own_findings(node: Node) -> Iterator[Finding]:
     yield from node.answer.findings if node.answer else ()
     if node.slurm:
         reason = f", with the reason: {node.slurm.reason}" if node.slurm.reason else "."
-        fix = f"Once it is fit: scontrol update NodeName={node.host} State=RESUME"
+        fix = f"Once it is fit: scontrol update NodeName={node.slurm.name} State=RESUME"
         yield Finding(OUT_OF_SERVICE, "warn", node.host, f"In Slurm it is {node.slurm.state}{reason}", fix)
 
 

@@ -3,14 +3,12 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from linproof.core.children import Children
 from linproof.core.errors import Interrupted, LinproofError, bad_usage
 from linproof.core.finding import Finding
 from linproof.core.messages import module_command
-from linproof.core.parallel import map_in_processes
 from linproof.core.units import format_seconds
 from linproof.hardware.saved import UNREADABLE
 from linproof.hardware.saved_nodes import SavedNode
@@ -54,7 +52,7 @@ class Nodes(NamedTuple):
 
 def saved_nodes(saved: Sequence[SavedNode], check: CheckOptions | None, policy: Policy) -> Nodes:
     """Check each saved node, or list it if `check` is None."""
-    return Nodes(map_in_processes(partial(_saved_node, check=check, policy=policy), saved))
+    return Nodes([_saved_node(each, check, policy) for each in saved])
 
 
 def _saved_node(saved: SavedNode, check: CheckOptions | None, policy: Policy) -> Node:
@@ -113,7 +111,7 @@ def live_nodes(
         last = began if fanout.interruption else min(fanout.end, began + _SINFO_SECONDS)
         children.serve_until(lambda: states.is_over or time.monotonic() >= last)
         children.end_within(_ENDING_SECONDS)
-    out = {node: SlurmState(*state) for node, state in states.out_of_service().items()}
+    out = {node: SlurmState(*state, node) for node, state in states.out_of_service().items()}
     notes = [fanout.interruption.finding("the command")] if fanout.interruption else []
     if states.error:
         notes.append(

@@ -1,5 +1,8 @@
 """The JSON documents of `check` and `inventory` over many nodes."""
 
+import contextlib
+import json
+
 import msgspec
 
 from linproof.core.files import Document, to_json
@@ -17,6 +20,8 @@ class SlurmState(msgspec.Struct, frozen=True):
     # Such as "drained", "draining" or "down".
     state: str
     reason: str
+    # The node's name in Slurm.
+    name: str = ""
 
 
 class ListedNode(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,11 +46,19 @@ class InventoriedNode(ListedNode, frozen=True, kw_only=True):
     mpi: MpiBuild | None = None
 
 
+def _line_of(node: ListedNode) -> str:
+    # Few nodes have a NaN or a byte that is not UTF-8, and `to_json` takes four times as long in looking for them.
+    with contextlib.suppress(ValueError):
+        if r"\ud" not in (line := json.dumps(msgspec.to_builtins(node), allow_nan=False)):
+            return line
+    return to_json(node, as_unicode=True)
+
+
 class _FleetDocument(Document, frozen=True, kw_only=True):
     def to_json(self) -> str:
         """Return the text that `--json` writes. Each node takes one line, since indenting would double the size."""
         fields = msgspec.structs.asdict(self)
-        nodes = ",\n".join(f"    {to_json(node, as_unicode=True)}" for node in fields.pop("nodes"))
+        nodes = ",\n".join(f"    {_line_of(node)}" for node in fields.pop("nodes"))
         start = to_json(fields, indent=2, as_unicode=True).removesuffix("\n}")
         return f'{start},\n  "nodes": [\n{nodes}\n  ]\n}}\n'
 
