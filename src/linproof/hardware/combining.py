@@ -66,6 +66,7 @@ _IF_BOTH: dict[str, Callable[[Any, Any], Any]] = {
     "fabric_health": lambda *both: min(both, key=lambda health: _FABRIC_HEALTH.get(health, len(_FABRIC_HEALTH))),
     "lspci": _merged_devices,
     "readings": _merged,
+    "platform": _merged,
 }
 
 
