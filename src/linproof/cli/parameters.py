@@ -12,6 +12,7 @@ from linproof.core.errors import bad_usage
 from linproof.core.logs import STDIN
 from linproof.core.options import Option, Options, flag_of
 from linproof.core.streams import put
+from linproof.core.text import shown_command
 from linproof.core.version import __version__
 
 Asked = TypeVar("Asked", bound=Options)
@@ -86,7 +87,8 @@ MORE_FILES = parameter("more_files", Annotated[list[str] | None, _MORE_FILES])
 def add_more_files(given: dict[str, Any]) -> None:
     """Add the arguments of MORE_FILES to those of --machine."""
     if more := given["more_files"]:
-        if not given["machine"]:
+        # Words with a dash may be a program's command, whose credentials must not be reported as missing files.
+        if not given["machine"] or any(word.startswith("-") for word in more):
             fix = "Put --machine before saved files, and --hosts before host names, with commas between them."
-            raise bad_usage(more[0][:100], "It follows no option that takes it.", fix)
+            raise bad_usage(shown_command(more)[:200], "It follows no option that takes it.", fix)
         given["machine"] = [*given["machine"], *more]
