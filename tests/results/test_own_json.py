@@ -14,9 +14,12 @@ from support import TESTS
 import linproof
 from linproof.cli.results import _csv, _text
 from linproof.core.logs import Block
+from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia import meter
 from linproof.results.answer import read_files
 from linproof.results.documents import DocumentReader
+from linproof.workloads.gemm import Gemm
+from linproof.workloads.measurement import Conditions
 
 STORED = TESTS / "stored"
 RUN = (STORED / "run-format-1.json").read_text()
@@ -44,6 +47,19 @@ def test_the_meter_gives_the_energy_and_the_mean_clock(monkeypatch):
     assert 0.3 * 500 <= watching.joules <= (time.monotonic() - began) * 500
     assert (watching.limits.power_limit_watts, watching.overall().clock_mhz) == (600, 1500)
     assert watching.since(time.time()) == meter.Sample()
+
+
+def test_a_gemm_has_the_power_and_the_clock_of_its_own_time(monkeypatch):
+    def measure_precision(self, gpus, precision, warm_up):
+        started = time.time()
+        time.sleep(0.3 if precision == "fp64" else 0)
+        yield self.measurement(gpus, value=1.0, started=started if precision == "fp64" else started + 1)
+
+    monkeypatch.setattr(meter.nvml, "open_by_uuid", lambda uuid: Board())
+    monkeypatch.setattr(meter, "_SAMPLE_SECONDS", 0.01)
+    monkeypatch.setattr(Gemm, "measure_precision", measure_precision)
+    made = Gemm(precisions=("fp64", "fp32")).measure_all([Gpu(0, "GPU-1", compute_capability=(9, 0))])
+    assert [each.conditions for each in made] == [Conditions(watts=500, clock_mhz=1500), None]
 
 
 @pytest.mark.parametrize("call", ["EnforcedPowerLimit", "TotalEnergyConsumption"])
@@ -86,7 +102,7 @@ def test_a_run_records_each_gpu_once_and_no_part_of_the_power_passes_for_the_who
     assert [gpu["watts"] is None for gpu in result["gpus"]] == [False, True]
     assert (result["watts"], result["gflops_per_watt"]) == (None, None)
     [recorded] = run["configuration"]
-    assert recorded["settings"]["driver"] == "580.95.05"
+    assert (recorded["settings"]["driver"], recorded["settings"]["kernel"]) == ("580.95.05", "6.8.0")
 
 
 def with_energy():

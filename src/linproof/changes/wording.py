@@ -9,15 +9,21 @@ from linproof.changes.causes import Board, Cause
 from linproof.changes.effects import LEAST_SHIFT, Effect, Judged
 from linproof.changes.records import ALL_PRECISIONS, Change, Kind, Pair
 from linproof.core.finding import Finding, Severity
-from linproof.core.text import count_of, name_hosts
+from linproof.core.text import count_of
 from linproof.core.units import format_value
+from linproof.launch.hosts import fold_hosts
 
+_MOST_CHARACTERS = 60
 _MOST_NAMED = 3
 _LEAST_DEGREES = 5
 _CONDITIONS = {"clock_mhz": ("clock", "MHz"), "watts": ("power", "W"), "temperature": ("temperature", "C")}
 _UNRECORDED = "the cooling, the power supply, locked clocks, settings in the BIOS, and other work on the node"
 _OWN_FIX = "Check its cooling, power and clocks. If it stays slower, swap it with a good board and measure again."
 _LINK_FIX = "Check the links between them: linproof check --level extended"
+
+
+def named_nodes(hosts: Iterable[str]) -> str:
+    return fold_hosts(hosts, _MOST_CHARACTERS)
 
 
 def percent(shift: float) -> str:
@@ -52,7 +58,7 @@ class Wording:
 
     def _subject(self, cause: Cause) -> str:
         first = cause.effects[0]
-        figure, hosts = first.pairs[0].after, name_hosts(cause.hosts)
+        figure, hosts = first.pairs[0].after, named_nodes(cause.hosts)
         if cause.board:
             return self._describe(cause.board)
         if first.scope == "one" and figure.gpus:
@@ -101,9 +107,11 @@ class Wording:
 
     def _fix(self, cause: Cause) -> str:
         first = cause.effects[0]
-        labels = " and the ".join(list(dict.fromkeys(each.label for each in sorted(cause.suspects)))[:_MOST_NAMED])
+        labels = list(dict.fromkeys(each.label for each in sorted(cause.suspects)))
+        if labels[1:]:
+            return f"Suspect these: {_listed(labels, 2 * _MOST_NAMED)}. On one node, undo each in turn and measure."
         if labels:
-            return f"Suspect the {labels}. Go back to what it was, on one node, and measure again."
+            return f"Suspect the {labels[0]}. Undo that change on one node, and measure again."
         if cause.board and self._kinds[first.kind].pairs[1:]:
             return _OWN_FIX
         if first.scope == "one" and first.pairs[0].after.gpus[1:]:

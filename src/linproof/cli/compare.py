@@ -4,17 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from linproof import api
+from linproof.changes.wording import named_nodes
 from linproof.cli.parameters import command
 from linproof.cli.streams import print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.comparison.answer import Comparison
 from linproof.comparison.document import ChangedSetting, ComparedFigure, CompareFinding
 from linproof.comparison.options import CompareOptions
-from linproof.core.text import count_of, name_hosts, printable
+from linproof.core.text import count_of, printable
 from linproof.core.units import format_value
 
 # What fits on one screen.
-_MOST_FIGURES, _MOST_SETTINGS, _MOST_FINDINGS, _MOST_OF_A_KIND = 8, 6, 9, 3
+_MOST_FIGURES, _MOST_SETTINGS, _MOST_FINDINGS, _MOST_OF_A_KIND = 8, 6, 7, 3
+_BAD = ("worse", "not-comparable")
 _HEADLINES = {
     "worse": "Worse",
     "not-comparable": "Not comparable",
@@ -28,9 +30,9 @@ def _headline(found: Comparison) -> str:
     before, after = found.before, found.after
     gpus = sum(len(node.gpus) for node in after.nodes.values())
     fleet = (f"{count_of(gpus, 'GPU')} on " if gpus else "") + count_of(len(after.nodes) + len(after.silent), "node")
-    verdicts = f" Its verdict was {before.verdict}, and is {after.verdict}." if before.verdict and after.verdict else ""
+    verdicts = f" Verdict: {before.verdict} -> {after.verdict}." if before.verdict and after.verdict else ""
     files = f"{printable(before.file)} -> {printable(after.file)}"
-    is_partial = found.is_comparable and any(
+    is_partial = found.verdict not in _BAD and any(
         each.id == "not-compared" and each.severity == "warn" for each in found.findings
     )
     outcome = _HEADLINES[found.verdict] + (", as far as it was compared" if is_partial else "")
@@ -55,8 +57,10 @@ def _figures_text(found: Comparison) -> str:
     figures = found.figures
     if not figures:
         return ""
-    # The largest changes go first only if not all fit.
-    by_size = sorted(figures, key=lambda each: (not each.slower, not each.faster, -abs(each.change)))
+    # The widest changes go first only if not all fit.
+    by_size = sorted(
+        figures, key=lambda each: (-each.slower, -each.faster, each.workload != "linpack", -abs(each.change))
+    )
     shown, hidden = (by_size[:_MOST_FIGURES], by_size[_MOST_FIGURES:]) if figures[_MOST_FIGURES:] else (figures, [])
     values: dict[tuple[str, str | None], dict[str, set[str]]] = {}
     for each in figures:
@@ -89,7 +93,7 @@ def _scatter_text(figures: Sequence[ComparedFigure], stated: float | None) -> st
 
 def _setting_row(each: ChangedSetting) -> tuple[object, ...]:
     gpus = f"{count_of(each.gpus, 'GPU')} of " if each.gpus else ""
-    return each.label, each.before, each.after, gpus + name_hosts(each.hosts)
+    return each.label, each.before, each.after, gpus + named_nodes(each.hosts)
 
 
 def _settings_text(found: Comparison) -> str:
@@ -118,7 +122,7 @@ def _findings_text(findings: Sequence[CompareFinding]) -> str:
             rest.setdefault(each.id, []).append(each)
     lines = [finding_text(listed[number]) for number in sorted(shown)]
     for name, own in rest.items():
-        hosts = name_hosts(sorted({host for each in own for host in each.hosts}))
+        hosts = named_nodes(sorted({host for each in own for host in each.hosts}))
         lines.append(f"and {len(own):,} more {name}{f', on {printable(hosts)}' if hosts else ''}\n")
     return "".join(lines)
 
@@ -133,4 +137,4 @@ def compare(options: CompareOptions) -> int:
     """Say what has changed between two runs, benches, checks, inventories or burns, and what a loss went with."""
     answer = api.compare.with_options(options, print_new_findings)
     answer.write(comparison_text(answer.found))
-    return int(answer.found.verdict in ("worse", "not-comparable"))
+    return int(answer.found.verdict in _BAD)

@@ -49,6 +49,10 @@ def _title(each: NotCompared) -> str:
     return f"{each.workload} {each.variant or ''}".rstrip()
 
 
+def _kind(each: NotCompared) -> tuple[str, tuple[tuple[str, str], ...]]:
+    return _title(each), tuple(each.parameters.items())
+
+
 class Comparison:
     def __init__(self, before: Side, after: Side, stated_scatter: float | None = None) -> None:
         self.before, self.after, self.stated_scatter = before, after, stated_scatter
@@ -83,9 +87,9 @@ class Comparison:
 
     @property
     def is_comparable(self) -> bool:
-        if self.after.command in ("check", "inventory"):
-            return bool(self._kinds or hardware.settings_in_common(self.before, self.after, self._boards))
-        return bool(self._kinds)
+        """Whether the two have a figure in common. For checks and inventories, a node or a board is enough."""
+        needs_no_rates = self.after.command in ("check", "inventory")
+        return bool(self._kinds or (needs_no_rates and (self._boards.hosts or self._boards.same)))
 
     def _gaps(self) -> Iterator[CompareFinding]:
         """Yield what could not be compared. What only AFTER has is new, and so is only a note."""
@@ -95,11 +99,13 @@ class Comparison:
         for each in unpaired:
             if each.side == "before" or _title(each) not in explained:
                 alike.setdefault((each.side, each.reason), []).append(each)
-        compared = {each.kind.title for each in self._kinds}
+        # What AFTER has measured too, though on other boards or nodes, is no gap.
+        measured = {(each.kind.title, each.kind.parameters) for each in self._kinds}
+        measured |= {_kind(each) for each in unpaired if each.side == "after"}
         for (side, reason), own in alike.items():
             titles, count = list(dict.fromkeys(map(_title, own))), sum(each.count for each in own)
             evidence = f"Not compared ({count:,} of {side.upper()}'s figures): {reason}."
-            is_a_gap = side == "before" and not compared.issuperset(titles)
+            is_a_gap = side == "before" and not measured.issuperset(map(_kind, own))
             yield CompareFinding("not-compared", "warn" if is_a_gap else "info", name_hosts(titles), evidence)
         if not self.is_comparable:
             evidence = f"Nothing in it can be compared with {self.before.file}, so it is not known what has changed."
@@ -111,7 +117,9 @@ class Comparison:
         unrecorded, causes = hardware.unrecorded(before, after), causes_of(self._kinds)
         wording = Wording(self._kinds, self._describe, unrecorded)
         yield from self._order()
-        yield from health.digest_findings(before, after)
+        # A solve's `numerics` do not name the driver, and another one may choose other kernels.
+        if not any(each.name == "driver" for each in self.settings):
+            yield from health.digest_findings(before, after)
         yield from (CompareFinding(**asdict(wording.finding(each, "fail")), hosts=each.hosts) for each in causes)
         yield from hardware.node_findings(before, after, boards)
         yield from hardware.board_findings(before, after, boards)

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 
 from linproof.changes.records import Change
 from linproof.changes.settings import IDENTITIES, changes_between, label_of
+from linproof.changes.wording import named_nodes
 from linproof.comparison.boards import Boards, Installed
 from linproof.comparison.document import ChangedBoard, ChangedSetting, CompareFinding, PlacedBoard
 from linproof.comparison.side import Side
 from linproof.core.finding import Severity
-from linproof.core.text import count_of, name_hosts
+from linproof.core.text import count_of
 
 _MOST_LABELS = 6
 
 
 def about_hosts(name: str, severity: Severity, hosts: Iterable[str], evidence: str, fix: str = "") -> CompareFinding:
     own = tuple(sorted(hosts))
-    return CompareFinding(name, severity, name_hosts(own), evidence, fix, hosts=own)
+    return CompareFinding(name, severity, named_nodes(own), evidence, fix, hosts=own)
 
 
 def changed_settings(before: Side, after: Side, boards: Boards, methods: Iterable[Change]) -> list[ChangedSetting]:
@@ -37,11 +38,6 @@ def changed_settings(before: Side, after: Side, boards: Boards, methods: Iterabl
 def setting_finding(each: ChangedSetting) -> CompareFinding:
     on = f", on {count_of(each.gpus, 'GPU')}" if each.gpus else ""
     return about_hosts("setting-changed", "info", each.hosts, f"{each.label} {each.before} -> {each.after}{on}.")
-
-
-def settings_in_common(before: Side, after: Side, boards: Boards) -> int:
-    nodes = ((before.nodes[was], after.nodes[now]) for was, now in boards.hosts.items())
-    return len(boards.same) + len(boards.replaced) + sum(len(old.settings.keys() & new.settings) for old, new in nodes)
 
 
 def unrecorded(before: Side, after: Side) -> str:

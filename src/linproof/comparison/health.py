@@ -87,7 +87,7 @@ def finding_changes(before: Side, after: Side, boards: Boards, has_losses: bool)
     for first, subject, hosts in _alike(
         [each for each in added if (key(each, is_before=False), each.severity) not in had]
     ):
-        evidence = f"New, {first.id}: {first.evidence}"
+        evidence = f"New ({first.id}): {first.evidence}"
         yield CompareFinding(
             "finding-new", first.severity, subject, evidence, first.fix, hosts=(*filter(after.nodes.get, hosts),)
         )
@@ -99,7 +99,7 @@ def finding_changes(before: Side, after: Side, boards: Boards, has_losses: bool)
         name, words = (
             ("cleared", "No longer found") if is_as_thorough else ("unchecked", "Not found at this lower level")
         )
-        evidence = f"{words}, {first.id}: {first.evidence}"
+        evidence = f"{words} ({first.id}): {first.evidence}"
         yield CompareFinding(f"finding-{name}", "info", subject, evidence, hosts=(*filter(after.nodes.get, hosts),))
 
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 from linproof.changes.records import Change, Figure, Kind, Pair
 from linproof.changes.settings import IDENTITIES, changes_between
+from linproof.changes.wording import named_nodes
 from linproof.comparison.boards import Boards, Installed
 from linproof.comparison.document import NotCompared
 from linproof.comparison.side import Side
-from linproof.core.text import name_hosts
 
 
 def _figures(side: Side, other: Side) -> list[Figure]:
@@ -80,7 +80,7 @@ class Pairing:
             pairs = ((host, self._boards.hosts[host]) for host in old)
             return frozenset().union(*(self._of_nodes(was, now) | self._on_host[now] for was, now in pairs))
         changes = changes_between(_pooled(self._before, old), _pooled(self._after, new))
-        nodes = [Change("nodes", "choice of nodes", name_hosts(old), name_hosts(new))] if old != new else []
+        nodes = [Change("nodes", "choice of nodes", named_nodes(old), named_nodes(new))] if old != new else []
         return frozenset((*nodes, *(each for each in changes if each.name not in IDENTITIES)))
 
     def _methods(self, kind: Kind) -> frozenset[Change]:

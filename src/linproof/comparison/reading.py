@@ -1,5 +1,6 @@
 """Opening the two things to compare, and refusing those that cannot be compared."""
 
+import gc
 import os
 
 from linproof.comparison.nodes import bench_side, nodes_side
@@ -48,7 +49,10 @@ def _side(name: str, *, as_json: bool) -> Side:
 def read_sides(before: str, after: str) -> tuple[Side, Side]:
     """Read one after the other, so that only one burn at a time is in memory."""
     as_json = not (os.path.isdir(before) and os.path.isdir(after))
-    first, second = (_side(name, as_json=as_json) for name in (before, after))
+    first = _side(before, as_json=as_json)
+    # A report's parts refer to each other, so only this frees them at once.
+    gc.collect()
+    second = _side(after, as_json=as_json)
     if first.command != second.command:
         evidence = f"It is from `linproof {second.command}`, and {before} is from `linproof {first.command}`."
         raise bad_usage(after, evidence, "Name two results of the same command.")
