@@ -13,9 +13,8 @@ CASES = {
     "1%, and nodes 1%": {"by_node": 0.01},
     "1%, heavy tails": {"tails": 5},
 }
-share = float(sys.argv[1]) if sys.argv[1:] else 1
 print("scatter, GPUs, fleets: false alarms; found: 5% on all, 5% on one node, 10% on one GPU")
 for name, options in CASES.items():
-    for gpus, fleets in ((1, 2000), (8, 1000), (64, 300), (1000, 50)):
-        shares = trials(gpus, range(int(fleets * share)), **options)
-        print(f"{name}, {gpus}, {int(fleets * share)}: " + ", ".join(f"{each:.1%}" for each in shares), flush=True)
+    for gpus, fleets in ((1, 1000), (8, 500), (64, 100), (1000, 20)):
+        shares = trials(gpus, range(fleets), **options)
+        print(f"{name}, {gpus}, {fleets}: " + ", ".join(f"{each:.1%}" for each in shares), flush=True)

@@ -24,7 +24,7 @@ from linproof.core.children import Children
 ON_CPU = {"device": "cpu", "here": True}
 MACHINE = TESTS / "stored/inventory-format-1.json"
 CAMPAIGN = TESTS / "stored/campaign-format-1"
-FUNCTIONS = ("run", "plan", "tune", "inventory", "check", "burn", "report", "diagnose")
+FUNCTIONS = ("run", "plan", "tune", "inventory", "check", "burn", "report", "compare", "diagnose")
 
 
 @pytest.mark.slow
@@ -35,6 +35,7 @@ FUNCTIONS = ("run", "plan", "tune", "inventory", "check", "burn", "report", "dia
         (lambda: linproof.inventory(machine=MACHINE), ("inventory", "--machine", MACHINE), 0),
         (lambda: linproof.check(machine=MACHINE), ("check", "--machine", MACHINE), 1),
         (lambda: linproof.report(CAMPAIGN), ("report", CAMPAIGN), 1),
+        (lambda: linproof.compare(MACHINE, MACHINE), ("compare", MACHINE, MACHINE), 0),
         (lambda: linproof.diagnose("job.log"), ("doctor", "job.log"), 1),
     ],
 )

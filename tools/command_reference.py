@@ -28,7 +28,8 @@ Only `--nb` and `--grid` may be repeated with different values. Any other such r
 `check --nagios` uses Nagios's exit statuses, and `bind` exits with the program's status. `results` exits with 0 even if
 it reads failed tests. The status of `check --prolog` and of [`nvidia-healthmon`](health.md#nvidia-healthmon) says
 whether to take the node out of service. An incomplete check of
-[saved files](saved-files.md#verdict-and-exit-status) may exit with 0.
+[saved files](saved-files.md#verdict-and-exit-status) may exit with 0. `compare` exits with 1 if
+[something got worse, or nothing can be compared](comparing.md#verdict-and-exit-status).
 """
 _PAGES = {
     "linproof run": "running.md",
@@ -42,6 +43,7 @@ _PAGES = {
     "linproof monitor": "production.md#monitoring",
     "linproof burn": "acceptance.md#what-a-burn-does",
     "linproof report": "verdicts.md",
+    "linproof compare": "comparing.md",
     "linproof results": "doctor.md#results",
     "linproof doctor": "doctor.md#doctor",
     "linproof bind": "clusters.md#binding-other-programs",

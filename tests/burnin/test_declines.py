@@ -41,6 +41,17 @@ def test_a_loss_that_came_with_the_driver_is_one_finding_that_names_it(gpus, pol
     assert (report.verdict, unmet(report)) == (alone.verdict, unmet(alone))
 
 
+def test_gemm_shows_the_shared_loss_if_the_burns_solved_different_sizes():
+    fleet = Fleet(8, between_runs=0.005).with_benchmarks()
+    first = fleet.burn(3)
+    fleet.order += 1024
+    fleet.machines["node0001"] = {"driver_version": "590.44.01"}
+    fleet.speeds = {key: 0.95 * speed for key, speed in fleet.speeds.items()}
+    later = fleet.burn(3)
+    assert any(each.gpu for each in Report([later]).findings)
+    assert named(Report([first, later]), "warn") == [("shared-loss", "node0001", "")]
+
+
 def test_a_shared_loss_with_no_recorded_change_says_so():
     report, _ = after_an_update(Fleet(8, between_runs=0.005), driver="580.65.06")
     [loss] = report.findings

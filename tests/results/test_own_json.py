@@ -156,7 +156,7 @@ def test_documents_are_found_wherever_the_blocks_end():
         (RUN[:900], "is cut short"),
         (RUN.replace('"nb": 64,', '"nb": 64'), "is damaged, at line 9"),
         (RUN.replace('"format": 1', '"format": 2'), "newer linproof"),
-        (RUN.replace('"n": 257', '"n": []'), r"results\[0\].n"),
+        (RUN.replace('"nb": 64', '"nb": "N/A"'), r"results\[0\].nb"),
     ],
     ids=["cut", "damaged", "newer", "type"],
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from linproof import api
 from linproof.cli import hpl_sh, run_text, trace_text
+from linproof.cli.binding_text import binding_table
 from linproof.cli.parameters import Version, command, parameter
 from linproof.cli.progress import ProgressDisplay
 from linproof.cli.run_files import ReportDevice, RunJson
@@ -92,7 +93,7 @@ class RunDisplay:
         if not (self._json_name == STDOUT and plan.dat.output == "stdout"):
             self._report_device = ReportDevice(plan.dat.output, self._json, *self._inputs)
         print_findings(*plan.findings)
-        sys.stderr.write(run_text.headline(plan) + run_text.binding_table(plan.placements))
+        sys.stderr.write(run_text.headline(plan) + binding_table(plan.placements))
         if plan.dat.output not in ("stdout", "stderr"):
             sys.stderr.write(f"The report goes to {printable(plan.dat.output)}.\n")
 

@@ -5,21 +5,12 @@ from collections.abc import Sequence
 from linproof.cli.text import table
 from linproof.core.finding import Finding
 from linproof.core.text import count_of, printable
-from linproof.core.units import format_bytes, format_cpus, format_rate, format_seconds
+from linproof.core.units import format_bytes, format_rate, format_seconds
 from linproof.hpl.plan.record import Forecast, Plan
 from linproof.hpl.result import Result, best_result, emulation_notices, shape
-from linproof.launch.binding import Placement
 
 _TRANSPORTS = {"peer": "peer access", "nccl": "NCCL", "mpi": "MPI"}
 _PIVOTS = {"peer": "peer access", "host": "the hosts' relay", "gathered": "a panel gathered on one rank"}
-
-
-def binding_table(placements: Sequence[Placement]) -> str:
-    rows = [
-        (each.rank, each.host, each.gpu, format_cpus(each.cpus) or None, each.threads, each.numa, each.nic)
-        for each in placements
-    ]
-    return table(("rank", "host", "GPU", "CPUs", "threads", "NUMA", "NIC"), rows)
 
 
 def forecast_table(forecasts: Sequence[Forecast]) -> str:

@@ -15,16 +15,17 @@ from linproof.hardware.recorded import RecordedNode, recorded_node
 from linproof.hpl.result import GpuUsage, Result, shape
 from linproof.launch.binding import Placement
 from linproof.results.documents import Parsed
-from linproof.results.own_json import with_watts
+from linproof.results.own_json import StoredResult, with_watts
 
 # A shorter run says more about the operating system than about the hardware, and is taken to scatter this much more.
 SHORT_SECONDS, SHORT_UNSTEADINESS = 0.5, 3
+_MAPPINGS = {"R": "by row", "C": "by column"}
 
 
 class _Run(msgspec.Struct, frozen=True):
     version: str
     complete: bool
-    results: tuple[Result, ...]
+    results: tuple[StoredResult, ...]
     ranks: tuple[Placement, ...] = ()
     findings: tuple[Finding, ...] = ()
     configuration: tuple[RecordedNode, ...] = ()
@@ -61,8 +62,8 @@ def _kind(result: Result) -> Kind:
         "grid": f"{result.p}x{result.q}",
         "math": f"emulated with {result.moduli} moduli" if result.moduli else math or "fp64",
         "hardware": " + ".join(f"{count} x {name}" for name, count in models) or "CPUs",
-        # The first letters of the T/V code are the only ones that linproof's solver follows.
-        "mapping and depth": (result.variant or "")[1:3],
+        # Of the T/V code, linproof's solver follows only the mapping and this digit.
+        "depth": (result.variant or "")[2:3],
         "columns on the host": f"{result.host_columns:,}" if result.host_columns else "",
     }
     extent: Extent = "all-gpus" if result.gpus[1:] else "gpu" if result.gpus else "hosts"
@@ -96,6 +97,7 @@ def _methods(result: Result) -> dict[str, str]:
         "math library": (result.numerics or "").partition("; ")[2],
         "MPI library": result.mpi_library if result.transport else None,
         "transport": result.transport,
+        "mapping of ranks": _MAPPINGS.get((result.variant or "")[1:2]) if 1 not in (result.p, result.q) else None,
         "route of NCCL": ", ".join(result.nccl_routes),
     }
     return {label: text for label, text in methods.items() if text}

@@ -66,7 +66,7 @@ class Parsed(NamedTuple):
         """Return its fields as a record, or raise UsageError. Keys that the record lacks are passed over."""
         try:
             return msgspec.convert(self.fields, kind, strict=False)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise _unreadable(self.file, error) from None
 
 

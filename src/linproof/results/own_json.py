@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from linproof.core.finding import Finding, failures
 from linproof.hpl.report_reader import Reported
@@ -63,8 +63,17 @@ class _Bench(msgspec.Struct, frozen=True):
     measurements: tuple[_Measured, ...]
 
 
+class StoredResult(Result, frozen=True):
+    """A result in a file. `Result` itself takes any value for these fields."""
+
+    nb: int | None
+    p: int | None
+    q: int | None
+    seconds: float | None
+
+
 class _Run(msgspec.Struct, frozen=True):
-    results: tuple[Result, ...]
+    results: tuple[StoredResult, ...]
     complete: bool = True
     findings: tuple[Finding, ...] = ()
 
@@ -106,7 +115,7 @@ def contents_of(found: Found) -> Iterator[Reported | BenchFigure | Finding]:
     elif document.command in ("run", "results"):
         run = document.convert(_Run)
         for result, line in zip(run.results, chain(_lines_of_results(found), repeat(found.line)), strict=False):
-            yield Reported(with_watts(result), found.file, line)
+            yield Reported(with_watts(Result(**asdict(result))), found.file, line)
         if not run.complete:
             causes = "".join(f" {each.evidence}" for each in failures(run.findings)[:1])
             yield Finding("run-incomplete", "warn", found.file, f"Not all tests of this run were done.{causes}")

@@ -94,10 +94,13 @@ class _SharedLoss:
 
     def explains(self, item: AttributedFinding) -> bool:
         """Return whether a finding would not be there without this loss."""
-        if item.finding.id not in _LOW or LOAD_OF.get(item.requirement) not in self._loads:
+        load, is_of_peers = LOAD_OF.get(item.requirement), item.requirement.endswith("-speed")
+        # Burns of different lengths solve different N. Linpack is mostly GEMM, so GEMM then speaks for it.
+        follows_gemm = load is Load.GPU and Load.GEMM in self._loads and not is_of_peers
+        if item.finding.id not in _LOW or not (load in self._loads or follows_gemm):
             return False
         # Peers that have all lost the same have not left one of them behind.
-        if self._moves_the_median and item.requirement.endswith("-speed"):
+        if self._moves_the_median and is_of_peers:
             return False
         places: list[UnitName] = [(host, None) for host in item.hosts]
         if item.gpu:
