@@ -8,6 +8,7 @@ from linproof.benchmark.record import BenchDocument
 from linproof.burnin.report.document import ReportDocument
 from linproof.comparison.document import CompareDocument
 from linproof.doctor.answer import DoctorDocument
+from linproof.hardware.configuration import COMPARED, GROUPS
 from linproof.health.config.answer import ConfigDocument
 from linproof.health.inventory import InventoryDocument
 from linproof.health.results import CheckDocument
@@ -80,6 +81,8 @@ def _schemas():
     }
     policy = rewritten(msgspec.json.schema(Policy), _as_toml)
     policy["$defs"]["NodePolicy"]["properties"]["skip"]["items"] = {"enum": list(CHECKS)}
+    for key in ("same", "may_differ"):
+        policy["$defs"]["ClusterPolicy"]["properties"][key]["items"] = {"enum": [*GROUPS, *COMPARED]}
     return {**documents, _RECORDS: {"$defs": {"Float": _FLOAT, **records}}, "policy.json": policy}
 
 
