@@ -13,6 +13,7 @@ QUICK = {
     "check": (MACHINE,),
     "config": (MACHINE,),
     "report": (CAMPAIGN,),
+    "compare": (STORED / "run-format-1.json",) * 2,
     "results": ("log",),
     "doctor": ("log",),
 }
