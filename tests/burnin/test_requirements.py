@@ -320,3 +320,15 @@ def test_runs_that_are_too_short_to_time_do_not_show_the_speed():
     fleet = Fleet(8)
     fleet.order, fleet.seconds = 4096, 0.1
     assert unmet(fleet.report()) == [("gpu-speed", "not-shown")]
+
+
+def test_a_bad_ports_only_partner_is_not_failed_by_a_burn_that_was_interrupted():
+    fleet = Fleet(48, policy=Policy(node=NodePolicy(link_bandwidth=Floor(fail=42))))
+    fleet.fault(lambda run: "node0002" in run.hosts and run.port == "mlx5_1", lambda *_: {"rate": 11.4})
+    fleet.begin(45)
+    fleet.run_loads(3, joint_rounds=1, retries=0)
+    fleet.add(Ending("a signal"))
+    assert ("link-bandwidth", "not-shown") in unmet(Report([fleet.log]))
+    fleet.resume()
+    fleet.run_loads(3, joint_rounds=4)
+    assert named(Report([fleet.end()])) == [("bad-link", "node0002", "")]

@@ -42,12 +42,16 @@ class Servers(Fleet):
     def machine(self, host):
         plain, full = super().machine(host), server()
         gpus = tuple(
-            replace(gpu, **{name: getattr(like, name) for name in ("compute_capability", "free_bytes", "nvlink_domain")})
+            replace(
+                gpu, **{name: getattr(like, name) for name in ("compute_capability", "free_bytes", "nvlink_domain")}
+            )
             for gpu, like in zip(plain.gpus, full.gpus, strict=False)
         )
         kinds = ("gpu",) * 8 + ("nic",) * 12 + ("nvswitch",) * 4 + ("bridge",) * 12
         bridges = ("pci0000:15", "0000:15:01.0", "0000:16:00.0", "0000:17:00.0")
-        pci = (PciDevice(f"0001:{number:02x}:00.0", kind, bridges, kind, 16, 16, 5) for number, kind in enumerate(kinds))
+        pci = (
+            PciDevice(f"0001:{number:02x}:00.0", kind, bridges, kind, 16, 16, 5) for number, kind in enumerate(kinds)
+        )
         errors = dict.fromkeys(("symbol_error", "port_rcv_errors", "link_error_recovery"), 0)
         ports = (Port(nic.name, 1, "ACTIVE", "LinkUp", 400, "InfiniBand", 0, errors) for nic in full.nics)
         return replace(
@@ -178,7 +182,9 @@ class SimulatedAgents(AgentPool):
                 made, rate = replace(made, hosts=hosts), _SOUND.get(made.variant) or _SOUND.get(made.test, 360)
                 if workload.is_collective:
                     rate = 370 if hosts[1:] else rate
-                    made = replace(made, bytes=1 << 30, hardware=f"{workload.ranks} x {MODEL}, 1 GiB", detail="of 1 GiB")
+                    made = replace(
+                        made, bytes=1 << 30, hardware=f"{workload.ranks} x {MODEL}, 1 GiB", detail="of 1 GiB"
+                    )
                 # The copies of all GPUs at once give all their measurements together.
                 seconds = math.ulp(1) if number and workload.all_steps else own.seconds / own.least_runs
                 for seed in range(own.seed, own.seed + own.least_runs):

@@ -1,10 +1,11 @@
 """The public functions that burn nodes in and report on it."""
 
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from linproof.api.functions import Answer, answer_of, public
-from linproof.burnin.options import BurnOptions, ReportOptions
+from linproof.burnin.options import TO_SIGN, BurnOptions, ReportOptions
 from linproof.core.outputs import Outputs, attempt_each
 from linproof.core.overwriting import json_kind, refuse_file_in_use
 from linproof.core.streams import writing_to
@@ -32,7 +33,8 @@ def _report_answer(
     from linproof.burnin.report.sign_off import Contract
     from linproof.burnin.report.units_csv import units_csv
 
-    contract = Contract(options.site or None, options.order or None, options.vendor or None)
+    sources = options, *(burn.log.campaign for burn in reversed(found.burns))
+    contract = Contract(*(next(filter(None, map(attrgetter(name), sources)), None) for name in TO_SIGN))
     html, csv = partial(report_page, found, contract), partial(units_csv, found)
     return answer_of(found, partial(report_document, found, contract), outputs, html=html, csv=csv)
 

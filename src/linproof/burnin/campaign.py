@@ -12,7 +12,7 @@ from linproof.burnin import store
 from linproof.burnin.loads import CHOICES
 from linproof.burnin.log import Log
 from linproof.burnin.masking import unmasked_command, with_command
-from linproof.burnin.options import BurnOptions
+from linproof.burnin.options import TO_SIGN, BurnOptions
 from linproof.burnin.records import Campaign
 from linproof.burnin.report.report import Report
 from linproof.burnin.rounds import Burn
@@ -98,6 +98,7 @@ def run_burn(options: BurnOptions, progress: OnProgress) -> Report:
         raise bad_usage(masked_command(options.command)[0], "No such program can be run.", "Give its path, after `--`.")
     is_new = not store.holds_campaign(options.out)
     campaign = _new_campaign(options) if is_new else _resumed_campaign(options)
+    campaign = replace(campaign, **{name: words for name in TO_SIGN if (words := getattr(options, name))})
     found = _nodes(options, campaign) if is_new else None
     with store.locked(options.out):
         if is_new and store.holds_campaign(options.out):

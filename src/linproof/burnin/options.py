@@ -14,6 +14,8 @@ _LONGEST_SECONDS = 90 * 86400
 _time, _time_or_zero = seconds(_LONGEST_SECONDS), seconds(_LONGEST_SECONDS, allow_zero=True)
 _LONGEST_WORDS = 200
 _SIGNING = "To sign"
+# A burn stores these options, and a report that is not given one takes the latest burn's.
+TO_SIGN = ("site", "order", "vendor")
 
 
 def _words(flag: str, value: object) -> str:

@@ -51,6 +51,10 @@ class Campaign(msgspec.Struct, frozen=True):
     entry_counts: tuple[int, ...] = ()
     # By their names in `CHOICES`. A campaign that does not list them has these three.
     workloads: tuple[str, ...] = _FIRST_WORKLOADS
+    # For the page to sign.
+    site: str | None = None
+    order: str | None = None
+    vendor: str | None = None
 
     @property
     def seconds_per_point(self) -> float:

@@ -64,10 +64,11 @@ class Samples:
             return made
         [gpu] = made.gpus
         during = _merged(gpu, self._between(gpu, made.started, made.started + (made.seconds or 0)))
-        # The workload's own figure is from the energy counter, which misses nothing between samples.
-        watts = (made.conditions and made.conditions.watts) or during.watts
+        # The workload's own figures miss less: a short run may fall between two samples.
+        own = made.conditions or Conditions()
+        watts, clock = own.watts or during.watts, own.clock_mhz or during.clock_mhz
         shared = (during.processes or 0) > 1
-        conditions = Conditions(during.temperature, watts, during.clock_mhz, during.clock_events or 0, shared)
+        conditions = Conditions(during.temperature, watts, clock, during.clock_events or 0, shared)
         return replace(made, conditions=conditions)
 
 

@@ -118,6 +118,8 @@ def _judge_ports(
         asked = Asked(log, sample.load.floor, required, is_stated)
         rate = (min if is_stated else max)(own, default=0)
         low, measured = floor.missed_by(rate) if floor and own else None, sample.load.format_rate(rate)
+        # Until a bad pair is narrowed to one node, its low rate may be the partner's fault.
+        low = None if end in doubted else low
         status: Status = "failed" if low and low[0] == "fail" else "met"
         evidence = f"From its {'worst good' if is_stated else 'best'} partner{_on_port(end[1])}."
         judged = asked.judged(unit, status, measured, evidence, rate)

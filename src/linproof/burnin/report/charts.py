@@ -190,8 +190,8 @@ def _over_time(burn: CampaignReport, peers: Peers | None, gpus: Sequence[UnitNam
             line = axes.plot(np.divide(times, time.size), values, style, color=colour, linewidth=1, markersize=3)
             keys[_label(burn, name)] = line[0]
             if get is rates and peers and name in units and (slow := slow_runs(peers, units[name])):
-                slow = _spaced(slow, _MOST_POINTS)
-                points = [run.at / time.size for run in slow], [(run.rate or 0) / scale.size for run in slow]
+                shown = _spaced(slow, _MOST_POINTS)
+                points = [run.at / time.size for run in shown], [(run.rate or 0) / scale.size for run in shown]
                 [keys["a slow run"]] = axes.plot(*points, "x", color="#222222", markersize=5)
         axes.set_title(title + note)
         axes.grid(axis="y", color="#eeeeee")

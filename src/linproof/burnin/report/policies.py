@@ -101,8 +101,7 @@ def floor_sources(report: Report) -> list[FloorSource]:
         own = {each.evidence: each for each in rows[row.name, row.required, row.source == "policy"]}.values()
         sources = dict.fromkeys(source for each in own for source in _named_sources(each))
         floors = [each for each in sources if each[0] != "peers"]
-        if not floors and (implied := _implied_source(next(iter(own)), has_learned)):
-            floors = [implied]
+        floors = floors or list(filter(None, [_implied_source(next(iter(own)), has_learned)]))
         peers = [each for each in sources if each[0] == "peers"]
         if not peers and row.required.endswith("near its peers"):
             peers = [("peers", f"{_PEERS}like units")]
