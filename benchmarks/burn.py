@@ -1,12 +1,13 @@
-"""On simulated fleets: python benchmarks/burn.py verdicts|report [FOLDER]
+"""On simulated fleets: python benchmarks/burn.py verdicts | store NODES [FOLDER] | report FOLDER
 
 `verdicts` counts how often a slow GPU is named, and how often a healthy fleet is not passed.
-`report` times a report on 1,000 nodes and over 100,000 results, beside the bare parsing of the same files.
-Its page stays in FOLDER, if one is given.
+`store` runs a real burn of 24 hours on simulated agents and a simulated clock, and then does what `report` does.
+The campaign and its page stay in FOLDER, if one is given. 1,000 nodes need 6 GB there.
+`report` times a report on that campaign, beside the bare parsing of the same files.
 """
 
 import os
-import statistics
+import resource
 import subprocess
 import sys
 import tempfile
@@ -16,12 +17,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests/helpers"))
 
-from fleets import PORTS, Fleet, detection
+from fleets import detection
+from msgspec.structs import replace
+from simulated_agents import Servers, simulating
 
+import linproof
 from linproof.hardware.readings import ClockEvent
 
 FLEETS = {4: 4000, 8: 4000, 64: 2000, 1000: 500}
-PARSE = "import glob, json, sys; [json.load(open(name)) for name in glob.glob(sys.argv[1] + '/sitting-*/*/*.json')]"
+PARSE = "import glob, json, sys\nfor name in glob.glob(sys.argv[1] + '/sitting-*/*/*.json'): json.load(open(name))"
 
 
 def verdicts():
@@ -32,21 +36,40 @@ def verdicts():
             print("slow GPU failed in {:.1%}, others not passed in {:.2%}".format(*rates), flush=True)
 
 
-def write_campaign(folder):
-    fleet = Fleet(8000)
-    slow, hot, wrong = (fleet.units[place][1] for place in (1093, 3330, 6421))
-    fleet.speeds[slow] = 0.88
+def burn_for_a_day(nodes, folder):
+    """Burn a fleet with a slow GPU, a hot one, one wrong answer and a bad port."""
+    fleet = Servers(nodes)
+    slow, hot, wrong = (fleet.units[int(share * 8 * nodes)][1] for share in (0.14, 0.42, 0.8))
+    fleet.speeds[slow], bad_host = 0.88, fleet.hosts[int(0.64 * nodes)]
 
-    def warming(run, number):
-        warmth = min(number / 7, 1)
-        state = {"temperature": 62 + 24 * warmth, "clock_events": ClockEvent.SW_THERMAL * (warmth > 0.5)}
-        return state | {name: getattr(run, name) * (1 - 0.2 * warmth**2) for name in ("rate", "clock_mhz", "watts")}
+    def with_faults(made, seconds):
+        if made.gpus == (hot,) and made.test == "linpack":
+            warmth = min(seconds / 40_000, 1)
+            share, events = 1 - 0.2 * warmth**2, ClockEvent.SW_THERMAL * (warmth > 0.5)
+            state = replace(made.conditions, temperature=62 + 24 * warmth, clock_mhz=1700 * share, clock_events=events)
+            return replace(made, value=made.value * share, conditions=state)
+        if made.gpus == (wrong,) and made.variant == "bf16" and 50_000 < seconds < 51_300:
+            return replace(made, digest="f" * 64)
+        return replace(made, value=11.4) if made.detail == "mlx5_1" and bad_host in made.hosts else made
 
-    fleet.fault(lambda run: run.gpu == hot, warming)
-    fleet.fault(lambda run: run.gpu == wrong, lambda _, number: {"digest": "f" * 64} if number == 7 else {})
-    fleet.fault(lambda run: "node0642" in run.hosts and run.port == PORTS[1], lambda *_: {"rate": 11.4})
-    print(f"{len(fleet.burn(8, joint_rounds=3).runs):,} results", flush=True)
-    fleet.save(folder)
+    with simulating(fleet, with_faults):
+        found = linproof.burn(hosts=",".join(fleet.hosts), duration="24h", out=folder, html=f"{folder}/burn.html")
+    files = [each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()]
+    print(f"{found.campaigns[0].runs:,} results in {len(files):,} files of {sum(files) / 1e9:.2f} GB together")
+    print(
+        f"burn, with the simulation and the page: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB"
+    )
+    print(
+        "failures:", *(f"{each.id} on {each.hosts}" for each in found.findings if each.severity == "fail"), flush=True
+    )
+
+
+def store(nodes, kept=None):
+    with tempfile.TemporaryDirectory() as folder:
+        # In a process of its own, since a child's peak memory counts what it inherits.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(burn_for_a_day, int(nodes), kept or folder).result()
+        report(kept or folder)
 
 
 def measure(command):
@@ -56,23 +79,17 @@ def measure(command):
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
-def report(kept=None):
-    with tempfile.TemporaryDirectory() as folder:
-        # In a process of its own, since a child's peak memory counts what it inherits.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(write_campaign, folder).result()
-        outputs = [f"--{kind}={kept or folder}/report.{kind}" for kind in ("html", "json")]
-        commands = {
-            "text, JSON and page": [sys.executable, "-m", "linproof", "report", folder, *outputs],
-            "text": [sys.executable, "-m", "linproof", "report", folder],
-            "json.load alone": [sys.executable, "-c", PARSE, folder],
-        }
-        rounds = [list(map(measure, commands.values())) for _ in range(3)]
-        for name, runs in zip(commands, zip(*rounds, strict=True), strict=True):
-            seconds, megabytes = zip(*runs, strict=True)
-            print(f"{name}: median {statistics.median(seconds):.1f} s, at most {max(megabytes):.0f} MB")
-        print(f"the page: {Path(kept or folder, 'report.html').stat().st_size / 1e6:.1f} MB")
+def report(folder):
+    outputs = [f"--{kind}={folder}/report.{kind}" for kind in ("html", "json", "csv")]
+    commands = {
+        "text, JSON, CSV and page": [sys.executable, "-m", "linproof", "report", folder, *outputs],
+        "text": [sys.executable, "-m", "linproof", "report", folder],
+        "json.load alone": [sys.executable, "-c", PARSE, folder],
+    }
+    for name, command in commands.items():
+        print("{}: {:.1f} s, {:.0f} MB".format(name, *measure(command)), flush=True)
+    print(f"the page: {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
-    {"verdicts": verdicts, "report": report}[sys.argv[1]](*sys.argv[2:])
+    {"verdicts": verdicts, "store": store, "report": report}[sys.argv[1]](*sys.argv[2:])
