@@ -52,7 +52,9 @@ def _plain(line: str) -> str:
 
 
 def _plain_lines(lines: Sequence[str]) -> list[str]:
-    return [line and _plain(unpasted(line)) for line in lines]
+    # Most lines are the same for all GPUs.
+    plain = {line: _plain(unpasted(line)) for line in set(lines)}
+    return [plain[line] for line in lines]
 
 
 def outputs_in(lines: Sequence[str]) -> Iterator[Output]:

@@ -53,6 +53,9 @@ def _add_row(matrices: list[_Matrix], row: _Row, above: list[str]) -> None:
 
 def _matrices(lines: Sequence[str]) -> list[_Matrix]:
     matrices, above, pieces = list[_Matrix](), list[str](), list[str]()
+    # Every matrix has a GPU's row that begins with X. Other texts are spared the slow search.
+    if not any("X" in line and "GPU" in line for line in lines):
+        return []
     for number, line in enumerate(lines, 1):
         if not line:
             continue

@@ -62,8 +62,14 @@ def put(element: Element, path: str, text: str) -> Element:
 
 def _text(element: Element, *paths: str) -> str | None:
     """Return the text at the first path that has a value. The names differ between driver versions."""
-    texts = (" ".join(element.findtext(path, "").split()) for path in paths)
-    return next((text for text in texts if not _NO_VALUE.fullmatch(text)), None)
+    for path in paths:
+        # Looking for a plain tag is ten times as fast as following a path.
+        top, slash, _ = path.partition("/")
+        if slash and element.find(top) is None:
+            continue
+        if not _NO_VALUE.fullmatch(text := " ".join(element.findtext(path, "").split())):
+            return text
+    return None
 
 
 def _float(element: Element, *paths: str) -> float | None:
@@ -226,7 +232,8 @@ def _gpu(gpu: Element) -> Gpu:
         if "C" in each.findtext("type", "") and MPS_SERVER not in each.findtext("process_name", "")
     )
     pids = tuple(filter(None, (_number(process, "pid") for process in computing)))
-    failed = [each.tag for each in gpu.iterfind(".//*") if _FAILED.fullmatch((each.text or "").strip())]
+    errors = set(filter(_FAILED.fullmatch, {(each.text or "").strip() for each in gpu.iter()}))
+    failed = [each.tag for each in gpu.iter() if (each.text or "").strip() in errors]
     address = gpu.get("id") or _text(gpu, "pci/pci_bus_id")
     return Gpu(
         index=NO_NUMBER,
