@@ -6,7 +6,9 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from linproof.burnin.batches import LikeRuns, Packed
 from linproof.burnin.loads import Load
@@ -14,7 +16,7 @@ from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Incident
 from linproof.burnin.runs import RunTable
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
-from linproof.hardware.machine import Gpu, describe_gpu, share_a_machine
+from linproof.hardware.machine import Gpu, Machine, describe_gpu, share_a_machine
 from linproof.hardware.nvidia.visibility import board_of
 
 # What is kept of each point of telemetry, after its time.
@@ -66,6 +68,7 @@ class Log:
         # Files that cannot be read, or that are missing from the sequence; and how many each attempt should have.
         self.damaged: list[str] = []
         self.entry_counts: list[int] = []
+        self._parts: dict[Any, Any] = {}
         # Whether a new attempt has stored nothing yet.
         self._is_between_attempts = True
 
@@ -100,6 +103,7 @@ class Log:
             case StoredRun() | LikeRuns():
                 self.runs.add(entry)
             case Checkup():
+                entry = replace(entry, machine=self._with_shared_parts(entry.machine))
                 self.checkups.append(entry)
                 self.first.setdefault(entry.host, entry)
                 self.latest[entry.host] = entry
@@ -112,6 +116,17 @@ class Log:
                 for host, points in entry.points.items():
                     for point in points:
                         self._add_point(attempt, (host, point.gpu), entry.at, point)
+
+    def _with_shared_parts(self, machine: Machine) -> Machine:
+        """Keep the cores, NICs and PCI devices once for all the nodes that have the same."""
+
+        def shared(parts: tuple[_Item, ...]) -> tuple[_Item, ...]:
+            return tuple(self._parts.setdefault(each, each) for each in parts)
+
+        system = machine.system
+        if system and system.pci:
+            system = replace(system, pci=shared(system.pci))
+        return replace(machine, cores=shared(machine.cores), nics=shared(machine.nics), system=system)
 
     def _add_point(self, attempt: AttemptLog, unit: UnitName, at: float, point: Point) -> None:
         row = at, point.temperature, point.watts, point.clock_mhz, point.busy_percent

@@ -43,8 +43,12 @@ class Figure(NamedTuple):
     port: str | None
 
 
-def is_bad(kind: StoredRun) -> bool:
+def _is_bad(kind: StoredRun) -> bool:
     return bool(kind.wrong or kind.error)
+
+
+def _is_unusual(kind: StoredRun) -> bool:
+    return _is_bad(kind) or kind.shared or kind.absent
 
 
 def is_shared(kind: StoredRun) -> bool:
@@ -55,17 +59,27 @@ def is_rerun(kind: StoredRun) -> bool:
     return kind.rerun
 
 
-def has_error(kind: StoredRun) -> bool:
+def _has_error(kind: StoredRun) -> bool:
     return bool(kind.error)
+
+
+def _are_rates(rows: NDArray[np.void]) -> Mask:
+    rates = rows["rate"]
+    return (rates > 0) & (rates < math.inf)
+
+
+def _known(value: float) -> float | None:
+    return None if math.isnan(value) else value
 
 
 class Runs(Sequence[StoredRun]):
     """Runs of one series, in order. Each is made when it is asked for, without the time at which it started."""
 
-    __slots__ = ("_rows", "figure", "gpu", "hosts", "peer", "table")
+    __slots__ = ("_rows", "_where", "figure", "gpu", "hosts", "is_plain", "peer", "table")
 
-    def __init__(self, table: "RunTable", figure: Figure, where: Where, rows: NDArray[np.void]) -> None:
-        self.table, self.figure, self._rows = table, figure, rows
+    def __init__(self, table: "RunTable", figure: Figure, where: Where, rows: NDArray[np.void], is_plain: bool) -> None:
+        """`is_plain` says that all runs are good, and none is shared or absent. That spares nearly every search."""
+        self.table, self.figure, self._where, self._rows, self.is_plain = table, figure, where, rows, is_plain
         self.hosts, self.gpu, self.peer = where
 
     @property
@@ -82,14 +96,22 @@ class Runs(Sequence[StoredRun]):
     def __getitem__(self, index: slice | Mask) -> "Runs": ...
 
     def __getitem__(self, index: int | slice | Mask) -> "StoredRun | Runs":
-        if isinstance(index, np.ndarray) and np.count_nonzero(index) == len(index):
-            return self
-        if isinstance(index, slice | np.ndarray):
-            return Runs(self.table, self.figure, where_of(self), self._rows[index])
-        kind, *values = self._rows[index].item()
-        measured = {name: None if math.isnan(value) else value for name, value in zip(_MEASURED, values, strict=True)}
-        measured |= {"at": measured["at"] or 0.0, "seconds": (measured["seconds"] or 0.0) * _SECONDS}
-        return replace(self.table.kinds[int(kind)], hosts=self.hosts, gpu=self.gpu, peer=self.peer, **measured)
+        if not isinstance(index, int):
+            is_all = not isinstance(index, slice) and np.count_nonzero(index) == len(index)
+            return self if is_all else Runs(self.table, self.figure, self._where, self._rows[index], self.is_plain)
+        kind, at, rate, seconds, temperature, watts, clock_mhz = self._rows.item(index)
+        return replace(
+            self.table.kinds[int(kind)],
+            hosts=self.hosts,
+            gpu=self.gpu,
+            peer=self.peer,
+            at=_known(at) or 0.0,
+            rate=_known(rate),
+            seconds=(_known(seconds) or 0.0) * _SECONDS,
+            temperature=_known(temperature),
+            watts=_known(watts),
+            clock_mhz=_known(clock_mhz),
+        )
 
     def column(self, name: str) -> Floats:
         """Return one of the measured fields of each run, with NaN for None."""
@@ -107,20 +129,22 @@ class Runs(Sequence[StoredRun]):
 
     def each(self, read: Callable[[StoredRun], object]) -> NDArray[Any]:
         """Return `read` of each run's kind. Its results are kept, so pass the same function each time."""
-        return self.table.of_kinds(read)[self.kinds]
+        return self.table.of_kinds(read).take(self.kinds)
 
-    def are_good(self) -> Mask:
-        """Return `is_good` of each run."""
-        rates = self._rows["rate"]
-        good: Mask = (rates > 0) & (rates < math.inf) & ~self.each(is_bad)
-        return good
+    def good(self, *, or_failed: bool = False) -> "Runs":
+        """Return the runs that are `is_good`, and if asked also those with an error."""
+        if self.is_plain:
+            return self
+        good: Mask = _are_rates(self._rows) & ~self.each(_is_bad)
+        return self[good | self.each(_has_error) if or_failed else good]
 
-    def good(self) -> "Runs":
-        return self[self.are_good()]
+    def first_failed(self) -> StoredRun | None:
+        """Return the first run with an error."""
+        return None if self.is_plain else next(iter(self[self.each(_has_error)]), None)
 
     def unshared(self) -> "Runs":
         """Return the runs in which no other process used the GPU, or all runs if there are none such."""
-        return self[~self.each(is_shared)] or self
+        return self if self.is_plain else self[~self.each(is_shared)] or self
 
 
 class _Numbers(dict[Where, int]):
@@ -145,6 +169,7 @@ class RunTable:
         # Many series have the same hosts and GPU, which are kept once.
         self._places: dict[Where, Where] = {}
         self._rows: list[bytes] = []
+        self._not_plain: set[int] = set()
         self._type, self._count, self._sorted = _EXACT, 0, 0
         # The rows that are not yet in their series: those of single runs, and arrays with their series' numbers.
         self._single: list[tuple[int, tuple[object, ...]]] = []
@@ -208,8 +233,10 @@ class RunTable:
             if self._count > MOST_EXACT_RUNS and self._type is _EXACT:
                 self._type = _COMPACT
                 self._rows[:] = [np.frombuffer(each, _EXACT).astype(_COMPACT).tobytes() for each in self._rows]
-            order = np.argsort(numbers, kind="stable")
-            numbers, data = numbers[order], rows.astype(self._type, copy=False).take(order).tobytes()
+            rows = rows.astype(self._type, copy=False)
+        self._not_plain.update(numbers[~_are_rates(rows) | self.of_kinds(_is_unusual).take(rows["kind"])].tolist())
+        order = np.argsort(numbers, kind="stable")
+        numbers, data = numbers[order], rows.take(order).tobytes()
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))
         bounds = pairwise((*(starts * self._type.itemsize).tolist(), len(data)))
         for number, (start, end) in zip(numbers[starts].tolist(), bounds, strict=True):
@@ -226,9 +253,6 @@ class RunTable:
     def rewrite_errors(self, change: Callable[[str], str]) -> None:
         self.kinds[:] = [replace(kind, error=change(kind.error)) if kind.error else kind for kind in self.kinds]
 
-    def shown_kinds(self) -> list[StoredRun]:
-        return self.kinds if self._shown is None else self.kinds[self._shown.start : self._shown.stop]
-
     def places(self, *loads: Load) -> Iterator[Where]:
         """Yield where these loads have run. It is quicker than `series`."""
         return (where for figure, numbers in self._series.items() if figure.load in loads for where in numbers)
@@ -244,7 +268,7 @@ class RunTable:
                 if self._shown is not None:
                     rows = rows[slice(*rows["kind"].searchsorted((self._shown.start, self._shown.stop)))]
                 if len(rows):
-                    yield Runs(self, figure, where, rows)
+                    yield Runs(self, figure, where, rows, number not in self._not_plain)
 
     def of_attempt(self, number: int) -> Self:
         """Return a view of the runs of one attempt, of which the first is 0. Nothing may be added to it."""

@@ -23,6 +23,7 @@ from linproof.burnin.records import Campaign, Entry
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.files import document, is_taken, parse_stored, stored_bytes, write_atomically
 from linproof.core.finding import Finding
+from linproof.core.garbage import without_full_collections
 
 _CAMPAIGN = "campaign.json"
 _FILES_PER_FOLDER = 1000
@@ -105,6 +106,7 @@ def _add(log: Log, stored: Batch | Entry) -> None:
         log.add(stored)
 
 
+@without_full_collections()
 def load(folder: str) -> Log:
     log = Log(read_campaign(folder), folder)
     counts = log.campaign.entry_counts

@@ -8,7 +8,7 @@ from linproof.burnin.analysis.digests import Digests
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
-from linproof.burnin.runs import Runs, has_error
+from linproof.burnin.runs import Runs
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.units import format_seconds
 
@@ -27,7 +27,7 @@ def _failure(log: Log, run: StoredRun, kind: str, evidence: str, fix: str) -> At
 def _first_wrong_runs(log: Log, series: list[Runs]) -> Iterator[tuple[StoredRun, str]]:
     """Yield the first wrong run of each GPU, node or group of nodes, with the evidence."""
     digests = Digests(log.runs, series)
-    wrong = filter(None, (runs[digests.are_wrong(runs)] for runs in series))
+    wrong = filter(None, map(digests.wrong_runs, series))
     for found in grouped(wrong, lambda runs: (runs.hosts, runs.gpu)).values():
         run, count = min((runs[0] for runs in found), key=lambda run: run.at), sum(map(len, found))
         times = f" That happened in {count:,} runs." if count > 1 else ""
@@ -56,7 +56,7 @@ def wrong_answers(log: Log, wrong_in_benchmarks: Collection[str]) -> Iterator[At
 def failed_runs(log: Log, explained: Collection[str]) -> Iterator[AttributedFinding]:
     """Yield a finding for each failed load, but not for pairs (see `network`) or a cluster with an `explained` host."""
     loads = {kind.load for kind in log.runs.kinds if kind.error and not kind.load.is_benchmark} - {Load.LINK, Load.PAIR}
-    failed = (run for runs in log.runs.series(loads) for run in runs[runs.each(has_error)][:1])
+    failed = filter(None, (runs.first_failed() for runs in log.runs.series(loads)))
     for run, *_ in grouped(failed, lambda run: (run.load, run.hosts, run.gpu)).values():
         if run.load.scope is not Scope.CLUSTER or not any(host in explained for host in run.hosts):
             evidence = f"{run.load.label} failed at {format_seconds(run.at)}: {run.error}"

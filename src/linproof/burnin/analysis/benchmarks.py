@@ -1,4 +1,4 @@
-"""The figures of the workloads that a burn shares with `bench`. Each is its runs' median, or else its first bad run."""
+"""The figures of the workloads that a burn shares with `bench`. Each is its runs' median, or else a bad run."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from linproof.burnin.analysis.outliers import median_of
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, UnitName
-from linproof.burnin.runs import Runs, has_error, is_rerun
+from linproof.burnin.runs import Runs, is_rerun
 from linproof.cluster.narrowing import COLLECTIVE_SPEED, KEEPS_UP
 from linproof.cluster.records import AttributedFinding
 from linproof.core.text import count_of
@@ -33,19 +33,19 @@ _Rank = tuple[int, bool, bool, float]
 
 
 def _figure(log: Log, runs: Runs, digests: Digests) -> Measurement:
-    bad = runs[runs.each(has_error) | digests.are_wrong(runs)]
-    first = (bad or runs)[0]
+    bad = digests.wrong_runs(runs)
+    first = bad[0] if bad else runs.first_failed() or runs[0]
     gpus = tuple(filter(None, (first.gpu, first.peer)))
     if first.load.workload.is_collective:
         gpus = tuple(gpu.key for gpu in log.gpus_of(first.hosts[0]))
     made = first.as_measurement(gpus)
-    if first.error:
+    if first.error and not bad:
         return replace(made, error=f"{first.error} That was at {format_seconds(first.at)}.")
     if bad:
         times = f", and in {count_of(len(bad) - 1, 'later run')}" if bad[1:] else ""
         return replace(made, wrong=f"{digests.what_it_gave(first)}, at {format_seconds(first.at)}{times}")
     # Runs beside another process count only if there are no others.
-    if timed := runs[runs.rates > 0].unshared():
+    if timed := runs.good().unshared():
         return replace(made, value=median_of(timed.rates))
     return replace(made, skipped=_NO_RUN, absent=first.absent)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from linproof.burnin.log import grouped
 from linproof.burnin.records import StoredRun
-from linproof.burnin.runs import Mask, Runs, RunTable
+from linproof.burnin.runs import Runs, RunTable
 from linproof.workloads.verdicts.digests import Dispute, how_it_differs, odd_answers
 
 
@@ -23,10 +23,6 @@ def _answer_of(kind: StoredRun) -> _Answer | None:
     return _Answer((kind.hardware, kind.numerics or ""), kind.digest or "") if is_comparable else None
 
 
-def _is_wrong(kind: StoredRun) -> bool:
-    return bool(kind.wrong)
-
-
 class Digests:
     """The comparison of the digests of some series with each other."""
 
@@ -36,11 +32,15 @@ class Digests:
         # Nearly always a problem has one answer, and its runs need not be looked at.
         disputed = [each for own in by_problem.values() if own[1:] for each in own]
         self._odd = _odd(disputed, answers, series) if disputed else {}
-        self._is_odd = np.array([each in self._odd for each in answers], np.bool_)
+        self._disputed_hardware = {each.problem[0] for each in self._odd}
+        kinds = zip(table.kinds, answers, strict=True)
+        self._is_wrong = np.array([bool(kind.wrong) or each in self._odd for kind, each in kinds], np.bool_)
 
-    def are_wrong(self, runs: Runs) -> Mask:
-        wrong: Mask = runs.each(_is_wrong)
-        return wrong | self._is_odd[runs.kinds] if self._odd else wrong
+    def wrong_runs(self, runs: Runs) -> Runs | None:
+        """Return those of a series that were wrong, or that gave an odd digest, if there are any."""
+        if runs.is_plain and runs.figure.hardware not in self._disputed_hardware:
+            return None
+        return runs[self._is_wrong.take(runs.kinds)] or None
 
     def what_it_gave(self, run: StoredRun) -> str:
         """Describe the answer of a run that is wrong."""
@@ -54,8 +54,10 @@ def _odd(disputed: list[_Answer], of_kinds: list[_Answer | None], series: Sequen
     # The last place counts all other answers.
     places = np.array([numbers.get(each, len(disputed)) for each in of_kinds])
     runs, votes, last_voter = np.zeros((3, len(disputed) + 1), np.int64)
-    for voter, own in enumerate(grouped(series, lambda each: (each.hosts, each.gpu)).values()):
-        given, counts = np.unique(np.concatenate([places[each.kinds] for each in own]), return_counts=True)
+    hardware = {each.problem[0] for each in disputed}
+    concerned = (each for each in series if each.figure.hardware in hardware)
+    for voter, own in enumerate(grouped(concerned, lambda each: (each.hosts, each.gpu)).values()):
+        given, counts = np.unique(np.concatenate([places.take(each.kinds) for each in own]), return_counts=True)
         runs[given] += counts
         votes[given] += 1
         last_voter[given] = voter

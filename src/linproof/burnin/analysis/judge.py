@@ -27,6 +27,7 @@ from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, Ending, UnitName
 from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Severity
+from linproof.core.garbage import without_full_collections
 from linproof.policy.requirement import WORST_FIRST, Outcome, Status
 from linproof.workloads.linpack import Linpack
 
@@ -197,6 +198,7 @@ def states_of(
 class Assessment:
     """A judged campaign. `fleet` holds all campaigns of the report, and this one may have only some of their nodes."""
 
+    @without_full_collections()
     def __init__(self, log: Log, fleet: Sequence[Log] = ()) -> None:
         self.log, self.groups = log, peer_groups(log)
         found = _findings(log, self.groups, fleet or [log])

@@ -1,9 +1,11 @@
 """Faults that appear only between nodes. Comparing a node's partners narrows them to one node and port."""
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple, Self
 
-import numpy as np
+from msgspec.structs import replace
 
 from linproof.burnin.analysis.floors import FABRIC_FIX, below_floor, expectation_of
 from linproof.burnin.analysis.outcomes import Asked, Found, Judged, Suspect, command_for, only
@@ -12,7 +14,7 @@ from linproof.burnin.analysis.peers import SHORTEST_SECONDS
 from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import StoredRun
-from linproof.burnin.runs import Runs, has_error, is_rerun
+from linproof.burnin.runs import Runs, is_rerun
 from linproof.cluster.records import AttributedFinding, hosts_finding
 from linproof.core.finding import Severity
 from linproof.core.text import count_of, name_hosts
@@ -35,8 +37,10 @@ class _Pairing(NamedTuple):
 
     hosts: tuple[str, ...]
     port: str | None
-    # The first of them.
-    sample: StoredRun
+    # What the first of them shares with like runs, when it ended, and how long it took.
+    kind: StoredRun
+    at: float
+    seconds: float
     error: str | None
     # 0 if a run failed.
     rate: float
@@ -44,12 +48,18 @@ class _Pairing(NamedTuple):
     is_repeated: bool
 
     @classmethod
-    def of(cls, series: list[Runs]) -> Self:
-        sample = min((runs[0] for runs in series), key=lambda run: run.at)
-        error = next((run.error for runs in series for run in runs[runs.each(has_error)][:1]), None)
-        rate = 0 if error else level(np.concatenate([runs.rates for runs in series]))
-        is_repeated = len({each for runs in series for each in runs.each(is_rerun).tolist()}) == 2
-        return cls(sample.hosts, sample.port, sample, error, rate, is_repeated)
+    def of(cls, runs: Runs) -> Self:
+        first, failed = runs[0], runs.first_failed()
+        kind, rate, is_repeated = runs.table.kinds[runs.kinds.item(0)], first.rate or 0, False
+        # In a large fleet, nearly every pair has had a single run.
+        if len(runs) > 1 and not failed:
+            rate, is_repeated = level(runs.rates), len(set(runs.each(is_rerun).tolist())) == 2
+        error = failed.error if failed else None
+        return cls(first.hosts, first.port, kind, first.at, first.seconds, error, 0 if error else rate, is_repeated)
+
+    @property
+    def sample(self) -> StoredRun:
+        return replace(self.kind, hosts=self.hosts, seconds=self.seconds)
 
     @property
     def ends(self) -> list[_End]:
@@ -58,31 +68,35 @@ class _Pairing(NamedTuple):
     @property
     def requirement(self) -> str:
         """The requirement that this pair breaks if it is bad."""
-        return self.sample.load.floor if self.rate else self.sample.load.answers
+        return self.kind.load.floor if self.rate else self.kind.load.answers
 
     def describe(self, typical: float) -> str:
-        return f"{self.sample.load.label}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
+        return f"{self.kind.load.label}{f' on {self.port}' if self.port else ''} {self.outcome(typical)}"
 
     def outcome(self, typical: float) -> str:
         if self.error:
             return f"failed: {self.error}"
-        load = self.sample.load
+        load = self.kind.load
         return f"gave {load.format_rate(self.rate)}, where good pairs give {load.format_rate(typical)}."
 
 
-def _kind_of(log: Log, run: StoredRun) -> object:
+def _group_of(log: Log, pairing: _Pairing) -> object:
     """Return a key that is equal for comparable runs. A solve that failed may not have named its hardware."""
-    if run.load is Load.LINK:
-        return run.hardware
-    checkup = log.first.get(run.hosts[0])
-    return run.n, checkup and (checkup.machine.cpu_model, *sorted(gpu.name or "" for gpu in checkup.gpus))
+    if pairing.kind.load is Load.LINK:
+        return pairing.kind.hardware
+    checkup = log.first.get(pairing.hosts[0])
+    return pairing.kind.n, checkup and (checkup.machine.cpu_model, *sorted(gpu.name or "" for gpu in checkup.gpus))
 
 
 def _groups(log: Log, load: Load, explained: Collection[str]) -> Iterable[list[_Pairing]]:
     series = (runs for runs in log.runs.series([load]) if not any(host in explained for host in runs.hosts))
-    counted = filter(None, (runs[runs.are_good() | runs.each(has_error)] for runs in series))
-    pairings = map(_Pairing.of, grouped(counted, lambda runs: (runs.hosts, runs.figure.port)).values())
-    return grouped(sorted(pairings, key=lambda each: each.sample.at), lambda each: _kind_of(log, each.sample)).values()
+    pairings = sorted(
+        map(_Pairing.of, filter(None, (runs.good(or_failed=True) for runs in series))), key=attrgetter("at")
+    )
+    # A pair that has failed on a port has failed there, whatever its other runs gave.
+    failed = {(each.hosts, each.port): each for each in reversed(pairings) if each.error}
+    counted = (each for each in pairings if failed.get((each.hosts, each.port), each) is each)
+    return grouped(counted, partial(_group_of, log)).values()
 
 
 def _stated_floor(log: Log, host: str) -> Floor | None:

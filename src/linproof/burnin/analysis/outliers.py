@@ -24,8 +24,9 @@ _MOST_STEPS = 2_000_000
 
 def median_of(values: Floats) -> float:
     """Return the median. For a short array this is ten times as quick as NumPy's."""
-    ordered, half = np.sort(values), len(values) // 2
-    return (float(ordered[half]) + float(ordered[~half])) / 2
+    ordered, half = values.copy(), len(values) // 2
+    ordered.sort()
+    return (ordered.item(half) + ordered.item(~half)) / 2
 
 
 def level(rates: Floats | Sequence[float]) -> float:

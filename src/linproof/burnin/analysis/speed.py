@@ -110,10 +110,10 @@ def slow_units(log: Log, peers: Peers) -> Iterator[Found]:
 
 
 def slowing_as_it_warms(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
-    runs = unit.own_runs[np.isfinite(unit.own_runs.column("temperature"))]
+    degrees = unit.own_runs.column("temperature")
+    runs, degrees = unit.own_runs[was_read := np.isfinite(degrees)], degrees[was_read]
     if len(runs) < LEAST_RUNS:
         return
-    degrees = runs.column("temperature")
     coolest, hottest = float(degrees.min()), float(degrees.max())
     if hottest - coolest < _LEAST_DEGREES:
         return
@@ -161,7 +161,7 @@ def _when(runs: Runs) -> str:
 
 def unsteadiness(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFinding | Suspect]:
     dips = slow_runs(peers, unit)
-    if shared := int(np.count_nonzero(unit.runs.each(is_shared))):
+    if shared := 0 if unit.runs.is_plain else int(np.count_nonzero(unit.runs.each(is_shared))):
         slow = dips[dips.each(is_shared)]
         evidence = f"Another process was on it during {shared:,} of {count_of(len(unit.runs), 'run')}"
         evidence += f", and {len(slow):,} of those were slow, {_when(slow)}." if slow else "."

@@ -60,7 +60,8 @@ def _passing_runs(report: Report) -> Iterator[tuple[Log, Runs]]:
             has_passed = barred.isdisjoint(own) if runs.gpu else barred_hosts.isdisjoint(runs.hosts)
             is_sized = runs.figure.n or runs.load.is_benchmark
             if has_passed and is_sized and not (is_fabric_slow and runs.hosts[1:]):
-                yield log, runs[runs.are_good() & ~runs.each(is_shared)]
+                good = runs.good()
+                yield log, good[~good.each(is_shared)]
 
 
 def _degrees(series: _Series) -> float | None:

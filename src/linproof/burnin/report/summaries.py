@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import attrgetter
 from statistics import median
 
 import msgspec
@@ -223,8 +224,12 @@ class CampaignReport(Assessment):
     def loads(self) -> list[LoadSummary]:
         summaries: list[LoadSummary] = []
         for load in Load:
-            series = filter(None, (runs[~runs.each(_is_absent)] for runs in self.log.runs.series([load])))
-            summaries += map(_load_summary, grouped(series, lambda runs: runs.figure._replace(port=None)).values())
+            series = filter(
+                None, (runs if runs.is_plain else runs[~runs.each(_is_absent)] for runs in self.log.runs.series([load]))
+            )
+            summaries += map(
+                _load_summary, grouped(series, attrgetter("figure.variant", "figure.hardware", "figure.n")).values()
+            )
         return summaries
 
     def levels(self, *loads: Load) -> Iterator[Level]:

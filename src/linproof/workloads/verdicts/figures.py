@@ -1,5 +1,6 @@
 """Judging each measurement: its data must be right, and its value must reach a floor and keep up with its peers."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -123,7 +124,8 @@ class _Judge:
         elif gap or made.value is None:
             status, evidence = "not-shown", gap or "Nothing was measured."
         value, command = None if made.has_failed else made.value, self._command if status == "not-shown" else ""
-        name = workload.requirement(made)
+        # A large fleet has the same words hundreds of thousands of times.
+        name, required, evidence = map(sys.intern, (workload.requirement(made), required, evidence))
         outcome = Outcome(name, "", status, required, measured, evidence, value, is_stated, command)
         return Verdict(made, limits, outcome, trouble, None)
 
