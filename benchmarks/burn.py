@@ -56,12 +56,10 @@ def burn_for_a_day(nodes, folder):
         found = linproof.burn(hosts=",".join(fleet.hosts), duration="24h", out=folder, html=f"{folder}/burn.html")
     files = [each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()]
     print(f"{found.campaigns[0].runs:,} results in {len(files):,} files of {sum(files) / 1e9:.2f} GB together")
-    print(
-        f"burn, with the simulation and the page: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB"
-    )
-    print(
-        "failures:", *(f"{each.id} on {each.hosts}" for each in found.findings if each.severity == "fail"), flush=True
-    )
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    print(f"burn, with the simulation and the page: {megabytes:.0f} MB")
+    failures = (f"{each.id} on {each.subject}" for each in found.findings if each.severity == "fail")
+    print("failures:", *failures, sep="\n  ", flush=True)
 
 
 def store(nodes, kept=None):

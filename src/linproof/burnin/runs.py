@@ -211,7 +211,7 @@ class RunTable:
             rows = np.empty(len(entry.where), _EXACT)
             rows["kind"] = kind
             for name in _MEASURED:
-                rows[name] = getattr(entry, name)
+                rows[name] = np.fromiter(getattr(entry, name), np.float64, len(rows))
             self._waiting.append((np.fromiter(map(series.__getitem__, entry.where), np.uint32, len(rows)), rows))
             self._count += len(rows)
         if self._count - self._sorted >= _MOST_WAITING:
