@@ -10,6 +10,7 @@ from linproof.comparison.document import CompareDocument
 from linproof.doctor.answer import DoctorDocument
 from linproof.hardware.configuration import COMPARED, GROUPS
 from linproof.health.config.answer import ConfigDocument
+from linproof.health.fleet.records import FleetCheckDocument, FleetInventoryDocument
 from linproof.health.inventory import InventoryDocument
 from linproof.health.results import CheckDocument
 from linproof.health.rules.judge import CHECKS
@@ -31,6 +32,8 @@ _DOCUMENTS = (
     BenchDocument,
     InventoryDocument,
     CheckDocument,
+    FleetInventoryDocument,
+    FleetCheckDocument,
     ConfigDocument,
     UsageDocument,
     ReportDocument,
@@ -79,6 +82,11 @@ def _schemas():
         | {"required": [key for key in kind.__struct_fields__ if key not in kind.OPTIONAL_KEYS]}
         for kind in _DOCUMENTS
     }
+    # One schema validates whatever a command writes, for one node or for many.
+    for name in ("check.json", "inventory.json"):
+        many = documents.pop(f"fleet{name}")
+        documents[name] = {"description": documents[name].pop("description"), "anyOf": [documents[name], many]}
+        del many["description"]
     policy = rewritten(msgspec.json.schema(Policy), _as_toml)
     policy["$defs"]["NodePolicy"]["properties"]["skip"]["items"] = {"enum": list(CHECKS)}
     for key in ("same", "may_differ"):
@@ -88,7 +96,7 @@ def _schemas():
 
 def _text(node, indent=""):
     """Format a schema with one line for each property."""
-    if not isinstance(node, dict) or not {"properties", "$defs"} & node.keys():
+    if not isinstance(node, dict) or not {"properties", "$defs", "$schema"} & node.keys():
         return json.dumps(node)
     inner = indent + "  "
 
@@ -98,6 +106,8 @@ def _text(node, indent=""):
     def value(key):
         if key in ("properties", "$defs"):
             return block(((name, _text(each, inner + "  ")) for name, each in node[key].items()), inner)
+        if key == "anyOf":
+            return f"[{', '.join(_text(each, inner) for each in node[key])}]"
         return json.dumps(node[key])
 
     return block(((key, value(key)) for key in node), indent)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from linproof.core.errors import LinproofError, UsageError
     from linproof.core.finding import Finding
     from linproof.doctor.answer import DoctorDocument
+    from linproof.health.fleet.records import FleetCheckDocument, FleetInventoryDocument
     from linproof.health.inventory import InventoryDocument
     from linproof.health.results import CheckDocument
     from linproof.hpl.plan.answer import PlanDocument
@@ -30,6 +31,8 @@ __all__ = [
     "CompareDocument",
     "DoctorDocument",
     "Finding",
+    "FleetCheckDocument",
+    "FleetInventoryDocument",
     "InventoryDocument",
     "LinproofError",
     "Measurement",
@@ -70,6 +73,8 @@ _MODULES = {
     "TuneDocument": "hpl.tune.answer",
     "InventoryDocument": "health.inventory",
     "CheckDocument": "health.results",
+    "FleetCheckDocument": "health.fleet.records",
+    "FleetInventoryDocument": "health.fleet.records",
     "ReportDocument": "burnin.report.document",
     "CompareDocument": "comparison.document",
     "DoctorDocument": "doctor.answer",

@@ -56,6 +56,7 @@ JSON_COMMANDS = [name for name in ARGUMENTS if name != "monitor"]
 OPTIONS = [
     *((name, "--json") for name in JSON_COMMANDS),
     *(("results", "--csv"), ("report", "--html"), ("burn", "--html"), ("monitor", "--textfile")),
+    *(("report", "--csv"), ("burn", "--csv")),
 ]
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from msgspec.structs import asdict
 
 from linproof.cli.parameters import command, stdin_if_no_files
 from linproof.cli.streams import print_findings
-from linproof.cli.text import csv_text, table
+from linproof.cli.text import table
 from linproof.core.logs import log_files
 from linproof.core.options import JsonFile, Option, Options, path
 from linproof.core.outputs import Outputs
-from linproof.core.overwriting import MOST_DATA_BYTES, Kind, content_up_to, first_bytes, json_kind
+from linproof.core.overwriting import json_kind
+from linproof.core.spreadsheets import csv_kind, csv_text
 from linproof.core.text import printable
 from linproof.core.units import format_bytes, format_rate, format_size, format_value
 from linproof.hpl.ranking import RankedResult
@@ -164,12 +165,7 @@ def _csv(found: ResultsDocument) -> str:
     return csv_text(columns, ([record.get(name) for name in columns] for record in _records(found)))
 
 
-def _is_results_csv(file: BinaryIO) -> bool:
-    """Recognize the CSV of one call. A file with several appended tables is the user's own record."""
-    headings = tuple({f"{','.join(_columns(*has))}\n".encode() for has in product((False, True), repeat=3)})
-    if not first_bytes(file).startswith(headings):
-        return False
-    return sum(map(content_up_to(file, MOST_DATA_BYTES).count, headings)) == 1
+_CSV = csv_kind("the CSV of `linproof results`", *(_columns(*has) for has in product((False, True), repeat=3)))
 
 
 class ResultsOptions(Options, frozen=True, kw_only=True):
@@ -191,7 +187,7 @@ class ResultsOptions(Options, frozen=True, kw_only=True):
 @command(ResultsOptions, prepare=stdin_if_no_files)
 def results(options: ResultsOptions) -> int:
     """List the results of any HPL, of nccl-tests, or in linproof's JSON, and mark HPL's best valid run."""
-    csv = options.csv, Kind("the CSV of `linproof results`", _is_results_csv)
+    csv = options.csv, _CSV
     outputs = Outputs(*options.files, json=(options.json, json_kind(ResultsDocument)), csv=csv)
     found = read_files(options.files)
     print_findings(*found.findings)

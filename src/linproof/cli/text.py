@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from linproof.core.finding import Finding
-from linproof.core.spreadsheets import csv_text as csv_text
 from linproof.core.text import printable
 
 _LABELS = {"fail": "error", "warn": "warning", "info": "note"}
