@@ -106,6 +106,7 @@ def run_burn(options: BurnOptions, progress: OnProgress) -> Report:
         log = Log(campaign, options.out) if is_new else store.load(options.out)
         if report := _nothing_left(log, campaign):
             fix = "To go on, give a longer --duration."
+            fix += " To retest after a repair, burn into a new folder." if report.verdict == "failed" else ""
             on_note(Finding("burn-finished", "info", options.out, "This burn is finished.", fix))
             return report
         command = _command(options, campaign)

@@ -24,12 +24,14 @@ class BurnDisplay(ProgressDisplay):
     def __init__(self) -> None:
         super().__init__()
         self._stage: str | None = None
-        self._shown = Counter[str]()
+        self._shown, self._named = Counter[str](), set[tuple[str, str]]()
 
     def __call__(self, progress: Progress) -> None:
         if progress.done is not None and self._stage is None:
             sys.stderr.write(f"{printable(progress.title)}.\n")
-        for finding in progress.findings:
+        # A board that is wrong in every run must not use up the lines of its kind.
+        for finding in (each for each in progress.findings if (each.id, each.subject) not in self._named):
+            self._named.add((finding.id, finding.subject))
             self._shown[finding.id] += 1
             if self._shown[finding.id] <= _MOST_OF_A_KIND:
                 self.clear()

@@ -20,7 +20,7 @@ from linproof.policy.site import Policy
 DRIFT = "drift"
 REQUIRED = "the same on like nodes"
 ALONE = "No like node was there to compare it with."
-_EXEMPT = 'Judge it together with a like node, or write skip = ["drift"] in its [host] table'
+_EXEMPT = 'Name a like node too, as with --hosts. If it is one of a kind, write skip = ["drift"] in its [host] table'
 _LONGEST_LIST = 80
 # A fleet may well have several of these.
 _MODELS = ("gpu-model", "server")

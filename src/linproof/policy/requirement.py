@@ -1,5 +1,6 @@
 """What must be true of a GPU, node, link or cluster, and whether that was shown. A verdict follows from these alone."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
@@ -57,6 +58,8 @@ def _measured(outcomes: Sequence[Outcome]) -> str:
 def _row(outcomes: list[Outcome]) -> Requirement:
     outcomes.sort(key=lambda each: WORST_FIRST.index(each.status))
     worst = outcomes[0]
+    # A retest of a few subjects does not speak for all that meet it.
+    [(usual, _)] = Counter(each.evidence for each in outcomes).most_common(1)
     return Requirement(
         worst.name,
         worst.required,
@@ -65,7 +68,7 @@ def _row(outcomes: list[Outcome]) -> Requirement:
         subjects=tuple(dict.fromkeys(each.subject for each in outcomes if each.status != "met")),
         asked_of=len({each.subject for each in outcomes}),
         source="policy" if worst.by_policy else "default",
-        evidence=worst.evidence,
+        evidence=usual if worst.status == "met" else worst.evidence,
         command=next((each.command for each in outcomes if each.status == "not-shown"), None),
     )
 

@@ -76,6 +76,8 @@ def _parse_toml(text: str, path: str) -> Table:
         # The line is quoted by repr(), which shows a pasted no-break space or a stray carriage return.
         at = re.search(r"at line ([0-9]+)", str(error))
         line = f" The line is {_quoted(text.split(chr(10)), int(at[1]) - 1, 80)}." if at else ""
+        if str(error).startswith(("Cannot declare", "Cannot overwrite")):
+            fix = "Each table and key may stand only once. Merge this one with the first of its name."
         raise bad_usage(path, f"Not TOML: {error}.{line}", fix) from None
     except ValueError:
         raise bad_usage(path, "A number in it is too long.", "Check its values.") from None

@@ -13,6 +13,7 @@ from linproof.core.text import count_of, name_hosts
 from linproof.core.units import format_seconds
 
 TIME, HOURS, RECORDS, WORKLOADS = "time-under-load", "hours-under-load", "stored-entries", "workloads"
+HOURS_ANEW = "It has failed, and its hours begin again."
 # Under a site's command, a GPU has worked if it was ever this busy.
 _BUSY_PERCENT = 10
 # Times are stored to a millisecond.
@@ -126,9 +127,10 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
         if not (hours := hours_of[unit[0]]):
             continue
         asked = Asked(log, HOURS, f"{hours:g} h with no failure", by_policy=True)
-        shown, anew = f"{math.floor(had / 36) / 100:g} h", f"linproof burn --duration {hours:g}h --out NEW"
+        shown = f"{math.floor(had / 36) / 100:g} h"
+        anew = f"linproof burn --duration {hours:g}h --policy FILE --out NEW"
         if is_among(log, unit, failed):
-            yield asked.not_shown(unit, "It has failed, and its hours begin again.", anew)
+            yield asked.not_shown(unit, HOURS_ANEW, anew)
         elif (unit[1] is None or not loads_gpus) and unit[0] in log.first and log.first[unit[0]].machine.gpus:
             yield asked.not_shown(unit, "Its GPUs had no load.", anew)
         elif had + SLACK_SECONDS >= 3600 * hours:

@@ -29,6 +29,8 @@ _FULL_SHARE, _FULL_SECONDS = 0.6, 30
 _SHARE_OF_SUM, _LEAST_ORDER_PER_GPU = Floor(warn=0.7, fail=0.5), 32_768
 # A solve of a smaller order is far from the data sheet's peak, even if no larger one fits.
 _LEAST_ORDER_FOR_A_PEAK = 8192
+# The median of this many units is the fleet's. A good GPU loses up to this share of its rate as it warms.
+_LEAST_TO_SHARE, _LEAST_SHARED_LOSS = 4, 0.02
 _FLEET_FIX = "Look for what they have in common: a power cap, locked clocks, the BIOS profile, the driver, the cooling."
 _NODE_FIX = "Check NVLink, the Fabric Manager, ACS and the IOMMU: linproof check --level extended"
 FABRIC_FIX = "Check GPUDirect RDMA and ACS (linproof config), and the routes that NCCL_DEBUG=INFO shows."
@@ -130,9 +132,25 @@ def _floors_of(log: Log, load: Load, unit: UnitName) -> Iterator[tuple[str, Unit
         yield Load.CPU.floor, unit, None
 
 
+def _since_learned(log: Log, peers: Peers) -> tuple[float, str]:
+    """Return the share of their learned median that peers have kept. If they have all lost speed, add a sentence."""
+    learned = log.campaign.policy.learned_for(peers.hardware, peers.n or 0)
+    if not (learned and learned.median_gflops and len(peers.units) >= _LEAST_TO_SHARE):
+        return 1, ""
+    if (kept := peers.level / learned.median_gflops) > 1 - _LEAST_SHARED_LOSS:
+        return 1, ""
+    checkup = log.first.get(peers.units[0].name[0])
+    now = checkup and checkup.machine.driver_version
+    is_updated = learned.driver and now and now != learned.driver
+    driver = f" The driver was {learned.driver}, and is {now}." if is_updated else ""
+    return kept, f" The median of all is {1 - kept:.1%} lower than when the limit was learned.{driver}"
+
+
 def unit_floors(log: Log, peers: Peers) -> Iterator[Found]:
-    """Judge each unit's rate. If most are below a floor, one finding names them all."""
+    """Judge each unit's rate. If most are below a floor, or a loss of all has put some there, that is one finding."""
     lows: dict[tuple[str, Severity], list[tuple[Unit, str]]] = {}
+    kept, loss = _since_learned(log, peers)
+    by_the_loss: set[tuple[str, UnitName]] = set()
     for unit in peers.units:
         for name, whose, own in _floors_of(log, peers.load, unit.name):
             if own or not peers.overlap:
@@ -140,15 +158,21 @@ def unit_floors(log: Log, peers: Peers) -> Iterator[Found]:
                 yield from _against(log, name, whose, unit.own_runs, own, expected)
                 if low := below_floor(unit.level, expected):
                     lows.setdefault((name, low[0]), []).append((unit, low[1]))
+                    if loss and not below_floor(unit.level / kept, expected):
+                        by_the_loss.add((name, unit.name))
     causes, title = Causes(log, peers), peers.load.label
     for (name, severity), found in lows.items():
         if len(found) > 1 and 2 * len(found) > len(peers.units):
             rate = format_rate(median_high(unit.level for unit, _ in found))
-            evidence = f"{title} ({peers.title}) gave {rate} as the median of {len(found):,}, {found[0][1]}."
+            evidence = f"{title} ({peers.title}) gave {rate} as the median of {len(found):,}, {found[0][1]}.{loss}"
             hosts = tuple(dict.fromkeys(unit.name[0] for unit, _ in found))
             yield hosts_finding(hosts, "fleet-slow", severity, evidence, _FLEET_FIX, name)
             continue
-        for unit, how in found:
+        if shared := [(unit, how) for unit, how in found if (name, unit.name) in by_the_loss]:
+            evidence = f"{title} ({peers.title}) is {shared[0][1]}, on {len(shared):,} of {len(peers.units):,}.{loss}"
+            hosts = tuple(sorted({unit.name[0] for unit, _ in shared}))
+            yield hosts_finding(hosts, "fleet-slow", severity, evidence, _FLEET_FIX, name)
+        for unit, how in (each for each in found if (name, each[0].name) not in by_the_loss):
             cause, whose = causes.explain(unit), unit.name if name == Load.GPU.floor else (unit.name[0], None)
             runs = count_of(len(unit.own_runs), "run")
             evidence = f"{title} gave {format_rate(unit.level)} over {runs}, {how}.{cause.evidence}"
@@ -189,7 +213,8 @@ def cluster_floors(log: Log, fleet_nodes: int, explained: Collection[str]) -> It
         if fleet_nodes >= policy.nodes:
             yield asked.judged(CLUSTER, "met", f"{fleet_nodes:,}", "From the hosts of the burns.")
         else:
-            command = f"Burn the other nodes into NEW, and then: linproof report {shlex.quote(log.folder)} NEW"
+            report = f"linproof report OTHERS {shlex.quote(log.folder)}"
+            command = f"Name the burns of the other nodes too, oldest first: {report}"
             yield asked.not_shown(CLUSTER, "Not all nodes were burnt.", command, f"{fleet_nodes:,}")
     own, needed = stated(policy.linpack_gflops), policy.nodes or fleet_nodes
     if own:

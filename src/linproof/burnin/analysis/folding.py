@@ -10,6 +10,7 @@ from linproof.burnin.loads import Load
 from linproof.burnin.log import Log, grouped
 from linproof.cluster.narrowing import HALVING_FINDINGS
 from linproof.cluster.records import AttributedFinding
+from linproof.core.text import name_hosts
 
 SLOW_GPU_FINDINGS = ("gemm-low", "memory-bandwidth-low")
 SLOW_LINK_FINDINGS = ("bad-link", "peer-bandwidth-low", *(f"{name}-low" for name in OPERATIONS))
@@ -47,7 +48,7 @@ def _merged(items: Sequence[AttributedFinding]) -> AttributedFinding:
         more = " ".join(dict.fromkeys(each.finding.evidence for each in others))
     else:
         names = dict.fromkeys(each.requirement for each in others if each.requirement != first.requirement)
-        more = f"It also shows in {', '.join(names)}." if names else ""
+        more = f"It also shows in {name_hosts(list(names))}." if names else ""
     return replace(first, finding=replace(first.finding, evidence=f"{first.finding.evidence} {more}".rstrip()))
 
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from linproof.burnin import store
+from linproof.burnin.analysis.coverage import TIME
 from linproof.burnin.analysis.folding import SLOW_GPU_FINDINGS
 from linproof.burnin.analysis.health import GPU_COUNT, is_hidden
 from linproof.burnin.analysis.judge import SPEED_FINDINGS, State, states_of
@@ -19,6 +20,7 @@ from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import CLUSTER, UnitName
 from linproof.burnin.report.decline import with_declines
 from linproof.burnin.report.history import Order, Retests, follow_boards, moves_of
+from linproof.burnin.report.next_burns import unless_outdated, with_next_burns
 from linproof.burnin.report.replacements import as_history, departure_words, replacements_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
 from linproof.cluster.records import AttributedFinding, hosts_finding
@@ -54,7 +56,9 @@ def _distinct(logs: Sequence[Log]) -> list[Log]:
 
 def _urgency(item: AttributedFinding) -> tuple[object, ...]:
     finding = item.finding
-    return (_SEVERITIES.index(finding.severity), finding.id != "silent-corruption", item.gpu is None, item.hosts)
+    # What the fleet shares may explain the findings about its boards.
+    kinds = finding.id != "silent-corruption", finding.id != "fleet-slow"
+    return (_SEVERITIES.index(finding.severity), *kinds, item.gpu is None, item.hosts)
 
 
 def _latest(newest_first: Iterable[AttributedFinding]) -> Iterator[AttributedFinding]:
@@ -102,7 +106,7 @@ class Report:
 
     def _standing_outcomes(self) -> Iterator[Judged]:
         """Yield the outcomes of each requirement and part: those still not met, or else the latest met."""
-        unmet, met, inherited = list[Judged](), dict[Key, Judged](), dict[Key, Judged]()
+        standing, met, inherited = list[tuple[CampaignReport, Judged]](), dict[Key, Judged](), dict[Key, Judged]()
         most_hosts = 0
         for burn in self.burns:
             # A retest of a few nodes does not give the cluster's figures.
@@ -117,9 +121,13 @@ class Report:
                 if unit != judged.unit:
                     now = Judged(unit, replace(judged.outcome, subject=now_in.log.describe(unit)))
                 if now.outcome.status != "met":
-                    unmet += [now] if self._retests.status(burn, judged) == "stands" else []
+                    standing += [(burn, now)] if self._retests.status(burn, judged) == "stands" else []
                 elif not (is_partial and unit == CLUSTER and now.outcome.name in LOAD_OF and not now.outcome.by_policy):
-                    met[now.key] = now
+                    # A short burn at the end does not stand for the unit's time under load.
+                    longest = (met.get(now.key, now).outcome.value or 0) if now.outcome.name == TIME else 0
+                    if not longest or (now.outcome.value or 0) >= longest:
+                        met[now.key] = unless_outdated(now, burn, self.burns, self.replacements)
+        unmet = with_next_burns(standing, self.burns)
         keys = {each.key for each in unmet}
         yield from (*unmet, *(each for key, each in met.items() if key not in keys))
         yield from (each for key, each in inherited.items() if key not in keys and key not in met)

@@ -53,6 +53,7 @@ _EXAMPLES: dict[tuple[str, ...], str] = {
 # What a contract asks of each node. A burn measures these, and the figures are only examples.
 # hours_under_load = 24
 # linpack_gflops = { fail = 300000 }
+# Among the GPUs of one node. For all nodes together, see [cluster].
 # all_reduce_bandwidth = { fail = 400 }
 
 # Other kinds of node need a table, or a policy, of their own.
@@ -60,7 +61,11 @@ _EXAMPLES: dict[tuple[str, ...], str] = {
 # gpus = 0
 # skip = @SKIP@
 """,
-    _CLUSTER: "# How many nodes the burns of a report must cover.\n# nodes = 64\n",
+    _CLUSTER: """\
+# How many nodes the burns of a report must cover, and what a contract asks of them together.
+# nodes = 64
+# all_reduce_bandwidth = { fail = 340 }
+""",
 }
 
 

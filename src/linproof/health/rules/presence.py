@@ -107,7 +107,8 @@ def _driver_version(node: NodeView) -> Answers:
     yield Measured(version)
     if not f"{version}.".startswith(f"{expected}."):
         evidence = f"The driver is {version}, and the policy expects {expected}."
-        yield Fault("driver-differs", "fail", evidence, "Install the same driver on all nodes of this type.")
+        fix = "Install the same driver on all nodes of this type. If this is intended, correct the policy."
+        yield Fault("driver-differs", "fail", evidence, fix)
 
 
 def _unserved(node: NodeView, shown: int, on_the_bus: list[str]) -> Answers:
