@@ -180,6 +180,7 @@ def write_example_inputs():
     Path("my-program").symlink_to("/bin/true")
     saved(Fleet(4, per_node=2), "burn", joint_rounds=1)
     saved(Fleet(4, per_node=2), "burn-2")
+    saved(Fleet(4, per_node=2), "burn-3")
 
 
 def run_example(name, words, node, capfd):
