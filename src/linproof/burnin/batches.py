@@ -34,7 +34,8 @@ class LikeRuns(msgspec.Struct, frozen=True, tag_field="kind", tag="runs"):
     """Runs that differ only in where and when they ran, and in what they measured. Each list has an item for each."""
 
     shared: StoredRun
-    where: Annotated[list[Where], msgspec.Meta(min_length=1)]
+    # Each is a `Where`. A day has millions, but few different ones, so each text is decoded only once.
+    where: Annotated[list[msgspec.Raw], msgspec.Meta(min_length=1)]
     at: list[float]
     started: list[float | None]
     seconds: list[float | None]
@@ -58,6 +59,10 @@ class Batch(msgspec.Struct, frozen=True, tag_field="kind", tag="batch"):
     entries: list[Checkup | StoredRun | LikeRuns | Trace | Incident | Ending]
 
 
+def _where_text(run: StoredRun) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode((tuple(map(escaped, run.hosts)), run.gpu, run.peer)))
+
+
 def _like_runs(runs: Iterable[StoredRun]) -> Iterator[StoredRun | LikeRuns]:
     groups: list[list[StoredRun]] = []
     open_groups, latest = dict[object, int](), dict[object, int]()
@@ -72,15 +77,14 @@ def _like_runs(runs: Iterable[StoredRun]) -> Iterator[StoredRun | LikeRuns]:
         latest[series] = number
     for group in groups:
         columns = (list(map(attrgetter(name), group)) for name in _COLUMNS)
-        yield LikeRuns(shared_part(group[0]), list(map(where_of, group)), *columns) if group[1:] else group[0]
+        yield LikeRuns(shared_part(group[0]), list(map(_where_text, group)), *columns) if group[1:] else group[0]
 
 
 def _encoded(entry: Packed) -> bytes:
     # As valid Unicode, since msgspec's decoder takes nothing else and a large burn needs its speed.
     if not isinstance(entry, LikeRuns):
         return to_json(entry, as_unicode=True).encode()
-    where = [(tuple(map(escaped, hosts)), gpu, peer) for hosts, gpu, peer in entry.where]
-    return msgspec.json.encode(replace(entry, shared=msgspec.Raw(_encoded(entry.shared)), where=where))
+    return msgspec.json.encode(replace(entry, shared=msgspec.Raw(_encoded(entry.shared))))
 
 
 def batches_of(entries: Iterable[Entry], time: float) -> Iterator[tuple[Batch, bytes]]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, overload
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -147,15 +148,28 @@ class Runs(Sequence[StoredRun]):
         return self if self.is_plain else self[~self.each(is_shared)] or self
 
 
-class _Numbers(dict[Where, int]):
-    """The number of each unit's series of one figure. A new unit gets the next one."""
+class _Places(dict[bytes, tuple[bytes, Where]]):
+    """Each stored text of a `Where`, and its value. Many series have the same, which are kept once."""
 
-    def __init__(self, rows: list[bytes], places: dict[Where, Where]) -> None:
+    def __missing__(self, text: bytes) -> tuple[bytes, Where]:
+        return self.setdefault(text, (text, msgspec.json.decode(text, type=Where)))
+
+
+class _Numbers(dict[bytes, int]):
+    """The numbers of the series of one figure, by the stored text of where they ran. A new one gets the next number."""
+
+    def __init__(self, rows: list[bytes], places: _Places) -> None:
         self._rows, self._places = rows, places
+        self.by_place: dict[Where, int] = {}
 
-    def __missing__(self, where: Where) -> int:
-        self._rows.append(b"")
-        return self.setdefault(self._places.setdefault(where, where), len(self._rows) - 1)
+    def of(self, where: Where) -> int:
+        if (number := self.by_place.setdefault(where, len(self._rows))) == len(self._rows):
+            self._rows.append(b"")
+        return number
+
+    def __missing__(self, text: bytes) -> int:
+        text, where = self._places[text]
+        return self.setdefault(text, self.of(where))
 
 
 class RunTable:
@@ -166,8 +180,7 @@ class RunTable:
         self._first_kinds: list[int] = []
         self._of_kinds: dict[Hashable, NDArray[Any]] = {}
         self._series: dict[Figure, _Numbers] = {}
-        # Many series have the same hosts and GPU, which are kept once.
-        self._places: dict[Where, Where] = {}
+        self._places = _Places()
         self._rows: list[bytes] = []
         self._not_plain: set[int] = set()
         self._type, self._count, self._sorted = _EXACT, 0, 0
@@ -203,7 +216,7 @@ class RunTable:
         if isinstance(entry, StoredRun):
             kind, series = self._numbers_of(shared_part(entry))
             row = kind, entry.at, entry.rate, entry.seconds, entry.temperature, entry.watts, entry.clock_mhz
-            self._single.append((series[where_of(entry)], row))
+            self._single.append((series.of(where_of(entry)), row))
             self._count += 1
         else:
             self._join_single_runs()
@@ -212,7 +225,8 @@ class RunTable:
             rows["kind"] = kind
             for name in _MEASURED:
                 rows[name] = np.fromiter(getattr(entry, name), np.float64, len(rows))
-            self._waiting.append((np.fromiter(map(series.__getitem__, entry.where), np.uint32, len(rows)), rows))
+            numbers = map(series.__getitem__, map(bytes, entry.where))
+            self._waiting.append((np.fromiter(numbers, np.uint32, len(rows)), rows))
             self._count += len(rows)
         if self._count - self._sorted >= _MOST_WAITING:
             self._sort_in()
@@ -255,7 +269,7 @@ class RunTable:
 
     def places(self, *loads: Load) -> Iterator[Where]:
         """Yield where these loads have run. It is quicker than `series`."""
-        return (where for figure, numbers in self._series.items() if figure.load in loads for where in numbers)
+        return (where for figure, numbers in self._series.items() if figure.load in loads for where in numbers.by_place)
 
     def series(self, loads: Iterable[Load] = Load) -> Iterator[Runs]:
         """Yield each series of these loads: figure by figure, and each in the order of their first runs."""
@@ -263,7 +277,7 @@ class RunTable:
             self._sort_in()
         wanted = set(loads)
         for figure, numbers in self._series.items():
-            for where, number in numbers.items() if figure.load in wanted else ():
+            for where, number in numbers.by_place.items() if figure.load in wanted else ():
                 rows = np.frombuffer(self._rows[number], self._type)
                 if self._shown is not None:
                     rows = rows[slice(*rows["kind"].searchsorted((self._shown.start, self._shown.stop)))]
