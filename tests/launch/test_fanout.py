@@ -36,10 +36,11 @@ def asked(scripts, fanout, seconds):
 
 
 def test_no_more_hosts_than_the_fanout_are_asked_at_a_time():
-    script = f"echo + >>log; sleep 0.05; echo - >>log; {ANSWER}"
+    # The first hosts end only once three have started.
+    script = f"echo + >>log; until sleep 0.05; [ $(grep -c + log) -ge 3 ]; do :; done; echo - >>log; {ANSWER}"
     assert len(asked({f"n{each}": [script] for each in range(12)}, 3, 60).answers) == 12
     marks = Path("log").read_text().split()
-    assert 1 < max(marks[:at].count("+") - marks[:at].count("-") for at in range(len(marks))) <= 3
+    assert max(marks[:at].count("+") - marks[:at].count("-") for at in range(len(marks))) == 3
 
 
 def test_silent_hosts_and_routes_do_not_keep_the_others_from_their_turn():
