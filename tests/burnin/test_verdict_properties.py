@@ -91,7 +91,8 @@ def replayed(fleet, entries, policy=None):
 @pytest.mark.parametrize(("fault", "seed"), CASES)
 def test_dropping_any_stored_entry_never_improves_a_verdict(fault, seed):
     fleet, _ = burnt(fault, seed, attempts=1 + seed)
-    whole = Report([store.load(fleet.save("out", one_by_one=True))]).verdict
+    # Each entry has a file of its own, as in format 1, or else a whole batch is lost.
+    whole = Report([store.load(fleet.save("out", one_by_one=not seed))]).verdict
     for name, text in stored().items():
         Path(name).unlink()
         verdict = Report([store.load("out")]).verdict
