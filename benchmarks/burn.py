@@ -81,7 +81,6 @@ def report(folder):
     outputs = [f"--{kind}={folder}/report.{kind}" for kind in ("html", "json", "csv")]
     commands = {
         "text, JSON, CSV and page": [sys.executable, "-m", "linproof", "report", folder, *outputs],
-        "text": [sys.executable, "-m", "linproof", "report", folder],
         "json.load alone": [sys.executable, "-c", PARSE, folder],
     }
     for name, command in commands.items():

@@ -37,7 +37,8 @@ class LikeRuns(msgspec.Struct, frozen=True, tag_field="kind", tag="runs"):
     # Each is a `Where`. A day has millions, but few different ones, so each text is decoded only once.
     where: Annotated[list[msgspec.Raw], msgspec.Meta(min_length=1)]
     at: list[float]
-    started: list[float | None]
+    # No rule reads it, so it is not decoded.
+    started: msgspec.Raw
     seconds: list[float | None]
     rate: list[float | None]
     temperature: list[Temperature | None]
@@ -45,7 +46,7 @@ class LikeRuns(msgspec.Struct, frozen=True, tag_field="kind", tag="runs"):
     clock_mhz: list[float | None]
 
     def __post_init__(self) -> None:
-        if any(len(getattr(self, name)) != len(self.where) for name in _COLUMNS):
+        if any(len(getattr(self, name)) != len(self.where) for name in _COLUMNS if name != "started"):
             raise ValueError("its columns differ in length")
 
 
@@ -76,8 +77,9 @@ def _like_runs(runs: Iterable[StoredRun]) -> Iterator[StoredRun | LikeRuns]:
         groups[number].append(run)
         latest[series] = number
     for group in groups:
-        columns = (list(map(attrgetter(name), group)) for name in _COLUMNS)
-        yield LikeRuns(shared_part(group[0]), list(map(_where_text, group)), *columns) if group[1:] else group[0]
+        at, started, *measured = (list(map(attrgetter(name), group)) for name in _COLUMNS)
+        where, starts = list(map(_where_text, group)), msgspec.Raw(msgspec.json.encode(started))
+        yield LikeRuns(shared_part(group[0]), where, at, starts, *measured) if group[1:] else group[0]
 
 
 def _encoded(entry: Packed) -> bytes:

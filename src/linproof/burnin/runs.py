@@ -69,6 +69,12 @@ def _are_rates(rows: NDArray[np.void]) -> Mask:
     return (rates > 0) & (rates < math.inf)
 
 
+def _floats(values: list[float | None]) -> Floats | float:
+    """Return a column as numbers, with NaN for None. NumPy is slow at None, and many columns have nothing else."""
+    is_empty = values[0] is None and values.count(None) == len(values)
+    return math.nan if is_empty else np.fromiter(values, np.float64, len(values))
+
+
 def _known(value: float) -> float | None:
     return None if math.isnan(value) else value
 
@@ -224,7 +230,7 @@ class RunTable:
             rows = np.empty(len(entry.where), _EXACT)
             rows["kind"] = kind
             for name in _MEASURED:
-                rows[name] = np.fromiter(getattr(entry, name), np.float64, len(rows))
+                rows[name] = _floats(getattr(entry, name))
             numbers = map(series.__getitem__, map(bytes, entry.where))
             self._waiting.append((np.fromiter(numbers, np.uint32, len(rows)), rows))
             self._count += len(rows)

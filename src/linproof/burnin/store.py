@@ -28,7 +28,7 @@ from linproof.core.garbage import without_full_collections
 _CAMPAIGN = "campaign.json"
 _FILES_PER_FOLDER = 1000
 # Files are read ahead by several threads, since a shared file system is slow for each one.
-_READERS, _FILES_PER_READ = 8, 2
+_READERS, _FILES_PER_READ = 4, 8
 
 
 def campaign_file(folder: str) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 def linproof() -> None:
     asked = next(iter(sys.argv[1:]), None)
-    if asked == "check":
-        # Python's last garbage collection would take a tenth of a passive check's time, and no file is left open.
+    if asked in ("check", "report"):
+        # Python's last garbage collection would take up to a tenth of their time, and no file is left open.
         atexit.register(gc.freeze)
     # bind's program must inherit the signals as the launcher has set them.
     with _process(handles_signals=asked != "bind"):

@@ -20,6 +20,7 @@ from linproof.cli.streams import print_new_findings
 from linproof.cli.text import finding_text, table
 from linproof.cluster.records import AttributedFinding
 from linproof.core.finding import Finding
+from linproof.core.garbage import without_full_collections
 from linproof.core.overwriting import STDOUT
 from linproof.core.streams import put
 from linproof.core.text import count_of, name_hosts, printable
@@ -88,6 +89,7 @@ def _findings(report: Report) -> str:
     return "".join(lines) + (f"and {', '.join(more)}, which --json lists\n" if more else "")
 
 
+@without_full_collections()
 def report_text(report: Report) -> str:
     parts = [f"{report.headline}\n", _requirements(report)]
     if report.waived:

@@ -24,6 +24,8 @@ _MOST_STEPS = 2_000_000
 
 def median_of(values: Floats) -> float:
     """Return the median. For a short array this is ten times as quick as NumPy's."""
+    if len(values) == 1:
+        return values.item(0)
     ordered, half = values.copy(), len(values) // 2
     ordered.sort()
     return (ordered.item(half) + ordered.item(~half)) / 2

@@ -13,6 +13,7 @@ from linproof.burnin.report.sign_off import AttemptSummary, Contract, attempts_o
 from linproof.burnin.report.summaries import CampaignReport, Configuration, LoadSummary, UnitSummary
 from linproof.core.files import Document
 from linproof.core.finding import Finding
+from linproof.core.garbage import without_full_collections
 from linproof.policy.requirement import FinalVerdict, Requirement
 from linproof.policy.site import Policy
 
@@ -104,6 +105,7 @@ def _history(board: Board) -> BoardHistory:
     return BoardHistory(board[-1].summary.uuid, board[-1].summary.serial, history)
 
 
+@without_full_collections()
 def report_document(report: Report, contract: Contract | None = None) -> ReportDocument:
     findings = (BurnFinding(**asdict(each.finding), hosts=each.hosts, uuid=each.gpu) for each in report.findings)
     return ReportDocument(

@@ -12,6 +12,7 @@ from linproof.burnin.report.node_tables import NodeTables, setting_rows
 from linproof.burnin.report.nodes import STATE_SHADES, Nodes
 from linproof.burnin.report.report import Report
 from linproof.burnin.report.sign_off import Contract, attempts_of, format_time
+from linproof.core.garbage import without_full_collections
 from linproof.core.overwriting import Kind, first_bytes, last_bytes
 from linproof.core.text import count_of, escaped, name_subjects
 from linproof.core.units import format_seconds
@@ -56,6 +57,7 @@ def _footer(report: Report) -> str:
     return f"Burn-in {report.verdict}. Campaign {'..., ' * bool(report.burns[4:])}{', '.join(names)}"
 
 
+@without_full_collections()
 def report_page(report: Report, contract: Contract | None = None) -> str:
     # With a read-only home, matplotlib warns that it has no cache. That only slows its start.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)

@@ -24,6 +24,7 @@ from linproof.burnin.report.next_burns import unless_outdated, with_next_burns
 from linproof.burnin.report.replacements import as_history, departure_words, replacements_of
 from linproof.burnin.report.summaries import CampaignReport, UnitSummary, blank_summary, has_uuid
 from linproof.cluster.records import AttributedFinding, hosts_finding
+from linproof.core.garbage import without_full_collections
 from linproof.core.text import count_of
 from linproof.core.units import format_seconds
 from linproof.health.rules.judge import drains
@@ -76,6 +77,7 @@ def _amended(item: AttributedFinding, words: str, **changes: str) -> AttributedF
 
 
 class Report:
+    @without_full_collections()
     def __init__(self, logs: Sequence[Log]) -> None:
         """`logs` are in the order in which the user has named them, which should be the oldest first."""
         # The limits that `--learn` has learned from it, each with whether it changed the policy.

@@ -5,6 +5,7 @@ from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import grouped
 from linproof.burnin.report.figures import Figures, Series
 from linproof.burnin.report.report import Report
+from linproof.core.garbage import without_full_collections
 from linproof.core.spreadsheets import csv_kind, csv_text
 from linproof.hardware.precision import PRECISIONS
 
@@ -31,6 +32,7 @@ def _rounded(value: object) -> object:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
+@without_full_collections()
 def units_csv(report: Report) -> str:
     figures, pulled = Figures(report), {(each.host, each.gpu) for each in report.to_pull}
     replaced = {each.new_uuid: each.old_serial or each.old_uuid for each in report.replacements}
