@@ -1,7 +1,7 @@
 """A burn reports the kernel log's faults that come under load."""
 
 import pytest
-from burns import burning, stored, stored_runs
+from burns import burning, stored_incidents, stored_runs
 from nodes import SMALL, Node, faults
 from support import wait_for
 
@@ -14,7 +14,7 @@ def test_a_lost_link_and_each_failed_dimm_are_reported():
         wait_for(stored_runs)
         dimms = (f"EDAC MC1: 1 UE memory read error on DIMM_{name} (channel:1 slot:0)" for name in ("A1", "B2"))
         node.log("pcieport 0000:d0:01.0: pciehp: Slot(2): Link Down", *dimms)
-        wait_for(lambda: sum('"incident"' in text for text in stored().values()) == 3)
+        wait_for(lambda: len(stored_incidents()) == 3)
         burn.process.terminate()
         burn.ending()
     failed = [each for each in faults(node.document("report", "out", status=1)) if " fail" in each]

@@ -1,6 +1,5 @@
 """Burns with real CPU solves on a real Slurm of four nodes, all on this machine."""
 
-import json
 import os
 import re
 import signal
@@ -8,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from burns import burning, failures, send, stored, stored_runs
+from burns import burning, failures, send, stored, stored_incidents, stored_runs
 from support import command, document, finding, wait_for
 
 # On one CPU: threads of BLAS that must share their cores spend most of their time waiting for each other.
@@ -102,7 +101,7 @@ def test_a_killed_node_and_a_stopped_one_are_named_and_the_rest_finish(cluster, 
         report = burn.report(1)
     assert failures(report) == ["node-lost n2", "node-lost n3"]
     assert [unit["state"] in ("passed", "warning") for unit in report["units"]] == [True, False, False, True]
-    lost_at = max(json.loads(text)["at"] for text in stored().values() if '"incident"' in text)
+    lost_at = max(each["at"] for each in stored_incidents())
     assert report["campaigns"][0]["finished"]
     assert max(each["at"] for each in stored_runs() if each.get("rate")) > lost_at
     assert any(each.get("rate") for each in stored_runs(load="pair", hosts=["n1", "n4"]))

@@ -1,7 +1,7 @@
 """Burns of GPUs that we do not have: real solves on a CPU thread each, and the stand-in driver."""
 
 import pytest
-from burns import burning, failures, stored, stored_entries, stored_runs
+from burns import burning, failures, stored_entries, stored_incidents, stored_runs
 from nodes import SMALL, Node, xid
 from support import finding, wait_for
 
@@ -44,7 +44,7 @@ def test_what_happens_under_load_stops_that_gpu_and_no_other():
         wait_for(lambda: all(stored_runs(gpu=uuid(index)) for index in range(3)))
         node.become(SMALL | {"pids": [1, 2]}, SMALL | HW_THERMAL, SMALL, SMALL)
         node.log(xid(2, 48))
-        wait_for(lambda: sum('"incident"' in text for text in stored().values()) == 2)
+        wait_for(lambda: len(stored_incidents()) == 2)
         count = len(stored_runs(gpu=uuid(0)))
         wait_for(lambda: len(stored_runs(gpu=uuid(0))) > count + 2)
         burn.process.terminate()

@@ -37,6 +37,10 @@ def stored_runs(folder="out", **wanted):
     return [each for each in stored_entries(folder) if each["kind"] == "work" and wanted.items() <= each.items()]
 
 
+def stored_incidents():
+    return [each for each in stored_entries() if each["kind"] == "incident"]
+
+
 def failures(report):
     found = (each for each in report["findings"] if each["severity"] == "fail")
     return sorted(" ".join(filter(None, (each["id"], *each["hosts"], each["uuid"]))) for each in found)
