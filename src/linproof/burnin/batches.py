@@ -64,6 +64,12 @@ def _where_text(run: StoredRun) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode((tuple(map(escaped, run.hosts)), run.gpu, run.peer)))
 
 
+def _joined(runs: list[StoredRun]) -> LikeRuns:
+    at, started, *measured = (list(map(attrgetter(name), runs)) for name in _COLUMNS)
+    where, starts = list(map(_where_text, runs)), msgspec.Raw(msgspec.json.encode(started))
+    return LikeRuns(shared_part(runs[0]), where, at, starts, *measured)
+
+
 def _like_runs(runs: Iterable[StoredRun]) -> Iterator[StoredRun | LikeRuns]:
     groups: list[list[StoredRun]] = []
     open_groups, latest = dict[object, int](), dict[object, int]()
@@ -76,10 +82,7 @@ def _like_runs(runs: Iterable[StoredRun]) -> Iterator[StoredRun | LikeRuns]:
             groups.append([])
         groups[number].append(run)
         latest[series] = number
-    for group in groups:
-        at, started, *measured = (list(map(attrgetter(name), group)) for name in _COLUMNS)
-        where, starts = list(map(_where_text, group)), msgspec.Raw(msgspec.json.encode(started))
-        yield LikeRuns(shared_part(group[0]), where, at, starts, *measured) if group[1:] else group[0]
+    return (_joined(group) if group[1:] else group[0] for group in groups)
 
 
 def _encoded(entry: Packed) -> bytes:

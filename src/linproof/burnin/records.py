@@ -1,6 +1,5 @@
 """What a campaign stores. Later releases must read it, so add fields with defaults and change none."""
 
-import math
 from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
@@ -204,10 +203,6 @@ class StoredRun(_Entry, frozen=True, tag="work"):
         (test, variant), unit = self.figure, self.load.workload.unit
         made = Measurement(test, gpus, self.detail, unit=unit, hosts=self.hosts, hardware=self.hardware)
         return msgspec.structs.replace(made, variant=variant, seed=self.seed, ranks=self.ranks, bytes=self.bytes)
-
-    @property
-    def is_good(self) -> bool:
-        return 0 < (self.rate or 0) < math.inf and not (self.wrong or self.error)
 
 
 class Trace(_Entry, frozen=True, tag="trace"):

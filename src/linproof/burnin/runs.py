@@ -139,7 +139,7 @@ class Runs(Sequence[StoredRun]):
         return self.table.of_kinds(read).take(self.kinds)
 
     def good(self, *, or_failed: bool = False) -> "Runs":
-        """Return the runs that are `is_good`, and if asked also those with an error."""
+        """Return the runs that gave a right answer and a rate, and if asked also those with an error."""
         if self.is_plain:
             return self
         good: Mask = _are_rates(self._rows) & ~self.each(_is_bad)
