@@ -93,16 +93,18 @@ def test_a_matrix_larger_than_the_gpus_gives_netlibs_norms_and_the_same_bits_twi
     assert f"{first['host_columns'] // 32} blocks on the host" in first["numerics"]
 
 
-@pytest.mark.timing
+@pytest.mark.slow
 def test_a_cpu_share_that_was_not_given_is_measured():
-    """The stand-in is as fast as a core, and the model takes it for a far slower GPU."""
-    node = Node(SMALL | {"Name": "NVIDIA T400", "capability": [8, 6], "NumGpuCores": 1, "seconds": 0}).with_solver()
+    """The stand-in is three times as fast as the CPU, and the model takes it for a far slower GPU."""
+    slow = {"Name": "NVIDIA T400", "capability": [8, 6], "NumGpuCores": 1}
+    node = Node(SMALL | slow | {"seconds": 0, "job_seconds": [1, 3]}).with_solver()
     node.write({"proc/cpuinfo": "cpu MHz : 3000\nflags : avx512f"})
     run = ("--size=1000", "--nb=64", "--hybrid", "--here")
     [planned_test] = node.document("plan", *run)["tests"]
     [result] = node.document("run", *run)["results"]
     assert_netlib_norms(result)
-    assert 0 < result["cpu_share"] < planned_test["cpu_share"]
+    # A quarter would balance the two. The CPU gets 0.85 of that, rounded down to 32nds.
+    assert result["cpu_share"] == 6 / 32 < planned_test["cpu_share"]
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 A GPU's object in STAND_IN_GPUS may hold "seconds", the time of a solve, and "flips": the number of the solve, in each
 process, in which one low bit of the matrix changes. With "peer", it is a `HostGpu` that has this fault, or none if
-that is "works". Other GPUs have no peer access.
+that is "works". Other GPUs have no peer access. "job_seconds" gives the times of a job on the GPU and on the CPU, as a
+hybrid run measures them.
 """
 
 import json
@@ -10,11 +11,26 @@ import os
 import sys
 import time
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 
 def _gpus():
     return json.loads(Path(os.environ["STAND_IN_GPUS"]).read_text())
+
+
+def _simulate_job_times(device, on_gpu, on_cpu):
+    """Give the measurement of the CPU's share a clock that only forked jobs advance."""
+    from linproof.hpl.solver import updates
+
+    elapsed, fork = [], device.fork_on_cpu
+
+    def forked(work, seconds):
+        elapsed.append(seconds)
+        return fork(work)
+
+    device.fork = lambda work, queue: forked(work, on_gpu)
+    device.fork_on_cpu = lambda work: forked(work, on_cpu)
+    updates.time = SimpleNamespace(perf_counter=lambda: sum(elapsed))
 
 
 def _cuda_device(ordinal, cpu_threads, share):
@@ -44,6 +60,8 @@ def _cuda_device(ordinal, cpu_threads, share):
     device.kernels.generate, device.kernels.trsv = generating, solving
     device.allocate_pinned = device.allocate
     device.can_access, device.can_distribute_panel = lambda uuid: False, False
+    if job_seconds := _gpus()[ordinal].get("job_seconds"):
+        _simulate_job_times(device, *job_seconds)
     return device
 
 
