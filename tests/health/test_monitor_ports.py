@@ -158,3 +158,17 @@ def test_a_drains_reason_begins_with_the_port(node, changes, line, reason):
     rules = policy_of('rdma_ports = ["mlx5_0", "mlx5_1", "mlx5_2"]\nrdma_gigabits = 400')
     view = passive.read_live_node(rules, SnapshotOptions(30))
     assert drain_reason(Health("passive", view.machine, tuple(judge(view)))) == (reason and f"linproof: {reason}")
+
+
+def test_a_port_of_the_policy_that_vanishes_drains_and_one_that_was_never_there_does_not(node):
+    rules = 'rdma_ports = ["mlx5_0", "mlx5_1", "mxl5_2"]'
+    for number in range(3):
+        add_port(node, f"mlx5_{number}")
+    monitor(rules)()
+    for adapter in ("mlx5_1", "mlx5_2"):
+        (node.root / "sys/class/infiniband" / adapter).unlink()
+    view = passive.read_live_node(policy_of(rules), SnapshotOptions(30))
+    results = tuple(judge(view))
+    found = [(each.finding.id, each.finding.severity) for each in results if each.check == "rdma-ports"]
+    assert found == [("port-missing", "warn"), ("port-lost", "fail"), ("port-missing", "fail")]
+    assert drain_reason(Health("passive", view.machine, results)) == "linproof: mlx5_1:1 port-lost"

@@ -25,7 +25,7 @@ _DRAINING = frozenset(
     fabric-unhealthy gpu-lost gpu-recovery-needed gpu-throttled gpu-too-hot gpus-missing memory-unrepairable
     nvlink-down nvlink-errors page-retirement-pending pages-retired pcie-errors pcie-generation pcie-width port-down
     port-slow repair-pending residual-failed row-remap-failed row-remap-pending sram-worn sxid-fatal xid-hardware
-    gpu-init-failed gpu-power-missing host-memory-uncorrected machine-check nic-failed pcie-link-down
+    gpu-init-failed gpu-power-missing host-memory-uncorrected machine-check nic-failed pcie-link-down port-lost
     """.split()  # noqa: SIM905
 )
 # These failures are differences in the set-up. A node that has them can still run jobs.

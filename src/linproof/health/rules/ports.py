@@ -19,6 +19,7 @@ _SATURATED = 255
 # A node with at least this many GPUs has enough ports if one or two are active for each GPU.
 _MANY_GPUS = 4
 CABLE = "Reseat or replace its cable, and check the port at the switch."
+_FIND_THE_ADAPTER = f"Look for its adapter in lspci and in the kernel's log. {ONCE_REPAIRED}"
 
 
 def _full_name(name: str) -> str:
@@ -76,8 +77,7 @@ def _states(node: NodeView) -> Answers:
     gone = seen.keys() - {port.name for port in ports} - set(map(_full_name, expected))
     # Where the policy fails these ports below, they need no warning.
     for name in sorted(gone) if expected or asked or not least else ():
-        fix = f"Look for its adapter in lspci and in the kernel's log. {ONCE_REPAIRED}"
-        yield Fault("port-missing", "warn", f"Port {name} is gone, and was up.", fix)
+        yield Fault("port-missing", "warn", f"Port {name} is gone, and was up.", _FIND_THE_ADAPTER)
     if node.policy.gpus == 0 and not ports:
         raise NotAsked("The policy gives this node no GPU, and it has no RDMA port.")
     if not (ports or expected or least):
@@ -85,7 +85,12 @@ def _states(node: NodeView) -> Answers:
     yield Measured(_rates(asked))
     listed, fix = " ".join(each.name for each in ports), "Check the adapter and its driver, or correct the policy."
     for name in expected:
-        if not any(_named(port, (name,)) for port in ports):
+        if any(_named(port, (name,)) for port in ports):
+            continue
+        # Only a port that was here is known to be a fault of the node, and not a mistake in the policy.
+        if _full_name(name) in seen:
+            yield Fault("port-lost", "fail", f"Port {_full_name(name)} is gone, and was up.", _FIND_THE_ADAPTER)
+        else:
             evidence = f"The policy expects port {name}, and the node has: {listed or 'none'}."
             yield Fault("port-missing", "fail", evidence, fix)
     if least and not (expected or asked):
