@@ -119,7 +119,7 @@ def test_nodes_that_were_not_halved_to_the_end_have_not_shown_their_speed():
 
 def test_a_workload_that_was_chosen_and_never_ran_is_not_shown():
     log = Fleet(1).burn()
-    log.campaign = replace(log.campaign, workloads=("linpack", "peer"))
+    log.campaign = replace(log.campaign, workloads=("linpack", "peer"), is_chosen=True)
     assert unmet(Report([log])) == [("workloads", "not-shown")]
 
 

@@ -15,7 +15,7 @@ from support import TESTS
 
 import linproof
 from linproof.burnin import batches, runs, store
-from linproof.burnin.loads import Load
+from linproof.burnin.loads import CHOICES, Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.recorder import SECONDS_PER_FILE
 from linproof.burnin.records import Campaign, StoredRun, Trace
@@ -155,3 +155,12 @@ def test_a_burn_keeps_the_fields_to_sign():
     burnt(Servers(1), duration=5, workloads="host-memory", site="Hall 2", order="PO-1")
     report = linproof.report("out", order="PO-2")
     assert (report.site, report.order, report.vendor) == ("Hall 2", "PO-2", None)
+
+
+@pytest.mark.parametrize("chosen", ["linpack,host-memory,link", ",".join(CHOICES)])
+def test_a_workload_that_was_named_must_run_whatever_else_is_named(chosen):
+    report, _ = burnt(Servers(1), duration=600, workloads=chosen)
+    [unmet] = (each for each in report.requirements if each.status != "met")
+    assert (report.verdict, unmet.name) == ("incomplete", "workloads")
+    assert unmet.evidence.startswith("No run of link is on record.")
+    assert linproof.report("out").verdict == "incomplete"

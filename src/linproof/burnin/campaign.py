@@ -34,7 +34,9 @@ def _new_campaign(options: BurnOptions) -> Campaign:
         raise bad_usage(options.out, "It holds no burn to resume.", fix)
     duration, policy = options.duration or DEFAULT_SECONDS, site_policy(options.policy)
     campaign = Campaign(uuid.uuid4().hex, __version__, time.time(), duration, (), options.device or "auto")
-    return replace(campaign, policy=policy, workloads=options.workloads or tuple(CHOICES))
+    return replace(
+        campaign, policy=policy, workloads=options.workloads or tuple(CHOICES), is_chosen=bool(options.workloads)
+    )
 
 
 def _resumed_campaign(options: BurnOptions) -> Campaign:

@@ -17,7 +17,6 @@ from linproof.workloads.registry import BENCHMARKS, instances_of
 UnitName: TypeAlias = tuple[str, str | None]
 CLUSTER: UnitName = ("", None)
 Temperature = Annotated[float, msgspec.Meta(ge=-(2**32), le=2**32)]
-_FIRST_WORKLOADS = ("linpack", "host-memory", "link")
 _POINTS, _LEAST_SECONDS_PER_POINT = 240, 2
 
 
@@ -49,7 +48,9 @@ class Campaign(msgspec.Struct, frozen=True):
     # How many files each attempt before the latest has stored, so that the loss of its last ones is noticed.
     entry_counts: tuple[int, ...] = ()
     # By their names in `CHOICES`. A campaign that does not list them has these three.
-    workloads: tuple[str, ...] = _FIRST_WORKLOADS
+    workloads: tuple[str, ...] = ("linpack", "host-memory", "link")
+    # Whether `--workloads` named them, so that each of them must run somewhere.
+    is_chosen: bool = False
     # For the page to sign.
     site: str | None = None
     order: str | None = None
@@ -68,11 +69,6 @@ class Campaign(msgspec.Struct, frozen=True):
     def runs(self, load: Load) -> bool:
         """Return whether this load is one of the campaign's."""
         return load is Load.COMMAND if self.command else any(name in self.workloads for name in load.choices)
-
-    @property
-    def is_chosen(self) -> bool:
-        """Whether its workloads were chosen by name, so that each of them must run somewhere."""
-        return not self.command and self.workloads not in (_FIRST_WORKLOADS, tuple(CHOICES))
 
     @property
     def tests(self) -> tuple[str, ...]:
