@@ -148,7 +148,8 @@ def judge_benchmarks(log: Log, fleet_nodes: int) -> Iterator[Found]:
         # A unit has several figures of one requirement, such as one for each peer. The worst is its outcome.
         key, rank = (outcome.name, unit), _rank(verdict, outcome)
         if key not in worst or rank < worst[key]:
-            worst[key], outcomes[key] = rank, Judged(unit, replace(outcome, subject=log.describe(unit)))
+            judged = Judged(unit, replace(outcome, subject=log.describe(unit)), limits=verdict.limits)
+            worst[key], outcomes[key] = rank, judged
         if verdict.fault:
             first_of.setdefault((verdict.fault, outcome.name), made)
             if verdict.fault.kind == "low" and not series[number].each(is_rerun).any():

@@ -99,7 +99,8 @@ def _against(
     elif expected:
         asked = Asked(log, name, expected.floor.words(format_rate), by_policy=bool(own or learned))
         evidence += f" The floor is from {expected.source}."
-        yield asked.judged(unit, "failed" if has_failed else "met", measured, evidence, rate)
+        judged = asked.judged(unit, "failed" if has_failed else "met", measured, evidence, rate)
+        yield judged._replace(limits=(expected,))
 
 
 def _gpu_floor(log: Log, unit: UnitName) -> Floor | None:

@@ -14,6 +14,7 @@ from linproof.burnin.records import UnitName
 from linproof.cluster.narrowing import COLLECTIVE_SPEED
 from linproof.cluster.records import AttributedFinding
 from linproof.hardware.precision import PRECISIONS
+from linproof.policy.floors import Expectation
 from linproof.policy.requirement import NOTHING, Outcome, Status
 from linproof.workloads.measurement import Measurement
 
@@ -45,6 +46,8 @@ class Judged(NamedTuple):
     # Its rate, and the least rate that a retest must show to clear a failure.
     rate: float | None = None
     least_rate: float | None = None
+    # The floors that it was held to, with their sources.
+    limits: tuple[Expectation, ...] = ()
 
     @property
     def key(self) -> Key:

@@ -1,8 +1,6 @@
 """What a report was judged by: its policies, and the source of each floor."""
 
 import hashlib
-import re
-from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -14,16 +12,11 @@ from linproof.burnin.report.report import Report
 from linproof.burnin.report.summaries import CampaignReport
 from linproof.cluster.narrowing import COLLECTIVE_SPEED
 from linproof.core.text import encode
+from linproof.policy.floors import Expectation
 from linproof.policy.requirement import Outcome
 from linproof.policy.site import Policy
 
 Basis: TypeAlias = Literal["policy", "learned", "default", "peers"]
-# The sentences in which an outcome's evidence names the sources of its limits.
-_SOURCES = re.compile(
-    r"(?:From \S+ runs? of N = \S+ The floor is from|From the \S+ test, against|The \S+ test .*floor of .*?, from)"
-    r" (.+)\."
-)
-_PEERS = "the median of "
 _WITHOUT_FLOORS = {Load.SWING.workload.name, *(load.answers for load in Load)}
 
 
@@ -62,18 +55,12 @@ def overridden_policies(report: Report) -> list[UsedPolicy]:
     return _used(report.burns, report.overridden)
 
 
-def _named_sources(outcome: Outcome) -> Iterator[tuple[Basis, str]]:
-    if not (match := _SOURCES.fullmatch(outcome.evidence)):
-        return
-    for source in re.split(f" and (?={_PEERS})", match[1]):
-        if source.startswith(_PEERS):
-            yield "peers", source
-        else:
-            yield "policy" if source == "the policy" else "learned" if "learned" in source else "default", source
+def _source(limit: Expectation) -> tuple[Basis, str]:
+    return "default" if limit.basis == "reference" else limit.basis, limit.source
 
 
 def _implied_source(outcome: Outcome, has_learned: bool) -> tuple[Basis, str] | None:
-    """Return the source of a floor whose evidence names none: it is always the same, or no unit was held to it."""
+    """Return the source of a floor whose outcomes hold no limit: it is always the same, or no unit was held to it."""
     if outcome.name == COLLECTIVE_SPEED:
         return "peers", "like groups of nodes"
     if outcome.name.endswith("-speed"):
@@ -94,16 +81,14 @@ def _implied_source(outcome: Outcome, has_learned: bool) -> tuple[Basis, str] | 
 def floor_sources(report: Report) -> list[FloorSource]:
     """Return the sources of each requirement that has a floor, in the order of the requirements."""
     has_learned = any(burn.log.campaign.policy.learned_limits for burn in report.burns)
-    outcomes = (each.outcome for each in report.outcomes if each.outcome.name in LOAD_OF)
-    rows = grouped(outcomes, lambda each: (each.name, each.required, each.by_policy))
+    judged = (each for each in report.outcomes if each.outcome.name in LOAD_OF)
+    rows = grouped(judged, lambda each: (each.outcome.name, each.outcome.required, each.outcome.by_policy))
     found: list[FloorSource] = []
     for row in (row for row in report.requirements if row.name in LOAD_OF and row.name not in _WITHOUT_FLOORS):
-        own = {each.evidence: each for each in rows[row.name, row.required, row.source == "policy"]}.values()
-        sources = dict.fromkeys(source for each in own for source in _named_sources(each))
+        own = rows[row.name, row.required, row.source == "policy"]
+        sources = dict.fromkeys(_source(limit) for each in own for limit in each.limits)
         floors = [each for each in sources if each[0] != "peers"]
-        floors = floors or list(filter(None, [_implied_source(next(iter(own)), has_learned)]))
+        floors = floors or list(filter(None, [_implied_source(own[0].outcome, has_learned)]))
         peers = [each for each in sources if each[0] == "peers"]
-        if not peers and row.required.endswith("near its peers"):
-            peers = [("peers", f"{_PEERS}like units")]
         found += (FloorSource(row.name, row.required, *source) for source in (*floors, *peers))
     return found

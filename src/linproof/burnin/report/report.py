@@ -121,7 +121,7 @@ class Report:
                 now_in, unit = self._retests.last_place(burn, judged.unit) if judged.unit[1] else (burn, judged.unit)
                 now = judged
                 if unit != judged.unit:
-                    now = Judged(unit, replace(judged.outcome, subject=now_in.log.describe(unit)))
+                    now = judged._replace(unit=unit, outcome=replace(judged.outcome, subject=now_in.log.describe(unit)))
                 if now.outcome.status != "met":
                     standing += [(burn, now)] if self._retests.status(burn, judged) == "stands" else []
                 elif not (is_partial and unit == CLUSTER and now.outcome.name in LOAD_OF and not now.outcome.by_policy):
