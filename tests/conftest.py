@@ -39,6 +39,16 @@ def own_folder_and_no_job(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture
+def one_core(worker_id):
+    """Keep a test's threads on one core. Threads that take turns with the GIL are up to twice as fast there."""
+    allowed = sorted(os.sched_getaffinity(0))
+    number = int(worker_id.removeprefix("gw")) if worker_id != "master" else 0
+    os.sched_setaffinity(0, [allowed[number % len(allowed)]])
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
 @pytest.fixture(scope="session")
 def program():
     """Return a function that finds an installed program by any of its names."""

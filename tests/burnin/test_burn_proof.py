@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from burns import burning, failures, send, stored, stored_runs
-from nodes import Node, policy, requirement, unmet
+from nodes import TINY, Node, policy, requirement, unmet
 from support import ON_CPU, TESTS, document, finding, linproof, wait_for
 
 from linproof.core.messages import module_command
@@ -58,14 +58,16 @@ def test_a_burn_measures_the_policys_floors(floor, expected):
     keys = ("host_bandwidth", "peer_bandwidth", "memory_bandwidth")
     text = "[gpu]\n" + "".join(f"{key} = {{ fail = {floor} }}\n" for key in keys)
     text += f"[node]\nall_reduce_bandwidth = {{ fail = {floor} }}"
-    report = burnt(Node(BUSY, BUSY).with_cupy(), "--duration=3s", policy(text), *NAP, status=len(expected))
+    # The least memory at which an all-reduce is large enough to fail a floor.
+    gpu = BUSY | {"bytes": 2 << 30}
+    report = burnt(Node(gpu, gpu).with_cupy(), "--duration=3s", policy(text), *NAP, status=len(expected))
     names = ["all-reduce", "host-bandwidth", "memory-bandwidth", "peer-bandwidth"]
     assert unmet(report) == [f"{name} {status}" for name in names for status in expected]
     assert all(requirement(report, name)["measured"].endswith(" GB/s") for name in names)
 
 
 def test_a_finished_burn_that_is_resumed_with_a_stricter_policy_is_held_to_it():
-    node = Node(BUSY).with_cupy()
+    node = Node(BUSY | TINY).with_cupy()
     assert burnt(node, "--duration=3s", *NAP)["verdict"] == "passed"
     floor = policy("[gpu]\nhost_bandwidth = { fail = 1e-6 }")
     shown_by = requirement(document("report", "out", floor, status=1), "host-bandwidth")["command"]

@@ -89,6 +89,7 @@ def replayed(fleet, entries, policy=None):
 
 
 @pytest.mark.parametrize(("fault", "seed"), CASES)
+@pytest.mark.usefixtures("one_core")
 def test_dropping_any_stored_entry_never_improves_a_verdict(fault, seed):
     fleet, _ = burnt(fault, seed, attempts=1 + seed)
     # Each entry has a file of its own, as in format 1, or else a whole batch is lost.

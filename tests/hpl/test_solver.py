@@ -21,6 +21,7 @@ from linproof.hpl.solver.system import System
 @pytest.mark.slow
 @pytest.mark.parametrize("p", [1, 2, 3, 4])
 @pytest.mark.parametrize("q", [1, 2, 3, 4])
+@pytest.mark.usefixtures("one_core")
 def test_every_grid_agrees_with_lapack_without_deadlock_whenever_the_background_runs(p, q):
     for problem in problems(p, q, count=5):
         assert len({on_threads(problem, eagerness) for eagerness in (0, 0.5, 1)}) == 1, problem
@@ -29,6 +30,7 @@ def test_every_grid_agrees_with_lapack_without_deadlock_whenever_the_background_
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("p", "q"), [(1, 1), (2, 2), (1, 3), (3, 2)])
+@pytest.mark.usefixtures("one_core")
 def test_emulated_and_hybrid_runs_agree_with_lapack(p, q, mode):
     for problem in problems(p, q, count=3, most_blocks=14 if "emulated" in mode else 30, mode=mode):
         assert len({on_threads(problem, eagerness) for eagerness in (0, 0.7)}) == 1, problem
