@@ -17,6 +17,8 @@ from linproof.hardware.nvidia.software import gpu_software
 # Only the loading reads this. The solver's own OpenBLAS and the programs that tests start keep their threads.
 with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
     import scipy.linalg  # noqa: F401
+# In each program that a test starts, NumPy's idle threads would spin for 0.1 s. The solver sets the same value.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 def pytest_collection_modifyitems(items):
