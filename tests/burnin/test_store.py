@@ -20,6 +20,7 @@ from linproof.burnin.log import Log, grouped
 from linproof.burnin.recorder import SECONDS_PER_FILE
 from linproof.burnin.records import Campaign, StoredRun, Trace
 from linproof.burnin.report.report import Report
+from linproof.core import parallel
 from linproof.core.children import TICK_SECONDS
 
 
@@ -100,6 +101,23 @@ def test_runs_that_no_burn_can_have_written_are_damaged(change):
     Path(path).write_text(json.dumps(batch))
     log = store.load("out")
     assert (log.damaged, len(log.runs)) == ([path], 32)
+
+
+def test_files_that_other_processes_decode_give_the_same_log(monkeypatch):
+    burnt(Servers(2))
+    paths = list(stored())
+    Path(paths[9]).write_text("{")
+    alone = store.load("out")
+    monkeypatch.setattr(store, "_FILES_A_PROCESS", 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(parallel, "_ITEMS_A_MESSAGE", 1)
+    shared = store.load("out")
+    assert (shared.damaged, list(shared.runs)) == ([paths[9]], list(alone.runs))
+    assert (shared.checkups, shared.attempts, shared.spent) == (alone.checkups, alone.attempts, alone.spent)
+    assert {unit: rows.tobytes() for unit, rows in shared.traces.items()} == {
+        unit: rows.tobytes() for unit, rows in alone.traces.items()
+    }
+    assert min(len(alone.runs), len(alone.checkups), len(alone.traces)) > 0
 
 
 def burnt(fleet, change=lambda made, seconds: made, **options):

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from linproof.burnin.batches import LikeRuns, Packed
 from linproof.burnin.loads import Load
-from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Incident, StoredRun, Trace, UnitName
-from linproof.burnin.runs import RunTable
+from linproof.burnin.records import CLUSTER, Campaign, Checkup, Ending, Entry, Incident, StoredRun, Trace, UnitName
+from linproof.burnin.runs import RunRows, RunTable
 from linproof.cluster.records import DANGEROUS_EVENTS, AttributedFinding, Point
 from linproof.core.finding import Finding, Severity
 from linproof.hardware.machine import Gpu, Machine, describe_gpu, share_a_machine
@@ -90,17 +89,17 @@ class Log:
     def begin_attempt(self) -> None:
         self._is_between_attempts = True
 
-    def add(self, entry: Packed, time: float | None = None) -> None:
+    def add(self, entry: Entry | RunRows, time: float | None = None) -> None:
         """Add an entry that was stored at this time, in seconds since 1970."""
         if self._is_between_attempts:
             began = time if self.attempts else self.campaign.started
             self.attempts.append(AttemptLog(self.spent, self.spent, began))
             self.runs.begin_attempt()
         attempt, self._is_between_attempts = self.attempts[-1], False
-        self.spent = attempt.end = max(self.spent, entry.at[-1] if isinstance(entry, LikeRuns) else entry.at)
+        self.spent = attempt.end = max(self.spent, entry.at)
         attempt.ending, attempt.ended = entry if isinstance(entry, Ending) else None, time
         match entry:
-            case StoredRun() | LikeRuns():
+            case StoredRun() | RunRows():
                 self.runs.add(entry)
             case Checkup():
                 entry = replace(entry, machine=self._with_shared_parts(entry.machine))

@@ -6,6 +6,7 @@ load, digest and error. The rows of one unit's runs of one figure are a series.
 
 import copy
 import math
+import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, overload
@@ -70,9 +71,32 @@ def _are_rates(rows: NDArray[np.void]) -> Mask:
 
 
 def _floats(values: list[float | None]) -> Floats | float:
-    """Return a column as numbers, with NaN for None. NumPy is slow at None, and many columns have nothing else."""
-    is_empty = values[0] is None and values.count(None) == len(values)
-    return math.nan if is_empty else np.fromiter(values, np.float64, len(values))
+    """Return a column as numbers, with NaN for None. NumPy's own conversion is slow, above all for None."""
+    if values[0] is None and values.count(None) == len(values):
+        return math.nan
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+    except struct.error:
+        return np.array(values, np.float64)
+
+
+class RunRows(NamedTuple):
+    """Like runs as bytes, which pass quickly from the process that has decoded them."""
+
+    shared: StoredRun
+    # The time of the last one.
+    at: float
+    # The stored text of each one's `Where`, divided by NUL, which JSON never holds.
+    places: bytes
+    # Exact rows, whose kind is not yet set.
+    rows: bytes
+
+    @classmethod
+    def of(cls, runs: LikeRuns) -> Self:
+        rows = np.zeros(len(runs.where), _EXACT)
+        for name in _MEASURED:
+            rows[name] = _floats(getattr(runs, name))
+        return cls(runs.shared, runs.at[-1], b"\0".join(runs.where), rows.tobytes())
 
 
 def _known(value: float) -> float | None:
@@ -190,9 +214,9 @@ class RunTable:
         self._rows: list[bytes] = []
         self._not_plain: set[int] = set()
         self._type, self._count, self._sorted = _EXACT, 0, 0
-        # The rows that are not yet in their series: those of single runs, and arrays with their series' numbers.
+        # The rows that are not yet in their series: those of single runs, and bytes with their series' numbers.
         self._single: list[tuple[int, tuple[object, ...]]] = []
-        self._waiting: list[tuple[NDArray[np.uint32], NDArray[np.void]]] = []
+        self._waiting: list[tuple[NDArray[np.uint32], bytes]] = []
         # If set, it shows only the runs of these kinds.
         self._shown: range | None = None
         for run in runs:
@@ -218,7 +242,7 @@ class RunTable:
             self._series[figure] = _Numbers(self._rows, self._places)
         return number, self._series[figure]
 
-    def add(self, entry: StoredRun | LikeRuns) -> None:
+    def add(self, entry: StoredRun | RunRows) -> None:
         if isinstance(entry, StoredRun):
             kind, series = self._numbers_of(shared_part(entry))
             row = kind, entry.at, entry.rate, entry.seconds, entry.temperature, entry.watts, entry.clock_mhz
@@ -227,12 +251,10 @@ class RunTable:
         else:
             self._join_single_runs()
             kind, series = self._numbers_of(entry.shared)
-            rows = np.empty(len(entry.where), _EXACT)
+            rows = np.frombuffer(bytearray(entry.rows), _EXACT)
             rows["kind"] = kind
-            for name in _MEASURED:
-                rows[name] = _floats(getattr(entry, name))
-            numbers = map(series.__getitem__, map(bytes, entry.where))
-            self._waiting.append((np.fromiter(numbers, np.uint32, len(rows)), rows))
+            numbers = map(series.__getitem__, entry.places.split(b"\0"))
+            self._waiting.append((np.fromiter(numbers, np.uint32, len(rows)), rows.tobytes()))
             self._count += len(rows)
         if self._count - self._sorted >= _MOST_WAITING:
             self._sort_in()
@@ -240,13 +262,15 @@ class RunTable:
     def _join_single_runs(self) -> None:
         if self._single:
             numbers, rows = zip(*self._single, strict=True)
-            self._waiting.append((np.array(numbers, np.uint32), np.array(list(rows), _EXACT)))
+            self._waiting.append((np.array(numbers, np.uint32), np.array(list(rows), _EXACT).tobytes()))
             self._single.clear()
 
     def _sort_in(self) -> None:
         """Move the waiting rows to the ends of their series."""
         self._join_single_runs()
-        numbers, rows = (np.concatenate(parts) for parts in zip(*self._waiting, strict=True))
+        numbers = np.concatenate([each for each, _ in self._waiting])
+        # As bytes, since NumPy would join them field by field.
+        rows = np.frombuffer(bytearray().join(each for _, each in self._waiting), _EXACT)
         self._waiting.clear()
         rows["seconds"] /= _SECONDS
         with np.errstate(over="ignore"):

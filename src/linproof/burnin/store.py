@@ -10,25 +10,28 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from linproof.burnin.batches import FORMAT, Batch, batches_of
+from linproof.burnin.batches import FORMAT, Batch, LikeRuns, batches_of
 from linproof.burnin.log import Log
 from linproof.burnin.masking import mask_log
 from linproof.burnin.records import Campaign, Entry
+from linproof.burnin.runs import RunRows
 from linproof.core.errors import LinproofError, bad_usage
 from linproof.core.files import document, is_taken, parse_stored, stored_bytes, write_atomically
 from linproof.core.finding import Finding
 from linproof.core.garbage import without_full_collections
+from linproof.core.parallel import map_in_processes
 
 _CAMPAIGN = "campaign.json"
 _FILES_PER_FOLDER = 1000
-# Files are read ahead by several threads, since a shared file system is slow for each one.
-_READERS, _FILES_PER_READ = 4, 8
+# Other processes decode a large campaign. Two keep up with the one that fills the log, and more only take memory.
+_FILES_A_PROCESS, _MOST_PROCESSES = 1000, 2
+_DECODER = msgspec.json.Decoder(Batch | Entry, strict=False)
 
 
 def campaign_file(folder: str) -> str:
@@ -60,22 +63,28 @@ def _absent(attempt: str, first: int, end: int) -> list[str]:
     return [f"{attempt}: {first}" + (f" to {end - 1}" if end > first + 1 else "")] if end > first else []
 
 
-def _contents(paths: Sequence[str]) -> Iterator[bytes]:
-    """Yield the content of each file, which is empty if it cannot be read."""
+class _Contents(NamedTuple):
+    """What one file holds, and the time at which it was stored. Format 1 has no time."""
 
-    def read(some: Sequence[str]) -> list[bytes]:
-        contents = [b""] * len(some)
-        for place, path in enumerate(some):
-            with contextlib.suppress(OSError, ValueError):
-                contents[place] = stored_bytes(path)
-        return contents
+    entries: list[Entry | RunRows]
+    time: float | None = None
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        ahead = deque[Future[list[bytes]]]()
-        for first in range(0, len(paths), _FILES_PER_READ):
-            ahead.append(readers.submit(read, paths[first : first + _FILES_PER_READ]))
-            yield from ahead.popleft().result() if len(ahead) > _READERS else ()
-        yield from (content for each in ahead for content in each.result())
+    def add_to(self, log: Log) -> None:
+        for entry in self.entries:
+            log.add(entry, self.time)
+
+
+def _contents_of(batch: Batch) -> _Contents:
+    return _Contents([RunRows.of(each) if isinstance(each, LikeRuns) else each for each in batch.entries], batch.time)
+
+
+def _read_file(path: str) -> _Contents | None:
+    """Return None if the file is damaged, or cannot be read."""
+    try:
+        stored = _DECODER.decode(stored_bytes(path))
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    return _contents_of(stored) if isinstance(stored, Batch) else _Contents([stored])
 
 
 def _read_attempt(attempt: str, least: int, log: Log) -> int:
@@ -88,22 +97,16 @@ def _read_attempt(attempt: str, least: int, log: Log) -> int:
                 expected = number + 1
                 paths.append(path)
     log.begin_attempt()
-    decoder = msgspec.json.Decoder(Batch | Entry, strict=False)
-    for path, content in zip(paths, _contents(paths), strict=True):
-        try:
-            _add(log, decoder.decode(content))
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            log.damaged.append(path)
+    decoded = map_in_processes(_read_file, paths, least=_FILES_A_PROCESS, most=_MOST_PROCESSES)
+    for path, contents in zip(paths, decoded, strict=True):
+        # Where a run ran is decoded only as it is added.
+        with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
+            if contents:
+                contents.add_to(log)
+                continue
+        log.damaged.append(path)
     log.damaged += _absent(attempt, expected, least)
     return max(expected, least)
-
-
-def _add(log: Log, stored: Batch | Entry) -> None:
-    if isinstance(stored, Batch):
-        for entry in stored.entries:
-            log.add(entry, stored.time)
-    else:
-        log.add(stored)
 
 
 @without_full_collections()
@@ -182,4 +185,4 @@ class Attempt:
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, self._unwritten[0][1])
             (batch, _), self.files = self._unwritten.popleft(), self.files + 1
-            _add(self.log, batch)
+            _contents_of(batch).add_to(self.log)

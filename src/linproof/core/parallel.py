@@ -2,16 +2,15 @@
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from linproof.core.children import die_with_parent
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
-# Fewer items than this do not repay a process's start. A login node's other users need its remaining cores.
-_ITEMS_A_PROCESS, _MOST_PROCESSES = 32, 8
-_ITEMS_A_MESSAGE = 8
+_ITEMS_A_MESSAGE, _MESSAGES_AHEAD = 16, 8
 
 
 def _prepare_worker() -> None:
@@ -22,17 +21,33 @@ def _prepare_worker() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def map_in_processes(work: Callable[[Given], Made], items: Sequence[Given]) -> list[Made]:
-    """Return `work` of each item, in order. The function, the items and the results must be picklable."""
-    count = min(len(os.sched_getaffinity(0)), len(items) // _ITEMS_A_PROCESS, _MOST_PROCESSES)
+def _map(work: Callable[[Given], Made], items: Sequence[Given]) -> list[Made]:
+    return list(map(work, items))
+
+
+def map_in_processes(
+    work: Callable[[Given], Made], items: Sequence[Given], *, least: int = 32, most: int = 8
+) -> Iterator[Made]:
+    """Yield `work` of each item, in order. The function, the items and the results must be picklable.
+
+    Each process needs `least` items to repay its start. `most` limits the processes, since a login node's other users
+    need its remaining cores.
+    """
+    count = min(len(os.sched_getaffinity(0)), len(items) // least, most)
     if count < 2:
-        return list(map(work, items))
+        yield from map(work, items)
+        return
     # Imported late, so that a check of one node starts faster.
-    from concurrent.futures import ProcessPoolExecutor
+    from concurrent.futures import Future, ProcessPoolExecutor
     from multiprocessing import get_context
 
-    pool = ProcessPoolExecutor(count, get_context("fork"), _prepare_worker)
+    pool, ahead = ProcessPoolExecutor(count, get_context("fork"), _prepare_worker), deque[Future[list[Made]]]()
     try:
-        return list(pool.map(work, items, chunksize=_ITEMS_A_MESSAGE))
+        for first in range(0, len(items), _ITEMS_A_MESSAGE):
+            ahead.append(pool.submit(_map, work, items[first : first + _ITEMS_A_MESSAGE]))
+            # Otherwise the results would pile up in memory behind a slow caller.
+            if len(ahead) > _MESSAGES_AHEAD * count:
+                yield from ahead.popleft().result()
+        yield from (made for each in ahead for made in each.result())
     finally:
         pool.shutdown(cancel_futures=True)
