@@ -6,8 +6,9 @@ from linproof.cli.text import table
 from linproof.core.finding import Finding
 from linproof.core.text import count_of, printable
 from linproof.core.units import format_bytes, format_rate, format_seconds
+from linproof.hpl.notices import emulation_notices
 from linproof.hpl.plan.record import Forecast, Plan
-from linproof.hpl.result import Result, best_result, emulation_notices, shape
+from linproof.hpl.result import Result, best_result, shape
 
 _TRANSPORTS = {"peer": "peer access", "nccl": "NCCL", "mpi": "MPI"}
 _PIVOTS = {"peer": "peer access", "host": "the hosts' relay", "gathered": "a panel gathered on one rank"}

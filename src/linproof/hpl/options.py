@@ -225,6 +225,12 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
         if "moduli" in given and not self.is_emulated:
             fix = "Add --math emulated, or leave it out."
             raise bad_usage("--moduli", "It sets the accuracy of an emulated run.", fix)
+        if "matrix" in given and not self.is_mixed:
+            fix = "Add --math mixed, or leave it out."
+            raise bad_usage("--matrix", "It chooses the matrix of HPL-MxP.", fix)
+        if self.hybrid and self.is_mixed:
+            evidence = "HPL-MxP's update is far faster than the link to the host, so its matrix stays on the GPUs."
+            raise bad_usage("--hybrid", evidence, "Leave out --hybrid, or --math mixed.")
         split = _split_from_environment() if self.hybrid else None
         return replace(self, split=split, nvidia_settings=nvidia_settings(os.environ))
 

@@ -7,10 +7,13 @@ import msgspec
 
 from linproof.core.options import Option, Options, choice, whole_number
 
-Math: TypeAlias = Literal["fp64", "emulated"]
+Math: TypeAlias = Literal["fp64", "emulated", "mixed"]
+Matrix: TypeAlias = Literal["mild", "dominant"]
 # The fewest moduli that keep the residual near that of FP64.
 DEFAULT_MODULI = 14
 NETLIB_SEED = 100
+# By the rules of HPL-MxP, a run that needs more steps of refinement is not valid.
+MOST_ITERATIONS = 50
 # The heading in the help.
 PROBLEM = "Problem"
 # The CPU gets less than a balanced share, since the GPU must never wait for it. Coarse steps make that repeatable.
@@ -26,8 +29,17 @@ class SolverOptions(Options, frozen=True, kw_only=True):
     """The options that the solver itself reads, as `problem.options`."""
 
     math: Annotated[
-        Math, choice("The arithmetic. `emulated` builds FP64 from INT8, and gives no TOP500 figure.", Math, PROBLEM)
+        Math,
+        choice(
+            "The arithmetic. `emulated` builds FP64 from INT8, and `mixed` is HPL-MxP. Neither gives a TOP500 figure.",
+            Math,
+            PROBLEM,
+        ),
     ] = "fp64"
+    matrix: Annotated[
+        Matrix,
+        choice("The matrix of HPL-MxP. `dominant` passes even with no LU, so it is only for tests.", Matrix, PROBLEM),
+    ] = "mild"
     moduli: Annotated[
         int,
         Option(
@@ -43,6 +55,10 @@ class SolverOptions(Options, frozen=True, kw_only=True):
     @property
     def is_emulated(self) -> bool:
         return self.math == "emulated"
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.math == "mixed"
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -62,6 +78,8 @@ class Problem(msgspec.Struct, frozen=True):
     cpu_solve_share: float = 0.0
     # If P > 1: whether each rank factors its own rows of a panel. Otherwise one rank gathers each strip.
     distributed_panel: bool = False
+    # In a mixed run: whether L and U are rounded to FP16 for the update, as on GPUs. CPUs keep them in FP32.
+    half_operands: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -85,6 +103,21 @@ class Problem(msgspec.Struct, frozen=True):
         return min(self.nb, self.n)
 
     @property
+    def entry_bytes(self) -> int:
+        """The size of one entry of the stored matrix."""
+        return 4 if self.options.is_mixed else 8
+
+    @property
+    def operand_bytes(self) -> int:
+        """The size of one entry of L and U, as they are sent and multiplied."""
+        return 2 if self.options.is_mixed and self.half_operands else self.entry_bytes
+
+    @property
+    def stored_columns(self) -> int:
+        """The columns of the stored matrix. It holds b too, except in a mixed run."""
+        return self.n if self.options.is_mixed else self.n + 1
+
+    @property
     def flops(self) -> float:
         """HPL's operation count, which does not depend on what the solver really does."""
         return 2 / 3 * self.n**3 + 3 / 2 * self.n**2
@@ -92,6 +125,23 @@ class Problem(msgspec.Struct, frozen=True):
     def span(self, block: int) -> tuple[int, int]:
         """Return the global indices [first, stop) of a block. The range is empty past the last block."""
         return min(block * self.nb, self.n), min((block + 1) * self.nb, self.n)
+
+    def describe_numerics(self) -> str:
+        """Describe all in the problem that may change the bits of its result."""
+        options = self.options
+        parts = [f"N {self.n}", f"NB {self.nb}", f"{self.p}x{self.q}", f"depth {int(self.look_ahead)}"]
+        if options.is_mixed:
+            parts.append(f"mixed with FP{8 * self.operand_bytes} products, {options.matrix} matrix")
+        else:
+            parts.append(f"emulated with {options.moduli} moduli" if options.is_emulated else options.math)
+            parts += ["distributed panel" if self.distributed_panel else "gathered panel"] * (self.p > 1)
+        if self.host_blocks:
+            parts.append(f"{self.host_blocks} blocks on the host")
+        if self.cpu_share:
+            parts.append(f"CPU shares {self.cpu_share:g} and {self.cpu_solve_share:g}")
+        if options.seed != NETLIB_SEED:
+            parts.append(f"seed {options.seed}")
+        return ", ".join(parts)
 
     def position(self, rank: int) -> tuple[int, int]:
         """Return a rank's process row and column."""

@@ -14,11 +14,11 @@ from linproof.hardware.recorded import RecordedNode, read_recorded
 from linproof.hpl import events
 from linproof.hpl.events import ANNOUNCED_ORDER, Listener, Order, Stage
 from linproof.hpl.member import Member
+from linproof.hpl.notices import residual_failure
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
 from linproof.hpl.problem import Problem
-from linproof.hpl.result import residual_failure
 from linproof.launch.resources import host_name, own_resources
 from linproof.launch.watchdog import Watchdog, ending_job_on_failure
 from linproof.launch.world import join_world

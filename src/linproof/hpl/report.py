@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from linproof.hpl.dat.record import Dat
+from linproof.hpl.notices import emulation_notice, emulation_notices
 from linproof.hpl.problem import SolverOptions
-from linproof.hpl.result import EPSILON, Result, emulation_notice, emulation_notices
+from linproof.hpl.result import EPSILON, Result
 
 _RULE = "=" * 80
 _DASHES = "-" * 80

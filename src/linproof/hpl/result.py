@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from linproof.core.finding import Finding
-from linproof.hpl.problem import DEFAULT_MODULI
 from linproof.hpl.trace.record import TraceSummary
 
 # netlib's machine precision is half of NumPy's.
@@ -97,6 +96,10 @@ class Result(msgspec.Struct, frozen=True):
     pivot_routes: tuple[str, ...] = ()
     # The mean power of all the GPU boards together, or None if that of any is unknown.
     watts: float | None = None
+    # In HPL-MxP: the matrix, the steps of refinement, and the rate of the LU alone. `gflops` includes the refinement.
+    matrix: str | None = None
+    iterations: int | None = None
+    lu_gflops: float | None = None
 
 
 class Results(list[Result]):
@@ -111,27 +114,6 @@ class Results(list[Result]):
     ) -> None:
         super().__init__(results)
         self.findings, self.rate_verdict, self.traces = findings, rate_verdict, traces
-
-
-def emulation_notices(result: Result) -> list[str]:
-    return [emulation_notice(result.moduli or 0)] if result.math == "emulated" else []
-
-
-def emulation_notice(moduli: int) -> str:
-    return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
-
-
-def residual_failure(result: Result, threshold: float) -> Finding | None:
-    if result.passed is not False or result.residual is None:
-        return None
-    subject = f"N = {result.n}, NB = {result.nb}, {result.p}x{result.q}"
-    evidence = f"The scaled residual is {result.residual:.3g}, and must be below {threshold:g}."
-    fix = "The answer is wrong. Suspect memory, a core or a GPU: run each node and GPU alone to find which."
-    if result.math == "emulated" and (result.moduli or 0) < DEFAULT_MODULI:
-        fix = f"{result.moduli} moduli may be too few for this check: run it with {DEFAULT_MODULI}."
-    if result.residual < USUAL_THRESHOLD:
-        fix = f"The answer passes the usual threshold: write {USUAL_THRESHOLD} in HPL.dat."
-    return Finding("residual-failed", "fail", subject, evidence, fix)
 
 
 def best_result(results: Sequence[Result]) -> Result | None:

@@ -16,7 +16,7 @@ from linproof.hardware.nvidia.meter import Meter
 from linproof.hardware.nvidia.visibility import board_of
 from linproof.hpl.events import Stage
 from linproof.hpl.plan.record import Plan
-from linproof.hpl.problem import NETLIB_SEED, Problem
+from linproof.hpl.problem import Problem
 from linproof.hpl.result import GpuUsage, Result
 from linproof.hpl.solver.linpack import solve, verify, warm_up
 from linproof.hpl.solver.system import System
@@ -55,6 +55,7 @@ class ProblemRunner:
         """Allocate the system, in the plan's math mode and with its share of the host."""
         hybrid, planned = self._plan.hybrid, self._forecasts.get(test.shape)
         problem = replace(test, options=self._plan.solver, distributed_panel=grid.pivot_comm is not None)
+        problem = replace(problem, half_operands=self._plan.device == "gpu")
         if not (hybrid and planned):
             return System(problem, self._backend.device, grid)
         problem = hybrid.sharing(replace(problem, host_blocks=planned.host_blocks), planned.cpu_share)
@@ -83,7 +84,7 @@ class ProblemRunner:
         with Meter(board_of(self._here.machine, self._gpu).uuid if self._gpu else None) as meter:
             meter.wait_until_ready()
             started = time.time()
-            x, seconds = solve(system, lambda done: on_progress("solving", done))
+            x, seconds, refinement = solve(system, lambda done: on_progress("solving", done), threshold)
         usage = self._usage(meter, seconds)
         self.timeline = system.tracer.spans()
 
@@ -115,7 +116,7 @@ class ProblemRunner:
             mpi_library=grid.comm.library(),
             norms=norms,
             digest=hashlib.sha256(x.tobytes()).hexdigest(),
-            numerics=f"{_solver_numerics(problem)}; {devices}",
+            numerics=f"linproof {__version__}, {problem.describe_numerics()}; {devices}",
             gpus=gpus,
             peak_gflops=_total([gpu.peak_gflops for gpu in gpus]),
             timed_gflops=self._plan.timed_gflops and self._plan.timed_gflops * len(gpus),
@@ -128,6 +129,10 @@ class ProblemRunner:
             column_routes=column_routes,
             pivot_routes=tuple(each.pivot_route for route, each in columns if route),
             watts=energy and energy / seconds,
+            mixed_precision=problem.options.is_mixed,
+            matrix=problem.options.matrix if problem.options.is_mixed else None,
+            iterations=refinement and refinement.iterations,
+            lu_gflops=refinement and problem.flops / refinement.lu_seconds / 1e9,
         )
 
     def _usage(self, meter: Meter, seconds: float) -> GpuUsage | None:
@@ -150,17 +155,6 @@ class ProblemRunner:
             # The driver's own figure for the power lags by a second.
             **meter.overall()._replace(watts=joules and joules / seconds)._asdict(),
         )
-
-
-def _solver_numerics(problem: Problem) -> str:
-    """Describe all in the problem that may change the bits of its result."""
-    shape = f"N {problem.n}, NB {problem.nb}, {problem.p}x{problem.q}, depth {int(problem.look_ahead)}"
-    math = f"emulated with {problem.options.moduli} moduli" if problem.options.is_emulated else problem.options.math
-    on_host = f", {problem.host_blocks} blocks on the host" if problem.host_blocks else ""
-    split = f", CPU shares {problem.cpu_share:g} and {problem.cpu_solve_share:g}" if problem.cpu_share else ""
-    panel = "" if problem.p == 1 else ", distributed panel" if problem.distributed_panel else ", gathered panel"
-    seed = "" if problem.options.seed == NETLIB_SEED else f", seed {problem.options.seed}"
-    return f"linproof {__version__}, {shape}, {math}{panel}{on_host}{split}{seed}"
 
 
 def _total(values: Sequence[float | None]) -> float | None:

@@ -10,10 +10,10 @@ from linproof.core.finding import Finding, Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_bytes
 from linproof.hardware.machine import describe_gpu
+from linproof.hpl.notices import emulation_notice
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.nvlink import gpus_without_nvlink
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
-from linproof.hpl.result import emulation_notice
 from linproof.launch.affinity import Affinity
 from linproof.launch.resources import RankResources
 

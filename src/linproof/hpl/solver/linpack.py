@@ -16,12 +16,20 @@ from linproof.hpl.solver.system import System
 _WARM_UP_ORDER = 16384
 
 
+class Refinement(NamedTuple):
+    lu_seconds: float
+    iterations: int
+
+
 class Solution(NamedTuple):
     x: HostArray
     seconds: float
+    refinement: Refinement | None = None
 
 
-def solve(system: System, on_progress: Callable[[float], None] = lambda done: None) -> Solution:
+def solve(
+    system: System, on_progress: Callable[[float], None] = lambda done: None, threshold: float = 16.0
+) -> Solution:
     """Solve the system. `on_progress` gets the fraction of the work that is done.
 
     The time is netlib's: from a barrier to the end of back substitution, on the slowest rank.
