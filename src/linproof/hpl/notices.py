@@ -13,6 +13,13 @@ def emulation_notice(moduli: int) -> str:
     return f"FP64 is emulated in INT8, with {moduli} moduli: this is not a TOP500 figure."
 
 
+def mixed_notice(matrix: str) -> str:
+    notice = f"This is HPL-MxP on the {matrix} matrix: mixed precision, not FP64, and not a TOP500 figure."
+    if matrix == "dominant":
+        notice += " That matrix passes even with no LU, so it is only for tests and for comparing with older results."
+    return notice
+
+
 def residual_failure(result: Result, threshold: float) -> Finding | None:
     if result.passed is not False or result.residual is None:
         return None
