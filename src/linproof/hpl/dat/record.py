@@ -64,19 +64,17 @@ class Dat(msgspec.Struct, frozen=True):
             yield msgspec.structs.replace(shape, look_ahead=depth > 0, variant=variant)
 
 
-_DIALECTS = {
-    "rochpl-mxp": "It has rocHPL-MxP's layout. Its sizes and grid are used, but the solve is in FP64.",
-    "hpl-gpu": "It has HPL-GPU's layout. Its seed is not used: the matrix is always netlib's.",
-}
-
-
-def check_dat(dat: Dat, name: str) -> Iterator[Finding]:
+def check_dat(dat: Dat, name: str, *, is_mixed: bool) -> Iterator[Finding]:
     evidence = "PFACT, NBMIN, NDIV, RFACT, BCAST, SWAP, L1, U, EQUIL and ALIGN are accepted and have no effect."
     if (repeats := dat.repeats // len(dat.depths)) > 1:
         evidence += f" Their lists only make each test run {count_of(repeats, 'time')}."
     yield Finding("dat-knobs-ignored", "info", name, evidence)
-    if dat.dialect:
-        yield Finding("dat-dialect", "info", name, _DIALECTS[dat.dialect])
+    if dat.dialect == "rochpl-mxp" and not is_mixed:
+        evidence = "It has rocHPL-MxP's layout. Its sizes and grid are used, but the solve is in FP64."
+        yield Finding("dat-dialect", "info", name, evidence, "For HPL-MxP, add --math mixed.")
+    elif dat.dialect == "hpl-gpu":
+        evidence = "It has HPL-GPU's layout. Its seed is not used: the matrix is always netlib's."
+        yield Finding("dat-dialect", "info", name, evidence)
     if not dat.checked:
         evidence = f"The threshold of {dat.threshold:g} switches the residual check off: errors will not be detected."
         yield Finding("residual-unchecked", "warn", name, evidence, "Write 16.0 as the threshold.")

@@ -52,10 +52,13 @@ class Capacity(NamedTuple):
     # The rank's host memory, in a hybrid run.
     host: "Capacity | None" = None
     distributed_panel: bool = False
+    half_operands: bool = False
 
     def fitted(self, shape: Problem) -> Problem:
         """Return the problem in the run's math mode, with the fewest columns on the host that let it fit."""
-        problem = replace(shape, options=self.solver, distributed_panel=self.distributed_panel)
+        problem = replace(
+            shape, options=self.solver, distributed_panel=self.distributed_panel, half_operands=self.half_operands
+        )
         if self.host is None or self.holds_unchanged(problem):
             return problem
 
@@ -113,7 +116,7 @@ def capacity(options: RunOptions, ranks: Sequence[Rank], routing: Routing, shape
         reserve = _GPU_RESERVE + nccl_bytes(ranks, shape, routing)
         shares = zip(ranks, gpu_sharers(ranks), strict=True)
         gpus = (_gpu_capacity(rank, sharers, reserve, options.gpu_memory) for rank, sharers in shares)
-        room = min(gpus, key=attrgetter("usable_bytes"))
+        room = min(gpus, key=attrgetter("usable_bytes"))._replace(half_operands=True)
         if options.split:
             room = room._replace(nominal_bytes=room.nominal_bytes + host.nominal_bytes, host=host)
     return room._replace(solver=options.part(SolverOptions), distributed_panel=routing.distributed_panel)
@@ -154,7 +157,7 @@ def out_of_memory(test: Forecast, room: Capacity, if_hybrid: Capacity, *, on_gpu
     fix = f"No N fits: a rank takes {format_bytes(room.reserve_bytes)} even without a matrix."
     if largest := largest_n(room, test.nb, grid):
         fix = f"The largest N that fits is {largest}."
-    if if_hybrid.host and not room.host:
+    if if_hybrid.host and not (room.host or room.solver.is_mixed):
         reach = largest_n(if_hybrid, test.nb, grid)
         if reach > largest and (reach >= test.n or not if_hybrid.host.source):
             fix += " With --hybrid, host memory holds what the GPU cannot."

@@ -10,7 +10,7 @@ from linproof.core.finding import Finding, Severity
 from linproof.core.text import count_of
 from linproof.core.units import format_bytes
 from linproof.hardware.machine import describe_gpu
-from linproof.hpl.notices import emulation_notice
+from linproof.hpl.notices import emulation_notice, mixed_notice
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.nvlink import gpus_without_nvlink
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
@@ -155,6 +155,8 @@ def check_modes(options: RunOptions, ranks: Sequence[Rank]) -> Iterator[Finding]
                 subject = describe_gpu(resources.host, gpu)
                 yield Finding("gpu-cannot-emulate", "fail", subject, evidence, "Use --math fp64.")
                 break
+    if options.is_mixed:
+        yield Finding("mixed-precision", "info", "the run", mixed_notice(options.matrix))
     if options.split and not on_gpus:
         evidence = "--hybrid has no effect: this run has no GPU, and all of its matrix is in host memory."
         yield Finding("hybrid-unused", "info", "the run", evidence)

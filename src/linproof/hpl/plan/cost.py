@@ -4,6 +4,7 @@ import math
 
 from linproof.backends.comm.base import tree_distances
 from linproof.backends.memory import LONG_UPDATE, NCCL_CHANNELS, PEER_BLOCKS, STRIP, WORD
+from linproof.hpl.plan.mixed_rates import L_BYTES, REFINEMENT_STEPS, SWEEPS, U_BYTES, MixedRates
 from linproof.hpl.plan.rates import Link, Rates
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver.workspace import GATHERED_STRIP, chunk_width, local_part
@@ -14,6 +15,8 @@ _SAMPLED_STEPS = 128
 _TILE_ENTRIES, _BLOCK_ROWS, _DENSE_BLOCK_ROWS = 128 * 128, 256, 768
 # The kernels on the critical path for each strip, with P = 1 and with P > 1, and those of the look-ahead.
 _STRIP_KERNELS, _LOOK_AHEAD_KERNELS = (4, 6), 8
+# The host queues this many steps ahead.
+_RUN_AHEAD = 2
 
 
 class _Step:
@@ -54,7 +57,8 @@ class _Step:
         """Return the time until the next process column has the panel. NCCL's ring may get there last."""
         link = self._rates.row
         hops = self._problem.q - 1 if link.route == "nccl" else 1
-        return hops * link.hop_seconds + WORD * (self.rows + self.width) * self.width / link.bandwidth
+        size = self._problem.operand_bytes * (self.rows + self.width) * self.width
+        return hops * link.hop_seconds + size / link.bandwidth
 
     def panel(self) -> tuple[float, float]:
         """Return how long the panel takes, and for how much of that time it keeps the device from the update."""
@@ -81,6 +85,10 @@ class _Step:
         """Return what the update loses to the kernels that use a link for this long."""
         blocks = {"nccl": NCCL_CHANNELS, "peer": peer_blocks}.get(link.route or "", 0)
         return seconds * min(blocks / self._rates.multiprocessors, 1.0) if blocks else 0.0
+
+    def trsm_latency(self) -> float:
+        """Return the least time of the look-ahead's trsm, however few columns it has."""
+        return self.width * self._rates.trsm_seconds_per_row
 
     def preemption(self) -> float:
         """Return the time for which the critical path's kernels wait for tiles of the update to end."""
@@ -112,9 +120,61 @@ class _Step:
         # Each panel waits for the look-ahead. On a route of messages it waits for all the row swaps too.
         ahead = min(width, columns)
         swaps = self.exchange(ahead) if rates.column.route == "peer" else exchange
-        path = panel + broadcast + swaps + width * rates.trsm_seconds_per_row + self.update(ahead)
+        path = panel + broadcast + swaps + self.trsm_latency() + self.update(ahead)
         path += min(self.preemption(), self.update(max(columns - on_cpu - ahead, 0)))
         return max(work, path, exchange, self.python(chunk_columns))
+
+
+class _MixedStep(_Step):
+    """A step of HPL-MxP: L21 = A21 A11^-1 and U12 = A12, with no pivots, row swaps or trsm."""
+
+    @property
+    def _mixed(self) -> MixedRates:
+        assert self._rates.mixed
+        return self._rates.mixed
+
+    def update(self, columns: float) -> float:
+        """Return the time of the GEMM, and of the copy of U12 that this rank makes in one of P steps."""
+        copy = U_BYTES * self.width * columns / self._problem.p / self._rates.memory_bandwidth
+        return 2 * self.rows * columns * self.width / self._update_flops + copy
+
+    def exchange(self, columns: float) -> float:
+        """Return the time to broadcast these columns of U12 down the process column."""
+        link, problem = self._rates.column, self._problem
+        return (problem.p - 1) * link.hop_seconds + problem.operand_bytes * self.width * columns / link.bandwidth
+
+    def panel(self) -> tuple[float, float]:
+        """Return the time to invert A11, broadcast it and compute L21. The column's own update waits for all of it."""
+        mixed, width = self._mixed, self.width
+        inversion = width * mixed.inversion_seconds_per_column + 2 * width**3 / mixed.inversion_flops
+        product = self.rows * width * (2 * width / self._update_flops + L_BYTES / self._rates.memory_bandwidth)
+        seconds = inversion + self.exchange(width) + product
+        if not self._rates.multiprocessors:
+            seconds += width * mixed.python_seconds_per_column
+        return seconds, seconds
+
+    def trsm_latency(self) -> float:
+        return 0.0
+
+    def preemption(self) -> float:
+        return 0.0
+
+    def python(self, chunk_columns: int) -> float:
+        problem = self._problem
+        chunks = math.ceil(self.columns / chunk_columns) + 1 / problem.q
+        # On a grid the next diagonal block has another owner, whose host queues it meanwhile.
+        inversion = self.width * self._mixed.python_seconds_per_column / min(problem.ranks, _RUN_AHEAD)
+        return chunks * self._rates.chunk_seconds[problem.p > 1] + inversion
+
+
+def _seconds_after_lu(problem: Problem, rates: Rates) -> float:
+    """Return the time of the back substitution, or of a mixed run's refinement."""
+    hops = len(tree_distances(problem.q)) * rates.row.hop_seconds + (problem.p - 1) * rates.column.hop_seconds
+    if rates.mixed is None:
+        return WORD * problem.n**2 / 2 / problem.q / rates.memory_bandwidth + hops * problem.blocks
+    part = local_part(problem, 0, 0)
+    entry = problem.entry_bytes / rates.memory_bandwidth + rates.mixed.generating_seconds
+    return REFINEMENT_STEPS * (part.rows * part.columns * entry + SWEEPS * hops * problem.blocks)
 
 
 def predicted_seconds(problem: Problem, rates: Rates) -> float:
@@ -123,11 +183,9 @@ def predicted_seconds(problem: Problem, rates: Rates) -> float:
         return 0.0
     chunk_columns = chunk_width(problem, local_part(problem, 0, 0).columns)
     orders = (problem.n - int((sample + 0.5) * problem.blocks / samples) * problem.nb for sample in range(samples))
-    steps = (_Step(problem, rates, order, is_sample=samples < problem.blocks) for order in orders)
+    step_of = _MixedStep if rates.mixed else _Step
+    steps = (step_of(problem, rates, order, is_sample=samples < problem.blocks) for order in orders)
     elimination = sum(step.seconds(chunk_columns) for step in steps) * problem.blocks / samples
     # Nothing hides the first panel.
-    first_panel, _ = _Step(problem, rates, problem.n, is_sample=False).panel()
-
-    hops = len(tree_distances(problem.q)) * rates.row.hop_seconds + (problem.p - 1) * rates.column.hop_seconds
-    substitution = WORD * problem.n**2 / 2 / problem.q / rates.memory_bandwidth + hops * problem.blocks
-    return first_panel * (1 - 1 / problem.q) + elimination + substitution
+    first_panel, _ = step_of(problem, rates, problem.n, is_sample=False).panel()
+    return first_panel * (1 - 1 / problem.q) + elimination + _seconds_after_lu(problem, rates)

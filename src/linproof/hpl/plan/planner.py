@@ -80,7 +80,9 @@ def natural_cpu_ranks(node: RankResources) -> int:
 def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Sequence[RankResources] = ()) -> Plan:
     """Plan for one rank on each item of `resources`. `nodes` are the whole nodes, if they are known."""
     device = choose_device(options, [*resources, *nodes])
-    findings = list(check_dat(options.parsed_dat, options.dat or "HPL.dat")) if options.parsed_dat else []
+    findings: list[Finding] = []
+    if options.parsed_dat:
+        findings += check_dat(options.parsed_dat, options.dat or "HPL.dat", is_mixed=options.is_mixed)
     findings += unmet_settings(options)
     if device == "gpu":
         findings += filter(None, map(gpu_obstacle, nodes or resources))

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from linproof.backends.comm.base import Routing, Transport
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.data_sheets import model_of
+from linproof.hpl.plan import mixed_rates
 from linproof.hpl.plan.grids import grid_lines, nvlink_group
+from linproof.hpl.plan.mixed_rates import MixedRates
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
 from linproof.hpl.plan.routes import expected_route, has_panel_kernel
 from linproof.hpl.problem import Hybrid, Problem
@@ -15,6 +17,7 @@ from linproof.launch.binding import main_fabric
 
 # A deeper emulated update was no faster on an H100.
 _DEEPEST_GAIN = 4096
+_FP32_BYTES = 4
 
 
 class Link(NamedTuple):
@@ -54,9 +57,16 @@ class Rates(NamedTuple):
     column: Link = Link()
     # What the ranks' exchange adds to each column of a distributed panel.
     exchange_seconds: float = 0.0
+    # This is set only for a mixed run.
+    mixed: MixedRates | None = None
 
     def gemm_flops(self, depth: float) -> float:
-        return self.flops * depth / (depth + self.half_depth)
+        """Return the FLOP/s of dgemm, or in a mixed run those of the product that replaces it."""
+        if self.mixed is None:
+            return self.flops * depth / (depth + self.half_depth)
+        # A shallow product is limited by reading and writing its FP32 result.
+        limit = 2 * depth * self.memory_bandwidth / (2 * _FP32_BYTES)
+        return min(self.mixed.flops * depth / (depth + self.mixed.half_depth), limit)
 
     def update_flops(self, problem: Problem) -> float:
         """Return the FLOP/s of the trailing update, in the problem's math mode."""
@@ -95,14 +105,16 @@ _MESSAGE_HOP_SECONDS = 50e-6
 _GPU_LINK_SECONDS, _NETWORK_SECONDS = 2e-6, 3e-6
 _CANDIDATE_BYTES = 528
 
-_H100_PEAK_GFLOPS, _H100_PEAK_TOPS = 66_900, 1_979
+_H100_PEAK_GFLOPS, _H100_PEAK_TOPS, _H100_PEAK_FP16_TFLOPS, _H100_PEAK_GBS = 66_900, 1_979, 989, 3_350
 _MIG_SLICES = 7
 
 
 def rates_for(ranks: Sequence[Rank], shape: Problem, routing: Routing, hybrid: Hybrid | None) -> Rates | None:
     """Return the rates of the slowest rank and links, or None if the hardware's speed is not known."""
-    ranks = ranks[: shape.ranks]
-    rates = _gpu_rates(ranks) if ranks[0].gpu else _cpu_rates(ranks)
+    ranks, is_mixed = ranks[: shape.ranks], shape.options.is_mixed
+    rates = _gpu_rates(ranks) if ranks[0].gpu else _cpu_rates(ranks, is_mixed=is_mixed)
+    if rates and is_mixed and ranks[0].gpu:
+        rates = _with_fp16(rates, ranks)
     if rates is None:
         return None
     if hybrid and (on_cpus := _cpu_rates(ranks, hybrid)):
@@ -188,7 +200,30 @@ def _gpu_rates(ranks: Sequence[Rank]) -> Rates | None:
     )
 
 
-def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None) -> Rates | None:
+def _fp16_speed(gpu: Gpu) -> float | None:
+    """Return the GPU's rate in FP16 as a multiple of an H100's. Without a data sheet's figure, INT8 stands in."""
+    model = model_of(gpu)
+    if timed := gpu.readings and gpu.readings.gemm_rates:
+        return timed.int8_tops and timed.int8_tops * 1e12 / _H100.int8_operations
+    speed = (model.bf16_tflops or 0) / _H100_PEAK_FP16_TFLOPS or (model.int8_tops or 0) / _H100_PEAK_TOPS
+    return speed / (_MIG_SLICES if gpu.is_mig_device else 1) or None
+
+
+def _with_fp16(rates: Rates, ranks: Sequence[Rank]) -> Rates | None:
+    """Add the rates of a mixed run on the slowest share of a GPU. Unlike FP64, it depends much on the memory's rate."""
+    gpus = [rank.gpu for rank in ranks if rank.gpu]
+    if not (speed := min(_fp16_speed(gpu) or 0 for gpu in gpus)):
+        return None
+    memory = min(
+        (model_of(gpu).memory_gbs or _H100_PEAK_GBS) / (_MIG_SLICES if gpu.is_mig_device else 1) for gpu in gpus
+    )
+    return rates._replace(
+        mixed=mixed_rates.H100.scaled(speed * rates.multiprocessors / _H100.multiprocessors),
+        memory_bandwidth=rates.memory_bandwidth * memory / _H100_PEAK_GBS,
+    )
+
+
+def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None, *, is_mixed: bool = False) -> Rates | None:
     node_speeds = []
     for node in by_node(ranks):
         threads = min(rank.placement.threads for rank in node)
@@ -198,7 +233,7 @@ def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None) -> Rates | N
         cores = min(hybrid.thread_count(threads) if hybrid else threads, cpus / len(node))
         node_speeds.append((0.75 * peak * 1e9 * cores, cores))
     flops, cores = min(node_speeds)
-    return Rates(
+    rates = Rates(
         flops=flops,
         half_depth=24,
         triangular_half_depth=256,
@@ -208,6 +243,7 @@ def _cpu_rates(ranks: Sequence[Rank], hybrid: Hybrid | None = None) -> Rates | N
         int8_operations=flops,
         rebuilding_seconds=5e-9,
     )
+    return rates._replace(mixed=mixed_rates.on_cores(flops, rates.half_depth, cores)) if is_mixed else rates
 
 
 def _network_bandwidth(node: Sequence[Rank]) -> float:

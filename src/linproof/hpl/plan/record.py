@@ -28,7 +28,7 @@ class Forecast(msgspec.Struct, frozen=True):
     fits: bool | None
     seconds: float | None
     gflops: float | None
-    # The rate as a share of what the ranks' dgemm could do together, at this NB.
+    # The rate as a share of what the ranks' dgemm could do together, at this NB. In HPL-MxP: their FP16 or FP32 GEMM.
     efficiency: float | None
     # In a hybrid run: the two values of `Problem`, and the host memory of the rank that needs most.
     host_blocks: int = 0

@@ -8,7 +8,6 @@ from functools import cache
 from msgspec.structs import replace
 
 from linproof.backends.comm.base import Routing
-from linproof.backends.memory import WORD
 from linproof.core.finding import Finding
 from linproof.core.units import format_bytes
 from linproof.hpl.dat.record import Dat
@@ -18,17 +17,25 @@ from linproof.hpl.plan.cost import predicted_seconds
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.rates import Rates, rates_for
 from linproof.hpl.plan.record import Forecast, Rank
-from linproof.hpl.problem import Hybrid, Problem, worthwhile_cpu_share
+from linproof.hpl.problem import Hybrid, Problem, SolverOptions, worthwhile_cpu_share
 from linproof.hpl.solver.workspace import fullest_host_bytes, fullest_rank_bytes
 
 DEFAULT_SECONDS = 60.0
 LOW_EFFICIENCY = 0.85
+# Beside a much faster update, the panels and the refinement weigh more.
+LOW_MIXED_EFFICIENCY = 0.7
 # NB by the order of the matrix on one rank. Deep updates are faster, but take memory and lengthen the tail.
 _CPU_BLOCKS = ((4_000, 256), (1_000, 128), (0, 64))
 _ONE_GPU_BLOCKS = ((24_000, 2048), (10_000, 1024), (0, 512))
 # One GPU uses this NB from this N on, if its panels fit beside the matrix.
 _DEEP_BLOCK, _DEEP_FROM = 4096, 60_000
 _GPU_GRID_BLOCKS = ((6_000, 1024), (0, 512))
+# The model chooses NB for a mixed run on GPUs. This is for GPUs whose speed is not known.
+_MIXED_GPU_BLOCKS = ((60_000, 4096), (16_000, 2048), (0, 1024))
+# With fewer blocks, inverting the diagonal ones would be much of the work, and the LU little.
+_FEWEST_MIXED_BLOCKS = 8
+# The FP16 entries in 16 bytes, on whose boundaries tensor cores read fastest.
+_FP16_ALIGNMENT = 8
 _MODELLED_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)
 # The shares of the best rate at which a smaller NB, and a squarer grid, are preferred.
 _AS_GOOD, _AS_GOOD_A_GRID = 0.97, 0.995
@@ -52,7 +59,7 @@ class Sizer:
         self._dat = replace(dat, pmap=options.pmap or dat.pmap)
 
     def _shape(self, grid: tuple[int, int]) -> Problem:
-        return Problem(0, 1, *grid, column_major=self._dat.pmap == "column")
+        return Problem(0, 1, *grid, column_major=self._dat.pmap == "column", options=self._options.part(SolverOptions))
 
     def _capacity(self, grid: tuple[int, int]) -> Capacity:
         return capacity(self._options, self._ranks[: grid[0] * grid[1]], self._routing, self._shape(grid))
@@ -91,6 +98,8 @@ class Sizer:
         """Return the block sizes among which the model chooses. There are none where measurements give the best."""
         if not (self._on_gpus and self.rates((usual.p, usual.q))):
             return ()
+        if usual.options.is_mixed:
+            return [nb for nb in _MODELLED_BLOCKS if nb <= max(usual.n // _FEWEST_MIXED_BLOCKS, _MODELLED_BLOCKS[0])]
         if usual.options.is_emulated or usual.host_blocks:
             # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
             return _MODELLED_BLOCKS
@@ -107,6 +116,8 @@ class Sizer:
     def _usual_block_size(self, n: int | None, grid: tuple[int, int]) -> int:
         ranks = grid[0] * grid[1]
         table = _CPU_BLOCKS if not self._on_gpus else _ONE_GPU_BLOCKS if ranks == 1 else _GPU_GRID_BLOCKS
+        if self._on_gpus and self._options.is_mixed:
+            table = _MIXED_GPU_BLOCKS
         return next(nb for order, nb in table if n is None or n / math.sqrt(ranks) >= order)
 
     def _block_size(self, n: int, grid: tuple[int, int]) -> int:
@@ -143,7 +154,8 @@ class Sizer:
         # If nothing fits, choose N = 1, which is then refused.
         largest = max(largest_n(room, nb, grid), 1)
         if isinstance(size, MemoryShare):
-            wanted = math.isqrt(int(size.fraction * room.nominal_bytes * grid[0] * grid[1] / WORD))
+            entries = room.nominal_bytes * grid[0] * grid[1] / self._shape(grid).entry_bytes
+            wanted = math.isqrt(int(size.fraction * entries))
             return min(largest, max(whole_blocks(wanted, nb), 1))
         if self._seconds(Problem(largest, nb, *grid)) <= DEFAULT_SECONDS:
             return largest
@@ -175,6 +187,16 @@ class Sizer:
             evidence = f"It is predicted to be {loss:.0%} slower at N = {given.n} than NB = {better.nb}."
             yield Finding("nb-costly", "warn", f"NB = {given.nb}", evidence, f"Add --nb {better.nb}.")
 
+    def _unaligned_blocks(self, forecasts: Sequence[Forecast]) -> Iterator[Finding]:
+        """Warn of each NB that misaligns the FP16 operands. The model does not know what that costs."""
+        if not (self._on_gpus and self._options.is_mixed):
+            return
+        for nb in dict.fromkeys(each.nb for each in forecasts if each.nb % _FP16_ALIGNMENT and each.nb < each.n):
+            evidence = f"It is no multiple of {_FP16_ALIGNMENT}, so the FP16 update may be far slower than predicted."
+            largest = max((each for each in forecasts if each.nb == nb), key=lambda each: each.n)
+            better = self._block_size(largest.n, (largest.p, largest.q))
+            yield Finding("nb-costly", "warn", f"NB = {nb}", evidence, f"Add --nb {better}.")
+
     def findings(self, forecasts: Sequence[Forecast]) -> Iterator[Finding]:
         too_large: dict[int, Forecast] = {}
         for forecast in forecasts:
@@ -186,7 +208,9 @@ class Sizer:
                 replace(self._options, split=Hybrid()), ranks, self._routing, self._shape((each.p, each.q))
             )
             yield out_of_memory(each, self.capacity((each.p, each.q)), if_hybrid, on_gpus=self._on_gpus)
-        yield from self._costly_block(forecasts)
+        unaligned = {finding.subject: finding for finding in self._unaligned_blocks(forecasts)}
+        yield from unaligned.values()
+        yield from (finding for finding in self._costly_block(forecasts) if finding.subject not in unaligned)
 
         wants_share = self._options.split and self._options.split.cpu_share and self._on_gpus
         if wants_share and not any(each.cpu_share or each.fits is False for each in forecasts):
@@ -205,10 +229,12 @@ class Sizer:
 
         shared = [each for each in forecasts if each.p * each.q > 1 and each.fits is not False and each.efficiency]
         best = max(shared, key=lambda each: each.efficiency or 0, default=None)
-        if self._on_gpus and best and best.efficiency and best.efficiency < LOW_EFFICIENCY:
+        low, product = (LOW_MIXED_EFFICIENCY, "FP16 GEMM") if self._options.is_mixed else (LOW_EFFICIENCY, "dgemm")
+        if self._on_gpus and best and best.efficiency and best.efficiency < low:
             test = f"N = {best.n}, NB = {best.nb} on {best.p}x{best.q}"
-            evidence = f"{test} is predicted to reach {best.efficiency:.0%} of the GPUs' dgemm rate."
-            fix = "A larger N helps. `linproof tune` finds the best NB and grid by measurement."
+            evidence = f"{test} is predicted to reach {best.efficiency:.0%} of the GPUs' {product} rate."
+            tune = "linproof tune --math mixed" if self._options.is_mixed else "linproof tune"
+            fix = f"A larger N helps. `{tune}` finds the best NB and grid by measurement."
             yield Finding("low-predicted-efficiency", "warn", "the plan", evidence, fix)
 
 

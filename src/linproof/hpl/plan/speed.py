@@ -26,6 +26,11 @@ def speed_findings(ranks: Sequence[Rank], rates: Rates | None, options: SolverOp
     if not (rates and (gpu := ranks[0].gpu)):
         return
     model = gpu.name or "the GPU"
+    if options.is_mixed:
+        if timed_gflops(ranks):
+            evidence = "No data sheet is known for it, so the plan infers its FP16 rate from a short product in INT8."
+            yield Finding("speed-timed", "info", model, evidence)
+        return
     if gflops := timed_gflops(ranks):
         evidence = f"No data sheet is known for it, so the plan rests on a short dgemm: {format_rate(gflops)}."
         yield Finding("speed-timed", "info", model, evidence)
