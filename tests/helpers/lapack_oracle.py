@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from linproof.hpl.problem import Problem, SolverOptions
 from linproof.hpl.solver.factor import factor_panel
-from linproof.hpl.solver.linpack import collect_solution, verify
+from linproof.hpl.solver.linpack import collect_solution, solve, verify
 from linproof.hpl.solver.lu import eliminate
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.substitution import substitute
@@ -27,6 +27,14 @@ def netlib_system(n):
     return np.array(stream).reshape(n + 1, n).T
 
 
+def mixed_system(n, matrix):
+    """Return A and b of HPL-MxP, from their definition."""
+    a, b = netlib_system(n)[:, :n].copy(), netlib_system(n)[:, n]
+    np.fill_diagonal(a, 0)
+    np.fill_diagonal(a, 1.1 * (n / 12) ** 0.5 if matrix == "mild" else np.abs(a).sum(axis=1) + 1)
+    return a, b
+
+
 MODES = ("emulated", "hybrid", "hybrid with cpu", "emulated hybrid with cpu")
 
 
@@ -40,6 +48,9 @@ def problems(p, q, count, most_blocks=24, mode=""):
     plain = [Problem(n, nb, p, q, look_ahead=chance.random() < 0.75, column_major=(p + q) % 2 == 1) for n, nb in shapes]
 
     def in_mode(problem):
+        if "mixed" in mode:
+            options = SolverOptions(math="mixed", matrix=chance.choice(["mild", "mild", "dominant"]))
+            return replace(problem, options=options, half_operands="half" in mode)
         blocks, share = problem.n // problem.nb, chance.choice([0.2, 0.5, 1.0]) * ("cpu" in mode)
         on_host = chance.randint(min(blocks, 1), blocks) * ("hybrid" in mode)
         shares = {"cpu_share": share, "cpu_solve_share": share * chance.choice([0, 0.5, 1])}
@@ -53,6 +64,8 @@ def assert_agrees_with_lapack(system):
     """Solve, compare the pivots and x with LAPACK, and return x. All ranks of the grid call it."""
     n = system.problem.n
     system.generate()
+    if system.mixed:
+        return assert_refines_to_lapacks_solution(system)
     found = system.device.allocate(n)
 
     def recording(system, panel):
@@ -77,6 +90,22 @@ def assert_agrees_with_lapack(system):
         assert pivots == factors[1].tolist(), system.problem
         expected = scipy.linalg.lu_solve(factors, whole[:, n])
         assert np.abs(x - expected).max() <= 1e-8 * np.abs(expected).max(), system.problem
+    return x
+
+
+def assert_refines_to_lapacks_solution(system):
+    problem = system.problem
+    x, _, refinement = solve(system)
+    residual, norms = verify(system, x)
+    assert residual < 16, problem
+    # More steps would mean that GMRES makes up for wrong factors.
+    assert refinement.iterations <= (7 if problem.half_operands else 3), (problem, refinement)
+    if problem.n and system.grid.comm.rank == problem.ranks - 1:
+        a, b = mixed_system(problem.n, problem.options.matrix)
+        expected = scipy.linalg.solve(a, b)
+        assert np.abs(x - expected).max() <= 1e-8 * np.abs(expected).max(), problem
+        measured = norms.a_inf, norms.a_1, norms.b_inf
+        assert np.allclose(measured, [np.linalg.norm(a, np.inf), np.linalg.norm(a, 1), np.abs(b).max()], 1e-8, 0)
     return x
 
 

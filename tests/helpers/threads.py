@@ -114,13 +114,24 @@ class RandomOrderDevice(CpuDevice):
             pass
 
 
+class ThreadHostComm(ThreadComm):
+    def allgather(self, value):
+        values = np.empty((self.size, 1), object)
+        values[self.rank, 0] = value
+        super().allgather(values)
+        return list(values[:, 0])
+
+    def barrier(self):
+        self.allgather(None)
+
+
 def on_threads(problem, eagerness):
     mailboxes, everyone = {}, tuple(range(problem.ranks))
 
     def rank(me):
         row, column = problem.position(me)
         grid = Grid(
-            ThreadComm(everyone, me, mailboxes),
+            ThreadHostComm(everyone, me, mailboxes),
             ThreadComm(tuple(other for other in everyone if problem.position(other)[0] == row), me, mailboxes),
             ThreadComm(tuple(other for other in everyone if problem.position(other)[1] == column), me, mailboxes),
         )

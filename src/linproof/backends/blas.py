@@ -46,6 +46,22 @@ def _triangle(a: Array, *, lower: bool) -> Option:
     return Option.LOWER if lower == is_column_major(a) else Option.UPPER
 
 
+def row_major_product(
+    c: Array, a: Array, b: Array
+) -> tuple[tuple[Option | int, ...], tuple[Array, int], tuple[Array, int], tuple[Array, int]]:
+    """Return GEMM's flags and sizes, and each matrix with its leading dimension, for a row-major C of any precision.
+
+    BLAS is column-major, so it computes B^T A^T. A must be row-major, and B may be column-major.
+    """
+
+    def by_rows(matrix: Array) -> tuple[Array, int]:
+        return matrix, int(max(matrix.strides[0] // matrix.itemsize, matrix.shape[1]))
+
+    is_transposed = b.strides[1] != b.itemsize
+    shape = Option.TRANSPOSED if is_transposed else Option.PLAIN, Option.PLAIN, c.shape[1], len(c), len(b)
+    return shape, by_rows(b.T if is_transposed else b), by_rows(a), by_rows(c)
+
+
 class BlasKernels(ABC):
     # Larger triangles are split in two: dtrsm is far slower than dgemm, so dgemm gets most of the work.
     triangle_leaf: int

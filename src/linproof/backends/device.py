@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from linproof.backends.mixed import MixedKernels
+
 # A view of device memory. CuPy's arrays slice, reshape and transpose as NumPy's do.
 Array: TypeAlias = NDArray[Any]
 HostArray: TypeAlias = NDArray[Any]
@@ -40,6 +42,9 @@ class Kernels(Protocol):
 
     @property
     def integers(self) -> IntegerKernels: ...
+
+    @property
+    def mixed(self) -> MixedKernels: ...
 
     def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
         """Set a[i, j] = 0.5 - (multipliers[j] * states[i] + increments[j] mod 2^64) / 2^64."""

@@ -1,43 +1,25 @@
-"""The CPU: OpenBLAS called in place on NumPy views."""
+"""The CPU: its dense operations in FP64, and its queue of background jobs."""
 
-import ctypes
 import os
 import platform
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 
 # OpenBLAS reads this as it loads. Its idle threads then spin for 2^20 cycles only, and leave the cores to ours.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 import numpy as np
-import scipy_openblas64
 
-from linproof.backends.blas import Argument, BlasKernels, Option, is_column_major, leading_dimension
+from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension
+from linproof.backends.cpu import openblas
 from linproof.backends.cpu.integers import CpuIntegerKernels
+from linproof.backends.cpu.mixed import CpuMixedKernels
+from linproof.backends.cpu.rows import COPIED_ROWS, RowThreads, generated
 from linproof.backends.device import Array, HostArray, Job, Kernels
 from linproof.backends.memory import ALIGNMENT, WORD
-
-_OPENBLAS = ctypes.CDLL(str(Path(scipy_openblas64.get_lib_dir(), scipy_openblas64.get_library(True))))
-_COLUMN_MAJOR = 102
-_CACHED_WORDS = 1 << 15
-_BAND_ROWS = 256
-# A smaller task would be finished before a sleeping thread wakes.
-_WORDS_PER_THREAD = 1 << 18
-
-
-def _to_c(argument: Argument) -> object:
-    if isinstance(argument, Option):
-        return argument.in_cblas
-    if isinstance(argument, int):
-        return ctypes.c_int64(argument)
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    return ctypes.c_void_p(argument.ctypes.data)
 
 
 def _runs(rows: Array) -> Iterator[tuple[slice, slice]]:
@@ -52,33 +34,15 @@ class CpuKernels(BlasKernels):
     triangle_leaf = 32
 
     def __init__(self, threads: int) -> None:
-        _OPENBLAS.scipy_openblas_set_num_threads64_(threads)
-        self.threads, self.integers = threads, CpuIntegerKernels()
-        self._pool = ThreadPoolExecutor(threads)
-
-    def _in_parallel(self, a: Array, work: Callable[[range], None]) -> None:
-        """Split the rows of `a` among the threads. NumPy releases the GIL while it works on a long row."""
-        parts = min(self.threads, a.size // _WORDS_PER_THREAD)
-        if parts <= 1:
-            work(range(len(a)))
-            return
-        shares = [range(len(a) * part // parts, len(a) * (part + 1) // parts) for part in range(parts)]
-        list(self._pool.map(work, shares))
+        openblas.use_threads(threads)
+        self.threads, self._rows = threads, RowThreads(threads)
+        self.integers, self.mixed = CpuIntegerKernels(), CpuMixedKernels(self._rows)
 
     def blas(self, routine: str, *arguments: Argument) -> None:
-        getattr(_OPENBLAS, f"scipy_cblas_d{routine}64_")(_COLUMN_MAJOR, *map(_to_c, arguments))
+        openblas.call(f"cblas_d{routine}", *arguments)
 
     def generate(self, a: Array, states: Array, multipliers: Array, increments: Array) -> None:
-        height = max(1, _CACHED_WORDS // max(1, a.shape[1]))
-
-        def generate_rows(part: range) -> None:
-            for first in part[::height]:
-                rows = slice(first, min(first + height, part.stop))
-                stream = np.multiply.outer(states[rows], multipliers)
-                stream += increments
-                np.subtract(0.5, stream * 2.0**-64, out=a[rows])
-
-        self._in_parallel(a, generate_rows)
+        self._rows.in_bands(a.shape, lambda rows: np.copyto(a[rows], generated(states[rows], multipliers, increments)))
 
     def fill(self, vector: Array, value: float) -> None:
         vector[:] = value
@@ -87,13 +51,7 @@ class CpuKernels(BlasKernels):
         np.abs(a, out=a)
 
     def copy(self, to: Array, a: Array) -> None:
-        def copy_rows(part: range) -> None:
-            # Copy in bands that stay in the cache, since one side may be column-major.
-            for first in part[::_BAND_ROWS]:
-                rows = slice(first, min(first + _BAND_ROWS, part.stop))
-                to[rows] = a[rows]
-
-        self._in_parallel(a, copy_rows)
+        self._rows.in_bands(a.shape, lambda rows: np.copyto(to[rows], a[rows]), COPIED_ROWS)
 
     def transfer(self, to: Array, a: Array) -> None:
         self.copy(to, a)
@@ -110,7 +68,7 @@ class CpuKernels(BlasKernels):
             for i in part:
                 to[i] = a[sources[i]]
 
-        self._in_parallel(to, gather)
+        self._rows.share(to.shape, gather)
 
     def scatter_rows(self, to: Array, rows: Array, a: Array) -> None:
         if is_column_major(to):
@@ -124,16 +82,15 @@ class CpuKernels(BlasKernels):
                 if targets[i] >= 0:
                     to[targets[i]] = a[i]
 
-        self._in_parallel(a, scatter)
+        self._rows.share(a.shape, scatter)
 
     def prepare_getrf(self, rows: int, columns: int) -> None:
         """Do nothing: OpenBLAS factors in place."""
 
     def getrf(self, a: Array, pivots: Array, first: int) -> None:
         # A zero pivot needs no report of its own: it makes x non-finite, which fails the check.
-        arguments: tuple[Argument, ...] = (*a.shape, a, leading_dimension(a), pivots)
         # This is LAPACK's recursive form. On a tall panel, OpenBLAS's own dgetrf gains nothing from threads.
-        _OPENBLAS.scipy_LAPACKE_dgetrf2_work64_(_COLUMN_MAJOR, *map(_to_c, arguments))
+        openblas.call("LAPACKE_dgetrf2_work", *a.shape, a, leading_dimension(a), pivots)
         pivots += first - 1
 
     def trace_swaps(self, pivots: Array, first: int, sources: Array, targets: Array) -> None:
@@ -223,5 +180,4 @@ class CpuDevice:
         return second - first
 
     def numerics(self, *, with_cpu: bool = False) -> str:
-        library = " ".join(scipy_openblas64.get_openblas_config().split())
-        return f"{platform.machine()}, {self.kernels.threads} threads, {library}"
+        return f"{platform.machine()}, {self.kernels.threads} threads, {openblas.configuration()}"

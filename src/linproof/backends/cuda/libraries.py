@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from linproof.backends.blas import Argument, Option, leading_dimension
+from linproof.backends.blas import Argument, Option, leading_dimension, row_major_product
 from linproof.backends.cuda.cupy_import import cupy
 from linproof.hardware.precision import Precision
 
@@ -71,16 +71,36 @@ class Cublas(_Library):
     def __init__(self, stream: Any) -> None:
         super().__init__("cublas")
         self.workspace = cupy.cuda.Memory(_CUBLAS_WORKSPACE_BYTES)
+        # 0 stands for the whole GPU.
+        self._multiprocessors = 0
         self.call("Create_v2", byref(self._handle))
         self.call("SetStream_v2", self._handle, c_void_p(stream.ptr))
         self.call("SetWorkspace_v2", self._handle, c_void_p(self.workspace.ptr), c_size_t(self.workspace.size))
 
     def plan_for(self, multiprocessors: int) -> None:
         """Choose kernels for this many multiprocessors, and not for the whole GPU."""
+        self._multiprocessors = multiprocessors
         self.call("SetSmCountTarget", self._handle, multiprocessors)
 
     def blas(self, routine: str, *arguments: Argument) -> None:
         self.call(f"D{routine}_v2_64", self._handle, *map(_to_c, arguments))
+
+    def multiply_mixed(self, c: Any, a: Any, b: Any, alpha: float, beta: float, spare_multiprocessors: int) -> None:
+        """Compute C = alpha A B + beta C for a row-major C in FP32. Operands in FP32 are multiplied in TF32."""
+        kind, compute, _ = _MATMUL_TYPES["fp16" if a.itemsize == 2 else "tf32"]
+        shape, *matrices = row_major_product(c, a, b)
+        left, right, result = (
+            (c_void_p(address(matrix)), each, c_int64(stride))
+            for (matrix, stride), each in zip(matrices, (kind, kind, _CUDA_R_32F), strict=True)
+        )
+        operands = byref(c_float(alpha)), *left, *right, byref(c_float(beta)), *result
+        planned = self._multiprocessors
+        if spare_multiprocessors:
+            available = planned or cupy.cuda.Device().attributes["MultiProcessorCount"]
+            self.plan_for(max(available - spare_multiprocessors, available // 2))
+        self.call("GemmEx_64", self._handle, *map(_to_c, shape), *operands, compute, _DEFAULT_ALGORITHM)
+        if spare_multiprocessors:
+            self.plan_for(planned)
 
     def multiply_bytes(self, to: Any, a: Any, b: Any) -> None:
         """Compute to = a b^T, all row-major. For cuBLAS that is the TN form, which its INT8 tensor kernels need."""
@@ -152,7 +172,7 @@ class Matmul(_Library):
         os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
         super().__init__("cublasLt")
         operand, compute, result = _MATMUL_TYPES[precision]
-        scalar: Any = {_CUDA_R_64F: ctypes.c_double, _CUDA_R_32F: ctypes.c_float, _CUDA_R_32I: c_int}[result]
+        scalar: Any = {_CUDA_R_64F: ctypes.c_double, _CUDA_R_32F: c_float, _CUDA_R_32I: c_int}[result]
         self._one, self._zero = byref(scalar(1)), byref(scalar(0))
         self._workspace = cupy.cuda.Memory(_CUBLAS_WORKSPACE_BYTES)
         self._product, preference, self._operand, self._result = (c_void_p() for _ in range(4))

@@ -11,6 +11,7 @@ from linproof.backends.cuda.cupy_import import cupy
 from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
 from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, element_strides
 from linproof.backends.cuda.libraries import Cublas, CublasLt, Cusolver, address
+from linproof.backends.cuda.mixed import CudaMixedKernels
 from linproof.backends.cuda.panel import TRIANGLE_LEAF, PanelFactor, trsm_leaf
 from linproof.backends.cuda.sources import loader_for
 from linproof.backends.cuda.strip import StripKernel
@@ -63,6 +64,7 @@ class CudaKernels(BlasKernels):
             if self._capability == HOPPER
             else CudaIntegerKernels(self.load, self.cublas.multiply_bytes)
         )
+        self.mixed = CudaMixedKernels(self.load, self.cublas.multiply_mixed)
         self._panel: PanelFactor | None = None
 
     @cached_property

@@ -1,7 +1,8 @@
-"""The factorization of a panel, with exact partial pivoting."""
+"""The factorization of a panel, with exact partial pivoting unless the solve is a mixed one."""
 
 from linproof.backends.comm.base import ColumnWork
 from linproof.backends.device import Array
+from linproof.hpl.solver.block_lu import factor_without_pivoting
 from linproof.hpl.solver.matrix import carve, column_major
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.swaps import swap_strip
@@ -14,6 +15,9 @@ def factor_panel(system: System, panel: Panel) -> None:
 
     Communication: none if P = 1, and otherwise that of each strip.
     """
+    if system.mixed:
+        factor_without_pivoting(system, panel)
+        return
     kernels = system.kernels
     columns = system.columns.local(panel.first, panel.stop)
     in_matrix = system.a[panel.active, columns]
@@ -70,8 +74,7 @@ def _factor_on_root(system: System, panel: Panel, left: int, right: int) -> None
     Communication in the process column: a gather and a scatter of the strip, bcasts of its diagonal block and of its
     pivots, and `swap_strip`.
     """
-    kernels, grid, n = system.kernels, system.grid, system.problem.n
-    comm = grid.panel_channel[0] if grid.panel_channel else grid.column_comm
+    kernels, comm, n = system.kernels, system.panel_comm, system.problem.n
     width, first, me = right - left, panel.first + left, system.rows.me
     numbers = [each[system.rows.seen_by(process).before(first) :] for process, each in system.row_numbers.items()]
     buffers = carve(system.memory["strip_parts"], [width * len(each) for each in numbers])

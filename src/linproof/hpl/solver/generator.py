@@ -12,7 +12,7 @@ _MULTIPLIER = 6364136223846793005
 _MODULUS = 1 << 64
 
 
-def _jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
+def jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
     """Return (a, c) for each number of steps, such that s -> a * s + c advances the stream by that many."""
     multipliers, increments = np.ones(len(steps), np.uint64), np.zeros(len(steps), np.uint64)
     a, c = _MULTIPLIER, 1
@@ -25,10 +25,10 @@ def _jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def first_column_states(rows: HostArray, seed: int) -> HostArray:
-    multipliers, increments = _jumps(rows + 1)
+    multipliers, increments = jumps(rows + 1)
     states: HostArray = multipliers * np.uint64(seed) + increments
     return states
 
 
 def column_jumps(columns: HostArray, n: int) -> tuple[HostArray, HostArray]:
-    return _jumps(columns * n)
+    return jumps(columns * n)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from linproof.backends.device import HostArray
-from linproof.hpl.result import EPSILON, Norms
+from linproof.hpl.result import USUAL_THRESHOLD, Norms
+from linproof.hpl.solver.check import measure_norms, scaled_residual
 from linproof.hpl.solver.lu import eliminate
+from linproof.hpl.solver.refinement import Operators, refine
 from linproof.hpl.solver.substitution import substitute
 from linproof.hpl.solver.system import System
 
 # The warm-up runs the last steps up to this order: well under a second on a data-centre GPU.
 _WARM_UP_ORDER = 16384
+_USUAL_ITERATIONS = 3
 
 
 class Refinement(NamedTuple):
@@ -28,24 +31,46 @@ class Solution(NamedTuple):
 
 
 def solve(
-    system: System, on_progress: Callable[[float], None] = lambda done: None, threshold: float = 16.0
+    system: System, on_progress: Callable[[float], None] = lambda done: None, threshold: float = USUAL_THRESHOLD
 ) -> Solution:
     """Solve the system. `on_progress` gets the fraction of the work that is done.
 
-    The time is netlib's: from a barrier to the end of back substitution, on the slowest rank.
+    The time is netlib's: from a barrier until x is known, on the slowest rank. A mixed solve is refined until it passes
+    the usual check, or that of a lower `threshold`.
     """
-    problem, comm = system.problem, system.grid.comm
+    problem, comm, iterations = system.problem, system.grid.comm, 0
     system.device.synchronize()
     comm.barrier()
     start = time.perf_counter()
+
+    def elapsed() -> float:
+        system.device.synchronize()
+        return time.perf_counter() - start
+
     system.tracer.start()
     for panel in eliminate(system, range(problem.blocks)):
         on_progress(1 - (1 - panel.first / problem.n) ** 3)
+    lu_seconds = elapsed() if system.mixed else 0.0
     with system.tracer.span("substitution", problem.blocks):
+        if system.mixed:
+            target = threshold if 0 < threshold < USUAL_THRESHOLD else USUAL_THRESHOLD
+            iterations = refine(system, target, lambda: on_progress(1.0))
+        else:
+            substitute(system)
+    seconds, lu_seconds = map(max, zip(*comm.allgather((elapsed(), lu_seconds)), strict=True))
+    return Solution(collect_solution(system), seconds, Refinement(lu_seconds, iterations) if system.mixed else None)
+
+
+def rehearse_finish(system: System) -> None:
+    """Do the work that usually follows the LU. The matrix need not be factored, and the answer is of no use."""
+    if not system.mixed:
         substitute(system)
-    system.device.synchronize()
-    seconds = time.perf_counter() - start
-    return Solution(collect_solution(system), max(comm.allgather(seconds)))
+        return
+    operators = Operators(system)
+    for _ in range(_USUAL_ITERATIONS):
+        operators.precondition(operators.b)
+    for _ in range(_USUAL_ITERATIONS + 1):
+        operators.multiply(operators.b)
 
 
 def warm_up(system: System, on_step: Callable[[], None] = lambda: None) -> None:
@@ -59,7 +84,7 @@ def warm_up(system: System, on_step: Callable[[], None] = lambda: None) -> None:
         system.generate()
         for _ in eliminate(system, blocks):
             on_step()
-    substitute(system)
+    rehearse_finish(system)
     system.device.synchronize()
 
 
@@ -73,42 +98,6 @@ def collect_solution(system: System) -> HostArray:
 
 
 def verify(system: System, x: HostArray) -> tuple[float, Norms]:
-    """Return the scaled residual ||Ax - b|| / (eps (||A|| ||x|| + ||b||) N), and its norms. NaNs carry through.
-
-    A is generated again, over its factors. Communication: four allreduces of N words.
-    """
-    n, kernels, device = system.problem.n, system.kernels, system.device
-    height, width = system.a.shape
-    a_columns = system.columns.before(n)
-    rows, columns = system.global_rows, system.global_columns
-
-    def product(first: int, stop: int, vector: HostArray, *, transposed: bool = False) -> HostArray:
-        """Return the global product, to which this rank adds that of its local columns [first, stop)."""
-        total = np.zeros(n)
-        for side in system.a.sides(first, stop):
-            matrix = system.a[:, side].T if transposed else system.a[:, side]
-            operand, result = system.vectors(*reversed(matrix.shape))
-            device.upload(operand, vector if transposed else vector[side])
-            kernels.gemv(result, matrix, operand)
-            total[columns[side] if transposed else rows] += device.download(result)
-        system.grid.comm.allreduce(total)
-        return total
-
-    def largest(vector: HostArray) -> float:
-        return float(np.abs(vector).max(initial=0.0))
-
-    system.generate()
-    residual = product(0, width, np.append(x, -1.0)[columns])
-    for side in system.a.sides(0, width):
-        kernels.absolute(system.a[:, side])
-    norms = Norms(
-        a_inf=largest(product(0, a_columns, np.ones(width))),
-        a_1=largest(product(0, a_columns, np.ones(height), transposed=True)),
-        x_inf=largest(x),
-        x_1=float(np.abs(x).sum()),
-        b_inf=largest(product(a_columns, width, np.ones(width))),
-        r_inf=largest(residual),
-    )
-    if n == 0:
-        return 0.0, norms
-    return norms.r_inf / (EPSILON * (norms.a_inf * norms.x_inf + norms.b_inf) * n), norms
+    """Return the scaled residual, and its norms."""
+    norms = measure_norms(system, x)
+    return scaled_residual(system.problem.n, norms.r_inf, norms.a_inf, norms.x_inf, norms.b_inf), norms

@@ -1,4 +1,4 @@
-"""Right-looking LU of [A | b] with partial pivoting and look-ahead, on any grid and device."""
+"""Right-looking LU with look-ahead, on any grid and device, and in any precision."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,14 @@ from linproof.hpl.solver.system import System
 def eliminate(system: System, blocks: range) -> Iterator[Panel]:
     """Eliminate these block columns. Yield each panel once its update is queued, and its buffer released.
 
-    At the end the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps. The host only
-    queues the work. The schedule puts each part in its own queue, and makes it wait for just what it needs.
+    At the end the matrix holds U, and b has become L^-1 P b. L is not kept, so its rows need no swaps. A mixed solve
+    differs as `block_lu` says. The host only queues the work. The schedule puts each part in its own queue, and makes
+    it wait for just what it needs.
 
     Communication in each step: that of `factor_panel`, a bcast of the panel along the process row, and that of
     `RowExchange.laswp` for each chunk of columns.
     """
-    problem, schedule = system.problem, Schedule(system)
+    problem, schedule, last = system.problem, Schedule(system), system.problem.stored_columns
     for block in blocks:
         panel = Panel(system, block)
         if system.columns.owns(block):
@@ -28,7 +29,7 @@ def eliminate(system: System, blocks: range) -> Iterator[Panel]:
         swaps = row_exchange(system, panel)
 
         ahead_stop = problem.span(block + 1)[1] if schedule.looks_ahead else panel.stop
-        parts = (panel.stop, ahead_stop, schedule.update_ahead), (ahead_stop, problem.n + 1, schedule.update_behind)
+        parts = (panel.stop, ahead_stop, schedule.update_ahead), (ahead_stop, last, schedule.update_behind)
         for first, stop, update in parts:
             for columns in schedule.chunks(first, stop):
                 with schedule.swapping(panel, columns):

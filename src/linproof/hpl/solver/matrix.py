@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
-from linproof.backends.memory import ALIGNMENT
+from linproof.backends.memory import ALIGNMENT, WORD
 
 if TYPE_CHECKING:  # The planner uses this module, and must not load NumPy.
     from linproof.backends.device import Array
@@ -52,9 +52,9 @@ def aligned(words: int) -> int:
     return -(-words // ALIGNMENT) * ALIGNMENT
 
 
-def padded_stride(length: int) -> int:
-    """Return an aligned stride that is not a multiple of 4 KiB, which would put a whole column in one cache set."""
-    stride = aligned(max(length, 1))
+def padded_stride(length: int, entry_bytes: int = WORD) -> int:
+    """Return an aligned stride, in words. It is no multiple of 4 KiB, which would put a column in one cache set."""
+    stride = aligned(max(-(-length * entry_bytes // WORD), 1))
     return stride + ALIGNMENT if stride % 512 == 0 else stride
 
 
@@ -66,9 +66,9 @@ def cuts(length: int, most: int) -> list[slice]:
     return [slice(first, min(first + most, length)) for first in range(0, length, most)]
 
 
-def row_major(memory: Array, rows: int, columns: int) -> Array:
-    stride = padded_stride(columns)
-    return memory[: rows * stride].reshape(rows, stride)[:, :columns]
+def row_major(memory: Array, rows: int, columns: int, entry_bytes: int = WORD) -> Array:
+    stride = padded_stride(columns, entry_bytes) * WORD // entry_bytes
+    return memory.view(f"f{entry_bytes}")[: rows * stride].reshape(rows, stride)[:, :columns]
 
 
 def column_major(memory: Array, rows: int, columns: int) -> Array:

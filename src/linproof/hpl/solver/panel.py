@@ -3,8 +3,9 @@
 import numpy as np
 
 from linproof.backends.device import Array
-from linproof.hpl.solver.matrix import aligned, column_major, padded_stride
+from linproof.hpl.solver.matrix import aligned, column_major, padded_stride, row_major
 from linproof.hpl.solver.system import System
+from linproof.hpl.solver.workspace import operand_words
 
 
 class Panel:
@@ -23,8 +24,14 @@ class Panel:
         self.trailing = rows.local(self.stop, problem.n)
 
         self._buffer = "odd_panel" if block % 2 else "even_panel"
-        self._height = width + self.trailing.stop - self.trailing.start
-        memory, stack = system.memory[self._buffer], self.stack_in(system.memory)
+        height, memory = self.trailing.stop - self.trailing.start, system.memory[self._buffer]
+        if system.mixed:
+            # There are no pivots, and only the rounded L21 is sent.
+            self.below = row_major(memory, height, width, problem.operand_bytes)
+            self.message = memory[: height * operand_words(problem)]
+            return
+        self._height = width + height
+        stack = self.stack_in(system.memory)
         # The pivots are global rows, as in LAPACK.
         self.pivots = memory[:width].view(np.int64)
         # Every rank keeps the diagonal block, L11 \ U11, above its own rows of L21.

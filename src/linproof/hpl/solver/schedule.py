@@ -29,6 +29,10 @@ class Schedule:
         step = chunk_width(problem, width) if overlaps else problem.n + 1
         self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
         self._updates: dict[int, Job] = {}
+        # cuBLAS's FP16 kernels hold all multiprocessors until they end, so each of a panel's small kernels would wait
+        # for a whole product. The owner of the next panel therefore puts off its updates until that is factored.
+        self._panel_first = self.looks_ahead and problem.options.is_mixed
+        self._put_off: list[tuple[Panel, slice]] = []
         # The last job of each queue that uses this step's panel buffer, and the same for the two steps before.
         self._users: dict[int, Job] = {}
         self._last_users = [{FOREGROUND: self._device.mark()}] * 2
@@ -53,6 +57,7 @@ class Schedule:
             with system.tracer.span("panel", panel.block):
                 yield
             self._factored = device.mark()
+        self._start_put_off_updates()
 
     def broadcast(self, panel: Panel) -> None:
         """Send the panel along the process row. The foreground waits until it is here, but not for the other ranks."""
@@ -82,13 +87,24 @@ class Schedule:
             self._users[system.panel_queue] = device.mark()
 
     def update_behind(self, panel: Panel, columns: slice) -> None:
+        if self._panel_first and self._system.columns.owns(panel.block + 1):
+            self._put_off.append((panel, columns))
+        else:
+            self._start_update(panel, columns, self._users)
+
+    def _start_put_off_updates(self) -> None:
+        if self._put_off:
+            self._device.join(self._factored)
+        while self._put_off:
+            self._start_update(*self._put_off.pop(0), self._last_users[1])
+
+    def _start_update(self, panel: Panel, columns: slice, users: dict[int, Job]) -> None:
         system, chunk = self._system, self._chunk_of(columns)
         if self._on_cpu.takes(panel, columns):
             job = self._on_cpu.start(panel, columns)
         else:
             queue = STREAMING[chunk % len(STREAMING)] if system.a.is_on_host(columns) else BACKGROUND
-            job = self._device.fork(partial(update, system, panel, columns, system.queues[queue]), queue)
-            self._users[queue] = job
+            job = users[queue] = self._device.fork(partial(update, system, panel, columns, system.queues[queue]), queue)
         self._updates[chunk] = job
 
     def end_step(self) -> None:
@@ -106,6 +122,7 @@ class Schedule:
 
     def finish(self) -> None:
         """Make the foreground wait for all the work."""
+        self._start_put_off_updates()
         self._join_updates()
         for job in (job for users in self._last_users for job in users.values()):
             self._device.join(job)

@@ -11,6 +11,7 @@ import numpy as np
 
 from linproof.backends.comm.base import Message, PeerRows, RowMoves
 from linproof.backends.device import Array
+from linproof.hpl.solver.block_lu import RowBroadcast
 from linproof.hpl.solver.matrix import cuts
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System
@@ -27,6 +28,8 @@ class RowExchange(Protocol):
 
 def row_exchange(system: System, panel: Panel) -> RowExchange:
     """Prepare a panel's swaps. This overwrites the buffers of the previous panel's."""
+    if system.mixed:
+        return RowBroadcast(system, panel)
     moves = _moves(system, panel, "moves", 0, panel.width)
     if system.problem.p == 1:
         return _LocalExchange(system, panel, moves)

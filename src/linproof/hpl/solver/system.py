@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linproof.backends.comm.base import ColumnWork, Grid
+from linproof.backends.comm.base import ColumnWork, DeviceComm, Grid
 from linproof.backends.device import Array, Device, HostArray, Kernels
+from linproof.backends.memory import NCCL_CHANNELS
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
 from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
+from linproof.hpl.solver.mixed_matrix import MixedMatrix, Scales
 from linproof.hpl.solver.tracing import Tracer
 from linproof.hpl.solver.workspace import (
     BROADCAST,
@@ -72,6 +74,7 @@ class System:
     """A linear system on one rank. `a` is the local part of [A | b], with b as global column N.
 
     It is row-major, so that a row exchange moves contiguous memory and the update is the NT form of dgemm.
+    In a mixed solve it is in FP32 and lacks b, and `mixed` generates A and b in FP64.
     """
 
     def __init__(self, problem: Problem, device: Device, grid: Grid) -> None:
@@ -81,7 +84,7 @@ class System:
         self.rows = Axis(problem.nb, problem.p, row)
         self.columns = Axis(problem.nb, problem.q, column)
         self.global_rows = _global_indices(self.rows, problem.n)
-        self.global_columns = _global_indices(self.columns, problem.n + 1)
+        self.global_columns = _global_indices(self.columns, problem.stored_columns)
 
         shared, own = shared_buffers(problem), own_buffers(problem, row, column)
         host_sizes = host_buffers(problem, row, column)
@@ -92,9 +95,8 @@ class System:
         self.host = HostSide(*(_named(view, host_sizes) for view in views))
         self.a = SplitMatrix(
             row_major(self.host.mapped["matrix"], height, on_host) if on_host else None,
-            row_major(self.memory["matrix"], height, width - on_host),
+            row_major(self.memory["matrix"], height, width - on_host, problem.entry_bytes),
         )
-        self.u = row_major(self.memory["u"], problem.width, width)
         self.x = self.memory["x"][:width]
         layouts = queue_layouts(problem, part)
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
@@ -107,6 +109,16 @@ class System:
         self.panel_queue = PANEL if has_own_queue else FOREGROUND
         # GPUs that gather panels may take turns or stage their messages. A second exchange would cost them more.
         self.shares_solve = problem.p > 1 and (problem.distributed_panel or not device.concurrent)
+        # NCCL's kernels keep their multiprocessors while they wait. An FP16 product must not count on those.
+        self.spare_multiprocessors = NCCL_CHANNELS * [grid.row_comm.route, grid.column_comm.route].count("nccl")
+        self.mixed: MixedMatrix | None = None
+        if problem.options.is_mixed:
+            indices = self.global_rows, self.global_columns
+            self.mixed = MixedMatrix(problem, device, grid.comm, indices, self.memory["vectors"])
+            self.scales = Scales.of(problem)
+            self.u = row_major(self.memory["rounded_u"], width, problem.width, problem.operand_bytes).T
+            return
+        self.u = row_major(self.memory["u"], problem.width, width)
         self.row_numbers = self._upload_row_numbers()
         if problem.n:
             with device.on_queue(self.panel_queue):
@@ -116,6 +128,11 @@ class System:
     def kernels(self) -> Kernels:
         """The kernels of the device's current queue."""
         return self.device.kernels
+
+    @property
+    def panel_comm(self) -> DeviceComm:
+        """The process column's channel for the messages of a panel."""
+        return self.grid.panel_channel[0] if self.grid.panel_channel else self.grid.column_comm
 
     @property
     def _gathers_strips(self) -> bool:
@@ -145,6 +162,9 @@ class System:
         return carve(self.memory["vectors"], lengths)
 
     def generate(self) -> None:
+        if self.mixed:
+            self.mixed.store(self.a[:, :])
+            return
         states = generator.first_column_states(self.global_rows, self.problem.options.seed)
         on_host = (states, *generator.column_jumps(self.global_columns, self.problem.n))
         on_device = [vector.view(np.uint64) for vector in self.vectors(*map(len, on_host))]

@@ -45,7 +45,7 @@ class LocalPart(NamedTuple):
 def local_part(problem: Problem, row: int, column: int) -> LocalPart:
     rows, columns = Axis(problem.nb, problem.p, row), Axis(problem.nb, problem.q, column)
     on_host = columns.before(problem.host_blocks * problem.nb)
-    return LocalPart(rows.before(problem.n), columns.before(problem.n + 1), on_host)
+    return LocalPart(rows.before(problem.n), columns.before(problem.stored_columns), on_host)
 
 
 class Tiling(NamedTuple):
@@ -105,6 +105,11 @@ def queue_layouts(problem: Problem, part: LocalPart) -> list[QueueLayout]:
     ]
 
 
+def operand_words(problem: Problem) -> int:
+    """Return the words of one row of L21 or one column of U12, as a mixed solve sends and multiplies them."""
+    return padded_stride(problem.width, problem.operand_bytes)
+
+
 def _panel_words(problem: Problem, part: LocalPart) -> int:
     width = problem.width
     return aligned(width) + (padded_stride(min(problem.n, width + part.rows)) + ALIGNMENT) * width
@@ -115,22 +120,29 @@ class SharedBuffers(NamedTuple):
 
     even_panel: int
     odd_panel: int
-    # A row exchange packs rows, receives pivot rows, and sends or receives the rows that they displace.
-    packed: int
-    arrived: int
-    displaced: int
-    # The same for the exchanges within a panel, which run at the same time.
-    strip_arrived: int
-    strip_displaced: int
-    # Each rank's rows of a gathered strip, and its diagonal block.
-    strip_parts: int
-    diagonal: int
     x: int
     partial_sums: int
+    # The diagonal block of a gathered strip, or the rounded inverse of a mixed solve's.
+    diagonal: int
+    # U12 of a mixed solve. It is column-major, so that a chunk of its columns is one message.
+    rounded_u: int = 0
+    # A row exchange packs rows, receives pivot rows, and sends or receives the rows that they displace.
+    packed: int = 0
+    arrived: int = 0
+    displaced: int = 0
+    # The same for the exchanges within a panel, which run at the same time.
+    strip_arrived: int = 0
+    strip_displaced: int = 0
+    # Each rank's rows of a gathered strip.
+    strip_parts: int = 0
 
 
 def shared_buffers(problem: Problem) -> SharedBuffers:
     width, part = problem.width, local_part(problem, 0, 0)
+    partial_sums = (len(tree_distances(problem.q)) + 1) * width
+    if problem.options.is_mixed:
+        panel, diagonal, u = (lines * operand_words(problem) for lines in (part.rows, width, part.columns))
+        return SharedBuffers(*map(aligned, (panel, panel, part.columns, partial_sums, diagonal, u)))
     exchanged = width if problem.p > 1 else 0
     columns = slice_width(problem, min(part.columns, chunk_width(problem, part.columns)))
     strip = min(exchanged, strip_width(problem))
@@ -146,7 +158,7 @@ def shared_buffers(problem: Problem) -> SharedBuffers:
         strip_parts=gathered * problem.n,
         diagonal=gathered * gathered,
         x=part.columns,
-        partial_sums=(len(tree_distances(problem.q)) + 1) * width,
+        partial_sums=partial_sums,
     )
     return SharedBuffers(*map(aligned, sizes))
 
@@ -155,31 +167,38 @@ class OwnBuffers(NamedTuple):
     """The size in words of the other buffers on one rank's device."""
 
     matrix: int
-    u: int
-    moves: int
-    strip_moves: int
-    row_numbers: int
-    gathered_strip: int
     signs: int
     vectors: int
     queues: int
+    u: int = 0
+    moves: int = 0
+    strip_moves: int = 0
+    row_numbers: int = 0
+    gathered_strip: int = 0
+    # The scratch with which a mixed solve inverts a diagonal block.
+    inversion: int = 0
 
 
 def own_buffers(problem: Problem, row: int, column: int) -> OwnBuffers:
     """Return the buffer sizes of the rank in this process row and column."""
     rows, columns, host_columns = part = local_part(problem, row, column)
-    gathers = problem.p > 1 and not problem.distributed_panel
     sizes = OwnBuffers(
-        matrix=rows * padded_stride(columns - host_columns),
-        u=problem.width * padded_stride(columns),
-        moves=6 * problem.width,
-        strip_moves=6 * min(problem.width, strip_width(problem)),
-        row_numbers=problem.n if gathers else rows,
-        gathered_strip=padded_stride(problem.n) * min(GATHERED_STRIP, problem.width) if gathers else 0,
+        matrix=rows * padded_stride(columns - host_columns, problem.entry_bytes),
         signs=2 * (len(tree_distances(problem.q)) + 1),
-        vectors=2 * (rows + columns),
+        vectors=(5 if problem.options.is_mixed else 2) * (rows + columns),
         queues=sum(queue.words for queue in queue_layouts(problem, part)),
     )
+    if problem.options.is_mixed:
+        sizes = sizes._replace(inversion=problem.width * padded_stride(problem.width, problem.entry_bytes))
+    else:
+        gathers = problem.p > 1 and not problem.distributed_panel
+        sizes = sizes._replace(
+            u=problem.width * padded_stride(columns),
+            moves=6 * problem.width,
+            strip_moves=6 * min(problem.width, strip_width(problem)),
+            row_numbers=problem.n if gathers else rows,
+            gathered_strip=padded_stride(problem.n) * min(GATHERED_STRIP, problem.width) if gathers else 0,
+        )
     return OwnBuffers(*map(aligned, sizes))
 
 

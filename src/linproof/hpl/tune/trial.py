@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable
 
-from linproof.hpl.solver.linpack import solve
+from linproof.hpl.solver.linpack import rehearse_finish, solve
 from linproof.hpl.solver.lu import eliminate
-from linproof.hpl.solver.substitution import substitute
 from linproof.hpl.solver.system import System
 from linproof.hpl.tune import windows
 from linproof.hpl.tune.search import SAFETY_FACTOR, Allowance, Timing
@@ -97,9 +96,8 @@ class Trial:
         for block in singles:
             self._need(self._cost({each: singles[each] for each in singles.keys() - timed.keys()}, steps))
             timed[block] = self._eliminate(block, 1 + steps)
-        # Its time does not depend on the values, so the matrix need not be factored.
-        substitution = self._timed(lambda: substitute(self._system))
-        return windows.with_overlap(self._problem, singles, timed, steps) + substitution
+        finish = self._timed(lambda: rehearse_finish(self._system))
+        return windows.with_overlap(self._problem, singles, timed, steps) + finish
 
     def _whole(self) -> float:
         self._generate()
