@@ -11,22 +11,21 @@ from linproof.core.options import only_value, path
 from linproof.hpl.problem import PROBLEM
 
 _BINDS_ITSELF = "Leave it out: linproof binds its ranks by itself."
-_FIXES = {
+FIXES = {
     "config": _BINDS_ITSELF,
     "cpu-cores-per-rank": f"{_BINDS_ITSELF} Leave out --cpu-affinity too, whose entries there may be NUMA nodes.",
     "cuda-compat": "Leave it out. For a driver before 580, install linproof's cuda12 extra.",
     "exec-name": "Leave it out: linproof is the program.",
     "ucx-tls": "Leave it out, and set UCX_TLS.",
 }
-_SWITCHES = ("cuda-compat", "no-multinode")
 
 
-def _parameter(flag: str) -> inspect.Parameter:
+def refused_flag(flag: str, fix: str, whose: str = "hpl.sh") -> inspect.Parameter:
     def refuse(value: object) -> None:
-        if value and flag in _FIXES:
-            raise bad_usage(f"--{flag}", "It is a flag of NVIDIA's hpl.sh, which linproof does not take.", _FIXES[flag])
+        if value:
+            raise bad_usage(f"--{flag}", f"It is a flag of NVIDIA's {whose}, which linproof does not take.", fix)
 
-    kind = bool if flag in _SWITCHES else str
+    kind = bool if flag == "cuda-compat" else str
     option = typer.Option(f"--{flag}", hidden=True, callback=refuse)
     return parameter(flag.replace("-", "_"), Annotated[kind, option], kind())
 
@@ -34,7 +33,8 @@ def _parameter(flag: str) -> inspect.Parameter:
 _DAT = typer.Option("--dat", metavar="FILE", help="The HPL.dat, as NVIDIA's hpl.sh takes it.", rich_help_panel=PROBLEM)
 PARAMETERS = (
     parameter("dat_option", Annotated[list[str] | None, _DAT]),
-    *map(_parameter, dict.fromkeys((*_FIXES, *_SWITCHES))),
+    *map(refused_flag, FIXES, FIXES.values()),
+    parameter("no_multinode", Annotated[bool, typer.Option("--no-multinode", hidden=True)], False),
 )
 
 

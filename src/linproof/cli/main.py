@@ -37,6 +37,15 @@ def xhpl() -> None:
         drop_in_application(xhpl)(prog_name="xhpl")
 
 
+def xhpl_mxp() -> None:
+    with _process():
+        from linproof.cli.applications import drop_in_application
+        from linproof.cli.hpl_mxp_sh import with_switch_values
+        from linproof.cli.run import xhpl_mxp
+
+        drop_in_application(xhpl_mxp)(with_switch_values(sys.argv[1:]), prog_name="xhpl_mxp")
+
+
 def nvidia_healthmon() -> None:
     with _process():
         from linproof.cli.applications import drop_in_application

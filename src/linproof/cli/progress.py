@@ -23,13 +23,17 @@ class ProgressDisplay:
     def show(self, event: Advanced) -> None:
         problem, state = event.problem, str(event.stage)
         expected = event.seconds / event.done if event.done else 0
-        if event.stage == "solving" and event.done:
+        if event.stage == "solving" and event.done == 1 and problem.options.is_mixed:
+            # The fraction counts only the LU, and the number of steps is not known in advance.
+            state = "refining"
+        elif event.stage == "solving" and event.done:
             left = expected - event.seconds
             state = f"about {format_seconds(left) if left >= 10 else f'{max(left, 1):.0f} s'} left"
         if event.stage == "solving" and not sys.stderr.isatty():
             state = f"{event.done:.0%} done, {state}"
         is_news = event.stage == "starting" and problem.n >= ANNOUNCED_ORDER
-        self.show_state(problem.label, event.done, state, expected / _LINES_PER_TEST, is_news=is_news)
+        title = f"HPL-MxP, {problem.label}" if problem.options.is_mixed else problem.label
+        self.show_state(title, event.done, state, expected / _LINES_PER_TEST, is_news=is_news)
 
     def show_state(self, title: str, done: float, state: str, pause: float, *, is_news: bool) -> None:
         """Update the bar. In a log, write a line only if it `is_news`, or if `pause` seconds have passed."""

@@ -16,6 +16,7 @@ from linproof.core.overwriting import json_kind
 from linproof.core.spreadsheets import csv_kind, csv_text
 from linproof.core.text import printable
 from linproof.core.units import format_bytes, format_rate, format_size, format_value
+from linproof.hpl.notices import mixed_notice
 from linproof.hpl.ranking import RankedResult
 from linproof.hpl.result import shape
 from linproof.results.answer import ResultsDocument, read_files
@@ -23,11 +24,15 @@ from linproof.results.collectives import CollectiveRun, CollectiveTiming
 from linproof.results.own_json import BenchFigure
 
 _STATE_HEADING = ("watts", "GFLOP/s per watt", "MHz")
+_MIXED_HEADING = ("LU GFLOP/s", "steps", "matrix")
 _WHOSE_POWER = "The watts are those of the GPU boards, not of the whole system. A run under a second has none.\n"
 
 
+def _rate(gflops: float) -> str:
+    return f"{gflops:,.1f}" if gflops >= 100 else f"{gflops:.4g}"
+
+
 def _row(result: RankedResult) -> tuple[object, ...]:
-    rate = result.gflops_with_refinement or result.gflops
     return (
         f"{result.file}:{result.line}",
         result.variant,
@@ -35,7 +40,7 @@ def _row(result: RankedResult) -> tuple[object, ...]:
         result.nb,
         result.p and f"{result.p}x{result.q}",
         None if result.seconds is None else f"{result.seconds:.2f}",
-        f"{rate:,.1f}" if rate >= 100 else f"{rate:.4g}",
+        _rate(result.gflops_with_refinement or result.gflops),
         None if result.residual is None else f"{result.residual:.3g}",
         result.verdict + (" (best)" if result.best else ""),
     )
@@ -66,16 +71,40 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _best_run(result: RankedResult) -> str:
+    return f"{format_rate(result.gflops)} ({shape(result)}), in {printable(result.file)}, line {result.line}."
+
+
+def _mixed_lines(results: Sequence[RankedResult]) -> Iterator[str]:
+    """Name the best run of HPL-MxP on each matrix. Other programs name none, so their runs are not ranked."""
+    for matrix in sorted({each.matrix for each in results if each.mixed_precision and each.matrix}, reverse=True):
+        valid = [each for each in results if each.matrix == matrix and each.verdict == "mixed-precision"]
+        if best := max(valid, key=lambda each: each.gflops, default=None):
+            yield f"Best run of HPL-MxP on the {printable(matrix)} matrix: {_best_run(best)}"
+        yield f"{'  ' if best else ''}{printable(mixed_notice(matrix))}"
+
+
 def _hpl_text(results: Sequence[RankedResult]) -> str:
-    heading = ("where", "T/V", "N", "NB", "grid", "seconds", "GFLOP/s", "residual", "verdict")
-    closing = "No valid run: only an FP64 result that passed its residual check counts."
+    heading: tuple[str, ...] = ("where", "T/V", "N", "NB", "grid", "seconds", "GFLOP/s", "residual", "verdict")
+    rows = list(map(_row, results))
+    if any(map(_has_refinement, results)):
+        heading += _MIXED_HEADING
+        cells = ((each.lu_gflops and _rate(each.lu_gflops), each.iterations, each.matrix) for each in results)
+        rows = [row + more for row, more in zip(rows, cells, strict=True)]
+    if any(map(_has_state, results)):
+        heading += (*_STATE_HEADING, "limit W", "driver")
+        rows = [(*row, *_state_cells(*_state(each).values())) for row, each in zip(rows, results, strict=True)]
+    closing = ["No valid run: only an FP64 result that passed its residual check counts."]
+    mixed = list(_mixed_lines(results))
     if best := next((each for each in results if each.best), None):
-        where = f"{printable(best.file)}, line {best.line}"
-        closing = f"Best valid run: {format_rate(best.gflops)} ({shape(best)}), in {where}."
-    if not any(map(_has_state, results)):
-        return table(heading, list(map(_row, results)), most_rows=None) + f"\n{closing}\n"
-    rows = [(*_row(each), *_state_cells(*_state(each).values())) for each in results]
-    return table((*heading, *_STATE_HEADING, "limit W", "driver"), rows, most_rows=None) + f"\n{closing}\n"
+        closing = [f"Best valid run{' in FP64' if mixed else ''}: {_best_run(best)}"]
+    elif mixed:
+        closing = ["No valid run in FP64."]
+    return table(heading, rows, most_rows=None) + "".join(f"\n{line}" for line in (*closing, *mixed)) + "\n"
+
+
+def _has_refinement(result: RankedResult) -> bool:
+    return any(getattr(result, name) is not None for name in _MIXED_COLUMNS)
 
 
 def _has_state(result: RankedResult) -> bool:
@@ -136,20 +165,22 @@ _HALF_COLUMNS = {
     for figure in CollectiveTiming.__struct_fields__
 }
 _STATE_COLUMNS = ("watts", "gflops_per_watt", "clock_mhz", "power_limit_watts", "driver_version")
+_MIXED_COLUMNS = ("lu_gflops", "iterations", "matrix")
 
 
-def _columns(has_collectives: bool, has_power: bool, has_bench: bool) -> tuple[str, ...]:
+def _columns(has_collectives: bool, has_power: bool, has_bench: bool, has_refinement: bool) -> tuple[str, ...]:
     columns = [*RESULTS_COLUMNS]
     columns += (*_RUN_COLUMNS, *_ROW_COLUMNS, *_HALF_COLUMNS) if has_collectives else ()
     columns += _STATE_COLUMNS if has_power else ()
     columns += BenchFigure.__struct_fields__ if has_bench else ()
+    columns += _MIXED_COLUMNS if has_refinement else ()
     return tuple(dict.fromkeys(columns))
 
 
 def _records(found: ResultsDocument) -> Iterator[dict[str, object]]:
     """Yield each result, and each row of nccl-tests with its run. A run without rows still gets a record."""
     for result in found.results:
-        yield {name: getattr(result, name) for name in RESULTS_COLUMNS} | _state(result)
+        yield {name: getattr(result, name) for name in (*RESULTS_COLUMNS, *_MIXED_COLUMNS)} | _state(result)
     yield from map(asdict, found.measurements)
     for run in found.collectives:
         of_run = {name: getattr(run, name) for name in ("file", "line", "verdict", *_RUN_COLUMNS)}
@@ -161,11 +192,12 @@ def _records(found: ResultsDocument) -> Iterator[dict[str, object]]:
 
 
 def _csv(found: ResultsDocument) -> str:
-    columns = _columns(bool(found.collectives), _has_power(found), bool(found.measurements))
+    has_refinement = any(map(_has_refinement, found.results))
+    columns = _columns(bool(found.collectives), _has_power(found), bool(found.measurements), has_refinement)
     return csv_text(columns, ([record.get(name) for name in columns] for record in _records(found)))
 
 
-_CSV = csv_kind("the CSV of `linproof results`", *(_columns(*has) for has in product((False, True), repeat=3)))
+_CSV = csv_kind("the CSV of `linproof results`", *(_columns(*has) for has in product((False, True), repeat=4)))
 
 
 class ResultsOptions(Options, frozen=True, kw_only=True):

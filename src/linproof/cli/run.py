@@ -1,4 +1,4 @@
-"""`linproof run` and `xhpl`: HPL's report, notes and progress on stderr, and JSON."""
+"""`linproof run`, `xhpl` and `xhpl_mxp`: the report, notes and progress on stderr, and JSON."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from typing import TextIO
 from msgspec.structs import replace
 
 from linproof import api
-from linproof.cli import hpl_sh, run_text, trace_text
+from linproof.cli import hpl_mxp_sh, hpl_sh, run_text, trace_text
 from linproof.cli.binding_text import binding_table
 from linproof.cli.parameters import Version, command, parameter
 from linproof.cli.progress import ProgressDisplay
@@ -23,10 +23,11 @@ from linproof.core.overwriting import STDOUT
 from linproof.core.streams import put
 from linproof.core.text import printable
 from linproof.core.version import __version__
-from linproof.hpl import report
+from linproof.hpl import mxp_report, report
 from linproof.hpl.events import Advanced, Ended, Event, Noted, Planned, RunLog, Skipped, Solved, Started, Stopped
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.record import Plan
+from linproof.hpl.result import Result
 from linproof.launch.launchers import world_to_join
 
 _MAX_NOTES_PER_ID = 5
@@ -43,8 +44,9 @@ class RunDisplay:
         self._json: RunJson | None = None
         self._report_device: ReportDevice | None = None
         self._report: TextIO | None = None
-        # xhpl's stdout holds netlib's layout and nothing else.
-        self._summary_to_stderr = options.program == "xhpl" or options.json == STDOUT
+        self._is_mxp_layout, self._loops = options.program == "xhpl_mxp", options.test_loop
+        # The stdout of a drop-in holds its report and nothing else.
+        self._summary_to_stderr = options.program in ("xhpl", "xhpl_mxp") or options.json == STDOUT
         self._progress = ProgressDisplay()
         self._started = self._closed = self._saving_failed = False
         # The watchdog and the signal thread send events too.
@@ -71,9 +73,9 @@ class RunDisplay:
             case Started():
                 self._start()
             case Solved(result):
-                self._report_result(report.result_block(result, first=len(self._log.results) == 1))
-            case Skipped():
-                self._to_report(report.SKIPPED_TEST)
+                self._report_result(self._block(result))
+            case Skipped(problem):
+                self._to_report(mxp_report.skipped_block(problem) if self._is_mxp_layout else report.SKIPPED_TEST)
             case Noted(finding):
                 if sum(each.id == finding.id for each in self._log.findings[-1000:]) <= _MAX_NOTES_PER_ID:
                     print_findings(finding)
@@ -105,12 +107,20 @@ class RunDisplay:
             if self._json and not self._closed:
                 self._json.save_so_far(self._document)
         self._report, self._started = stream, True
-        self._to_report(report.preamble(plan.dat, __version__, printable(plan.hardware), plan.solver))
+        about = plan.dat, __version__, printable(plan.hardware), plan.solver
+        self._to_report(mxp_report.preamble(*about, self._loops) if self._is_mxp_layout else report.preamble(*about))
+
+    def _block(self, result: Result) -> str:
+        plan, earlier = self._log.plan, len(self._log.results) - 1
+        assert plan and plan.dat
+        if self._is_mxp_layout:
+            return mxp_report.result_block(result, plan.dat.threshold, earlier % self._loops + 1, self._loops)
+        return report.result_block(result, first=not earlier)
 
     def _end(self) -> None:
         log, plan = self._log, self._log.plan
         assert plan and plan.dat
-        closing = report.closing(plan.dat, log.results, log.skipped)
+        closing = mxp_report.CLOSING if self._is_mxp_layout else report.closing(plan.dat, log.results, log.skipped)
         summary = "\n" + run_text.summary(plan, log.results, log.skipped, log.rate_verdict) + self._trace_text(plan)
         attempt_each(
             self._close,
@@ -169,6 +179,14 @@ def run(options: RunOptions) -> int:
 def xhpl(options: RunOptions) -> int:
     """Run the tests of ./HPL.dat, as netlib's xhpl does. With no launcher it starts the ranks itself."""
     return _run(replace(options, dat=options.dat or "HPL.dat", program="xhpl"))
+
+
+@command(hpl_mxp_sh.MxpOptions, hpl_mxp_sh.PARAMETERS, hpl_mxp_sh.translate_flags)
+def xhpl_mxp(options: hpl_mxp_sh.MxpOptions) -> int:
+    """Run HPL-MxP with the flags of NVIDIA's hpl-mxp.sh. Its tuning flags are accepted, and have no effect."""
+    if options.ucx_tls:
+        os.environ["UCX_TLS"] = options.ucx_tls
+    return _run(options.part(RunOptions))
 
 
 def _run(options: RunOptions) -> int:

@@ -6,7 +6,7 @@ from linproof.cli.text import table
 from linproof.core.finding import Finding
 from linproof.core.text import count_of, printable
 from linproof.core.units import format_bytes, format_rate, format_seconds
-from linproof.hpl.notices import emulation_notices
+from linproof.hpl.notices import emulation_notices, mixed_notice, steps_of_refinement
 from linproof.hpl.plan.record import Forecast, Plan
 from linproof.hpl.result import Result, best_result, shape
 
@@ -36,6 +36,7 @@ def headline(plan: Plan) -> str:
     assert plan.dat
     over = f", over {_TRANSPORTS[plan.transport]}" if plan.transport else ""
     tests, ranks = count_of(plan.dat.test_count, "test"), count_of(len(plan.placements), "rank")
+    tests += " of HPL-MxP" if plan.solver.is_mixed else ""
     return f"{tests} on {printable(plan.hardware)}: {ranks} on {count_of(plan.nodes, 'node')}{over}.\n"
 
 
@@ -43,12 +44,13 @@ def summary(plan: Plan, results: Sequence[Result], skipped: int, rate_verdict: F
     """Summarize a run. It avoids PASSED and FAILED in capitals, since scripts count those in HPL's report."""
     failed = sum(result.passed is False for result in results)
     best = best_result(results)
+    tests = count_of(len(results), "test") + (" of HPL-MxP" if plan.solver.is_mixed else "")
     if failed:
-        verdict = f"Failed: {failed:,} of {count_of(len(results), 'test')} did not pass the residual check."
+        verdict = f"Failed: {failed:,} of {tests} did not pass the residual check."
     elif best and best.passed is None:
-        verdict = f"Not checked: {count_of(len(results), 'test')} ran with the residual check off."
+        verdict = f"Not checked: {tests} ran with the residual check off."
     else:
-        verdict = f"Passed: {count_of(len(results), 'test')}, on {printable(plan.hardware)}."
+        verdict = f"Passed: {tests}, on {printable(plan.hardware)}."
     lines = [verdict]
     if skipped:
         lines = [f"Incomplete: {count_of(skipped, 'test')} did not fit in memory.", verdict]
@@ -63,6 +65,9 @@ def summary(plan: Plan, results: Sequence[Result], skipped: int, rate_verdict: F
 
 def _modes(result: Result) -> list[str]:
     lines = emulation_notices(result)
+    if result.mixed_precision:
+        steps, lu_rate = steps_of_refinement(result.iterations or 0), format_rate(result.lu_gflops or 0)
+        lines += f"That is the whole solve, with {steps}. The LU alone: {lu_rate}", mixed_notice(result.matrix)
     if result.host_columns is not None:
         helped = f"took {result.cpu_share:.0%} of the update there" if result.cpu_share else "took no share"
         lines.append(f"Hybrid: {result.host_columns:,} columns began in host memory, and the CPUs {helped}.")
@@ -81,14 +86,21 @@ def _settings(result: Result) -> list[str]:
     return [f"GPUs: {', '.join(filter(None, parts))}"] if any(parts) else []
 
 
+def _share_of_peak(result: Result) -> str:
+    if peak := result.peak_gflops:
+        return f"Share of peak: {result.gflops / peak:.1%} of the data sheet's {format_rate(peak)} in FP64"
+    if timed := result.timed_gflops:
+        return f"Share of a timed dgemm's {format_rate(timed)}: {result.gflops / timed:.1%}. No data sheet is known."
+    return "Share of peak: no data sheet is known for this GPU."
+
+
 def _details(result: Result) -> list[str]:
+    if not result.gpus and result.mixed_precision:
+        return ["Device: CPU, with the LU in FP32. Energy is given for GPUs only."]
     if not result.gpus:
         return ["Device: CPU. Share of peak and energy are given for GPUs only."]
-    lines = ["Share of peak: no data sheet is known for this GPU."]
-    if peak := result.peak_gflops:
-        lines = [f"Share of peak: {result.gflops / peak:.1%} of the data sheet's {format_rate(peak)} in FP64"]
-    elif timed := result.timed_gflops:
-        lines = [f"Share of a timed dgemm's {format_rate(timed)}: {result.gflops / timed:.1%}. No data sheet is known."]
+    # The peak is that of FP64.
+    lines = [] if result.mixed_precision else [_share_of_peak(result)]
     if joules := result.energy_joules:
         lines.append(
             f"Energy: {joules / 1000:,.1f} kJ on the GPU boards, {joules / result.seconds:,.0f} W on average, "

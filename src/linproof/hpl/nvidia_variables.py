@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from linproof.core.finding import Finding, Severity
+from linproof.hpl.mxp_flags import ignored_flags_note
 
 if TYPE_CHECKING:
     from linproof.hpl.options import RunOptions
@@ -58,6 +59,8 @@ def nvidia_settings(environment: Mapping[str, str]) -> tuple[tuple[str, int], ..
 
 
 def unmet_settings(options: "RunOptions") -> Iterator[Finding]:
+    """Yield what the run was given for one of NVIDIA's programs, and does not follow."""
+    yield from ignored_flags_note(options.ignored_flags)
     for name, value in options.nvidia_settings:
         variable = _VARIABLES[name]
         if variable.is_unmet(value, options):

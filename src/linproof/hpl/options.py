@@ -1,4 +1,4 @@
-"""The options of `linproof run`, `xhpl`, `linproof plan` and `linproof tune`."""
+"""The options of `linproof run`, `xhpl`, `xhpl_mxp`, `linproof plan` and `linproof tune`."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ from linproof.core.options import (
 from linproof.hardware.options import MachineFiles
 from linproof.hpl.dat.layout import MOST_VALUES
 from linproof.hpl.dat.record import Dat
+from linproof.hpl.mxp_flags import mxp_words
 from linproof.hpl.nvidia_variables import nvidia_settings
 from linproof.hpl.problem import PROBLEM, Hybrid, SolverOptions
 from linproof.launch.affinity import Affinity
@@ -49,6 +50,7 @@ from linproof.launch.resources import DeviceChoice
 
 MOST_RANKS = 1 << 16
 EMIT_KINDS = ("dat", "sbatch", "pbs", "lsf", "sge", "docker", "enroot", "apptainer")
+Program: TypeAlias = Literal["linproof run", "xhpl", "xhpl_mxp", "linproof.run", "linproof tune", "linproof.tune"]
 RankOrder: TypeAlias = Literal["row", "column"]
 # Such as 1,024, 8,192 and 12,032. But 64,128 is a list.
 _THOUSANDS = re.compile(r"(?<![0-9])(?:[0-9],[0-9]{3}|[0-9]{1,3},0[0-9]{2})(?![0-9])")
@@ -218,8 +220,12 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
     split: Hybrid | None = None
     # The variables of NVIDIA's HPL that were set, with their values.
     nvidia_settings: tuple[tuple[str, int], ...] = ()
+    # Only xhpl_mxp sets these: how often each test runs, its value for UCX_TLS, and its flags that have no effect.
+    test_loop: int = 1
+    ucx_tls: str | None = None
+    ignored_flags: tuple[str, ...] = ()
     # How the run was asked for, so that a corrected command differs only in what was wrong.
-    program: Literal["linproof run", "xhpl", "linproof.run", "linproof tune", "linproof.tune"] = "linproof run"
+    program: Program = "linproof run"
 
     def completed(self, given: Mapping[str, object]) -> Self:
         if "moduli" in given and not self.is_emulated:
@@ -232,7 +238,8 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
             evidence = "HPL-MxP's update is far faster than the link to the host, so its matrix stays on the GPUs."
             raise bad_usage("--hybrid", evidence, "Leave out --hybrid, or --math mixed.")
         split = _split_from_environment() if self.hybrid else None
-        return replace(self, split=split, nvidia_settings=nvidia_settings(os.environ))
+        # These variables belong to NVIDIA's FP64 HPL, and the options that replace them do not apply to HPL-MxP.
+        return replace(self, split=split, nvidia_settings=() if self.is_mixed else nvidia_settings(os.environ))
 
     def with_dat(self) -> Self:
         """Read the HPL.dat. This is a step of its own, since under a launcher only rank 0 needs to have the file."""
@@ -265,7 +272,8 @@ class RunOptions(SolverOptions, frozen=True, kw_only=True):
         return max(p * q for p, q in self.grids) if self.grids else None
 
     def shell_command(self) -> str:
-        return f"{self.program.replace('.', ' ')} {shlex.join(self.as_words())}".rstrip()
+        words = mxp_words(self.part(RunOptions)) if self.program == "xhpl_mxp" else self.as_words()
+        return f"{self.program.replace('.', ' ')} {shlex.join(words)}".rstrip()
 
     def command(self, launcher: str | None = None, ranks: int = 1, nodes: int = 1) -> str:
         """Return the command or Python call that asks for this run, under a launcher if one is named."""

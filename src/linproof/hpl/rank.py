@@ -8,13 +8,15 @@ from functools import partial
 from itertools import count, groupby
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from linproof.backends.comm.base import HostComm
 from linproof.core.errors import LinproofError
 from linproof.hardware.recorded import RecordedNode, read_recorded
 from linproof.hpl import events
 from linproof.hpl.events import ANNOUNCED_ORDER, Listener, Order, Stage
 from linproof.hpl.member import Member
-from linproof.hpl.notices import residual_failure
+from linproof.hpl.notices import result_findings
 from linproof.hpl.options import RunOptions
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Plan
@@ -44,7 +46,8 @@ def serve(world: HostComm, order: Order, listener: Listener) -> None:
         agreed = order.plan or member.agree_on_plan(options, make_plan)
         if isinstance(agreed, Plan) and not agreed.refused:
             rank = _Rank(member, agreed, listener)
-            rank.run_tests(order.least_runs, began + order.seconds, traces=options.trace is not None)
+            runs = max(order.least_runs, options.test_loop)
+            rank.run_tests(runs, began + order.seconds, traces=options.trace is not None)
     watchdog.close()
     if isinstance(agreed, LinproofError):
         raise agreed
@@ -91,7 +94,7 @@ class _Rank:
         self._load()
         self._listener(events.Started(self._configuration()))
         too_large = {each.shape for each in plan.forecasts if each.fits is False}
-        collector = self._start_tracing(dat.test_count) if traces else None
+        collector = self._start_tracing(dat.test_count * least_runs) if traces else None
 
         for (p, q), tests in groupby(dat.tests(), lambda test: (test.p, test.q)):
             shape = Problem(0, 1, p, q, column_major=dat.pmap == "column")
@@ -106,8 +109,8 @@ class _Rank:
                     self._member.wait_for_grid(shape)
                     result = world.bcast(result)
                     self._listener(events.Solved(result))
-                    if failure := residual_failure(result, dat.threshold):
-                        self._listener(events.Noted(failure))
+                    for finding in result_findings(result, dat.threshold):
+                        self._listener(events.Noted(finding))
                     if collector:
                         self._collect_trace(collector, test, result.seconds)
         self._listener(events.Ended())
@@ -137,4 +140,5 @@ class _Rank:
         overdue = now - self._last_reported > _PROGRESS_SECONDS
         if overdue or (changed and test.n >= ANNOUNCED_ORDER):
             self._last_reported = now
-            self._listener(events.Advanced(test, stage, done, now - self._stage_began))
+            problem = replace(test, options=self._plan.solver)
+            self._listener(events.Advanced(problem, stage, done, now - self._stage_began))

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from msgspec.structs import asdict
 
+from linproof.hpl.problem import MOST_ITERATIONS
 from linproof.hpl.report_reader import Reported
 from linproof.hpl.result import USUAL_THRESHOLD, Result
 
@@ -19,6 +20,8 @@ def verdict(result: Result) -> Validity:
     if result.passed is None or result.residual is None:
         return "unchecked"
     if not (result.residual < USUAL_THRESHOLD and math.isfinite(result.gflops)):
+        return "invalid"
+    if (result.iterations or 0) > MOST_ITERATIONS:
         return "invalid"
     return "mixed-precision" if result.mixed_precision else "emulated" if result.math == "emulated" else "passed"
 

@@ -24,8 +24,11 @@ def _expectation(policy: Policy, plan: Plan, result: Result) -> Expectation | No
 
 def judge_rate(policy: Policy, plan: Plan, result: Result) -> Finding:
     """Say whether the rate is good. This only warns: a slow run is still correct, and a script must go on."""
-    subject, expected = f"N = {result.n:,} on {plan.hardware}", _expectation(policy, plan, result)
-    if expected is None:
+    subject = f"N = {result.n:,} on {plan.hardware}"
+    if result.mixed_precision:
+        evidence = "Not known: the floors are for FP64, and do not apply to HPL-MxP."
+        return Finding("rate-unknown", "info", subject, evidence)
+    if (expected := _expectation(policy, plan, result)) is None:
         evidence = "Not known: there is no learned limit or sourced figure for such a run, at this size."
         return Finding("rate-unknown", "info", subject, evidence)
     floor, typical = max(expected.floor.warn or 0, expected.floor.fail or 0), expected.typical_gflops

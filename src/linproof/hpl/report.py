@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterable, Sequence
 
 from linproof.hpl.dat.record import Dat
-from linproof.hpl.notices import emulation_notice, emulation_notices
+from linproof.hpl.notices import emulation_notice, emulation_notices, mixed_notice, steps_of_refinement
 from linproof.hpl.problem import SolverOptions
 from linproof.hpl.result import EPSILON, Result
 
-_RULE = "=" * 80
+RULE = "=" * 80
 _DASHES = "-" * 80
 _HEADING = "T/V                N    NB     P     Q               Time                 Gflops"
 _LEGEND = """
@@ -35,7 +35,7 @@ SKIPPED_TEST = (
 )
 
 
-def _text(lines: Iterable[str]) -> str:
+def as_text(lines: Iterable[str]) -> str:
     return "".join(line + "\n" for line in lines)
 
 
@@ -45,15 +45,28 @@ def _listed(label: str, values: Sequence[object]) -> str:
     return f"{label:<7}:" + ("\n" + " " * 8).join(rows)
 
 
+def title(version: str, hardware: str, solver: SolverOptions, origin: str) -> list[str]:
+    """Return the lines that say which program and benchmark this is. `origin` names the program that it follows."""
+    name, method = "High-Performance Linpack benchmark", ["LU with partial pivoting in FP64"]
+    if solver.is_mixed:
+        name = "HPL-MxP  --  the mixed-precision Linpack benchmark"
+        method = ["LU without pivoting in low precision, then GMRES in FP64", mixed_notice(solver.matrix)]
+    elif solver.is_emulated:
+        method = ["LU with partial pivoting", emulation_notice(solver.moduli)]
+    return [
+        f"linproof {version}  --  {name}",
+        f"An independent implementation, with {origin}",
+        *method,
+        f"On {hardware}",
+    ]
+
+
 def preamble(dat: Dat, version: str, hardware: str, solver: SolverOptions) -> str:
     swaps = ("Binary-exchange", "Spread-roll (long)", f"Mix (threshold = {dat.swap_threshold})")
     lines = [
-        _RULE,
-        f"linproof {version}  --  High-Performance Linpack benchmark",
-        "An independent implementation, with the input and report of netlib's HPLinpack",
-        "LU with partial pivoting" + (f"\n{emulation_notice(solver.moduli)}" if solver.is_emulated else " in FP64"),
-        f"On {hardware}",
-        _RULE,
+        RULE,
+        *title(version, hardware, solver, "the input and report of netlib's HPLinpack"),
+        RULE,
         _LEGEND,
         _listed("N", dat.ns),
         _listed("NB", dat.nbs),
@@ -84,16 +97,27 @@ def preamble(dat: Dat, version: str, hardware: str, solver: SolverOptions) -> st
             f"- Computational tests pass if scaled residuals are less than {dat.threshold:19.1f}",
             "",
         ]
-    return _text(lines)
+    return as_text(lines)
+
+
+def _mixed_lines(result: Result) -> list[str]:
+    if not result.mixed_precision:
+        return []
+    steps = steps_of_refinement(result.iterations or 0)
+    figures = f"HPL-MxP: {result.matrix} matrix, {steps}, LU alone at {result.lu_gflops or 0:.4e} Gflops"
+    return [figures, mixed_notice(result.matrix)]
 
 
 def result_block(result: Result, *, first: bool) -> str:
     """Format one result. Without the residual check, only the first result has a heading."""
     started = result.started or 0.0
-    lines = [_RULE, _HEADING, _DASHES] if first or result.residual is not None else []
+    # The row itself is marked, so that it does not pass for FP64 once grep has taken it out of the report.
+    mark = "  HPL-MxP" if result.mixed_precision else ""
+    lines = [RULE, _HEADING, _DASHES] if first or result.residual is not None else []
     lines += [
         f"{result.variant}{result.n:12d} {result.nb:5d} {result.p:5d} {result.q:5d} "
-        f"{result.seconds:18.2f}    {result.gflops:19.4e}",
+        f"{result.seconds:18.2f}    {result.gflops:19.4e}{mark}",
+        *_mixed_lines(result),
         *emulation_notices(result),
         f"HPL_pdgesv() start time {time.ctime(started)}",
         "",
@@ -101,7 +125,7 @@ def result_block(result: Result, *, first: bool) -> str:
         "",
     ]
     if result.residual is None:
-        return _text(lines)
+        return as_text(lines)
     verdict = "PASSED" if result.passed else "FAILED"
     lines += [_DASHES, f"||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)= {result.residual:16.8e} ...... {verdict}"]
     if (norms := result.norms) and not result.passed and not math.isnan(result.residual):
@@ -113,7 +137,7 @@ def result_block(result: Result, *, first: bool) -> str:
             f"||x||_1  . . . . . . . . . . . . . . . . . . . = {norms.x_1:18.6f}",
             f"||b||_oo . . . . . . . . . . . . . . . . . . . = {norms.b_inf:18.6f}",
         ]
-    return _text(lines)
+    return as_text(lines)
 
 
 def closing(dat: Dat, results: Sequence[Result], skipped: int) -> str:
@@ -125,6 +149,6 @@ def closing(dat: Dat, results: Sequence[Result], skipped: int) -> str:
             (len(results) - passed, "completed and failed residual checks,"),
         ]
     counts.append((skipped, "skipped because of illegal input values."))
-    lines = [_RULE, "", f"Finished {len(results) + skipped:6d} tests with the following results:"]
+    lines = [RULE, "", f"Finished {len(results) + skipped:6d} tests with the following results:"]
     lines += (f"{count:15d} tests {outcome}" for count, outcome in counts)
-    return _text([*lines, _DASHES, "", "End of Tests.", _RULE])
+    return as_text([*lines, _DASHES, "", "End of Tests.", RULE])

@@ -21,12 +21,18 @@ _FIGURE = rf"[+-]?(?:{_REAL}|(?i:nan|inf))"
 # Each pattern starts with a fixed letter, which makes the search many times faster.
 _ROW = re.compile(
     rf"(W(?<![A-Za-z]W)[RC0-9][0-9A-Za-z]{{0,14}}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE}){_GAP}({_WHOLE})"
-    rf"((?:{_GAP}{_FIGURE}){{2,4}})"
+    rf"((?:{_GAP}{_FIGURE}){{2,4}})({_GAP}HPL-MxP)?"
 )
 # Forums turn the dots into an ellipsis, and swallow the stars and bars of the formula.
 _CHECK = re.compile(rf"Ax-b([^=\n]{{0,140}}+)=[ \t\ufffd]*+({_FIGURE})[^\w\n]{{1,40}}+(PASSED|FAILED)")
 _MXP_SHAPE = re.compile(rf"N = +({_WHOLE}), +NB = +({_WHOLE}), +NPROW = +({_WHOLE}), +NPCOL = +({_WHOLE})")
 _MXP_RATE = re.compile(rf"GFLOPS(?<!LU GFLOPS) = +({_FIGURE}), +per GPU")
+_MXP_LU_RATE = re.compile(rf"LU GFLOPS = +({_FIGURE}), +per GPU")
+# What linproof adds under a result of HPL-MxP: in the layout of xhpl_mxp, and in netlib's.
+_MXP_DETAILS = re.compile(rf"MATRIX = +(mild|dominant), +ITERATIONS = +({_WHOLE}), +SECONDS = +({_REAL})")
+_MIXED_DETAILS = re.compile(
+    rf"HPL-MxP: +(mild|dominant) matrix, +({_WHOLE}) steps? of refinement, +LU alone at +({_FIGURE}) Gflops"
+)
 # Intel's Linpack for one node: size, leading dimension, alignment, time, rate, residual, scaled residual and verdict.
 _SMP_HEADING = "Residual(norm)"
 _EXPONENTIAL = r"(?:[0-9]\.[0-9]{1,20}[eE][+-][0-9]{2,3}|-?(?i:nan|inf))"
@@ -42,8 +48,12 @@ _RIKEN_RATE = re.compile(
 _PROGRAM = re.compile(r"HPL(?:(MXP_p)|(-AI|-MxP)[\w-]{0,20}(?: +[\w.]{1,20})? +(?:--|\u2013)|-NVIDIA )")
 _EMULATED = re.compile(r"FP64 is emulated in INT8, with ([0-9]{1,2}) moduli")
 _END = re.compile(r"End of Tests")
+# This ends the mode of the report before it, which may have been cut short.
+_OWN_HEADING = re.compile(r"linproof \S{1,40} +(?:--|\u2013) +High-Performance Linpack")
 _MIXED_ROW = re.compile(r"HPL\\?[_-](?:AI|MxP)\s+$", re.I)
 _LOOK_BACK = 200
+# Other output may come between a result and the lines that belong to it.
+_MOST_LINES_BELOW = 10
 
 
 class Reported(NamedTuple):
@@ -94,7 +104,12 @@ class ReportReader:
             _PROGRAM: self._program,
             _EMULATED: self._emulation,
             _END: lambda *_: self._end_of_tests(),
+            _OWN_HEADING: self._own_heading,
         }
+        if "LU alone" in text:
+            readers[_MIXED_DETAILS] = self._mixed_details
+        if "LU GFLOPS" in text or "ITERATIONS" in text:
+            readers |= {_MXP_LU_RATE: self._mxp_lu_rate_line, _MXP_DETAILS: self._mxp_details}
         if "NPROW" in text or self._mxp_shape:
             readers |= {_MXP_SHAPE: self._mxp_shape_line, _MXP_RATE: self._mxp_rate_line}
         self._has_smp_heading = self._has_smp_heading or _SMP_HEADING in text
@@ -130,11 +145,14 @@ class ReportReader:
         # A rate without an exponent was retyped or cut short, so it must agree with the time.
         if place is None and not math.isclose(rate * float(seconds), Problem(n, nb).flops / 1e9, rel_tol=0.05):
             return
-        is_mixed = self._mixed or bool(_MIXED_ROW.search(before))
+        is_mixed = self._mixed or bool(match[7] or _MIXED_ROW.search(before))
         refined = float(words[2]) if is_mixed and len(words) == 3 else None
         result = Result(n, nb, p, q, float(seconds), rate, None, None, variant=match[1])
         result = replace(result, mixed_precision=is_mixed, gflops_with_refinement=refined)
-        result = replace(result, math="emulated", moduli=self._moduli) if self._moduli else result
+        if match[7]:
+            result = replace(result, math="mixed")
+        elif self._moduli:
+            result = replace(result, math="emulated", moduli=self._moduli)
         if nb and p and q and self._add(result):
             self._latest = self._streams[rank_tag(before)]
             self._latest.unchecked.append(len(self._rows) - 1)
@@ -166,6 +184,25 @@ class ReportReader:
         self._moduli = int(match[1])
         if self._rows and self._line - self._rows[-1].line <= 2:
             self._amend(-1, math="emulated", moduli=self._moduli)
+
+    def _own_heading(self, match: re.Match[str], before: str) -> None:
+        self._mixed, self._moduli = False, None
+
+    def _amend_mixed(self, at: int, **changes: Any) -> None:
+        """Add the figures of a line that follows a result of HPL-MxP. Without their own result they are dropped."""
+        result = self._rows[at].result if self._rows else None
+        if result and result.mixed_precision and self._line - self._rows[at].line <= _MOST_LINES_BELOW:
+            self._amend(at, **changes)
+
+    def _mixed_details(self, match: re.Match[str], before: str) -> None:
+        if rows := self._streams.get(rank_tag(before), self._latest).unchecked:
+            self._amend_mixed(rows[-1], matrix=match[1], iterations=int(match[2]), lu_gflops=float(match[3]))
+
+    def _mxp_lu_rate_line(self, match: re.Match[str], before: str) -> None:
+        self._amend_mixed(-1, lu_gflops=float(match[1]))
+
+    def _mxp_details(self, match: re.Match[str], before: str) -> None:
+        self._amend_mixed(-1, math="mixed", matrix=match[1], iterations=int(match[2]), seconds=float(match[3]))
 
     def _mxp_shape_line(self, match: re.Match[str], before: str) -> None:
         self._mxp_shape = tuple(map(int, match.groups()))

@@ -58,7 +58,7 @@ class Found(NamedTuple):
 
 class Parsed(NamedTuple):
     file: str
-    # The command that wrote it, if it is known. `xhpl` counts as `run`, and `report` as `burn`.
+    # The command that wrote it, if it is known. `xhpl` and `xhpl_mxp` count as `run`, and `report` as `burn`.
     command: str | None
     fields: dict[str, Any]
 
