@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 from linproof import api
 from linproof.changes.wording import named_nodes
@@ -50,7 +51,8 @@ def _figure_row(each: ComparedFigure, varying: Sequence[str]) -> tuple[object, .
     moved = ", ".join(f"{count:,} {word}" if each.count > 1 else word for count, word in counts if count) or "same"
     rates = (format_value(rate, each.unit) for rate in (each.before, each.after))
     change, limit = f"{each.change:+.1%}", f"{each.limit:.1%}"
-    return title, f"{each.count:,}", *rates, change, limit, moved, _both(each.watts), _both(each.clock_mhz)
+    states = map(_both, (each.iterations, each.watts, each.clock_mhz))
+    return title, f"{each.count:,}", *rates, change, limit, moved, *states
 
 
 def _figures_text(found: Comparison) -> str:
@@ -71,9 +73,10 @@ def _figures_text(found: Comparison) -> str:
         own = values.get((each.workload, each.variant), {})
         return _figure_row(each, [name for name in own if len(own[name]) > 1 or name in ("N", "size")])
 
-    heading = ("figure", "of", "before", "after", "change", "limit", "found", "watts", "MHz")
-    columns = len(heading) if any(each.watts or each.clock_mhz for each in shown) else -2
-    text = table(heading[:columns], [row(each)[:columns] for each in shown])
+    heading = ("figure", "of", "before", "after", "change", "limit", "found", "steps", "watts", "MHz")
+    has_steps, has_state = any(each.iterations for each in shown), any(each.watts or each.clock_mhz for each in shown)
+    wanted = [{"steps": has_steps, "watts": has_state, "MHz": has_state}.get(name, True) for name in heading]
+    text = table([*compress(heading, wanted)], [[*compress(row(each), wanted)] for each in shown])
     if hidden:
         moved = sum(bool(each.slower or each.faster) for each in hidden)
         text += f"and {len(hidden):,} more, of which {moved or 'none'} changed. --json lists all.\n"

@@ -25,10 +25,11 @@ from linproof.comparison.pairing import Pairing
 from linproof.comparison.side import Side
 from linproof.core.overwriting import is_same_file
 from linproof.core.text import name_hosts
+from linproof.hpl.notices import mixed_notice
 
 _IMPROVEMENTS = ("shared-gain", "board-faster", "faster", "verdict-better", "finding-cleared")
 # These are about the comparison, and not about a change.
-_REMARKS = ("same-result", "order-swapped", "not-compared", "settings-unrecorded")
+_REMARKS = ("same-result", "order-swapped", "not-compared", "settings-unrecorded", "mixed-precision")
 
 
 def _share(shift: float) -> float:
@@ -126,6 +127,10 @@ class Comparison:
         yield from health.verdict_findings(before, after)
         yield from health.finding_changes(before, after, boards, any(each.is_loss for each in causes))
         yield from self._gaps()
+        for matrix in dict.fromkeys(
+            dict(kind.parameters).get("matrix") for kind in before.iterations | after.iterations
+        ):
+            yield CompareFinding("mixed-precision", "info", "linpack HPL-MxP", mixed_notice(matrix))
         yield from map(hardware.setting_finding, self.settings)
         if unrecorded:
             yield CompareFinding("settings-unrecorded", "info", "the configuration", unrecorded)
@@ -158,6 +163,7 @@ class Comparison:
     def _figure(self, judged: Judged) -> ComparedFigure:
         kind, directions = judged.kind, list(_directions(judged).values())
         before, after = medians(judged.pairs, "rate") or (0, 0)
+        old, new = self.before.iterations.get(kind), self.after.iterations.get(kind)
         return ComparedFigure(
             workload=kind.workload,
             variant=kind.variant or None,
@@ -174,6 +180,7 @@ class Comparison:
             basis=judged.basis,
             watts=medians(judged.pairs, "watts"),
             clock_mhz=medians(judged.pairs, "clock_mhz"),
+            iterations=None if old is None or new is None else (old, new),
         )
 
     @cached_property

@@ -58,6 +58,8 @@ class ComparedFigure(msgspec.Struct, frozen=True, kw_only=True):
     clock_mhz: tuple[float, float] | None
     # Links between GPUs or nodes are listed only if they have moved.
     rates: tuple[ComparedRate, ...] = ()
+    # In a run of HPL-MxP: the steps of refinement, before and after.
+    iterations: tuple[int, int] | None = None
 
 
 class NotCompared(msgspec.Struct, frozen=True):

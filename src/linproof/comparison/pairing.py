@@ -39,8 +39,9 @@ def _difference(kind: Kind, others: Iterable[Kind]) -> str | None:
         names = (name for name in own | theirs if own.get(name) != theirs.get(name))
         return [f"{name} {own.get(name, 'none')} against {theirs.get(name, 'none')}" for name in names]
 
-    found = [differences(each) for each in others if each.title == kind.title]
-    found.sort(key=len)
+    # The titles of two runs differ with their math, which is then the difference to name.
+    like = (each for each in others if each.title == kind.title or ("math" in own and each.workload == kind.workload))
+    found = sorted(filter(None, map(differences, like)), key=len)
     return ", ".join(found[0]) if found else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median, stdev
 
 import msgspec
+from msgspec.structs import replace
 
 from linproof.changes.records import Extent, Figure, Kind
 from linproof.comparison.side import Side, is_a_rate
@@ -12,6 +13,7 @@ from linproof.core.finding import Finding, failures
 from linproof.hardware.machine import NO_NUMBER, Gpu, Machine
 from linproof.hardware.readings import Readings
 from linproof.hardware.recorded import RecordedNode, recorded_node
+from linproof.hpl.notices import slow_refinement
 from linproof.hpl.result import GpuUsage, Result, shape
 from linproof.launch.binding import Placement
 from linproof.results.documents import Parsed
@@ -61,13 +63,15 @@ def _kind(result: Result) -> Kind:
         "NB": f"{result.nb}",
         "grid": f"{result.p}x{result.q}",
         "math": f"emulated with {result.moduli} moduli" if result.moduli else math or "fp64",
+        "matrix": result.matrix or "",
         "hardware": " + ".join(f"{count} x {name}" for name, count in models) or "CPUs",
         # Of the T/V code, linproof's solver follows only the mapping and this digit.
         "depth": (result.variant or "")[2:3],
         "columns on the host": f"{result.host_columns:,}" if result.host_columns else "",
     }
     extent: Extent = "all-gpus" if result.gpus[1:] else "gpu" if result.gpus else "hosts"
-    return Kind("linpack", "", tuple(each for each in parameters.items() if each[1]), "GFLOP/s", extent)
+    variant = "HPL-MxP" if result.mixed_precision else ""
+    return Kind("linpack", variant, tuple(each for each in parameters.items() if each[1]), "GFLOP/s", extent)
 
 
 def _median(values: Iterable[float | None]) -> float | None:
@@ -103,6 +107,16 @@ def _methods(result: Result) -> dict[str, str]:
     return {label: text for label, text in methods.items() if text}
 
 
+def _add_refinement(side: Side, whole: Figure, results: Sequence[Result]) -> None:
+    """Add the steps of some like solves of HPL-MxP, and the rate of their LU as a figure of its own."""
+    if steps := [each.iterations for each in results if each.iterations is not None]:
+        side.iterations[whole.kind] = max(steps)
+    if lus := [replace(each, gflops=each.lu_gflops or 0) for each in results if is_a_rate(each.lu_gflops)]:
+        kind = whole.kind._replace(variant=f"{whole.kind.variant} LU")
+        side.figures.append(_figure(kind, lus, whole.hosts))
+        side.methods[kind] = side.methods[whole.kind]
+
+
 def run_side(document: Parsed) -> Side:
     run: _Run = document.convert(_Run)
     started = min((each.started for each in run.results if each.started), default=None)
@@ -111,16 +125,18 @@ def run_side(document: Parsed) -> Side:
     alike: dict[Kind, list[Result]] = {}
     for result in run.results:
         if result.passed is False:
-            side.add_wrong_result(shape(result), "Linpack")
+            side.add_wrong_result(shape(result), "HPL-MxP" if result.mixed_precision else "Linpack")
         elif is_a_rate(result.gflops):
             alike.setdefault(_kind(result), []).append(result)
     for kind, results in alike.items():
         ranks = run.ranks[: (results[0].p or 1) * (results[0].q or 1)]
         side.figures.append(_figure(kind, results, tuple(sorted({each.host for each in ranks}))))
         side.methods[kind] = _methods(results[0])
+        _add_refinement(side, side.figures[-1], results)
         for each in results:
             if each.numerics and each.digest:
                 side.digests.setdefault((kind, each.numerics), set()).add(each.digest)
     is_checked = run.complete and all(each.passed for each in run.results)
     side.verdict = "failed" if side.findings else "passed" if is_checked else "incomplete"
+    side.findings += filter(None, map(slow_refinement, run.results))
     return side

@@ -28,6 +28,8 @@ class Side:
     methods: dict[Kind, dict[str, str]] = field(default_factory=dict)
     # The digests of a kind's solves, by their `numerics`.
     digests: dict[tuple[Kind, str], set[str]] = field(default_factory=dict)
+    # The most steps of refinement that a kind's solves needed, in HPL-MxP.
+    iterations: dict[Kind, int] = field(default_factory=dict)
     verdict: FinalVerdict | None = None
     verdicts: dict[str, FinalVerdict] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
