@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from linproof.doctor.shell import Word
 
-_LOOKS_LIKE_PROGRAM = re.compile(r"[./~$].*|\S+\.(?:sh|py|sif|x|exe)|(?:ba)?sh|python[\d.]*|singularity|apptainer|xhpl")
+_LOOKS_LIKE_PROGRAM = re.compile(
+    r"[./~$].*|\S+\.(?:sh|py|sif|x|exe)|(?:ba)?sh|python[\d.]*|singularity|apptainer|xhpl(?:_mxp)?"
+)
 _WITH_ATTACHED_VALUE = re.compile(r"-([A-Za-z])([0-9].*)")
 # A variable or a command's output, or a template's placeholder, that makes up a whole word.
 _UNEXPANDED = re.compile(r"\$\w+|\$[@*]|\$\{.*\}|\$\(.*\)|`.*`|\{\{.*|\.\.\.|\[.*", re.S)

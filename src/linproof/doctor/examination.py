@@ -89,7 +89,7 @@ def _next_steps(facts: Facts) -> list[str]:
     is_other_program = facts.seen("python-traceback", "gpus-of-a-rank") and not (facts.runs_hpl or facts.seen("banner"))
     steps = {
         "The job script, or the command that started the job.": not facts.scripts,
-        "The HPL.dat, if this is HPL.": not (facts.files.dats or is_other_program),
+        "The HPL.dat, if this is HPL.": not (facts.files.dats or is_other_program or facts.has_no_dat),
         "From inside the job: nvidia-smi; free -g; ulimit -l; which mpirun; ldd PROGRAM": True,
         "The whole output, stdout and stderr, of a run with NCCL_DEBUG=INFO and UCX_LOG_LEVEL=info.": True,
         "From each node: dmesg | grep -iE 'xid|oom'": True,

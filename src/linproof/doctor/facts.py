@@ -28,6 +28,9 @@ _HIDES_LAUNCH = re.compile(r"\$\{?\w+\}?|\S+\.sh|flux|poe|(?:\S*/)?\w*(?:run|mpi
 _PRINTS_A_NUMBER = re.compile(r"nproc|ulimit -[a-z]|[^#=]{0,200} wc -l")
 # The programs that take the problem from their options, and their names for N, NB, P and Q.
 _PROBLEM_OPTIONS = {"(?:(?:mpi)?run_)?rochpl": ("N", "NB", "P", "Q"), r"\S*hpl.mxp\S*": ("n", "nb", "nprow", "npcol")}
+# NVIDIA's xhpl_mxp is not on PATH, so a bare one is linproof's.
+_OWN_MXP = re.compile(r"(?<!\S)(?:\S{0,200}linproof\S{0,200}/)?xhpl_mxp(?!\S)|--math[ =]mixed\b")
+_NVIDIAS_PACKAGE = re.compile(r"hpc.benchmarks|hpl-mxp(?:\.sh|-linux)")
 _GPU_WORK = re.compile(r"(?i)hpl\.sh|hpc-benchmarks|nvcr\.io|cuda|cupy|nvidia-smi|--nv\b|_perf\b|nccl|rochpl")
 
 
@@ -268,7 +271,7 @@ class Facts:
 
     def place_of(self, *fields: layout.Field) -> str:
         """Return a phrase that says where to change these fields."""
-        if self._problem_by_options:
+        if self.has_no_dat:
             return " in the program's options"
         return f" on {layout.lines_of(*fields)} of HPL.dat"
 
@@ -277,12 +280,37 @@ class Facts:
         for each in self.files.dats:
             if each.dat and not each.dat.dialect:
                 return [each.quote(layout.LINES[field]) for field in fields]
+        if self._problem_by_options and not self.seen("parameter"):
+            commands = ((script, command) for script in self.scripts for command in script.plain_commands)
+            return (
+                self.launch_quotes or [script.quote(each.line) for script, each in commands if is_hpl(each.words)][:1]
+            )
         names = [field.name for field in fields]
         return [each.quote for each in self.seen("parameter") if each.values["name"].upper() in names][: len(names)]
 
     @cached_property
+    def has_no_dat(self) -> bool:
+        """Tell whether the program takes its problem from options, and not from an HPL.dat."""
+        return bool(self._problem_by_options or self.seen("nvidia-mxp") or re.search("hpl.mxp", self.script_text))
+
+    @cached_property
+    def is_own_mxp(self) -> bool:
+        """Tell whether the job runs linproof's HPL-MxP, which starts its own ranks and stores only an FP32 matrix."""
+        if self.seen("nvidia-mxp", "nvidia-hpl", "banner", "rochpl"):
+            return False
+        by_script = _OWN_MXP.search(self.script_text) and not _NVIDIAS_PACKAGE.search(self.script_text)
+        return bool(self.seen("linproof-mxp-banner", "linproof-mxp") or by_script)
+
+    @property
+    def entry_bytes(self) -> int:
+        """The memory that one entry of the matrix takes."""
+        return 4 if self.is_own_mxp else 8
+
+    @cached_property
     def matrix_on_gpus(self) -> bool:
-        """Tell whether the matrix is in GPU memory. netlib's HPL, the Fermi ports and HPL-MxP keep it on the host."""
+        """Tell whether the matrix is in GPU memory. netlib's HPL, the Fermi ports and NVIDIA's HPL-MxP use the host."""
+        if self.is_own_mxp:
+            return not (self.seen("linproof-on-cpus") or re.search("--device[ =]cpu", self.script_text))
         spilled = self.variable("HPL_OOC_MODE") == "1" or re.search("hpl.mxp", self.script_text)
         named = re.search(r"hpl\.sh|hpc-benchmarks|rochpl", self.script_text)
         return not spilled and bool(self.seen("nvidia-hpl", "rochpl") or named)

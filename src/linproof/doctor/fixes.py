@@ -23,12 +23,12 @@ LOCAL_RANK = {
 MOST_RANKS = 10**8
 
 
-def matrix_bytes(n: int) -> int:
-    return 8 * n * n
+def matrix_bytes(n: int, entry_bytes: int = 8) -> int:
+    return entry_bytes * n * n
 
 
-def fitting_n(memory_bytes: float, nb: int) -> int:
-    n = math.isqrt(int(MATRIX_SHARE * memory_bytes / 8))
+def fitting_n(memory_bytes: float, nb: int, entry_bytes: int = 8) -> int:
+    n = math.isqrt(int(MATRIX_SHARE * memory_bytes / entry_bytes))
     return n // nb * nb or n
 
 
@@ -44,8 +44,9 @@ def grid_for(ranks: int) -> str:
 def problem_for(facts: Facts, ranks: int) -> str:
     """Return the grid for this many ranks, and a smaller N if their GPUs need one."""
     setting, problem = f"{grid_for(ranks)}{facts.place_of(P, Q)}", facts.problem
-    if problem and facts.gpu_bytes and facts.matrix_on_gpus and matrix_bytes(problem.n) > 0.9 * ranks * facts.gpu_bytes:
-        return f"{setting}, and N = {fitting_n(ranks * facts.gpu_bytes, problem.nb)}"
+    memory = ranks * facts.gpu_bytes if facts.gpu_bytes and facts.matrix_on_gpus else None
+    if problem and memory and matrix_bytes(problem.n, facts.entry_bytes) > 0.9 * memory:
+        return f"{setting}, and N = {fitting_n(memory, problem.nb, facts.entry_bytes)}"
     return setting
 
 

@@ -15,7 +15,7 @@ from linproof.doctor.sections import PROMPT
 
 Outcome = Literal["passed", "failed", "unknown"]
 
-_BEGINNINGS = ("banner", "nvidia-hpl", "gpus-of-a-rank")
+_BEGINNINGS = ("banner", "nvidia-hpl", "linproof-mxp-banner", "gpus-of-a-rank")
 _ENDS = ("end-of-tests", "benchmark-ended", "job-died")
 _BEFORE_A_PROGRAM = r"(?:\w+=\S* +|sudo |time ){0,9}"
 _LAUNCH = re.compile(rf"{_BEFORE_A_PROGRAM}(?:\S{{0,200}}/)?(?:{LAUNCHER.pattern}|torchrun) +[-./$]")

@@ -11,6 +11,7 @@ from linproof.doctor.patterns import Quote
 from linproof.hardware.machine import Gpu
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hpl.dat.layout import THRESHOLD, lines_of
+from linproof.hpl.notices import after_refinement, slow_refinement
 from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.ranking import best_of
 from linproof.hpl.result import USUAL_THRESHOLD, Result, shape
@@ -51,7 +52,8 @@ def wrong_answer(facts: Facts) -> Iterator[Diagnosis]:
     if not (failed or facts.seen("residual-failed")):
         return
     residual = failed[0].result.residual if failed else None
-    why = "The answer is wrong" + ("." if residual is None else f": the scaled residual is {residual:.3g}.")
+    why = "The answer of HPL-MxP is wrong" if failed and failed[0].result.mixed_precision else "The answer is wrong"
+    why += "." if residual is None else f": the scaled residual is {residual:.3g}{after_refinement(failed[0].result)}."
     fix = (
         "Run each node and each GPU alone. If one part fails, or the residual changes from run to run, suspect that "
         "part's memory, cooling or clocks. If all fail alike, change the BLAS, the MPI or the compiler's options."
@@ -61,6 +63,14 @@ def wrong_answer(facts: Facts) -> Iterator[Diagnosis]:
         fix = f"Write {USUAL_THRESHOLD} on {lines_of(THRESHOLD)} of HPL.dat."
     results = [Quote(each.file, each.line, f"{shape(each.result)}: failed") for each in failed]
     yield cause("residual-failed", why, fix, facts.seen("residual-failed") or results)
+
+
+def many_steps(facts: Facts) -> Iterator[Diagnosis]:
+    for each in facts.reports:
+        if warning := slow_refinement(each.result):
+            where = Quote(each.file, each.line, f"HPL-MxP, {shape(each.result)}: passed")
+            yield advice("refinement-slow", warning.evidence, warning.fix, [where])
+            return
 
 
 def _peak_of_a_gpu(facts: Facts) -> float | None:
@@ -126,4 +136,4 @@ def slow_run(facts: Facts) -> Iterator[Diagnosis]:
         yield advice("low-rate", why, fix, where)
 
 
-RULES = (input_file, wrong_answer, slow_run)
+RULES = (input_file, wrong_answer, many_steps, slow_run)

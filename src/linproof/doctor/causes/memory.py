@@ -16,21 +16,23 @@ _ENOUGH_LOCKED_KIB = 1 << 20
 
 def _smaller_n(facts: Facts, memory: float | None, where: str) -> tuple[str, str]:
     """Return a sentence on the matrix's size, and a fix with the N that would fit."""
-    problem = facts.problem
+    problem, entry = facts.problem, facts.entry_bytes
     if problem is None:
         return "", "Make the problem smaller, or spread it over more nodes."
-    takes, place = f" N = {problem.n} takes {gib(matrix_bytes(problem.n))}", facts.place_of(N)
-    if memory and (n := fitting_n(memory, problem.nb)) < problem.n:
+    takes, place = f" N = {problem.n} takes {gib(matrix_bytes(problem.n, entry))}", facts.place_of(N)
+    if memory and (n := fitting_n(memory, problem.nb, entry)) < problem.n:
         return f"{takes}, and {where} {gib(memory)}.", f"Set N = {n}{place}, which fills {MATRIX_SHARE:.0%}."
     if memory:
         return f"{takes}, and {where} {gib(memory)}.", "That should fit: look for other processes, or for a limit."
-    return f"{takes}.", f"Lower N{place} until 8 N^2 bytes are at most {MATRIX_SHARE:.0%} of the memory."
+    return f"{takes}.", f"Lower N{place} until {entry} N^2 bytes are at most {MATRIX_SHARE:.0%} of the memory."
 
 
 def _share_of_gpus(facts: Facts) -> float:
     """Return the share of the GPUs' memory that the matrix takes, or 0 if it is unknown."""
     problem = facts.problem if facts.matrix_on_gpus else None
-    return matrix_bytes(problem.n) / (facts.gpu_bytes * problem.ranks) if problem and facts.gpu_bytes else 0
+    if not (problem and facts.gpu_bytes):
+        return 0
+    return matrix_bytes(problem.n, facts.entry_bytes) / (facts.gpu_bytes * problem.ranks)
 
 
 def _matrix_refused_by_gpus(facts: Facts) -> bool:
@@ -70,7 +72,7 @@ def host_memory(facts: Facts) -> Iterator[Diagnosis]:
     seen += [] if _matrix_refused_by_gpus(facts) else facts.seen("matrix-not-allocated")
     nodes = facts.nodes or (1 if facts.launch is None and problem and problem.ranks <= USUAL_RANKS_PER_NODE else None)
     memory = facts.host_bytes * nodes if facts.host_bytes and nodes and not facts.matrix_on_gpus else None
-    too_large = problem and memory and matrix_bytes(problem.n) > memory
+    too_large = problem and memory and matrix_bytes(problem.n, facts.entry_bytes) > memory
     ran_it = problem and any(each.result.n == problem.n for each in facts.reports)
     takes, fix = _smaller_n(facts, memory, "the job has")
     if facts.allocation and facts.allocation.scheduler == "Slurm" and not facts.directives(r"--mem[= ]0\b"):

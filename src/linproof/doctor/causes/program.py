@@ -11,7 +11,8 @@ from linproof.doctor.script import LAUNCHER, base_name
 
 # Scripts often call optional tools that are missing, but they cannot do without these.
 _ESSENTIAL = re.compile(
-    rf"{LAUNCHER.pattern}|torchrun|sbatch|apptainer|singularity|enroot|xhpl\w*|hpl\.sh|\w*rochpl|\w+_perf|gpu_burn"
+    rf"{LAUNCHER.pattern}|torchrun|sbatch|apptainer|singularity|enroot|\w+_perf|gpu_burn"
+    r"|xhpl\w*|hpl(?:-mxp)?\.sh|\w*rochpl"
 )
 
 

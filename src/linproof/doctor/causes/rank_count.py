@@ -34,7 +34,8 @@ def _single_process(facts: Facts) -> tuple[Quote, Sequence[Word]] | None:
         )
         is_single = launch.ranks == 1 and (facts.runs_hpl or all(each.ranks == 1 for each in facts.launches))
         return (launch.quote, launch.args.rest) if is_single and not is_chosen else None
-    if facts.launch_is_hidden:
+    # Without a launcher, linproof starts its own ranks.
+    if facts.launch_is_hidden or facts.is_own_mxp:
         return None
     for container in facts.containers:
         if is_hpl(container.args.rest):
@@ -145,7 +146,8 @@ def grid_against_ranks(facts: Facts) -> Iterator[Diagnosis]:
         return
     why = f"The grid needs P x Q = {needed} ranks" if needed else "The grid needs P x Q ranks"
     why += f", and the job starts {ranks}." if ranks else ", and the job started another number."
-    fix = f"Start {needed or 'P x Q'} ranks, or make P x Q ({lines_of(P, Q)} of HPL.dat) the number that you start."
+    place = "in the program's options" if facts.has_no_dat else f"{lines_of(P, Q)} of HPL.dat"
+    fix = f"Start {needed or 'P x Q'} ranks, or make P x Q ({place}) the number that you start."
     if ranks and needed:
         why += f" The other {ranks - needed} sit idle, or stop the run." if too_many else ""
         fix = f"Set {problem_for(facts, ranks)}.{_other_count(facts, needed)}"
