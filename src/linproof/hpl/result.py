@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from linproof.core.finding import Finding
+from linproof.hardware.node_meter import NodePower
 from linproof.hpl.trace.record import TraceSummary
 
 # netlib's machine precision is half of NumPy's.
@@ -100,6 +101,8 @@ class Result(msgspec.Struct, frozen=True):
     matrix: str | None = None
     iterations: int | None = None
     lu_gflops: float | None = None
+    # The power of each node that has a meter of its own.
+    node_power: tuple[NodePower, ...] = ()
 
 
 class Results(list[Result]):

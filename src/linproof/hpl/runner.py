@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from linproof.backends.backend import Backend
 from linproof.backends.comm.base import Grid, Transport
 from linproof.core.version import __version__
+from linproof.hardware.live import sysroot
 from linproof.hardware.machine import Gpu
+from linproof.hardware.node_meter import NodeMeter, NodePower
 from linproof.hardware.nvidia.data_sheets import data_sheet_gflops
 from linproof.hardware.nvidia.meter import Meter
 from linproof.hardware.nvidia.visibility import board_of
@@ -33,6 +35,7 @@ class _RankReport(NamedTuple):
     numerics: str
     routes: set[str]
     gpu: GpuUsage | None
+    node_power: NodePower | None
     position: tuple[int, int]
     row_route: str | None
     column_route: str | None
@@ -81,11 +84,17 @@ class ProblemRunner:
         system.device.synchronize()
         grid.comm.barrier()
 
-        with Meter(board_of(self._here.machine, self._gpu).uuid if self._gpu else None) as meter:
+        with (
+            NodeMeter(sysroot() if grid.comm.rank == self._here.node else None) as node_meter,
+            Meter(board_of(self._here.machine, self._gpu).uuid if self._gpu else None) as meter,
+        ):
             meter.wait_until_ready()
+            # Power is averaged from the recorded start, so that must not precede the wait for another rank's driver.
+            grid.comm.barrier()
+            node_meter.begin()
             started = time.time()
             x, seconds, refinement = solve(system, lambda done: on_progress("solving", done), threshold)
-        usage = self._usage(meter, seconds)
+        usage, node_power = self._usage(meter, seconds), node_meter.power(self._here.host, seconds)
         self.timeline = system.tracer.spans()
 
         on_progress("checking", 1.0)
@@ -93,7 +102,8 @@ class ProblemRunner:
         numerics = system.device.numerics(with_cpu=bool(problem.cpu_share))
         routes = grid.row_comm.route, grid.column_comm.route, grid.pivot_comm.route if grid.pivot_comm else "gathered"
         position = problem.position(grid.comm.rank)
-        reports = grid.comm.allgather(_RankReport(numerics, self._backend.routes(), usage, position, *routes))
+        own = _RankReport(numerics, self._backend.routes(), usage, node_power, position, *routes)
+        reports = grid.comm.allgather(own)
         row_routes = tuple(each.row_route for each in reports if each.position[1] == 0 and each.row_route)
         columns = [(each.column_route, each) for each in reports if each.position[0] == 0]
         column_routes = tuple(route for route, _ in columns if route)
@@ -133,6 +143,7 @@ class ProblemRunner:
             matrix=problem.options.matrix if problem.options.is_mixed else None,
             iterations=refinement and refinement.iterations,
             lu_gflops=refinement and problem.flops / refinement.lu_seconds / 1e9,
+            node_power=tuple(each.node_power for each in reports if each.node_power),
         )
 
     def _usage(self, meter: Meter, seconds: float) -> GpuUsage | None:
