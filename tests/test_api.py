@@ -24,7 +24,7 @@ from linproof.core.children import Children
 ON_CPU = {"device": "cpu", "here": True}
 MACHINE = TESTS / "stored/inventory-format-1.json"
 CAMPAIGN = TESTS / "stored/campaign-format-1"
-FUNCTIONS = ("run", "plan", "tune", "inventory", "check", "burn", "report", "compare", "diagnose")
+FUNCTIONS = ("run", "plan", "tune", "inventory", "check", "burn", "report", "compare", "submit", "diagnose")
 
 
 @pytest.mark.slow

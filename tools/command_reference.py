@@ -29,7 +29,8 @@ Only `--nb` and `--grid` may be repeated with different values. Any other such r
 it reads failed tests. The status of `check --prolog` and of [`nvidia-healthmon`](health.md#nvidia-healthmon) says
 whether to take the node out of service. An incomplete check of
 [saved files](saved-files.md#verdict-and-exit-status) may exit with 0. `compare` exits with 1 if
-[something got worse, or nothing can be compared](comparing.md#verdict-and-exit-status).
+[something got worse, or nothing can be compared](comparing.md#verdict-and-exit-status). `submit` exits with 1 if
+[the run does not qualify, or its power was asked for and does not](submitting.md#exit-status).
 """
 _PAGES = {
     "linproof run": "running.md",
@@ -44,6 +45,7 @@ _PAGES = {
     "linproof burn": "acceptance.md#what-a-burn-does",
     "linproof report": "verdicts.md",
     "linproof compare": "comparing.md",
+    "linproof submit": "submitting.md",
     "linproof results": "doctor.md#results",
     "linproof doctor": "doctor.md#doctor",
     "linproof bind": "clusters.md#binding-other-programs",

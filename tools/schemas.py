@@ -20,6 +20,7 @@ from linproof.hpl.plan.answer import PlanDocument
 from linproof.hpl.tune.answer import TuneDocument
 from linproof.policy.site import Policy
 from linproof.results.answer import ResultsDocument
+from linproof.submission.document import SubmitDocument
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _RECORDS = "records.json"
@@ -38,6 +39,7 @@ _DOCUMENTS = (
     UsageDocument,
     ReportDocument,
     CompareDocument,
+    SubmitDocument,
     ResultsDocument,
     DoctorDocument,
 )

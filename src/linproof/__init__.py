@@ -9,7 +9,20 @@ from typing import TYPE_CHECKING
 from linproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from linproof.api import bench, burn, check, compare, diagnose, inventory, plan, read_results, report, run, tune
+    from linproof.api import (
+        bench,
+        burn,
+        check,
+        compare,
+        diagnose,
+        inventory,
+        plan,
+        read_results,
+        report,
+        run,
+        submit,
+        tune,
+    )
     from linproof.benchmark.record import BenchDocument
     from linproof.burnin.report.document import ReportDocument
     from linproof.comparison.document import CompareDocument
@@ -23,6 +36,7 @@ if TYPE_CHECKING:
     from linproof.hpl.result import Result, Results
     from linproof.hpl.tune.answer import TuneDocument
     from linproof.policy.requirement import Requirement
+    from linproof.submission.document import SubmitDocument
     from linproof.workloads.measurement import Measurement, Progress
 
 __all__ = [
@@ -42,6 +56,7 @@ __all__ = [
     "Requirement",
     "Result",
     "Results",
+    "SubmitDocument",
     "TuneDocument",
     "UsageError",
     "__version__",
@@ -55,6 +70,7 @@ __all__ = [
     "read_results",
     "report",
     "run",
+    "submit",
     "tune",
 ]
 
@@ -77,6 +93,7 @@ _MODULES = {
     "FleetInventoryDocument": "health.fleet.records",
     "ReportDocument": "burnin.report.document",
     "CompareDocument": "comparison.document",
+    "SubmitDocument": "submission.document",
     "DoctorDocument": "doctor.answer",
 }
 

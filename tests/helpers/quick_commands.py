@@ -14,6 +14,7 @@ QUICK = {
     "config": (MACHINE,),
     "report": (CAMPAIGN,),
     "compare": (STORED / "run-format-1.json",) * 2,
+    "submit": (STORED / "run-format-1.json",),
     "results": ("log",),
     "doctor": ("log",),
 }

@@ -14,6 +14,7 @@ from fleets import Fleet, saved
 from generate_docs import generated
 from manual import DOCS, PAGES, anchors, code_spans, examples, links, schema_errors, shown_commands
 from nodes import SMALL, Node
+from submitted_runs import result, write_log, write_run
 from support import BIN, REPOSITORY, command, strict_json, write_dat
 
 from linproof.burnin.analysis.outcomes import LOAD_OF
@@ -177,6 +178,9 @@ def write_example_inputs():
     Path("job.sh").write_text("mpirun -np 2 ./xhpl\n")
     for name in ("job.out", "old.out", "slurm-812.out"):
         Path(name).write_text("WR11C2R4 200 64 1 2 0.01 5.3933e-01\n")
+    write_run(result())
+    Path("run.json").rename("top500.json")
+    write_log()
     Path("my-program").symlink_to("/bin/true")
     saved(Fleet(4, per_node=2), "burn", joint_rounds=1)
     saved(Fleet(4, per_node=2), "burn-2")
@@ -185,7 +189,8 @@ def write_example_inputs():
 
 def run_example(name, words, node, capfd):
     """Run one example and return its stdout. Commands that read the node run in a subprocess, with the mock driver."""
-    if name.endswith(("report", "results", "doctor")) or "--machine" in words or not {*RECIPES}.isdisjoint(words):
+    reads_only_files = name.endswith(("report", "submit", "results", "doctor"))
+    if reads_only_files or "--machine" in words or not {*RECIPES}.isdisjoint(words):
         status, (out, messages) = COMMANDS[name].main(words, standalone_mode=False), capfd.readouterr()
     else:
         node.become(*[SMALL if name in ("linproof run", "linproof tune", "xhpl") else ACCOUNTING] * 2)

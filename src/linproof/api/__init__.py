@@ -6,6 +6,7 @@ from linproof.api.functions import Answer
 from linproof.api.jobs import diagnose
 from linproof.api.linpack import plan, read_results, run, run_with_listener, tune, tune_with_listener
 from linproof.api.nodes import bench, check, inventory
+from linproof.api.submissions import submit
 
 __all__ = [
     "Answer",
@@ -20,6 +21,7 @@ __all__ = [
     "report",
     "run",
     "run_with_listener",
+    "submit",
     "tune",
     "tune_with_listener",
 ]

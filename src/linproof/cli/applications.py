@@ -23,6 +23,7 @@ _COMMANDS = (
     "burn",
     "report",
     "compare",
+    "submit",
     "results",
     "doctor",
 )
