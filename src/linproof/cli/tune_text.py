@@ -14,7 +14,8 @@ _NOTES = {"not-tried": "not tried", "does-not-fit": "does not fit in memory", "r
 
 def headline(plan: Plan, budget: float) -> str:
     where = f"{count_of(len(plan.placements), 'rank')} on {count_of(plan.nodes, 'node')}"
-    return f"Tuning for at most {format_seconds(budget)} on {printable(plan.hardware)}: {where}.\n"
+    what = " HPL-MxP" if plan.solver.is_mixed else ""
+    return f"Tuning{what} for at most {format_seconds(budget)} on {printable(plan.hardware)}: {where}.\n"
 
 
 def _gain(candidate: Candidate, default: Candidate) -> float | None:
@@ -55,8 +56,9 @@ def tuning_text(document: TuneDocument) -> str:
     by_setting = {each.setting: each for each in document.candidates}
     default, best = by_setting[document.default_setting], by_setting[document.best]
     how = "Save the output as HPL.dat, and run" if document.emitted else "For a checked result, run"
+    of = " of HPL-MxP, not of FP64," if document.math == "mixed" else ""
     lines = (
-        "These rates are estimates from shortened or unchecked solves. They are not Linpack results.",
+        f"These rates are estimates{of} from shortened or unchecked solves. They are not Linpack results.",
         "",
         table(_HEADING, [_row(each, default, best) for each in document.candidates]),
         _conclusion(document, default, best),

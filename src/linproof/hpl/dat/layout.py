@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from linproof.hpl.dat.record import Dat
+from linproof.hpl.problem import SolverOptions
 
 HEADER_LINES = 4
 MOST_VALUES = 20
+_FP64 = SolverOptions()
 
 
 class Field(NamedTuple):
@@ -79,7 +81,8 @@ def lines_of(*fields: Field) -> str:
     return ("line " if len(fields) == 1 else "lines ") + " and ".join(str(LINES[field]) for field in fields)
 
 
-def format_dat(dat: Dat) -> str:
+def format_dat(dat: Dat, solver: SolverOptions = _FP64) -> str:
+    """Return the text of an HPL.dat. It has no field for the `solver`'s options, so its title names them."""
     ps, qs = zip(*dat.grids, strict=True)
     derived = {P: ps, Q: qs, PMAP: int(dat.pmap == "column")}
     device = {"stdout": 6, "stderr": 7}.get(dat.output, 8)
@@ -94,5 +97,6 @@ def format_dat(dat: Dat) -> str:
             rows.append((str(len(values)), f"# of values of {field.counted_as}"))
         # Values are one space apart, since netlib misreads a line with more.
         rows.append((" ".join(map(str, values)), field.label))
-    header = "HPLinpack benchmark input file\nWritten by linproof\n"
+    flags, name = " ".join(solver.as_words()), " for HPL-MxP" if solver.is_mixed else ""
+    header = f"HPLinpack benchmark input file\nWritten by linproof{name}{flags and f': run it with {flags}'}\n"
     return header + "".join(f"{value:<12} {label}\n" for value, label in rows)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from linproof.hpl.dat.layout import format_dat
 from linproof.hpl.options import PlanOptions, RunOptions
 from linproof.hpl.plan.planner import plan_for_nodes
 from linproof.hpl.plan.record import Forecast, Plan
-from linproof.hpl.problem import Math
+from linproof.hpl.problem import Math, Matrix, SolverOptions
 from linproof.hpl.start import survey
 from linproof.hpl.timed_gpus import with_timed_gpus
 from linproof.launch.binding import Placement
@@ -44,10 +45,12 @@ class DatValues(msgspec.Struct, frozen=True):
 
 class PlanDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof plan`"
-    OPTIONAL_KEYS = ("dat", "emitted")
+    OPTIONAL_KEYS = ("dat", "emitted", "matrix")
 
     device: DeviceKind
     math: Math
+    # The matrix of HPL-MxP, which is the math "mixed". None for any other run.
+    matrix: Matrix | None = None
     transport: Transport | None
     tests: tuple[Forecast, ...]
     ranks: tuple[Placement, ...]
@@ -72,6 +75,7 @@ class Planning(NamedTuple):
             findings=plan.findings,
             device=plan.device,
             math=self.options.math,
+            matrix=self.options.matrix if self.options.is_mixed else None,
             transport=plan.transport,
             tests=plan.forecasts,
             ranks=plan.placements,
@@ -95,9 +99,17 @@ def plan_run(asked: PlanOptions) -> Planning:
     if saved:
         notes = tuple(findings_for_a_plan(saved))
         plan = replace(plan, findings=(*notes, *plan.findings), refused=plan.refused or bool(failures(notes)))
+    if asked.emit == "dat" and not plan.refused:
+        plan = replace(plan, findings=(*plan.findings, *_flags_beside_dat(plan.solver)))
     return Planning(
         options, plan, nodes[0].machine, asked.emit and _emitted(asked.emit, options, plan, nodes[0].machine)
     )
+
+
+def _flags_beside_dat(solver: SolverOptions) -> Iterator[Finding]:
+    if flags := " ".join(solver.as_words()):
+        evidence = f"An HPL.dat cannot hold {flags}. By itself it runs in FP64."
+        yield Finding("dat-needs-flags", "warn", "--emit dat", evidence, f"Run it as: linproof run HPL.dat {flags}")
 
 
 def _host_bytes_per_node(plan: Plan, machine: Machine) -> int:
@@ -114,7 +126,7 @@ def _emitted(kind: str, options: RunOptions, plan: Plan, machine: Machine) -> st
     if plan.refused or plan.dat is None:
         return ""
     if kind == "dat":
-        return format_dat(plan.dat)
+        return format_dat(plan.dat, plan.solver)
 
     def arguments(in_container: bool, launched: bool) -> list[str]:
         """Return the arguments of the job. Unset sizes stay unset, so the job adapts to the memory that it gets."""

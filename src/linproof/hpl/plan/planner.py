@@ -120,7 +120,9 @@ def make_plan(options: RunOptions, resources: Sequence[RankResources], nodes: Se
     findings += sizer.findings(forecasts)
     findings += speed_findings(ranks, sizer.rates(dat.grids[0]), options.part(SolverOptions))
     placements = tuple(rank.placement for rank in ranks)
-    modes = options.part(SolverOptions), options.split if device == "gpu" else None, routing, timed_gflops(ranks)
+    # A dgemm's rate is no measure for HPL-MxP.
+    timed = None if options.is_mixed else timed_gflops(ranks)
+    modes = options.part(SolverOptions), options.split if device == "gpu" else None, routing, timed
     return Plan(
         device, _hardware(ranks), fold_findings(findings), placements, transport, dat, forecasts, refused, *modes
     )

@@ -33,7 +33,7 @@ _GPU_GRID_BLOCKS = ((6_000, 1024), (0, 512))
 # The model chooses NB for a mixed run on GPUs. This is for GPUs whose speed is not known.
 _MIXED_GPU_BLOCKS = ((60_000, 4096), (16_000, 2048), (0, 1024))
 # With fewer blocks, inverting the diagonal ones would be much of the work, and the LU little.
-_FEWEST_MIXED_BLOCKS = 8
+FEWEST_MIXED_BLOCKS = 8
 # The FP16 entries in 16 bytes, on whose boundaries tensor cores read fastest.
 _FP16_ALIGNMENT = 8
 _MODELLED_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)
@@ -99,7 +99,7 @@ class Sizer:
         if not (self._on_gpus and self.rates((usual.p, usual.q))):
             return ()
         if usual.options.is_mixed:
-            return [nb for nb in _MODELLED_BLOCKS if nb <= max(usual.n // _FEWEST_MIXED_BLOCKS, _MODELLED_BLOCKS[0])]
+            return [nb for nb in _MODELLED_BLOCKS if nb <= max(usual.n // FEWEST_MIXED_BLOCKS, _MODELLED_BLOCKS[0])]
         if usual.options.is_emulated or usual.host_blocks:
             # Both gain from a deeper update than FP64 does, unless the GPU is slow at the panel's FP64.
             return _MODELLED_BLOCKS

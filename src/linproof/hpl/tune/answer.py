@@ -14,6 +14,7 @@ from linproof.hpl.dat.layout import format_dat
 from linproof.hpl.events import Noted, Planned, Stopped
 from linproof.hpl.options import RunOptions, TuneOptions
 from linproof.hpl.plan.record import Plan
+from linproof.hpl.problem import Math, Matrix
 from linproof.hpl.tune.record import Candidate, Setting, Standings, TuneEvent
 from linproof.launch.binding import Placement
 from linproof.launch.launchers import world_to_join
@@ -21,7 +22,11 @@ from linproof.launch.launchers import world_to_join
 
 class TuneDocument(Document, frozen=True, kw_only=True):
     COMMANDS = "`linproof tune`"
+    OPTIONAL_KEYS = ("math", "matrix")
 
+    # With "mixed" the rates are of HPL-MxP, on this matrix. Any other run has no `matrix`.
+    math: Math = "fp64"
+    matrix: Matrix | None = None
     # Whether the search came to its end. It may still have left candidates untried.
     complete: bool
     budget_seconds: float
@@ -89,7 +94,8 @@ class Tuning:
         options = replace(asked.part(RunOptions), json=None, program="linproof run", transport=setting.transport)
         grid = setting.p, setting.q
         if asked.emit:
-            emitted = format_dat(replace(plan.dat, ns=(best.n,), nbs=(setting.nb,), grids=(grid,), pmap=setting.pmap))
+            dat = replace(plan.dat, ns=(best.n,), nbs=(setting.nb,), grids=(grid,), pmap=setting.pmap)
+            emitted = format_dat(dat, plan.solver)
             options = replace(options, dat="HPL.dat", size=None, nb=None, grid=None, pmap=None)
         else:
             # The planner finds the same N again, unless it was one of several, or another transport leaves more room.
@@ -103,6 +109,8 @@ class Tuning:
     def document(self) -> TuneDocument:
         standings, (command, emitted) = self.standings, self._recommendation()
         return TuneDocument(
+            math=self.options.math,
+            matrix=self.options.matrix if self.options.is_mixed else None,
             complete=standings.is_final,
             budget_seconds=self.options.budget,
             spent_seconds=self.spent_seconds,

@@ -14,6 +14,7 @@ from linproof.hpl.plan.grids import grids_for
 from linproof.hpl.plan.planner import make_plan
 from linproof.hpl.plan.record import Forecast, Plan
 from linproof.hpl.plan.routes import routing_for
+from linproof.hpl.plan.sizing import FEWEST_MIXED_BLOCKS
 from linproof.hpl.problem import Problem
 from linproof.hpl.tune.record import Setting
 from linproof.launch.resources import RankResources
@@ -69,7 +70,8 @@ class Space:
         self.planning = cache(self._planning)
 
         scaled = (int(first.nb * factor) for factor in _NB_FACTORS)
-        usual = [nb for nb in scaled if nb in _NB_RANGES[plan.device] and nb <= first.n]
+        largest = max(first.n // FEWEST_MIXED_BLOCKS, first.nb) if options.is_mixed else first.n
+        usual = [nb for nb in scaled if nb in _NB_RANGES[plan.device] and nb <= min(largest, first.n)]
         self._nbs = dat.nbs if options.nbs or options.parsed_dat else usual
         self._grids = options.grids or grids_for(first.p * first.q)
         self._pmaps: tuple[RankOrder, ...] = (options.pmap,) if options.pmap else ("row", "column")
