@@ -34,6 +34,7 @@ def test_a_burn_passes_and_a_run_is_judged_by_the_limit_learned_from_it():
     assert len({each["digest"] for each in solves}) == len({each["numerics"] for each in solves})
     assert all(each["residual"] < 16 for each in solves)
     assert stored_runs(load="memory")[0]["memory_bytes"] > 0
+    assert stored_runs(load="cpu-mixed") == []
     assert {json.loads(text)["format"] for text in stored().values()} == {2}
 
     size = ("--size", solves[0]["n"], *ON_CPU)

@@ -38,6 +38,11 @@ def test_two_minutes_of_every_workload_give_no_alarm_near_the_power_limit():
     assert len(unit["digests"]) == len({each["numerics"] for each in solves}) > 1
     assert {"gemm", "power-swing", "gpu-memory", "host"} <= {each["load"] for each in stored_runs()}
 
+    mixed = stored_runs(load="gpu-mixed")
+    assert len({each["digest"] for each in mixed}) == len({each["numerics"] for each in mixed}) < len(mixed)
+    assert all(2 <= each["iterations"] <= 5 and 0 < each["lu_share"] < 1 for each in mixed)
+    assert [requirement(report, name)["status"] for name in ("gpu-mixed-solves", "gpu-mixed-speed")] == ["met"] * 2
+
 
 def test_the_power_swings_between_idle_and_full():
     assert not nvml.start()
@@ -57,7 +62,7 @@ def test_the_power_swings_between_idle_and_full():
 def test_a_burn_measures_what_the_policy_asks_and_a_stricter_one_fails_it():
     floors = "[gpu]\nhost_bandwidth = {{ fail = {0} }}\nmemory_bandwidth = {{ fail = {0} }}\n"
     floors += "linpack_gflops = {{ fail = {0} }}\n[node]\nlinpack_gflops = {{ fail = {0} }}\nhours_under_load = 0.005"
-    with burning("--here", policy(floors.format(1))) as burn:
+    with burning("--here", "--workloads=linpack,memory,host", policy(floors.format(1))) as burn:
         burn.process.wait(300)
         report = burn.report(0)
     names = ["gpu-linpack", "host-bandwidth", "memory-bandwidth", "node-linpack"]

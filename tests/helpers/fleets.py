@@ -22,6 +22,8 @@ from linproof.policy.site import Policy
 
 MODEL = "NVIDIA H100 80GB HBM3"
 RATE, ORDER, SECONDS = 50_000.0, 86_016, 9.0
+# HPL-MxP on one GPU: the rate of a whole solve, its share of the LU's rate, and N.
+MIXED_RATE, LU_SHARE, MIXED_ORDER = 520_000.0, 0.95, 122_880
 PORTS = ("mlx5_0", "mlx5_1")
 _BEGAN = 1_790_000_000
 _burns = count()
@@ -64,6 +66,8 @@ class Fleet:
 
     def __init__(self, gpus, *, seed=0, between_boards=0.01, between_runs=0.02, per_node=8, hosts=None, policy=None):
         self.random, self.between_runs = random.Random(seed), between_runs
+        # HPL-MxP has its own generator, so that a seed gives the other loads the same rates with it and without.
+        self._mixed_random = random.Random(f"mixed {seed}")
         self.hosts = hosts or tuple(f"node{number + 1:04}" for number in range(-(-gpus // per_node)))
         self.boards = {host: [] for host in self.hosts}
         for number in range(gpus):
@@ -171,6 +175,13 @@ class Fleet:
                 self.add(StoredRun.from_measurement(load, made, is_full_size=False, rerun=rerun))
             for gpu in self.loaded(host):
                 self.add(StoredRun(Load.SWING, (host,), gpu.key, rate=21, seconds=6))
+                self._solve_mixed(host, gpu.key, rerun)
+
+    def _solve_mixed(self, host, gpu, rerun):
+        rate = MIXED_RATE * self.speeds[gpu] * self._mixed_random.gauss(1, self.between_runs)
+        run = StoredRun(Load.GPU_MIXED, (host,), gpu, hardware=f"1 x {MODEL}", n=MIXED_ORDER, seconds=2.4, rate=rate)
+        answer = {"residual": 3.0, "digest": f"{MIXED_ORDER:064x}", "numerics": "mixed", "iterations": 3}
+        self.add(replace(run, rerun=rerun, lu_share=LU_SHARE, **answer))
 
     def load_hosts(self):
         for host in self.hosts:

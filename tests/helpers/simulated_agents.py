@@ -11,7 +11,7 @@ from unittest import mock
 
 import msgspec
 from figures import RATES
-from fleets import MODEL, RATE, Fleet
+from fleets import LU_SHARE, MIXED_RATE, MODEL, RATE, Fleet
 from machines import resources, server
 from msgspec.structs import replace
 
@@ -167,13 +167,15 @@ class SimulatedAgents(AgentPool):
         rate, hardware = RATE * len(used) * min(used) * (0.92 if used[1:] else 1), f"{len(used)} x {MODEL}"
         if options.device == "cpu":
             rate, hardware = _CPU_RATE, "112 cores of Xeon 8480C"
-        numerics = f"N {options.size}, {hardware}, seed {options.seed}"
-        made = Measurement("linpack", tuple(gpu.key for gpu in gpus), hosts=hosts, hardware=hardware, n=options.size)
-        made = replace(made, residual=0.003, numerics=numerics, digest=_digest(numerics))
+        rate *= MIXED_RATE / RATE if options.is_mixed else 1
+        numerics = f"N {options.size}, {options.math}, {hardware}, seed {options.seed}"
+        made = Measurement(workload.name, tuple(gpu.key for gpu in gpus), hosts=hosts, hardware=hardware)
+        made = replace(made, n=options.size, residual=0.003, numerics=numerics, digest=_digest(numerics))
         seconds = 2 / 3 * options.size**3 / rate / 1e9
         # Generating the matrix and checking the answer add a tenth.
         for _ in range(max(workload.least_runs, round(workload.seconds / (1.1 * seconds)))):
-            yield 1.1 * seconds, self._timed(made, rate, seconds)[1]
+            run = self._timed(made, rate, seconds)[1]
+            yield 1.1 * seconds, replace(run, iterations=3, lu_gflops=run.value / LU_SHARE) if options.is_mixed else run
 
     def _figures(self, workload, hosts, gpus):
         for own, used in workload.steps(gpus) if workload.all_steps else [Step(workload, gpus)]:

@@ -11,7 +11,7 @@ from linproof.workloads.gemm import Gemm
 from linproof.workloads.host_bandwidth import HostBandwidth
 from linproof.workloads.host_memory import HostMemory
 from linproof.workloads.link_bandwidth import LinkBandwidth
-from linproof.workloads.linpack import Linpack
+from linproof.workloads.linpack import Linpack, MixedLinpack
 from linproof.workloads.memory_bandwidth import MemoryBandwidth
 from linproof.workloads.peer_bandwidth import PeerBandwidth
 from linproof.workloads.power_swing import PowerSwing
@@ -26,6 +26,7 @@ _SLOW_COMMAND = "Burn it with Linpack, which narrows this to a GPU, the CPUs or 
 # The workloads by the names that `--workloads` takes.
 CHOICES: dict[str, type[Workload]] = {
     "linpack": Linpack,
+    "linpack-mixed": MixedLinpack,
     **BENCHMARKS,
     "power-swing": PowerSwing,
     "host-memory": HostMemory,
@@ -59,8 +60,8 @@ class Load(StrEnum):
     weight: float
     # The fix for a unit that is slower than its peers. Without one, the runs of units are not compared.
     if_slow: str
-    # The names of two requirements: that its runs give right answers, and that they reach a floor. A load that
-    # `bench` shares has neither: see `is_benchmark`.
+    # The names of two requirements: that its runs give right answers, and that they reach a floor, if any. A load
+    # that `bench` shares has neither: see `is_benchmark`.
     answers: str
     floor: str
 
@@ -73,6 +74,7 @@ class Load(StrEnum):
 
     GPU = "gpu", "Linpack on each GPU", Linpack, Scope.GPU, 10, _SLOW_GPU, "gpu-solves", "gpu-linpack"
     GEMM = "gemm", "GEMM on each GPU", Gemm, Scope.GPU, 7, _SLOW_GPU
+    GPU_MIXED = "gpu-mixed", "HPL-MxP on each GPU", MixedLinpack, Scope.GPU, 3, _SLOW_GPU, "gpu-mixed-solves"
     SWING = "power-swing", "Power swings", PowerSwing, Scope.GPU, 1.5
     GPU_MEMORY = "gpu-memory", "Copies in each GPU's memory", MemoryBandwidth, Scope.GPU, 1, _SLOW_GPU
     HOST = "host", "Copies between host and GPU", HostBandwidth, Scope.GPU, 0.5
@@ -81,6 +83,7 @@ class Load(StrEnum):
     NODE = "node", "Linpack on each node", Linpack, Scope.NODE, 3, _SLOW_NODE, "node-solves", "node-linpack"
     CPU = "cpu", "Linpack on the CPUs", Linpack, Scope.HOST, 1.2, _SLOW_CPUS, "cpu-solves", "cpu-linpack"
     CPU_GEMM = "cpu-gemm", "GEMM on the CPUs", Gemm, Scope.HOST, 0, _SLOW_CPUS
+    CPU_MIXED = "cpu-mixed", "HPL-MxP on the CPUs", MixedLinpack, Scope.HOST, 0, _SLOW_CPUS, "cpu-mixed-solves"
     CPU_MEMORY = "cpu-memory", "Copies in host memory", MemoryBandwidth, Scope.HOST, 0, _SLOW_CPUS
     MEMORY = "memory", "Host memory", HostMemory, Scope.HOST, 1, "", "host-memory"
     # LINK runs in the phase of PAIR, before each pair's solves.
@@ -97,6 +100,11 @@ class Load(StrEnum):
     def is_benchmark(self) -> bool:
         """Whether each of its figures is a requirement, as in `bench`."""
         return not self.answers
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it is HPL-MxP, whose rate must never stand beside one of FP64 without its name."""
+        return self.workload is MixedLinpack
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -126,6 +134,11 @@ class Load(StrEnum):
         return f"{rate:,.0f} swings" if self.workload is PowerSwing else format_value(rate, self.workload.unit)
 
 
-_ON_CPUS = {Load.GPU: Load.CPU, Load.GEMM: Load.CPU_GEMM, Load.GPU_MEMORY: Load.CPU_MEMORY}
+_ON_CPUS = {
+    Load.GPU: Load.CPU,
+    Load.GEMM: Load.CPU_GEMM,
+    Load.GPU_MIXED: Load.CPU_MIXED,
+    Load.GPU_MEMORY: Load.CPU_MEMORY,
+}
 # The loads whose rate can stand for a unit in a report, the best first.
 MAIN_LOADS = (Load.GPU, Load.CPU, Load.COMMAND, Load.GEMM, Load.CPU_GEMM)

@@ -152,7 +152,8 @@ class Log:
         """Return the load that has most of the time on this node, and by whose rate its units are compared."""
         if self.campaign.command:
             return Load.COMMAND
-        return (Load.GPU if self.campaign.runs(Load.GPU) else Load.GEMM).on_node(self.gpus_of(host))
+        phase = next(filter(self.campaign.runs, (Load.GPU, Load.GEMM, Load.GPU_MIXED)), Load.GEMM)
+        return phase.on_node(self.gpus_of(host))
 
     def series(self, unit: UnitName, name: str) -> tuple["array[float]", "array[float]"]:
         """Return the times and the values of one of the TRACED quantities."""

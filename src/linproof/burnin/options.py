@@ -57,7 +57,12 @@ class BurnOptions(Options, frozen=True, kw_only=True):
     ] = None
     workloads: Annotated[
         tuple[str, ...] | None,
-        Option(f"Any of {', '.join(CHOICES)}. Default: all.", "LIST", names_from(CHOICES, "a workload"), ",".join),
+        Option(
+            f"Any of {', '.join(CHOICES)}. Default: all, but linpack-mixed (HPL-MxP) only on GPUs.",
+            "LIST",
+            names_from(CHOICES, "a workload"),
+            ",".join,
+        ),
     ] = None
     resume: Annotated[bool, Option("Continue the burn that DIR holds.")] = False
     stagger: Annotated[float, Option("Spread the start of the first load over this time.", "TIME", _time_or_zero)] = 0.0

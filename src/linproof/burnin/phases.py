@@ -19,7 +19,6 @@ from linproof.burnin.turn import RERUNS, Turn
 from linproof.cluster.coordinator import AgentPool, JointRun, Member
 from linproof.cluster.messages import Task
 from linproof.core.errors import LinproofError
-from linproof.hpl.options import RunOptions
 from linproof.hpl.problem import NETLIB_SEED
 from linproof.launch.resources import RankResources, hardware_key
 from linproof.workloads.base import Workload
@@ -72,7 +71,7 @@ class Phases:
     def _parts(self, member: Member, phase: Load) -> list[tuple[Load, RankResources]]:
         """Return the parts of a node that each get a run in this phase, and the load that each gets."""
         node, load = member.resources, phase.on_node(member.gpus)
-        if node is None or (member.host, load) in self._failed:
+        if node is None or (member.host, load) in self._failed or not self._log.campaign.runs(load):
             return []
         if load.scope is Scope.GPU:
             return [(load, replace(node, gpus=(gpu,))) for gpu in node.gpus]
@@ -162,7 +161,7 @@ class Phases:
             record(workload.measurement(nodes[0].gpus, hosts=hosts, error=str(error.findings[0])))
             return None
         gpu_memory = _ALL_MEMORY if nodes[0].gpus else None
-        options = RunOptions(size=size.n, nb=size.nb, device=device_of(nodes[0]), gpu_memory=gpu_memory)
+        options = replace(workload.options, size=size.n, nb=size.nb, device=device_of(nodes[0]), gpu_memory=gpu_memory)
         options = replace(options, seed=self._seed(load, turn))
         return replace(workload, options=options, ranks=size.ranks), partial(record, is_full_size=size.is_full)
 

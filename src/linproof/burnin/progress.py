@@ -45,6 +45,9 @@ class BurnProgress:
                     return [Finding("run-failed", "fail", where, f"{entry.load.label_of(entry.variant)}: {trouble}")]
                 if entry.rate:
                     self._rate = f"last {entry.load.format_rate(entry.rate)}"
+                if entry.lu_rate:
+                    steps = count_of(entry.iterations or 0, "step")
+                    self._rate += f" in HPL-MxP (LU {entry.load.format_rate(entry.lu_rate)}, {steps})"
             case Incident(attributed=found):
                 return [found.finding]
             case Checkup(when="before"):

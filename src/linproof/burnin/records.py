@@ -68,6 +68,9 @@ class Campaign(msgspec.Struct, frozen=True):
 
     def runs(self, load: Load) -> bool:
         """Return whether this load is one of the campaign's."""
+        # On CPUs HPL-MxP loads nothing that Linpack and GEMM do not.
+        if load is Load.CPU_MIXED and not self.is_chosen:
+            return False
         return load is Load.COMMAND if self.command else any(name in self.workloads for name in load.choices)
 
     @property
@@ -149,6 +152,10 @@ class StoredRun(_Entry, frozen=True, tag="work"):
     bytes: int | None = None
     route: str | None = None
     absent: bool = False
+    # For HPL-MxP: the steps of refinement, and `rate` as a share of the rate of the LU alone. The share has three
+    # decimals, so that like runs have few different values, and are stored together.
+    iterations: int | None = None
+    lu_share: float | None = None
 
     @classmethod
     def from_measurement(cls, load: Load, made: Measurement, *, is_full_size: bool, rerun: bool) -> Self:
@@ -186,7 +193,13 @@ class StoredRun(_Entry, frozen=True, tag="work"):
             bytes=made.bytes,
             route=", ".join(made.sweep.routes) or None if made.sweep else None,
             absent=made.absent,
+            iterations=made.iterations,
+            lu_share=round(made.value / made.lu_gflops, 3) if made.value and made.lu_gflops else None,
         )
+
+    @property
+    def lu_rate(self) -> float | None:
+        return self.rate / self.lu_share if self.rate and self.lu_share else None
 
     @property
     def figure(self) -> tuple[str, str]:

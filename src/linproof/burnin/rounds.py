@@ -139,7 +139,7 @@ class Burn:
     def _top_up(self) -> None:
         """Give each unit enough runs to be judged, however short the duration is."""
         # On CPUs, the short runs of the other loads could not be judged in any case.
-        for phase in (Load.GPU, Load.GEMM, Load.GPU_MEMORY)[: None if self._log.gpus else 1]:
+        for phase in (Load.GPU, Load.GPU_MIXED, Load.GEMM, Load.GPU_MEMORY)[: None if self._log.gpus else 2]:
             fewest = self._phases.fewest_runs(phase) if self._phases.can_run(phase) else None
             if fewest is not None and fewest < LEAST_RUNS:
                 self._run_phase(phase, Turn(0, least_runs=LEAST_RUNS - fewest))

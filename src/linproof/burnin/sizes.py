@@ -18,7 +18,8 @@ from linproof.launch.resources import DeviceKind, RankResources, hardware_key
 
 # Shares of `run`'s default N. They leave a fifth of a GPU and a third of a host free, for peers with less free memory.
 _SHARE_OF_DEFAULT = {"gpu": 0.9, "cpu": 0.8}
-_SMALLEST = 512
+# The steps of HPL-MxP are not judged on a much smaller matrix, which may be ill-conditioned by chance.
+_SMALLEST, _SMALLEST_MIXED = 512, 1024
 # The least predicted time of a GPU's solve, so that its speed can be judged even in a short burn.
 _LEAST_GPU_SECONDS = 1.0
 # A burn prefers an N that has a learned limit: the largest within this factor (twice the time), or else the smallest.
@@ -29,9 +30,10 @@ def device_of(node: RankResources) -> DeviceKind:
     return "gpu" if node.gpus else "cpu"
 
 
-def _plan(nodes: Sequence[RankResources], n: int | None = None) -> Plan:
+def _plan(load: Load, nodes: Sequence[RankResources], n: int | None = None) -> Plan:
     numbered = [replace(node, node=number) for number, node in enumerate(nodes)]
-    plan = plan_for_nodes(RunOptions(size=n, device=device_of(nodes[0])), numbered)
+    options = RunOptions(size=n, device=device_of(nodes[0]), math="mixed" if load.is_mixed else "fp64")
+    plan = plan_for_nodes(options, numbered)
     if plan.refused:
         raise LinproofError(*failures(plan.findings))
     return plan
@@ -55,16 +57,18 @@ def size_for(log: Log, load: Load, nodes: Sequence[RankResources], seconds: floa
     campaign, key = log.campaign, f"{load}, {len(nodes)} x {hardware_key(nodes[0])}"
     size, needs_full = campaign.sizes.get(key), _has_floor(campaign, load, nodes)
     if size is None or (needs_full and not size.is_full):
-        default = _plan(nodes)
+        default = _plan(load, nodes)
         full = default.forecasts[0]
         seconds = max(seconds, _LEAST_GPU_SECONDS if load.scope is Scope.GPU else 0)
         wanted = most = int(full.n * _SHARE_OF_DEFAULT[device_of(nodes[0])])
         if full.seconds and not needs_full:
-            wanted = min(max(int(full.n * (seconds / full.seconds) ** (1 / 3)), _SMALLEST), most)
-        orders = [each.n for each in campaign.policy.learned if each.hardware == default.hardware and each.n <= full.n]
+            smallest = _SMALLEST_MIXED if load.is_mixed else _SMALLEST
+            wanted = min(max(int(full.n * (seconds / full.seconds) ** (1 / 3)), smallest), most)
+        limits = () if load.is_mixed else campaign.policy.learned
+        orders = [each.n for each in limits if each.hardware == default.hardware and each.n <= full.n]
         learned = max((n for n in orders if n <= wanted * _REACH), default=min(orders, default=0))
-        n = max(whole_blocks(wanted, _plan(nodes, wanted).forecasts[0].nb), learned)
-        plan = _plan(nodes, n)
+        n = max(whole_blocks(wanted, _plan(load, nodes, wanted).forecasts[0].nb), learned)
+        plan = _plan(load, nodes, n)
         size = Size(n, plan.forecasts[0].nb, len(plan.placements), is_full=wanted == most)
         save_campaign(log, replace(campaign, sizes=campaign.sizes | {key: size}))
     return size

@@ -24,16 +24,25 @@ if TYPE_CHECKING:
 _FAILED_ROUTES = ("peer-access-broken", "nccl-failed")
 
 
+def _what_was_wrong(result: "Result") -> str | None:
+    from linproof.hpl.notices import after_refinement, slow_refinement
+
+    if result.passed is False:
+        return f"a scaled residual of {result.residual:.4g}{after_refinement(result)}"
+    # Refinement corrects the hardware's errors too, but needs more steps for that.
+    return f"factors so far off that it passed only{after_refinement(result)}" if slow_refinement(result) else None
+
+
 def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) -> Measurement:
     """Return a solve's result as a measurement. `gpus` are those that its place was confined to."""
     own = result.gpus[0] if len(gpus) == len(result.gpus) == 1 else None
     return Measurement(
-        Linpack.name,
+        MixedLinpack.name if result.mixed_precision else Linpack.name,
         tuple(gpu.key for gpu in gpus),
         f"of N = {result.n:,}",
         result.gflops,
         Linpack.unit,
-        wrong=f"a scaled residual of {result.residual:.4g}" if result.passed is False else None,
+        wrong=_what_was_wrong(result),
         n=result.n,
         hardware=hardware,
         started=result.started,
@@ -42,6 +51,8 @@ def measurement_of(result: "Result", hardware: str, gpus: Sequence[Gpu] = ()) ->
         digest=result.digest,
         numerics=result.numerics,
         conditions=Conditions(own.temperature, own.watts, own.clock_mhz, own.clock_events) if own else None,
+        iterations=result.iterations,
+        lu_gflops=result.lu_gflops,
     )
 
 
@@ -121,6 +132,16 @@ class Linpack(Workload, frozen=True, kw_only=True):
                 on_measurement(replace(failed, error=error))
 
         return self.start_ranks(place, children, listener, on_exit)
+
+
+class MixedLinpack(Linpack, frozen=True, kw_only=True):
+    """HPL-MxP on the mild matrix. Only a burn runs it, and no floor of FP64 applies to its rate."""
+
+    name = "linpack-mixed"
+    level = None
+    floor_key = None
+
+    options: RunOptions = RunOptions(device="gpu", math="mixed")
 
 
 class ShortSolve(Linpack, frozen=True, kw_only=True):

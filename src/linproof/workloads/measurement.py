@@ -67,6 +67,9 @@ class Measurement(msgspec.Struct, frozen=True):
     ranks: int | None = None
     bytes: int | None = None
     sweep: Sweep | None = None
+    # For HPL-MxP: the steps of refinement, and the rate of the LU alone. `value` is that of the whole solve.
+    iterations: int | None = None
+    lu_gflops: float | None = None
 
     @property
     def has_failed(self) -> bool:

@@ -9,7 +9,7 @@ from linproof.workloads.gemm import Gemm
 from linproof.workloads.host_bandwidth import HostBandwidth
 from linproof.workloads.host_memory import HostMemory
 from linproof.workloads.link_bandwidth import LinkBandwidth
-from linproof.workloads.linpack import Linpack, ShortSolve
+from linproof.workloads.linpack import Linpack, MixedLinpack, ShortSolve
 from linproof.workloads.memory_bandwidth import MemoryBandwidth
 from linproof.workloads.memory_patterns import MemoryPatterns
 from linproof.workloads.pcie_under_load import PcieUnderLoad
@@ -30,6 +30,7 @@ AnyWorkload: TypeAlias = (
     | AllToAll
     | ShortSolve
     | Linpack
+    | MixedLinpack
     | HostMemory
     | LinkBandwidth
     | PowerSwing

@@ -25,10 +25,10 @@ def _failure(log: Log, run: StoredRun, kind: str, evidence: str, fix: str) -> At
 
 
 def _first_wrong_runs(log: Log, series: list[Runs]) -> Iterator[tuple[StoredRun, str]]:
-    """Yield the first wrong run of each GPU, node or group of nodes, with the evidence."""
+    """Yield the first wrong run of each GPU, node or group of nodes, and the evidence. HPL-MxP has its own."""
     digests = Digests(log.runs, series)
     wrong = filter(None, map(digests.wrong_runs, series))
-    for found in grouped(wrong, lambda runs: (runs.hosts, runs.gpu)).values():
+    for found in grouped(wrong, lambda runs: (runs.hosts, runs.gpu, runs.load.is_mixed)).values():
         run, count = min((runs[0] for runs in found), key=lambda run: run.at), sum(map(len, found))
         times = f" That happened in {count:,} runs." if count > 1 else ""
         yield run, f"{run.load.label}, at {format_seconds(run.at)}, gave {digests.what_it_gave(run)}.{times}"

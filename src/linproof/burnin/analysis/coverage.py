@@ -62,6 +62,7 @@ def _due(log: Log) -> dict[Load, list[UnitName]]:
     if any(item.finding.severity == "fail" for item in stored) or any(kind.error for kind in log.runs.kinds):
         had |= {load for load in Load if load.scope is Scope.PAIR}
     due |= {load: by_scope[load.scope] for load in Load if load in had and not load.is_benchmark}
+    due |= {Load.GPU_MIXED: by_scope[Scope.GPU], Load.CPU_MIXED: [unit for unit in units if not unit[1]]}
     return {load: units for load, units in due.items() if log.campaign.runs(load)}
 
 
@@ -116,7 +117,7 @@ def time_under_load(log: Log, failed: Collection[UnitName]) -> Iterator[Judged]:
     campaign, seconds, source = log.campaign, log.seconds_under_load(), "From the coordinator's count of the time."
     whole = Asked(log, TIME, f"{format_seconds(campaign.duration)}, to the end")
     hours_of = {host: campaign.policy.for_host(host).hours_under_load for host in (*campaign.hosts, *log.first)}
-    loads_gpus = any(map(campaign.runs, (Load.GPU, Load.GEMM, Load.COMMAND)))
+    loads_gpus = any(map(campaign.runs, (Load.GPU, Load.GEMM, Load.GPU_MIXED, Load.COMMAND)))
     for unit in units_of(log):
         had = seconds[unit]
         if log.is_finished and had + SLACK_SECONDS >= campaign.duration:

@@ -223,6 +223,8 @@ def loads_left(log: Log) -> set[Load]:
         left.add(Load.PAIR)
     if Load.CPU in left:
         left.add(Load.GPU)
+    if Load.CPU_MIXED in left:
+        left.add(Load.GPU_MIXED)
     return left
 
 

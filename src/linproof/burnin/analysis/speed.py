@@ -170,7 +170,8 @@ def unsteadiness(log: Log, peers: Peers, unit: Unit) -> Iterator[AttributedFindi
     if not (dips := dips and dips[~dips.each(is_shared)]):
         return
     usual, worst = _usual_rate(unit), float(dips.rates.min())
-    evidence = f"{len(dips):,} of {count_of(len(unit.runs), 'run')} fell from its usual"
+    of = " of HPL-MxP" if peers.load.is_mixed else ""
+    evidence = f"{len(dips):,} of {count_of(len(unit.runs), 'run')}{of} fell from its usual"
     evidence += f" {peers.load.format_rate(usual)} to as low as {peers.load.format_rate(worst)}, {_when(dips)}."
     fix = "Look for other work on the node, and in the BMC's log for power or thermal events at those times."
     # If the runs of all units scatter widely, no single unit is at fault.

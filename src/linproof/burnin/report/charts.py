@@ -215,11 +215,12 @@ def _title(peers: Peers) -> str:
 def charts_of(burn: CampaignReport) -> tuple[list[Chart], list[Chart]]:
     """Return the charts against the fleet, and those of the main loads over time. GPUs with no run get their own."""
     groups, main = burn.groups, {summary.load for summary in burn.units.values()} | {Load.COMMAND}
+    main |= {burn.log.main_load(host) for host in burn.log.campaign.hosts}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The browser sets the text, in fonts that have more letters than matplotlib's own.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # The heat maps show the other loads.
-        drawn = (each for each in groups if not each.load.is_benchmark or each.load in main)
+        drawn = (each for each in groups if not (each.load.is_benchmark or each.load.is_mixed) or each.load in main)
         compared = (each for each in drawn if each.units[1:] or _expected(burn, each))
         against = [(_title(each), _against_the_fleet(burn, each)) for each in compared]
         gpus = {each: _gpus_of(burn, each) for each in groups if each.load in main and each.variant in ("", "fp64")}

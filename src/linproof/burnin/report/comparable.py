@@ -16,7 +16,8 @@ _WHERE = {Scope.HOST: "on CPUs", Scope.NODE: "on a node", Scope.PAIR: "on a pair
 @cache
 def kind_of(load: Load, variant: str, hardware: str, n: int | None, has_gpus: bool = True) -> Kind:
     """Return the kind of a load's figures. A link's width or speed is left out, since losing it is a change."""
-    name = "linpack" if load.workload is Linpack else load.workload.bench_name or load.value
+    name = "linpack" if issubclass(load.workload, Linpack) else load.workload.bench_name or load.value
+    variant = "HPL-MxP" if load.is_mixed else variant
     name, variant = (variant, "") if load.workload.is_collective else (name, variant)
     if load.scope is Scope.GPU:
         hardware = hardware.partition(",")[0]

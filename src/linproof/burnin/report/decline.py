@@ -84,6 +84,8 @@ class _SharedLoss:
         self._loads = {_LOADS[each.kind.workload] for each in cause.effects}
         # A node's Linpack goes at the pace of its GPUs.
         self._loads |= {Load.NODE} if Load.GPU in self._loads else set()
+        # HPL-MxP is mostly GEMM.
+        self._loads |= {Load.GPU_MIXED} if Load.GEMM in self._loads else set()
         sizes = {each.kind: len(each.pairs) for each in kinds}
         self._moves_the_median = any(2 * len(each.pairs) > sizes[each.kind] for each in cause.effects)
         # The slow GPUs and nodes of the earlier burns, each with the severities that it had there.

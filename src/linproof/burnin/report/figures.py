@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from linproof.backends.comm.collective import OPERATIONS
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.records import UnitName
+from linproof.burnin.report.refinement import Refinement, refinement_of
 from linproof.burnin.report.report import Report
 from linproof.hardware.precision import PRECISIONS
 from linproof.workloads.host_bandwidth import AT_ONCE
@@ -29,6 +30,7 @@ _VARIANTS: dict[Load, tuple[str, ...]] = {
 _TITLES = {
     Load.GPU: "Linpack",
     Load.GEMM: "GEMM",
+    Load.GPU_MIXED: "HPL-MxP",
     Load.GPU_MEMORY: "GPU memory",
     Load.HOST: "Host copies",
     Load.PEER: "Peer copies",
@@ -36,6 +38,7 @@ _TITLES = {
     Load.NODE: "Node Linpack",
     Load.CPU: "CPU Linpack",
     Load.CPU_GEMM: "CPU GEMM",
+    Load.CPU_MIXED: "CPU HPL-MxP",
     Load.CPU_MEMORY: "Host memory copies",
     Load.MEMORY: "Host memory test",
 }
@@ -67,7 +70,7 @@ class Series(NamedTuple):
 
     def runs_on(self, has_gpus: bool) -> bool:
         """Return whether a node with or without GPUs has this load."""
-        if self.load in (Load.CPU_GEMM, Load.CPU_MEMORY):
+        if self.load in (Load.CPU_GEMM, Load.CPU_MIXED, Load.CPU_MEMORY):
             return not has_gpus
         return has_gpus or self.load.scope is Scope.HOST or self.load is Load.COMMAND
 
@@ -204,6 +207,18 @@ class Figures:
         for (host, port), own in alike.items():
             ports[host][port] = sorted(own, key=lambda each: each.rank)[len(own) // 2]
         return dict(ports)
+
+    @cached_property
+    def refinements(self) -> dict[UnitName, Refinement]:
+        """What goes with each unit's figure of HPL-MxP."""
+        return {
+            place: refinement_of([unit.own_runs])
+            for burn in self._report.burns
+            for peers in burn.groups
+            if peers.load.is_mixed
+            for unit in peers.units
+            if (place := self._report.place_now(burn, unit.name))
+        }
 
     def of(self, series: Series, unit: UnitName) -> Figure | None:
         return self.of_units[series].get(unit) if series in self.of_units else None

@@ -73,7 +73,8 @@ def with_next_burns(standing: Sequence[tuple[CampaignReport, Judged]], burns: Se
         if _needs_retest(burn, judged, burn in failed):
             seconds = max(log.campaign.duration, 3600 * (policy.for_host(judged.unit[0]).hours_under_load or 0))
             new = _new_burn(burn, "--duration", _duration(seconds))
-            new += ", with the same load" if log.campaign.command or log.campaign.device == "cpu" else ""
+            is_unusual = log.campaign.device == "cpu" or (log.campaign.runs(Load.CPU_MIXED) and not log.gpus)
+            new += ", with the same load" if log.campaign.command or is_unusual else ""
             return f"After the repair, on {nodes}: {new}; {report}"
         is_partial = len(log.campaign.hosts) < (policy.cluster.nodes or len(fleet))
         if judged.unit == CLUSTER and outcome.by_policy and outcome.name in LOAD_OF and (is_partial or burn in failed):

@@ -20,6 +20,7 @@ from linproof.burnin.analysis.speed import slow_runs
 from linproof.burnin.loads import MAIN_LOADS, Load
 from linproof.burnin.log import Log, grouped
 from linproof.burnin.records import Checkup, StoredRun, UnitName
+from linproof.burnin.report.refinement import refinement_of
 from linproof.burnin.runs import CONDITIONS, Runs
 from linproof.core.text import count_of
 from linproof.hardware.machine import Gpu
@@ -75,6 +76,9 @@ class LoadSummary(msgspec.Struct, frozen=True):
     variant: str = ""
     # The routes of a collective.
     route: str | None = None
+    # For HPL-MxP: the median rate of the LU alone, and the most steps of refinement in a good run.
+    lu_median: float | None = None
+    iterations: int | None = None
 
 
 class Level(msgspec.Struct, frozen=True, gc=False):
@@ -146,6 +150,7 @@ def _with_runs(summary: UnitSummary, peers: Peers, unit: Unit) -> UnitSummary:
 def _load_summary(series: list[Runs]) -> LoadSummary:
     good, figure, kinds = list(filter(None, (runs.good() for runs in series))), series[0].figure, _kinds(series)
     levels, count = [median_of(runs.rates) for runs in good], sum(map(len, series))
+    refinement = refinement_of(good if figure.load.is_mixed else ())
     return LoadSummary(
         figure.load,
         figure.hardware,
@@ -160,6 +165,8 @@ def _load_summary(series: list[Runs]) -> LoadSummary:
         memory_bytes=min((kind.memory_bytes for kind in kinds if kind.memory_bytes), default=None),
         variant=figure.variant,
         route="; ".join(dict.fromkeys(kind.route for kind in kinds if kind.route)) or None,
+        lu_median=refinement.lu_rate,
+        iterations=refinement.iterations,
     )
 
 

@@ -87,6 +87,8 @@ def load_table(loads: Iterable[LoadSummary]) -> Table:
             "digests": each.digests or None,
             "median": each.median and each.load.format_rate(each.median),
             "slowest": each.load.format_rate(each.slowest) if each.slowest and each.units > 1 else None,
+            "LU alone": each.lu_median and each.load.format_rate(each.lu_median),
+            "steps": each.iterations,
         }
         for each in loads
     )

@@ -4,6 +4,7 @@ from linproof.backends.comm.collective import OPERATIONS
 from linproof.burnin.loads import Load, Scope
 from linproof.burnin.log import grouped
 from linproof.burnin.report.figures import Figures, Series
+from linproof.burnin.report.refinement import Refinement
 from linproof.burnin.report.report import Report
 from linproof.core.garbage import without_full_collections
 from linproof.core.spreadsheets import csv_kind, csv_text
@@ -24,8 +25,11 @@ _FIGURES = {
     "cpu_linpack_gflops": (Series(Load.CPU),),
     **{f"{each.replace('-', '_')}_bandwidth": (Series(Load.NODE_COLLECTIVES, each),) for each in OPERATIONS},
 }
-COLUMNS = (*_OF_SUMMARY, *_FIGURES, "link_bandwidth", "findings", "pull", "replaced_serial")
-UNITS_CSV = csv_kind("the CSV of `linproof burn` or `report`", COLUMNS)
+_MIXED = Series(Load.GPU_MIXED), Series(Load.CPU_MIXED)
+_OF_MIXED = ("hpl_mxp_gflops", "hpl_mxp_lu_gflops", "hpl_mxp_iterations")
+COLUMNS = (*_OF_SUMMARY, *_FIGURES, "link_bandwidth", "findings", "pull", "replaced_serial", *_OF_MIXED)
+# Release 0.1.0 wrote it without HPL-MxP's columns.
+UNITS_CSV = csv_kind("the CSV of `linproof burn` or `report`", COLUMNS, COLUMNS[: -len(_OF_MIXED)])
 
 
 def _rounded(value: object) -> object:
@@ -48,5 +52,7 @@ def units_csv(report: Report) -> str:
         row.append(min((each.rate for port, each in ports.items() if port is not None), default=None))
         ids = dict.fromkeys(kind for key in (name, node) for _, kind in findings.get(key, ()))
         row += " ".join(ids), (unit.host, unit.gpu) in pulled, replaced.get(unit.uuid or "")
+        row.append(next((figure.rate for each in _MIXED if (figure := figures.of(each, name))), None))
+        row += figures.refinements.get(name, Refinement())
         rows.append(list(map(_rounded, row)))
     return csv_text(COLUMNS, rows)
