@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", default=["4096", "8192", "16384", "32768", "92160"], metavar="N|max")
     parser.add_argument("--repeats", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--modes", action="store_true", help="compare emulated and hybrid runs with FP64 instead")
+    parser.add_argument("--math", choices=("fp64", "emulated"), default="fp64", help="linproof's arithmetic")
     arguments = parser.parse_args()
 
     gpu = visible_gpus(read_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))[0]
@@ -104,7 +105,7 @@ def main() -> None:
     for size in arguments.sizes:
         results, peers = [], []
         for _ in range(arguments.repeats):
-            results += linproof.run(size=size, here=True)
+            results += linproof.run(size=size, math=arguments.math, here=True)
             peers.append(in_own_process(cusolver_gflops, results[-1].n))
         assert all(result.passed for result in results)
         ours = sorted(results, key=lambda result: result.gflops)[(len(results) - 1) // 2]

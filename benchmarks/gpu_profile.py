@@ -1,6 +1,5 @@
-"""Where a solve's time goes on one GPU: python benchmarks/gpu_profile.py N NB [MODULI]
+"""Where a solve's time goes on one GPU: python benchmarks/gpu_profile.py N NB [fp64|emulated|mixed]
 
-Giving MODULI profiles an emulated run.
 Each step waits for the GPU and is timed alone, so nothing overlaps, and the sum exceeds the time of a real run.
 """
 
@@ -23,11 +22,18 @@ PARTS = {
     "row moves and copies": ("trace_swaps", "gather_rows", "scatter_rows", "copy"),
     "back substitution": ("gemv", "trsv"),
 }
+MIXED_PARTS = {
+    "update, and the product for L21": ("gemm",),
+    "inverting the diagonal blocks": ("invert",),
+    "rounding to FP16": ("round",),
+    "refinement: the factors": ("gemv",),
+    "refinement: generating A": ("multiply_generated",),
+}
 
 n, nb = map(int, sys.argv[1:3])
-options = SolverOptions.parse(math="emulated", moduli=sys.argv[3]) if sys.argv[3:] else SolverOptions(math="fp64")
+options = SolverOptions.parse(math=sys.argv[3]) if sys.argv[3:] else SolverOptions()
 device, seconds, running = CudaDevice(), Counter(), []
-system = System(Problem(n, nb, options=options), device, ONE_BY_ONE)
+system = System(Problem(n, nb, options=options, half_operands=True), device, ONE_BY_ONE)
 warm_up(system)
 system.generate()
 
@@ -46,10 +52,11 @@ def timed(part, step):
     return run
 
 
-for part, names in PARTS.items():
+owners = [device.kernels.mixed] if options.is_mixed else [device.kernels, device.kernels.integers]
+for part, names in (MIXED_PARTS if options.is_mixed else PARTS).items():
     for name in names:
-        kind = type(device.kernels if hasattr(device.kernels, name) else device.kernels.integers)
+        kind = next(type(owner) for owner in owners if hasattr(owner, name))
         setattr(kind, name, timed(part, getattr(kind, name)))
 whole = solve(system).seconds
-print(f"N = {n:,}, NB = {nb}, {f'{options.moduli} moduli' if options.is_emulated else 'FP64'}: {whole:.3f} s")
+print(f"N = {n:,}, NB = {nb}, {options.math}: {whole:.3f} s")
 print(*(f"{part}: {spent / whole:.1%}" for part, spent in seconds.most_common()), sep="\n")

@@ -7,7 +7,7 @@ from typer.main import get_command
 from linproof.cli import bind
 from linproof.cli.applications import drop_in_application, linproof_application
 from linproof.cli.healthmon import healthmon
-from linproof.cli.run import xhpl
+from linproof.cli.run import xhpl, xhpl_mxp
 
 _OPENING = """\
 <!-- Written by tools/generate_docs.py. -->
@@ -50,6 +50,7 @@ _PAGES = {
     "linproof doctor": "doctor.md#doctor",
     "linproof bind": "clusters.md#binding-other-programs",
     "xhpl": "migrating.md",
+    "xhpl_mxp": "migrating.md#from-nvidias-hpl-mxp",
     "nvidia-healthmon": "health.md#nvidia-healthmon",
 }
 
@@ -59,6 +60,7 @@ def commands():
     subcommands = get_command(linproof_application(None)).commands
     return {f"linproof {name}": command for name, command in subcommands.items()} | {
         "xhpl": get_command(drop_in_application(xhpl)),
+        "xhpl_mxp": get_command(drop_in_application(xhpl_mxp)),
         "nvidia-healthmon": get_command(drop_in_application(healthmon)),
     }
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from exact_products import assert_products_are_right, emulated, operands
+from mixed_checks import assert_generates_and_multiplies, assert_inverts, assert_rounds_to_nearest
 from panel_checks import (
     assert_factors_as_lapack_does,
     assert_pivots_stay_in_range_among_nans,
@@ -49,12 +50,20 @@ def emulation(device):
         assert np.array_equal(emulated(device, *problem, kernels=kernels, tiles=tiles), expected)
 
 
+def mixed(device):
+    assert_generates_and_multiplies(device, device.kernels.mixed)
+    assert_rounds_to_nearest(device, device.kernels.mixed)
+    # A larger matrix is split, and its products are in TF32.
+    assert_inverts(device, device.kernels.mixed, (1, 77, 128), 1e-5)
+    assert_inverts(device, device.kernels.mixed, (150, 1000), 3e-3)
+
+
 def cpu_share(device):
     """One core is far slower than a GPU, so it gets a small share."""
     assert measure_cpu_share(System(Problem(4096, 512, host_blocks=4, cpu_share=0.5), device, ONE_BY_ONE)) < 0.25
 
 
-@pytest.mark.parametrize("check", [panels, triangles, emulation, cpu_share])
+@pytest.mark.parametrize("check", [panels, triangles, emulation, mixed, cpu_share])
 def test_kernels(check):
     done = command(sys.executable, __file__, check.__name__, env={"PYTHONPATH": str(TESTS / "helpers")})
     assert done.returncode == 0, done.stderr

@@ -35,8 +35,8 @@ def operands(seed, rows=19, columns=37, depth=21):
 
 
 def assert_near_exact(got, a, b, moduli):
-    """Rounding moves each entry by half a unit, and a line's norm is at least sqrt(M/8) units."""
-    unit = math.sqrt(a.shape[1] * 8.1 / math.prod(MODULI[:moduli])) + 2.0**-51
+    """Rounding moves each entry by half a unit, and a line's norm is at least sqrt(M/2) / 2^(1/4) units."""
+    unit = math.sqrt(a.shape[1] * 2.85 / math.prod(MODULI[:moduli])) + 2.0**-51
     rows, columns = ([(list(map(Fraction, line)), Fraction(math.hypot(*line))) for line in each] for each in (a, b.T))
     for (row, row_norm), results in zip(rows, got, strict=True):
         for (column, column_norm), result in zip(columns, results, strict=True):

@@ -16,6 +16,12 @@ def put(device, host):
     return on_device[..., : host.shape[-1]]
 
 
+def fetch(device, view):
+    """Copy a view to the host. `download` takes only contiguous ones."""
+    device.synchronize()
+    return view if isinstance(view, np.ndarray) else view.get()
+
+
 def assert_generates_and_multiplies(device, kernels, n=301, rows=slice(3, 80)):
     a, x = netlib_system(n)[rows, :n].copy(), np.random.default_rng(n).uniform(-1, 1, n)
     places, diagonal = np.where(np.arange(len(a)) % 3, np.arange(len(a)) * 3, -1), -np.arange(len(a)) - 0.1
@@ -26,13 +32,13 @@ def assert_generates_and_multiplies(device, kernels, n=301, rows=slice(3, 80)):
     stored, y, magnitudes = put(device, np.zeros_like(a, "f4")), put(device, diagonal), put(device, diagonal)
     operand = put(device, x)
     kernels.generate(stored, entries)
-    assert np.array_equal(device.download(stored), a.astype("f4"))
+    assert np.array_equal(fetch(device, stored), a.astype("f4"))
     kernels.multiply_generated(y, magnitudes, entries, operand)
-    assert np.allclose(device.download(y), a @ x, 0, 1e-12)
-    assert np.allclose(device.download(magnitudes), np.abs(a).sum(axis=1), 1e-14, 0)
+    assert np.allclose(fetch(device, y), a @ x, 0, 1e-12)
+    assert np.allclose(fetch(device, magnitudes), np.abs(a).sum(axis=1), 1e-14, 0)
     for add, columns, times in ((True, n, 2), (True, 0, 2), (False, n, 1), (False, 0, 0)):
         kernels.gemv(y, stored[:, :columns], operand[:columns], add=add)
-        assert np.allclose(device.download(y), times * a @ x, 0, 1e-4)
+        assert np.allclose(fetch(device, y), times * a @ x, 0, 1e-4)
 
 
 def assert_rounds_to_nearest(device, kernels):
@@ -44,8 +50,8 @@ def assert_rounds_to_nearest(device, kernels):
     kernels.round(by_columns.T, source, 8.0)
     with np.errstate(over="ignore"):
         expected = (8 * a).astype("f2")
-    assert np.array_equal(device.download(by_rows), expected, equal_nan=True)
-    assert np.array_equal(device.download(by_columns).T, expected, equal_nan=True)
+    assert np.array_equal(fetch(device, by_rows), expected, equal_nan=True)
+    assert np.array_equal(fetch(device, by_columns).T, expected, equal_nan=True)
 
 
 def assert_inverts(device, kernels, orders, tolerance):
@@ -53,4 +59,4 @@ def assert_inverts(device, kernels, orders, tolerance):
         a = (np.random.default_rng(order).uniform(-1, 1, (order, order)) + 2 * order**0.5 * np.eye(order)).astype("f4")
         on_device, scratch = put(device, a), put(device, np.full_like(a, np.nan))
         kernels.invert(on_device, scratch)
-        assert np.abs(device.download(on_device) @ a.astype(float) - np.eye(order)).max() < tolerance, order
+        assert np.abs(fetch(device, on_device) @ a.astype(float) - np.eye(order)).max() < tolerance, order

@@ -8,11 +8,13 @@ import pytest
 from cuda_on_host import loader
 from exact_products import assert_products_are_right, emulated, operands
 from support import ON_CPU, XHPL, assert_netlib_norms, command, document, finding, linproof, write_dat
+from threads import on_threads
 
 from linproof.backends.cpu.device import CpuDevice
 from linproof.backends.cuda.integers import CudaIntegerKernels
 from linproof.backends.device import MODULI
-from linproof.hpl.problem import SolverOptions
+from linproof.hpl.problem import Problem, SolverOptions
+from linproof.hpl.solver import system
 
 EMULATED = ("--math", "emulated", *ON_CPU)
 
@@ -34,6 +36,14 @@ def test_the_gpu_kernels_agree_with_exact_arithmetic_when_run_on_the_host(progra
     assert_products_are_right(device, kernels)
     problem = np.ones((40, 50)), *operands(3, 40, 50, 150)
     assert np.array_equal(emulated(device, *problem, kernels=kernels), emulated(device, *problem))
+
+
+@pytest.mark.parametrize(("p", "q"), [(1, 1), (2, 1)])
+def test_large_products_within_panels_and_triangular_solves_are_emulated_too(monkeypatch, p, q):
+    problem = Problem(700, 320, p, q, options=SolverOptions(math="emulated"))
+    only_the_update = on_threads(problem, 0)
+    monkeypatch.setattr(system, "LEAST_EMULATED", 60)
+    assert on_threads(problem, 0) == on_threads(problem, 0.7) != only_the_update
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def mps():
 
 def test_every_route_agrees_with_lapack_and_gives_the_same_bits():
     routings = ["peer distributed", "peer distributed host", "nccl distributed", "mpi distributed"]
-    assert_routes_give_the_same_bits(6, "gpu", routings, ["2x3", "3x2", "3x1 panels"])
+    assert_routes_give_the_same_bits(6, "gpu", routings, ["2x3", "3x2", "3x1 panels", "2x3 mixed half"])
 
 
 def test_a_gathered_panel_gives_the_same_bits_over_peer_access():
@@ -68,6 +68,13 @@ def test_grids_give_netlibs_norms_and_repeat_bit_for_bit():
         assert (result["transport"], result["pivot_routes"]) == ("peer", ["peer"] * result["q"] * (result["p"] > 1))
     assert len(results) == 48
     assert [result["digest"] for result in results[::2]] == [result["digest"] for result in results[1::2]]
+
+
+def test_hpl_mxp_repeats_bit_for_bit_with_products_that_fill_a_share():
+    dat = write_dat([20_011, 20_011], [512, 2048], [(2, 2), (4, 1)])
+    results = document("run", dat, "--math=mixed", "--ranks-per-gpu=4", "--here")["results"]
+    assert {(each["passed"], each["iterations"] <= 5, each["transport"]) for each in results} == {(True, True, "peer")}
+    assert (len(results), len({(each["numerics"], each["digest"]) for each in results})) == (8, 4)
 
 
 @pytest.mark.parametrize("pivots", ["auto", "host"])

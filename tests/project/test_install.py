@@ -44,7 +44,7 @@ def test_the_wheel_runs_two_ranks_from_a_path_with_a_space_with_no_home_and_no_p
     run = strict_json(done.stdout)
     assert_netlib_norms(run["results"][0])
     assert len(run["ranks"]) == 2
-    assert {"xhpl", "nvidia-healthmon"} < set(os.listdir(folder / "bin"))
+    assert {"xhpl", "xhpl_mxp", "nvidia-healthmon"} < set(os.listdir(folder / "bin"))
 
 
 @pytest.fixture

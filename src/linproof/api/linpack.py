@@ -94,7 +94,7 @@ def run(options: RunOptions, progress: OnProgress) -> "Answer[RunLog, Results]":
         if launcher and isinstance(event, Stopped):
             # This process is about to be ended, so no exception can say why.
             pass_to_stderr(encode(f"linproof: {in_python_terms(RunOptions, LinproofError(*event.findings))}\n"))
-        progress(progress_of(event, log.plan.hardware if log.plan else "", log.findings[known:]))
+        progress(progress_of(event, options, log.plan.hardware if log.plan else "", log.findings[known:]))
 
     def results() -> Results:
         if not log.complete:

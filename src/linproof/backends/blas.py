@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from enum import Enum
 from typing import TypeAlias
 
-from linproof.backends.device import Array
+from linproof.backends.device import Array, Product
 from linproof.backends.memory import WORD
 
 
@@ -48,7 +48,7 @@ def _triangle(a: Array, *, lower: bool) -> Option:
 
 def row_major_product(
     c: Array, a: Array, b: Array
-) -> tuple[tuple[Option | int, ...], tuple[Array, int], tuple[Array, int], tuple[Array, int]]:
+) -> tuple[tuple[Option, Option, int, int, int], tuple[Array, int], tuple[Array, int], tuple[Array, int]]:
     """Return GEMM's flags and sizes, and each matrix with its leading dimension, for a row-major C of any precision.
 
     BLAS is column-major, so it computes B^T A^T. A must be row-major, and B may be column-major.
@@ -88,14 +88,14 @@ class BlasKernels(ABC):
         m, n = a.shape if is_column_major(a) else a.T.shape
         self.blas("gemv", _operation(a), m, n, 1.0, a, leading_dimension(a), x, 1, float(add), y, 1)
 
-    def trsm(self, lower: Array, b: Array) -> None:
+    def trsm(self, lower: Array, b: Array, gemm: Product | None = None) -> None:
         if b.size == 0:
             return
         if len(b) > self.triangle_leaf:
             half = -(-len(b) // (2 * self.triangle_leaf)) * self.triangle_leaf
-            self.trsm(lower[:half, :half], b[:half])
-            self.gemm(b[half:], lower[half:, :half], b[:half])
-            self.trsm(lower[half:, half:], b[half:])
+            self.trsm(lower[:half, :half], b[:half], gemm)
+            (gemm or self.gemm)(b[half:], lower[half:, :half], b[:half])
+            self.trsm(lower[half:, half:], b[half:], gemm)
         else:
             self._trsm_leaf(lower, b)
 

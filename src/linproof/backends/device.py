@@ -14,16 +14,18 @@ HostArray: TypeAlias = NDArray[Any]
 
 # Pairwise coprime, and the largest whose residues fit in a byte. With more, an operand would not fit in 64 bits.
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193)
+# Lines are scaled in steps of 2^(1/4). Whole powers of two would waste half a bit of each operand.
+ROOTS = 1.0, 1.189207115002721, 1.4142135623730951, 1.681792830507429
 
 
 class IntegerKernels(Protocol):
     """The steps of an emulated product. `lines` are the rows of A, or the columns of B."""
 
     def exponents(self, to: Array, lines: Array, most: float) -> None:
-        """Write each line's largest e with 2^e ||line|| <= most: 0 for a line of zeros, NaN if it is not finite."""
+        """Write each line's largest e with 2^(e/4) ||line|| <= most: 0 for zeros, and NaN if it is not finite."""
 
     def residues(self, to: Array, lines: Array, exponents: Array) -> None:
-        """Set to[m, i] = round(2^exponents[i] lines[i]) mod MODULI[m], as bytes for `multiply`. Padding becomes 0."""
+        """Set to[m, i] = round(2^(exponents[i]/4) lines[i]) mod MODULI[m], as bytes. Padding becomes 0."""
 
     def multiply(self, to: Array, a: Array, b: Array, sums: Array) -> None:
         """Set to[m] = a[m] b[m]^T mod MODULI[m], never negative. `sums` is scratch for one 32-bit product."""
@@ -33,8 +35,12 @@ class IntegerKernels(Protocol):
     ) -> None:
         """Rebuild the product from its residues, and subtract it. The sum is a signed one, modulo 2^64.
 
-        C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^20)) / 2^(row_exponent + column_exponent)
+        C -= unit * sum(products[m] (weights[2m] + weights[2m + 1] / 2^20)) / 2^((row_exponent + column_exponent)/4)
         """
+
+
+# Computes C -= A B, in the place of `Kernels.gemm` within a larger operation.
+Product: TypeAlias = Callable[[Array, Array, Array], None]
 
 
 class Kernels(Protocol):
@@ -71,7 +77,7 @@ class Kernels(Protocol):
     def gemv(self, y: Array, a: Array, x: Array, *, add: bool = False) -> None:
         """Compute y = A x, or y += A x: dgemv with alpha = 1, and beta = 0 or 1."""
 
-    def trsm(self, lower: Array, b: Array) -> None:
+    def trsm(self, lower: Array, b: Array, gemm: Product | None = None) -> None:
         """Compute B = L^-1 B: dtrsm from the left, with alpha = 1 and a unit lower triangle."""
 
     def trsv(self, upper: Array, x: Array) -> None:
@@ -80,10 +86,10 @@ class Kernels(Protocol):
     def prepare_getrf(self, rows: int, columns: int) -> None:
         """Allocate and compile what `getrf` needs for panels up to this size."""
 
-    def getrf(self, a: Array, pivots: Array, first: int) -> None:
+    def getrf(self, a: Array, pivots: Array, first: int, gemm: Product | None = None) -> None:
         """Factor P A = L U in place: dgetrf for a tall column-major A whose rows are numbered from `first`.
 
-        Row `first + j` was swapped with row `pivots[j]`.
+        Row `first + j` was swapped with row `pivots[j]`. A library that factors A by itself ignores `gemm`.
         """
 
     def trace_swaps(self, pivots: Array, first: int, sources: Array, targets: Array) -> None:

@@ -43,7 +43,7 @@ class MixedKernels(ABC):
         """Set to = scale A, in the precision of the operands. `to` may be row-major or column-major."""
 
     @abstractmethod
-    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float, spare_multiprocessors: int = 0) -> None:
+    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
         """Compute C = alpha A B + beta C, with sums in FP32. A is row-major, and B may be column-major."""
 
     @abstractmethod

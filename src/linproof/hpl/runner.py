@@ -111,6 +111,7 @@ class ProblemRunner:
         gpus = tuple({(gpu.host, gpu.uuid, gpu.index): gpu for each in reports if (gpu := each.gpu)}.values())
         energy = _total([gpu.energy_joules for gpu in gpus]) if all(each.gpu for each in reports) else None
         devices = "; ".join(sorted({report.numerics for report in reports}))
+        timed = None if problem.options.is_mixed else self._plan.timed_gflops
         return Result(
             *problem.shape,
             seconds=seconds,
@@ -129,7 +130,7 @@ class ProblemRunner:
             numerics=f"linproof {__version__}, {problem.describe_numerics()}; {devices}",
             gpus=gpus,
             peak_gflops=_total([gpu.peak_gflops for gpu in gpus]),
-            timed_gflops=self._plan.timed_gflops and self._plan.timed_gflops * len(gpus),
+            timed_gflops=timed and timed * len(gpus),
             energy_joules=energy,
             gflops_per_watt=problem.flops / 1e9 / energy if energy else None,
             moduli=problem.options.moduli if problem.options.is_emulated else None,
@@ -156,7 +157,8 @@ class ProblemRunner:
             gpu.name,
             gpu.uuid,
             gpu.serial,
-            data_sheet_gflops(gpu),
+            # The peak is that of FP64.
+            None if self._plan.solver.is_mixed else data_sheet_gflops(gpu),
             joules,
             gpu.index,
             gpu.pci_address,

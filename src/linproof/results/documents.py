@@ -30,6 +30,7 @@ _KEYS = {
     "doctor": {"collect"},
     "config": {"changes", "made"},
     "usage": {"processes"},
+    "submit": {"qualifies"},
 }
 _MANY_NODES = {"format", "version", "findings", "nodes"}
 

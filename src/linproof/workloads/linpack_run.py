@@ -139,9 +139,10 @@ def rank_lost(subject: str, status: int) -> Finding:
     return Finding("rank-lost", "fail", subject, evidence, " ".join((fix, *limits)))
 
 
-def progress_of(event: Event, hardware: str, findings: Sequence[Finding]) -> Progress:
+def progress_of(event: Event, options: RunOptions, hardware: str, findings: Sequence[Finding]) -> Progress:
     """Return an event of a run, and the findings that came with it, as `Progress`."""
-    title = f"Linpack on {hardware}" if hardware else "Linpack"
+    name = "HPL-MxP" if options.is_mixed else "Linpack"
+    title = f"{name} on {hardware}" if hardware else name
     progress = Progress(title, type(event).__name__.lower(), findings=tuple(findings))
     match event:
         case Advanced(problem, stage, done, seconds):

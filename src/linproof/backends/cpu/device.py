@@ -18,7 +18,7 @@ from linproof.backends.cpu import openblas
 from linproof.backends.cpu.integers import CpuIntegerKernels
 from linproof.backends.cpu.mixed import CpuMixedKernels
 from linproof.backends.cpu.rows import COPIED_ROWS, RowThreads, generated
-from linproof.backends.device import Array, HostArray, Job, Kernels
+from linproof.backends.device import Array, HostArray, Job, Kernels, Product
 from linproof.backends.memory import ALIGNMENT, WORD
 
 
@@ -87,7 +87,7 @@ class CpuKernels(BlasKernels):
     def prepare_getrf(self, rows: int, columns: int) -> None:
         """Do nothing: OpenBLAS factors in place."""
 
-    def getrf(self, a: Array, pivots: Array, first: int) -> None:
+    def getrf(self, a: Array, pivots: Array, first: int, gemm: Product | None = None) -> None:
         # A zero pivot needs no report of its own: it makes x non-finite, which fails the check.
         # This is LAPACK's recursive form. On a tall panel, OpenBLAS's own dgetrf gains nothing from threads.
         openblas.call("LAPACKE_dgetrf2_work", *a.shape, a, leading_dimension(a), pivots)

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from linproof.backends.device import MODULI, Array
+from linproof.backends.device import MODULI, ROOTS, Array
 
 # Up to this depth single precision adds the products of residues exactly.
 _EXACT_DEPTH = 1024
 
 
-def _integral(exponents: Array) -> Array:
-    return np.nan_to_num(exponents).astype(np.int32)
+def _split(exponents: Array) -> tuple[Array, Array]:
+    """Return 2^(exponents/4) as a factor from 1 to 2, and a whole exponent."""
+    whole, quarters = np.divmod(np.nan_to_num(exponents).astype(np.int32), len(ROOTS))
+    return np.take(ROOTS, quarters), whole
 
 
 class CpuIntegerKernels:
@@ -18,12 +20,14 @@ class CpuIntegerKernels:
         is_usual, shifts = np.isfinite(largest) & (largest > 0), np.frexp(largest)[1]
         norms = np.linalg.norm(np.ldexp(lines[is_usual], -shifts[is_usual, None]), axis=1)
         to[:] = np.where(largest == 0, 0.0, np.nan)
-        to[is_usual] = np.frexp(most / norms)[1] - 1 - shifts[is_usual]
+        halves, above = np.frexp(most / norms)
+        to[is_usual] = 4 * (above - 1 - shifts[is_usual]) + np.searchsorted(ROOTS[1:], 2 * halves, side="right")
 
     def residues(self, to: Array, lines: Array, exponents: Array) -> None:
         finite = np.where(np.isnan(exponents)[:, None], 0.0, lines)
         integers = np.zeros(to.shape[1:], np.int64)
-        integers[: len(lines), : lines.shape[1]] = np.rint(np.ldexp(finite, _integral(exponents)[:, None]))
+        factors, whole = _split(exponents[:, None])
+        integers[: len(lines), : lines.shape[1]] = np.rint(np.ldexp(finite, whole) * factors)
         for residues, modulus in zip(to, MODULI, strict=False):
             residues[:] = integers - (integers + 128) // modulus * modulus
 
@@ -41,5 +45,6 @@ class CpuIntegerKernels:
         head, tail = np.einsum("mw,mij->wij", weights.reshape(-1, 2), products[:, : len(c), : c.shape[1]])
         fraction = (head + (tail >> 20)) + (tail & 0xFFFFF) * 2.0**-20
         exponents = row_exponents[:, None] + column_exponents
+        factors, whole = _split(-exponents)
         with np.errstate(over="ignore", invalid="ignore"):
-            c -= np.where(np.isnan(exponents), np.nan, np.ldexp(fraction * unit, -_integral(exponents)))
+            c -= np.where(np.isnan(exponents), np.nan, np.ldexp(fraction * (unit * factors), whole))

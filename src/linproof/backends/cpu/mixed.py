@@ -50,7 +50,7 @@ class CpuMixedKernels(MixedKernels):
 
         self._threads.in_bands(a.shape, round_rows, COPIED_ROWS)
 
-    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float, spare_multiprocessors: int = 0) -> None:
+    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
         if c.size:
             a, b = a.astype(np.float32, copy=False), b.astype(np.float32, copy=False)
             shape, left, right, result = row_major_product(c, a, b)

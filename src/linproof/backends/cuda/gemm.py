@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linproof.backends.checked_gemm import FORMATS, LARGEST_BATCH, SPAN
+from linproof.backends.cuda.cublas_lt import Matmul
 from linproof.backends.cuda.cupy_import import cupy
-from linproof.backends.cuda.libraries import Matmul
 from linproof.backends.cuda.sources import loader_for
 from linproof.backends.device import HostArray
 from linproof.hardware.precision import Precision

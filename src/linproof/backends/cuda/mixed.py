@@ -2,25 +2,24 @@
 
 from collections.abc import Callable
 
-from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, Loader, element_strides
+from linproof.backends.cuda.kernel_launch import Loader, element_strides
 from linproof.backends.device import Array
 from linproof.backends.mixed import Entries, MixedKernels
 
 # These must match kernels/mixed.cu.
 _THREADS, _TILE, _STORED_ROWS, _GENERATED_ROWS, _LEAF, _LEAF_THREADS = 256, 64, 4, 8, 128, 512
-UPDATE_COLUMNS = 16384
 
 
 class CudaMixedKernels(MixedKernels):
     leaf = _LEAF
 
-    def __init__(self, load: Loader, multiply: Callable[[Array, Array, Array, float, float, int], None]) -> None:
+    def __init__(self, load: Loader, multiply: Callable[[Array, Array, Array, float, float], None]) -> None:
         """`multiply` takes the arguments of `gemm`."""
         self._load, self._multiply = load, multiply
 
     def _on_tiles(self, name: str, shape: tuple[int, ...], *arguments: float | Array) -> None:
         rows, columns = shape
-        grid = -(-columns // _TILE), min(-(-rows // _TILE), MAX_GRID_ROWS)
+        grid = (-(-columns // _TILE) * -(-rows // _TILE),)
         self._load("mixed", name)(grid, (_THREADS,), rows, columns, *arguments)
 
     def generate(self, a: Array, entries: Entries) -> None:
@@ -37,14 +36,9 @@ class CudaMixedKernels(MixedKernels):
     def round(self, to: Array, a: Array, scale: float) -> None:
         self._on_tiles("round_to_half", a.shape, to, *element_strides(to), a, element_strides(a)[0], scale)
 
-    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float, spare_multiprocessors: int = 0) -> None:
-        width = c.shape[1] if len(c) else 0
-        if 0 < width <= UPDATE_COLUMNS:
-            self._multiply(c, a, b, alpha, beta, spare_multiprocessors)
-            return
-        for first in range(0, width, UPDATE_COLUMNS):
-            columns = slice(first, first + UPDATE_COLUMNS)
-            self._multiply(c[:, columns], a, b[:, columns], alpha, beta, spare_multiprocessors)
+    def gemm(self, c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
+        if c.size:
+            self._multiply(c, a, b, alpha, beta)
 
     def invert_leaf(self, a: Array) -> None:
         self._load("mixed", "invert")((1,), (_LEAF_THREADS,), len(a), a, element_strides(a)[0])

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from linproof.backends.blas import Argument, BlasKernels, is_column_major, leading_dimension
+from linproof.backends.cuda.cublas_lt import MixedGemm, TallDgemm
 from linproof.backends.cuda.cupy_import import cupy
 from linproof.backends.cuda.integers import HOPPER, CudaIntegerKernels, HopperIntegerKernels
 from linproof.backends.cuda.kernel_launch import MAX_GRID_ROWS, element_strides
-from linproof.backends.cuda.libraries import Cublas, CublasLt, Cusolver, address
+from linproof.backends.cuda.libraries import Cublas, Cusolver, address
 from linproof.backends.cuda.mixed import CudaMixedKernels
 from linproof.backends.cuda.panel import TRIANGLE_LEAF, PanelFactor, trsm_leaf
 from linproof.backends.cuda.sources import loader_for
 from linproof.backends.cuda.strip import StripKernel
-from linproof.backends.device import Array
+from linproof.backends.device import Array, Product
 from linproof.backends.memory import ALIGNMENT, WORD
 
 # These must match kernels/matrix.cu.
@@ -56,15 +57,16 @@ class CudaKernels(BlasKernels):
     def __init__(self, stream: Any, multiprocessors: int) -> None:
         self.stream, self.cublas, self.load = stream, Cublas(stream), loader_for(stream)
         self._capability, self._multiprocessors = int(cupy.cuda.Device().compute_capability), multiprocessors
-        if multiprocessors < cupy.cuda.Device().attributes["MultiProcessorCount"]:
-            self.cublas.plan_for(multiprocessors)
-        self._cublas_lt = CublasLt(stream, self.cublas.workspace)
+        share = multiprocessors if multiprocessors < cupy.cuda.Device().attributes["MultiProcessorCount"] else None
+        if share:
+            self.cublas.plan_for(share)
+        self._tall_dgemm = TallDgemm(stream, self.cublas.workspace)
         self.integers = (
             HopperIntegerKernels(self.load, self.cublas.multiply_bytes, self._multiprocessors)
             if self._capability == HOPPER
             else CudaIntegerKernels(self.load, self.cublas.multiply_bytes)
         )
-        self.mixed = CudaMixedKernels(self.load, self.cublas.multiply_mixed)
+        self.mixed = CudaMixedKernels(self.load, MixedGemm(stream, self.cublas.workspace, share).gemm)
         self._panel: PanelFactor | None = None
 
     @cached_property
@@ -89,7 +91,7 @@ class CudaKernels(BlasKernels):
         is_large = c.size >= _LARGE_ENTRIES * self._multiprocessors and len(b) >= _LEAST_DEPTH
         is_update = is_large and is_column_major(a) and not (is_column_major(b) or is_column_major(c))
         if is_update and all(map(_is_aligned, (c, a, b))):
-            self._cublas_lt.gemm(c, a, b)
+            self._tall_dgemm.gemm(c, a, b)
         else:
             super().gemm(c, a, b)
 
@@ -162,9 +164,9 @@ class CudaKernels(BlasKernels):
             self._panel = PanelFactor(self, strips)
         self._panel.prepare(rows)
 
-    def getrf(self, a: Array, pivots: Array, first: int) -> None:
+    def getrf(self, a: Array, pivots: Array, first: int, gemm: Product | None = None) -> None:
         if self._panel:
-            self._panel.getrf(a, pivots, first)
+            self._panel.getrf(a, pivots, first, gemm)
         else:
             self.cusolver.getrf(a, pivots)
             self._on_pivots("renumber_pivots", pivots, len(a), first)

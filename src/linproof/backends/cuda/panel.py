@@ -3,7 +3,7 @@
 from linproof.backends.blas import leading_dimension
 from linproof.backends.cuda.kernel_launch import Loader, element_strides
 from linproof.backends.cuda.strip import StripKernel
-from linproof.backends.device import Array, Kernels
+from linproof.backends.device import Array, Kernels, Product
 from linproof.backends.memory import STRIP
 
 # This must match kernels/panel.cu.
@@ -27,19 +27,19 @@ class PanelFactor:
         self._reorder = strips.kernel(strips.shape_for(1), "reorder")
         self.prepare = strips.prepare
 
-    def getrf(self, a: Array, pivots: Array, first: int) -> None:
-        self._factor(a, pivots, first, 0, a.shape[1])
+    def getrf(self, a: Array, pivots: Array, first: int, gemm: Product | None = None) -> None:
+        self._factor(a, pivots, first, gemm, 0, a.shape[1])
 
-    def _factor(self, a: Array, pivots: Array, first: int, left: int, right: int) -> None:
+    def _factor(self, a: Array, pivots: Array, first: int, gemm: Product | None, left: int, right: int) -> None:
         if right - left <= STRIP:
             self._factor_strip(a[left:], pivots, first, left, right)
             return
         middle = left + -(-(right - left) // (2 * STRIP)) * STRIP
-        self._factor(a, pivots, first, left, middle)
+        self._factor(a, pivots, first, gemm, left, middle)
         u12 = a[left:middle, middle:right]
-        self._kernels.trsm(a[left:middle, left:middle], u12)  # U12 = L11^-1 A12
-        self._kernels.gemm(a[middle:, middle:right], a[middle:, left:middle], u12)  # A22 -= L21 U12
-        self._factor(a, pivots, first, middle, right)
+        self._kernels.trsm(a[left:middle, left:middle], u12, gemm)  # U12 = L11^-1 A12
+        (gemm or self._kernels.gemm)(a[middle:, middle:right], a[middle:, left:middle], u12)  # A22 -= L21 U12
+        self._factor(a, pivots, first, gemm, middle, right)
 
     def _factor_strip(self, a: Array, pivots: Array, first: int, left: int, right: int) -> None:
         """Factor a strip. `a` is the whole panel from the strip's diagonal down, since the swaps cover all columns."""

@@ -36,12 +36,15 @@ class _Step:
         )
         self._strips = math.ceil(self.width / STRIP)
         self._update_flops = rates.update_flops(problem)
+        self._emulation_saving = rates.emulation_saving(problem, self.width)
 
     def update(self, columns: float) -> float:
         """Return the time of the row moves, this rank's share of trsm, and the GEMM."""
         rates, width, p = self._rates, self.width, self._problem.p
         sharers = p if self._problem.distributed_panel or not rates.multiprocessors else 1
         trsm = width * (width + rates.triangular_half_depth) * columns / sharers / rates.flops
+        if sharers == 1:
+            trsm -= width**2 * columns * self._emulation_saving
         passes = 6 if p == 1 else 2 + 10 / p
         moves = passes * WORD * width * columns / rates.memory_bandwidth
         return 2 * self.rows * columns * width / self._update_flops + trsm + moves
@@ -64,7 +67,7 @@ class _Step:
         """Return how long the panel takes, and for how much of that time it keeps the device from the update."""
         problem, rates, width, link = self._problem, self._rates, self.width, self._rates.column
         rows = min(self.rows + width, self._order)
-        arithmetic = rows * width**2 / rates.gemm_flops(width)
+        arithmetic = rows * width**2 * (1 / rates.gemm_flops(width) - self._emulation_saving)
         if problem.p > 1 and not problem.distributed_panel:
             pivoting = width * (rates.pivot_seconds + self._order * rates.pivot_seconds_per_row)
             messages = 2 * WORD * (self._order - rows) * width / link.bandwidth

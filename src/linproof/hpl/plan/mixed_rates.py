@@ -29,11 +29,12 @@ H100 = MixedRates(
     # These two are fitted to 581, 621 and 643 TFLOP/s at depths of 2048, 4096 and 8192, on an H100 SXM at 700 W.
     flops=667e12,
     half_depth=302,
-    # The rest is assumed, as is all below.
-    inversion_flops=250e12,
+    # One inversion of order 4096 took 5.1 ms, all of it in Python, and its 32 leaves alone 1.7 ms on the GPU.
+    python_seconds_per_column=1.25e-6,
     inversion_seconds_per_column=0.6e-6,
-    python_seconds_per_column=2.2e-6,
-    generating_seconds=0.5e-12,
+    generating_seconds=0.7e-12,
+    # This is assumed, as are the rates of cores.
+    inversion_flops=250e12,
 )
 
 _SGEMM_PER_DGEMM, _CORE_GENERATING_SECONDS = 2, 3e-9

@@ -13,10 +13,9 @@ from linproof.hpl.plan.mixed_rates import MixedRates
 from linproof.hpl.plan.record import Rank, by_node, gpu_sharers
 from linproof.hpl.plan.routes import expected_route, has_panel_kernel
 from linproof.hpl.problem import Hybrid, Problem
+from linproof.hpl.solver.workspace import EMULATED_DEPTH, LEAST_EMULATED
 from linproof.launch.binding import main_fabric
 
-# A deeper emulated update was no faster on an H100.
-_DEEPEST_GAIN = 4096
 _FP32_BYTES = 4
 
 
@@ -72,8 +71,21 @@ class Rates(NamedTuple):
         """Return the FLOP/s of the trailing update, in the problem's math mode."""
         if not problem.options.is_emulated:
             return self.gemm_flops(problem.width)
-        depth = min(problem.width, _DEEPEST_GAIN)
+        return self._emulated_flops(problem, min(problem.width, EMULATED_DEPTH))
+
+    def _emulated_flops(self, problem: Problem, depth: float) -> float:
         return 1 / (problem.options.moduli * (1 / self.int8_operations + self.rebuilding_seconds / (2 * depth)))
+
+    def emulation_saving(self, problem: Problem, width: int) -> float:
+        """Return the seconds that emulation saves for each operation of a panel or of trsm.
+
+        Both are split in halves, and each level's products are half of the work that is left.
+        """
+        saving, share, depth = 0.0, 0.5, width // 2
+        while problem.options.is_emulated and depth >= LEAST_EMULATED:
+            saving += share * (1 / self.gemm_flops(depth) - 1 / self._emulated_flops(problem, depth))
+            share, depth = share / 2, depth // 2
+        return saving
 
 
 # These were measured on an H100 SXM at 700 W.

@@ -24,7 +24,7 @@ def factor_without_pivoting(system: System, panel: Panel) -> None:
         kernels.round(inverse, a11, scales.inverse)
     kernels.round(panel.below, a21, 1.0)
     system.panel_comm.bcast(system.memory["diagonal"], panel.root)
-    kernels.gemm(a21, panel.below, inverse, 1 / scales.inverse, 0.0, system.spare_multiprocessors)
+    kernels.gemm(a21, panel.below, inverse, 1 / scales.inverse, 0.0)
     kernels.round(panel.below, a21, scales.lower)
 
 

@@ -1,12 +1,14 @@
 """An FP64 product from exact 8-bit ones: Ozaki scheme II (arXiv 2504.08009).
 
-Each row of A and column of B is scaled by a power of two and rounded, to integers of a norm below sqrt(M/2), where
-M is the product of the moduli. Their product X then lies within M/2, and so is fixed by its residues:
+Each row of A and column of B is scaled and rounded, to integers of a norm just below sqrt(M/2), where M is the
+product of the moduli. Their product X then lies within M/2, and so is fixed by its residues:
 X/M = sum(C[i] * inverse[i] / moduli[i]) mod 1, where C[i] is the product of the operands' residues. That sum is
 taken in fixed point with 84 bits, in which overflow does the reduction, so it needs next to no FP64.
 """
 
 import math
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -41,17 +43,26 @@ class Emulation:
         device.upload(self._weights, _weights(MODULI[: tiling.moduli]))
 
     def gemm(self, kernels: IntegerKernels, c: Array, a: Array, b: Array) -> None:
-        """Compute C -= A B, for a row-major C. A row or column with a NaN or an infinity gives NaNs."""
+        """Compute C -= A B. A row or column with a NaN or an infinity gives NaNs."""
+        if c.strides[1] != c.itemsize:
+            c, a, b = c.T, b.T, a.T
         for depth in cuts(a.shape[1], self._tiling.depth) if c.size else ():
             a_exponents = self._exponents(kernels, self._a_exponents, a[:, depth])
+            # If A is a single tile, its residues serve all strips.
+            a_tile = lru_cache(1)(partial(self._a_tile, kernels, a[:, depth], a_exponents))
             for strip in cuts(c.shape[1], self._tiling.strip_columns):
-                self._on_strip(kernels, c[:, strip], a[:, depth], a_exponents, b[depth, strip].T)
+                self._on_strip(kernels, c[:, strip], a_tile, a_exponents, b[depth, strip].T)
 
-    def _on_strip(self, kernels: IntegerKernels, c: Array, a: Array, a_exponents: Array, columns: Array) -> None:
+    def _a_tile(self, kernels: IntegerKernels, a: Array, exponents: Array, first: int, stop: int) -> Array:
+        return self._residues(kernels, self._a, a[first:stop], exponents[first:stop])
+
+    def _on_strip(
+        self, kernels: IntegerKernels, c: Array, a_tile: Callable[[int, int], Array], a_exponents: Array, columns: Array
+    ) -> None:
         b_exponents = self._exponents(kernels, self._b_exponents, columns)
         b_residues = self._residues(kernels, self._b, columns, b_exponents)
         for rows in cuts(len(c), self._tiling.tile_rows):
-            a_residues = self._residues(kernels, self._a, a[rows], a_exponents[rows])
+            a_residues = a_tile(rows.start, rows.stop)
             for tile in cuts(c.shape[1], self._tiling.tile_columns):
                 b_tile = b_residues[:, tile.start : aligned(tile.stop)]
                 products = _stack(self._products, self._tiling.moduli, a_residues.shape[1], b_tile.shape[1])

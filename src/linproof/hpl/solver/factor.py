@@ -27,7 +27,7 @@ def factor_panel(system: System, panel: Panel) -> None:
     else:
         kernels.copy(panel.local, in_matrix)
     if system.problem.p == 1:
-        kernels.getrf(panel.local, panel.pivots, panel.first)
+        kernels.getrf(panel.local, panel.pivots, panel.first, system.queues[PANEL].inner_gemm(kernels))
     else:
         _factor_columns(system, panel, 0, panel.width)
     if panel.is_root:
@@ -44,8 +44,9 @@ def _factor_columns(system: System, panel: Panel, left: int, right: int) -> None
     middle = left + -(-(right - left) // (2 * strip)) * strip
     _factor_columns(system, panel, left, middle)
     u12, rest = panel.top[left:middle, middle:right], panel.local_from(middle)
-    system.kernels.trsm(panel.top[left:middle, left:middle], u12)  # U12 = L11^-1 A12
-    system.kernels.gemm(rest[:, middle:right], rest[:, left:middle], u12)  # A22 -= L21 U12
+    gemm = system.queues[PANEL].inner_gemm(system.kernels)
+    system.kernels.trsm(panel.top[left:middle, left:middle], u12, gemm)  # U12 = L11^-1 A12
+    (gemm or system.kernels.gemm)(rest[:, middle:right], rest[:, left:middle], u12)  # A22 -= L21 U12
     _factor_columns(system, panel, middle, right)
 
 

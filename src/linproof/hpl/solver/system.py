@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from linproof.backends.comm.base import ColumnWork, DeviceComm, Grid
-from linproof.backends.device import Array, Device, HostArray, Kernels
-from linproof.backends.memory import NCCL_CHANNELS
+from linproof.backends.device import Array, Device, HostArray, Kernels, Product
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
 from linproof.hpl.solver.emulation import Emulation
@@ -19,6 +18,7 @@ from linproof.hpl.solver.workspace import (
     BROADCAST,
     FOREGROUND,
     GATHERED_STRIP,
+    LEAST_EMULATED,
     PANEL,
     PRIORITIES,
     HostBuffers,
@@ -53,6 +53,17 @@ class WorkQueue:
             self._emulation.gemm(kernels.integers, c, a, b)
         else:
             kernels.gemm(c, a, b)
+
+    def inner_gemm(self, kernels: Kernels) -> Product | None:
+        """Return the product for panels and triangular solves, if it is not plain dgemm."""
+
+        def gemm(c: Array, a: Array, b: Array) -> None:
+            if min(*c.shape, len(b)) >= LEAST_EMULATED:
+                self.gemm(kernels, c, a, b)
+            else:
+                kernels.gemm(c, a, b)
+
+        return gemm if self._emulation else None
 
     def staged(self, kernels: Kernels, on_host: Array) -> Iterator[tuple[slice, Array]]:
         """Copy a block column from the host to the device, a tile at a time. Yield each tile's rows and its copy."""
@@ -109,8 +120,6 @@ class System:
         self.panel_queue = PANEL if has_own_queue else FOREGROUND
         # GPUs that gather panels may take turns or stage their messages. A second exchange would cost them more.
         self.shares_solve = problem.p > 1 and (problem.distributed_panel or not device.concurrent)
-        # NCCL's kernels keep their multiprocessors while they wait. An FP16 product must not count on those.
-        self.spare_multiprocessors = NCCL_CHANNELS * [grid.row_comm.route, grid.column_comm.route].count("nccl")
         self.mixed: MixedMatrix | None = None
         if problem.options.is_mixed:
             indices = self.global_rows, self.global_columns

@@ -18,11 +18,11 @@ def update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kerne
     u12, a22 = system.u[: panel.width, columns], system.a[panel.trailing, columns]
     if not (system.shares_solve or system.mixed):
         with system.tracer.span("solve", panel.block):
-            kernels.trsm(panel.top, u12)  # U12 = L11^-1 A12
+            kernels.trsm(panel.top, u12, queue.inner_gemm(kernels))  # U12 = L11^-1 A12
     is_on_host = system.a.is_on_host(columns)
     with system.tracer.span("update", panel.block, 2.0 * a22.size * panel.width):
         if system.mixed:
-            kernels.mixed.gemm(a22, panel.below, u12, -1 / system.scales.lower, 1.0, system.spare_multiprocessors)
+            kernels.mixed.gemm(a22, panel.below, u12, -1 / system.scales.lower, 1.0)
             return
         if panel.is_root:
             (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)

@@ -18,6 +18,9 @@ FOREGROUND, PANEL, BROADCAST, BACKGROUND, STREAMING = 0, 1, 2, 3, (4, 5, 6)
 PRIORITIES = 1, 2, 2, 0, 1, 1, 1
 # A deeper emulated product would overflow its sums, so it is split.
 EMULATED_DEPTH = 8192
+# Within a panel or a triangular solve, a product is emulated if all its sides are this long. On an H100 a smaller one
+# is faster in FP64.
+LEAST_EMULATED = 2048
 
 
 def chunk_width(problem: Problem, local_columns: int) -> int:
@@ -71,7 +74,7 @@ def tiling(moduli: int, rows: int, columns: int, depth: int) -> Tiling:
     """Return the tiling for products up to this size."""
     rows, columns, depth = (aligned(max(length, 1)) for length in (rows, columns, min(depth, EMULATED_DEPTH)))
     side = min(4 * depth, 4096)
-    return Tiling(moduli, depth, min(2 * side, rows), min(side, columns), min(4 * side, columns), rows)
+    return Tiling(moduli, depth, min(2 * side, rows), min(side, columns), min(6 * side, columns), rows)
 
 
 class QueueLayout(NamedTuple):
@@ -97,7 +100,9 @@ def queue_layouts(problem: Problem, part: LocalPart) -> list[QueueLayout]:
         rows = staged if queue in STREAMING else part.rows
         columns = part.columns if queue == BACKGROUND else problem.width + 1
         options = problem.options
-        emulated = tiling(options.moduli, rows, columns, problem.width) if options.is_emulated else None
+        emulated = (
+            tiling(options.moduli, max(rows, problem.width), columns, problem.width) if options.is_emulated else None
+        )
         return QueueLayout(staged, staged * padded_stride(problem.width), emulated)
 
     return [

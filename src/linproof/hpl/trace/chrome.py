@@ -103,7 +103,8 @@ class TraceEvents:
     def of_test(self, result: Result, summary: TraceSummary) -> str:
         """Return the spans of a test as a whole. They come after those of its tracks."""
         sample, length = summary.sample, max(self._length, microseconds(result.seconds))
-        name = shape(result) + ("" if sample.stride == 1 else f" (a sample: {sample.label})")
+        name = shape(result) + (", HPL-MxP" if result.mixed_precision else "")
+        name += "" if sample.stride == 1 else f" (a sample: {sample.label})"
         arguments = {"result": summary.result, "gflops": result.gflops, "steps": sample.steps, "kept": sample.label}
         events: list[str] = []
         for rank in range(len(summary.ranks) if sample.stride else 1):

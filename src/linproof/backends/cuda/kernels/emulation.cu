@@ -10,6 +10,18 @@ constexpr int THREADS = 256, LINES = 32, PARTS = THREADS / LINES;
 // A thread writes this many residues at once, for each modulus. Padded depths are multiples of it.
 constexpr int RUN = 16;
 
+// Returns 2^(quarters/4) without its whole powers of two. These must match backends/device.py.
+__device__ double root(int quarters) {
+    if (quarters & 2) return quarters & 1 ? 1.681792830507429 : 1.4142135623730951;
+    return quarters & 1 ? 1.189207115002721 : 1;
+}
+
+// Returns the largest e with 2^(e/4) <= x.
+__device__ int quarters_below(double x) {
+    const double factor = ldexp(x, -ilogb(x));
+    return 4 * ilogb(x) + (factor >= root(1)) + (factor >= root(2)) + (factor >= root(3));
+}
+
 // Returns the exponent of a line whose squares overflow or underflow a double.
 __device__ double careful_exponent(const double* line, Index depth, Index across, double most) {
     double largest = 0, squares = 0;
@@ -23,7 +35,7 @@ __device__ double careful_exponent(const double* line, Index depth, Index across
         double scaled = ldexp(line[k * across], -shift);
         squares += scaled * scaled;
     }
-    return ilogb(most / sqrt(squares)) - shift;
+    return quarters_below(most / sqrt(squares)) - 4 * shift;
 }
 
 extern "C" __global__ void exponents(Index count, Index depth, double* to, const double* lines, Index down,
@@ -41,7 +53,8 @@ extern "C" __global__ void exponents(Index count, Index depth, double* to, const
     if (threadIdx.x >= LINES || i >= count) return;
     for (int part = 1; part < PARTS; part++) squares += sums[part * LINES + threadIdx.x];
     bool is_usual = squares > 0x1p-900 && squares < 0x1p900;
-    to[i] = is_usual ? ilogb(most / sqrt(squares)) : careful_exponent(lines + i * down, depth, across, most);
+    to[i] =
+        is_usual ? quarters_below(most / sqrt(squares)) : careful_exponent(lines + i * down, depth, across, most);
 }
 
 // Returns 256^k mod p in byte k - first.
@@ -83,9 +96,9 @@ extern "C" __global__ void residues(Index count, Index depth, Index moduli, Inde
     Index run = blockIdx.y * PARTS + threadIdx.x / 8 % PARTS, runs = padded_depth / RUN;
     if (i >= padded_count || run >= runs) return;
     bool counts = i < count && !isnan(exponents[i]);
-    int exponent = counts ? (int)exponents[i] : 0;
+    int quarters = counts ? (int)exponents[i] : 0, exponent = quarters >> 2;
     // Scale by two factors, since their product may be outside the range of a double.
-    double first = ldexp(1.0, exponent / 2), second = ldexp(1.0, exponent - exponent / 2);
+    double first = ldexp(1.0, exponent / 2), second = ldexp(root(quarters), exponent - exponent / 2);
     Bits biased[RUN];
 #pragma unroll
     for (int r = 0; r < RUN; r++) {
@@ -152,7 +165,8 @@ extern "C" __global__ void subtract_rebuilt(Index rows, Index columns, Index mod
             Index j = left + first_of_mine + 32 * k;
             if (j >= columns) break;
             double exponent = of_rows[i] + of_columns[j];
-            double product = ldexp(fractions[first_of_mine + 32 * k] * unit, isnan(exponent) ? 0 : -(int)exponent);
+            int quarters = isnan(exponent) ? 0 : -(int)exponent;
+            double product = ldexp(fractions[first_of_mine + 32 * k] * (unit * root(quarters)), quarters >> 2);
             c[i * stride + j] = old[k] - (isnan(exponent) ? exponent : product);
         }
         __syncwarp();

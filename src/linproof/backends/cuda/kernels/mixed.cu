@@ -10,6 +10,16 @@ constexpr int THREADS = 256, TILE = 64, STORED_ROWS = 4, GENERATED_ROWS = 8, LEA
 // A block covers this many rows of its tile at once.
 constexpr int ABREAST = THREADS / TILE;
 
+// The first row and column of this block's tile.
+struct Corner {
+    Index top, left;
+};
+
+__device__ Corner my_corner(Index columns) {
+    const unsigned across = (columns - 1) / TILE + 1;
+    return {(Index)(blockIdx.x / across) * TILE, (Index)(blockIdx.x % across) * TILE};
+}
+
 __device__ double entry(State state, State multiplier, State increment) {
     return 0.5 - (double)(multiplier * state + increment) * 0x1p-64;
 }
@@ -17,33 +27,34 @@ __device__ double entry(State state, State multiplier, State increment) {
 extern "C" __global__ void generate(Index rows, Index columns, float* a, Index stride, const State* states,
                                     const Index* diagonal_columns, const double* diagonal, const State* multipliers,
                                     const State* increments) {
-    const Index j = (Index)blockIdx.x * TILE + threadIdx.x % TILE;
+    const auto [top, left] = my_corner(columns);
+    const Index j = left + threadIdx.x % TILE;
     if (j >= columns) return;
     const State multiplier = multipliers[j], increment = increments[j];
-    for (Index top = (Index)blockIdx.y * TILE; top < rows; top += (Index)gridDim.y * TILE)
-        for (Index i = top + threadIdx.x / TILE; i < min(top + TILE, rows); i += ABREAST)
-            a[i * stride + j] = j == diagonal_columns[i] ? diagonal[i] : entry(states[i], multiplier, increment);
+    for (Index i = top + threadIdx.x / TILE; i < min(top + TILE, rows); i += ABREAST)
+        a[i * stride + j] = j == diagonal_columns[i] ? diagonal[i] : entry(states[i], multiplier, increment);
 }
 
 // A tile passes through shared memory, so that neighbouring threads write neighbouring entries in either layout.
-extern "C" __global__ void round_to_half(Index rows, Index columns, Half* to, Index down, Index across, const float* a,
-                                         Index stride, double scale) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    round_to_half(Index rows, Index columns, Half* to, Index down, Index across, const float* a, Index stride,
+                  double scale) {
     __shared__ float tile[TILE][TILE + 1];
-    const Index left = (Index)blockIdx.x * TILE;
+    const auto [top, left] = my_corner(columns);
+    const int height = min(rows - top, (Index)TILE), width = min(columns - left, (Index)TILE);
     const int along = threadIdx.x % TILE, line = threadIdx.x / TILE;
-    for (Index top = (Index)blockIdx.y * TILE; top < rows; top += (Index)gridDim.y * TILE) {
-        const int height = min(rows - top, (Index)TILE), width = min(columns - left, (Index)TILE);
+    const float factor = scale;
+    a += (top + line) * stride + left + along;
 #pragma unroll
-        for (int k = 0; k < TILE; k += ABREAST)
-            tile[k + line][along] = k + line < height && along < width ? a[(top + k + line) * stride + left + along] : 0;
-        __syncthreads();
-#pragma unroll
-        for (int k = 0; k < TILE; k += ABREAST) {
-            const int i = across == 1 ? k + line : along, j = across == 1 ? along : k + line;
-            if (i < height && j < width) to[(top + i) * down + (left + j) * across] = to_half(tile[i][j] * (float)scale);
-        }
-        __syncthreads();
-    }
+    for (int k = 0; k < TILE; k += ABREAST, a += ABREAST * stride)
+        tile[k + line][along] = k + line < height && along < width ? *a * factor : 0;
+    __syncthreads();
+    const bool by_rows = across == 1;
+    const Index between = by_rows ? down : across;
+    const int lines = along < (by_rows ? width : height) ? (by_rows ? height : width) : 0;
+    to += top * down + left * across + line * between + along;
+    for (int k = line; k < lines; k += ABREAST, to += ABREAST * between)
+        *to = to_half(by_rows ? tile[k][along] : tile[along][k]);
 }
 
 // Returns to thread r the total of all threads' sums[r]. The order is fixed, so the bits repeat.
@@ -105,39 +116,39 @@ extern "C" __global__ void multiply_generated(Index rows, Index columns, double*
 // One block holds the matrix in registers, padded with the identity. A thread has every DOWN-th row and every
 // ACROSS-th column, so that the unrolled loops name the pivot's register.
 extern "C" __global__ void __launch_bounds__(LEAF_THREADS) invert(Index order, float* a, Index stride) {
-    constexpr int ACROSS = 32, DOWN = LEAF_THREADS / ACROSS, ROWS = LEAF / DOWN, COLUMNS = LEAF / ACROSS;
+    constexpr int ACROSS = 32, DOWN = LEAF_THREADS / ACROSS, MY_ROWS = LEAF / DOWN, MY_COLUMNS = LEAF / ACROSS;
     // Steps use the two copies in turn, so that each needs only one barrier.
     __shared__ float pivot_rows[2][LEAF], pivot_columns[2][LEAF];
     const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
-    float mine[ROWS][COLUMNS];
+    float mine[MY_ROWS][MY_COLUMNS];
     auto for_my_entries = [&](auto body) {
 #pragma unroll
-        for (int k = 0; k < ROWS * COLUMNS; k++)
-            body(k / COLUMNS * DOWN + row, k % COLUMNS * ACROSS + column, mine[k / COLUMNS][k % COLUMNS]);
+        for (int k = 0; k < MY_ROWS * MY_COLUMNS; k++)
+            body(k / MY_COLUMNS * DOWN + row, k % MY_COLUMNS * ACROSS + column, mine[k / MY_COLUMNS][k % MY_COLUMNS]);
     };
     for_my_entries([&](int i, int j, float& value) { value = i < order && j < order ? a[i * stride + j] : i == j; });
 #pragma unroll
-    for (int r = 0; r < ROWS; r++) {
+    for (int r = 0; r < MY_ROWS; r++) {
         const int c = r * DOWN / ACROSS;
         for (int k = r * DOWN; k < (r + 1) * DOWN && k < order; k++) {
             float *pivot_row = pivot_rows[k % 2], *pivot_column = pivot_columns[k % 2];
             const bool has_row = row == k % DOWN, has_column = column == k % ACROSS;
             if (has_column)
 #pragma unroll
-                for (int i = 0; i < ROWS; i++) {
+                for (int i = 0; i < MY_ROWS; i++) {
                     pivot_column[i * DOWN + row] = mine[i][c];
                     mine[i][c] = has_row && i == r;
                 }
             if (has_row)
 #pragma unroll
-                for (int j = 0; j < COLUMNS; j++) pivot_row[j * ACROSS + column] = mine[r][j];
+                for (int j = 0; j < MY_COLUMNS; j++) pivot_row[j * ACROSS + column] = mine[r][j];
             __syncthreads();
             const float reciprocal = 1 / pivot_column[k];
 #pragma unroll
-            for (int j = 0; j < COLUMNS; j++) {
+            for (int j = 0; j < MY_COLUMNS; j++) {
                 const float scaled = pivot_row[j * ACROSS + column] * reciprocal;
 #pragma unroll
-                for (int i = 0; i < ROWS; i++) mine[i][j] -= pivot_column[i * DOWN + row] * scaled;
+                for (int i = 0; i < MY_ROWS; i++) mine[i][j] -= pivot_column[i * DOWN + row] * scaled;
                 if (has_row) mine[r][j] = scaled;
             }
         }
