@@ -1,7 +1,6 @@
 """Products through cuBLASLt, which lets the caller choose among cuBLAS's kernels."""
 
 import ctypes
-import os
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, partial
 from typing import Any
@@ -126,7 +125,8 @@ class MixedGemm(_Lt):
         self._plan = cache(self._new_plan)
         # For a share that large clusters divide evenly, cuBLAS proposes only those. It is then asked about another
         # number of multiprocessors, where 0 stands for the whole GPU.
-        self._targets, self._most = ((share, share + 2, 0), _CANDIDATES) if share else ((0,), 1)
+        self._targets = [share, share + 2, 0] if share else [0]
+        self._most = _CANDIDATES if share else 1
 
     def _new_product(self, compute: int, first: Option, multiprocessors: int) -> c_void_p:
         product = self._new("MatmulDesc", compute, CUDA_R_32F)
@@ -178,9 +178,6 @@ class Matmul(_Lt):
 
     def __init__(self, precision: Precision, order: int, depth: int, *, row_major: bool) -> None:
         """A and B are `order` x `depth`, and both are either row-major or column-major."""
-        # With these, FP32 and TF32 would run on each other's units.
-        os.environ["CUBLAS_EMULATE_SINGLE_PRECISION"] = "0"
-        os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
         super().__init__()
         operand, compute, result = _MATMUL_TYPES[precision]
         scalar: Any = {CUDA_R_64F: ctypes.c_double, CUDA_R_32F: c_float, CUDA_R_32I: c_int}[result]

@@ -25,6 +25,9 @@ class Library:
     def __init__(self, name: str) -> None:
         # If this were on, dgemm would compute in integers, and the result would not be an FP64 one.
         os.environ["CUBLAS_EMULATE_DOUBLE_PRECISION"] = "0"
+        # With these, FP32 and TF32 would run on each other's units.
+        os.environ["CUBLAS_EMULATE_SINGLE_PRECISION"] = "0"
+        os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
         self._name = name
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
         self._handle = c_void_p()
