@@ -46,6 +46,7 @@ class WorkQueue:
     def __init__(self, device: Device, layout: QueueLayout, scratch: Array) -> None:
         self.staged_rows, self.staging = layout.staged_rows, scratch[: layout.staging]
         self._emulation = Emulation(device, layout.tiling, scratch[layout.staging :]) if layout.tiling else None
+        self._emulated_depth = layout.tiling.depth if layout.tiling else 0
 
     def gemm(self, kernels: Kernels, c: Array, a: Array, b: Array) -> None:
         """Compute C -= A B in the run's math mode."""
@@ -55,7 +56,7 @@ class WorkQueue:
             kernels.gemm(c, a, b)
 
     def inner_gemm(self, kernels: Kernels) -> Product | None:
-        """Return the product for panels and triangular solves, if it is not plain dgemm."""
+        """Return the product for panels and triangular solves, or None if all their products are plain dgemm."""
 
         def gemm(c: Array, a: Array, b: Array) -> None:
             if min(*c.shape, len(b)) >= LEAST_EMULATED:
@@ -63,7 +64,7 @@ class WorkQueue:
             else:
                 kernels.gemm(c, a, b)
 
-        return gemm if self._emulation else None
+        return gemm if self._emulated_depth > LEAST_EMULATED else None
 
     def staged(self, kernels: Kernels, on_host: Array) -> Iterator[tuple[slice, Array]]:
         """Copy a block column from the host to the device, a tile at a time. Yield each tile's rows and its copy."""
