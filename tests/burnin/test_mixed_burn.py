@@ -16,7 +16,6 @@ from linproof.burnin.loads import Load
 from linproof.burnin.report.comparable import figures_of
 from linproof.burnin.report.learning import learn
 from linproof.burnin.report.report import Report, read_report
-from linproof.burnin.report.units_csv import COLUMNS
 from linproof.cli.report import report_text
 from linproof.hpl.result import Result
 from linproof.policy.site import Floor, GpuPolicy, Learned, Policy
@@ -58,7 +57,6 @@ def test_a_solve_is_wrong_by_its_residual_or_its_steps(passed, iterations, wrong
 
 def test_a_default_burn_gives_its_figures_beside_those_of_fp64():
     lines = []
-    Path("units.csv").write_text(",".join(name for name in COLUMNS if "mxp" not in name) + "\n")
     document = burnt(server_with(1), csv="units.csv", progress=lambda each: lines.append(each.detail))
     [unit], [load] = document.units, (each for each in document.campaigns[0].loads if each.load.is_mixed)
     assert (document.verdict, unit.load, unit.rate) == ("passed", Load.GPU, pytest.approx(RATE, rel=0.02))

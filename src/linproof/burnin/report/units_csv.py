@@ -28,8 +28,7 @@ _FIGURES = {
 _MIXED = Series(Load.GPU_MIXED), Series(Load.CPU_MIXED)
 _OF_MIXED = ("hpl_mxp_gflops", "hpl_mxp_lu_gflops", "hpl_mxp_iterations")
 COLUMNS = (*_OF_SUMMARY, *_FIGURES, "link_bandwidth", "findings", "pull", "replaced_serial", *_OF_MIXED)
-# Release 0.1.0 wrote it without HPL-MxP's columns.
-UNITS_CSV = csv_kind("the CSV of `linproof burn` or `report`", COLUMNS, COLUMNS[: -len(_OF_MIXED)])
+UNITS_CSV = csv_kind("the CSV of `linproof burn` or `report`", COLUMNS)
 
 
 def _rounded(value: object) -> object:
