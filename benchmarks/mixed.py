@@ -76,7 +76,7 @@ def main():
     print("| Run | N | NB | Whole solve | LU | Steps | Residual | Ratio | GFLOP/s per watt |\n" + "|---" * 9 + "|")
     show("`--size max`", largest, held)
     with mps_daemon():
-        grid = median_run(runs, (2, 2), size="max")
+        grid = median_run(runs, (2, 2), size="max", nb=largest.nb)
     one = median_run(runs, size=grid.n, nb=grid.nb)
     show("One rank", one, held)
     show("2x2 on shares, over one rank", grid, one.gflops)

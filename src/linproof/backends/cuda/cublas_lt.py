@@ -1,6 +1,7 @@
 """Products through cuBLASLt, which lets the caller choose among cuBLAS's kernels."""
 
 import ctypes
+from collections.abc import Iterator
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, partial
 from typing import Any
@@ -32,7 +33,7 @@ _MOST_WORKSPACE, _ALIGNMENTS = 1, (5, 6, 7, 8)
 _CLUSTER_SHAPE = 8
 # No cluster, 1x1, 2x1 and 1x2. A green context is made of pairs of multiprocessors, and cannot run larger clusters.
 _SMALL_CLUSTERS = 0, 2, 3, 5
-_CANDIDATES, _BEST_ALIGNMENT = 32, 256
+_CANDIDATES, _LEAST_ALIGNMENT, _BEST_ALIGNMENT = 8, 4, 256
 # A cublasLtMatmulHeuristicResult_t, which begins with the algorithm.
 _Found = ctypes.c_uint64 * 12
 # The types of the operands, the arithmetic and the result. A narrower result would hide faults in the sums' low bits.
@@ -83,10 +84,8 @@ class TallDgemm(_Lt):
     def __init__(self, stream: Any, workspace: Any) -> None:
         super().__init__()
         self._stream, self._workspace = c_void_p(stream.ptr), (c_void_p(workspace.ptr), c_size_t(workspace.size))
-        self._product, self._preference = (
-            self._new("MatmulDesc", COMPUTE_64F, CUDA_R_64F),
-            self._new("MatmulPreference"),
-        )
+        self._product = self._new("MatmulDesc", COMPUTE_64F, CUDA_R_64F)
+        self._preference = self._new("MatmulPreference")
         self._set("MatmulDesc", self._product, _TRANSPOSE_B, c_int(Option.TRANSPOSED.in_cublas))
         self._layout, self._algorithm = cache(partial(self._new_layout, CUDA_R_64F)), cache(self._tall_algorithm)
 
@@ -116,17 +115,13 @@ class TallDgemm(_Lt):
 class MixedGemm(_Lt):
     """The products of a mixed solve, with sums in FP32. Operands in FP32 are multiplied in TF32."""
 
-    def __init__(self, stream: Any, workspace: Any, share: int | None) -> None:
-        """`share` is the number of multiprocessors of a green context, or None for the whole GPU."""
+    def __init__(self, stream: Any, workspace: Any, share: int) -> None:
+        """`share` is the number of multiprocessors of a green context, or 0 for the whole GPU."""
         super().__init__()
         self._stream, self._workspace = c_void_p(stream.ptr), (c_void_p(workspace.ptr), c_size_t(workspace.size))
         self._share, self._layout = share, cache(self._new_layout)
         self._product, self._preference = cache(self._new_product), cache(self._new_preference)
         self._plan = cache(self._new_plan)
-        # For a share that large clusters divide evenly, cuBLAS proposes only those. It is then asked about another
-        # number of multiprocessors, where 0 stands for the whole GPU.
-        self._targets = [share, share + 2, 0] if share else [0]
-        self._most = _CANDIDATES if share else 1
 
     def _new_product(self, compute: int, first: Option, multiprocessors: int) -> c_void_p:
         product = self._new("MatmulDesc", compute, CUDA_R_32F)
@@ -156,12 +151,20 @@ class MixedGemm(_Lt):
         first, _, m, n, k = shape
         matrices = (kind, *((k, m) if first is Option.TRANSPOSED else (m, k))), (kind, k, n), (result, m, n)
         layouts = tuple(self._layout(*matrix, stride) for matrix, stride in zip(matrices, strides, strict=True))
-        preference = self._preference(alignment)
-        for target in self._targets:
-            for algorithm in self._algorithms(self._product(compute, first, target), layouts, preference, self._most):
-                if not self._share or self._cluster_shape(algorithm) in _SMALL_CLUSTERS:
-                    return self._product(compute, first, self._share or 0), layouts, algorithm
+        for algorithm in self._candidates(compute, first, layouts, alignment):
+            if not self._share or self._cluster_shape(algorithm) in _SMALL_CLUSTERS:
+                return self._product(compute, first, self._share), layouts, algorithm
         raise RuntimeError(f"cuBLAS {self.version()} has no kernel for a product of {m} x {n} x {k} here")
+
+    def _candidates(self, compute: int, first: Option, layouts: tuple[c_void_p, ...], alignment: int) -> Iterator[Any]:
+        """Yield cuBLAS's algorithms, the best first.
+
+        For a share it often proposes only large clusters. Its choice for the whole GPU mostly has small ones, and its
+        kernels for unaligned operands, which are slow, have none.
+        """
+        for multiprocessors, aligned in ((self._share, alignment), (0, alignment), (0, _LEAST_ALIGNMENT)):
+            product, preference = self._product(compute, first, multiprocessors), self._preference(aligned)
+            yield from self._algorithms(product, layouts, preference, _CANDIDATES if self._share else 1)
 
     def gemm(self, c: Any, a: Any, b: Any, alpha: float, beta: float) -> None:
         shape, *operands = row_major_product(c, a, b)

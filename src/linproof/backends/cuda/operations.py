@@ -57,7 +57,7 @@ class CudaKernels(BlasKernels):
     def __init__(self, stream: Any, multiprocessors: int) -> None:
         self.stream, self.cublas, self.load = stream, Cublas(stream), loader_for(stream)
         self._capability, self._multiprocessors = int(cupy.cuda.Device().compute_capability), multiprocessors
-        share = multiprocessors if multiprocessors < cupy.cuda.Device().attributes["MultiProcessorCount"] else None
+        share = multiprocessors if multiprocessors < cupy.cuda.Device().attributes["MultiProcessorCount"] else 0
         if share:
             self.cublas.plan_for(share)
         self._tall_dgemm = TallDgemm(stream, self.cublas.workspace)
