@@ -24,11 +24,13 @@ DEPTH = 4096
 
 def update_gflops() -> float:
     """Time FP16 into FP32 on uniform random data, once the card is at its power limit."""
+    import numpy as np
+
     from linproof.backends.cuda.cupy_import import cupy
     from linproof.backends.cuda.device import CudaDevice
 
-    device, chance = CudaDevice(), cupy.random.default_rng(0)
-    a, b = ((chance.random((HELD_ORDER, DEPTH), "f4") - 0.5).astype("f2") for _ in range(2))
+    device, chance = CudaDevice(), np.random.default_rng(0)
+    a, b = (cupy.asarray((chance.random((HELD_ORDER, DEPTH), "f4") - 0.5).astype("f2")) for _ in range(2))
     c = cupy.zeros((HELD_ORDER, HELD_ORDER), "f4")
     cupy.cuda.Device().synchronize()
     for _ in ("warming up", "timed"):
