@@ -29,8 +29,8 @@ class Schedule:
         step = chunk_width(problem, width) if overlaps else problem.n + 1
         self._borders = [*range(0, border, problem.nb), *range(border, width, step)]
         self._updates: dict[int, Job] = {}
-        # cuBLAS's FP16 kernels hold all multiprocessors until they end, so each of a panel's small kernels would wait
-        # for a whole product. The owner of the next panel therefore puts off its updates until that is factored.
+        # The inversion's many small kernels would each wait for the FP16 update, and all other ranks for them. So the
+        # owner of the next panel puts off its updates until that is factored.
         self._panel_first = self.looks_ahead and problem.options.is_mixed
         self._put_off: list[tuple[Panel, slice]] = []
         # The last job of each queue that uses this step's panel buffer, and the same for the two steps before.
