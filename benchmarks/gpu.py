@@ -21,6 +21,7 @@ from linproof.hpl.problem import Problem
 WARM_UP_ORDER = 16384
 HELD_ORDER, HELD_SECONDS = 32768, 1.5
 HYBRID_ORDER = 114_688
+EMULATED = {"size": 90_112, "nb": 4096, "math": "emulated"}
 
 
 def cusolver_gflops(n: int) -> float:
@@ -76,7 +77,7 @@ def in_own_process(measure, *arguments) -> float:
 def compare_modes() -> None:
     """Run each mode once, and plain FP64 for comparison."""
     cases = [{"size": "max"}, {"size": HYBRID_ORDER, "hybrid": True}]
-    cases += ({"size": "max", "math": "emulated", "moduli": moduli} for moduli in range(12, 16))
+    cases += (EMULATED | {"moduli": moduli} for moduli in range(12, 16))
     print("| Options | N | NB | TFLOP/s | Residual | GFLOP/s per watt |\n|---|---|---|---|---|---|")
     for options in cases:
         [result] = linproof.run(**options, here=True)
