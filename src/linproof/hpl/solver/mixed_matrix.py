@@ -13,7 +13,7 @@ from linproof.hpl.solver import generator
 from linproof.hpl.solver.matrix import carve
 
 # The eigenvalues of the random part fill a disc of radius sqrt(N / 12). With a diagonal just outside it, no pivoting
-# is needed, and yet GMRES cannot converge in 50 steps without the LU.
+# is needed, and yet GMRES converges only slowly without the LU.
 _MILD = 1.1
 # The diagonal of the inverse is kept this far below FP16's largest number, 2^16.
 _MOST_SCALED_INVERSE = 2.0**12

@@ -18,8 +18,8 @@ FOREGROUND, PANEL, BROADCAST, BACKGROUND, STREAMING = 0, 1, 2, 3, (4, 5, 6)
 PRIORITIES = 1, 2, 2, 0, 1, 1, 1
 # A deeper emulated product would overflow its sums, so it is split.
 EMULATED_DEPTH = 8192
-# Within a panel or a triangular solve, a product is emulated if all its sides are this long. On an H100 a smaller one
-# is faster in FP64.
+# Within a panel or a triangular solve, a product is emulated if all its sides are this long. By the cost model, an
+# H100 is faster in FP64 for a smaller one.
 LEAST_EMULATED = 2048
 
 
