@@ -14,7 +14,7 @@ from linproof.backends.cpu.device import CpuDevice
 from linproof.backends.cuda.integers import CudaIntegerKernels
 from linproof.backends.device import MODULI
 from linproof.hpl.problem import Problem, SolverOptions
-from linproof.hpl.solver import system
+from linproof.hpl.solver import work_queue
 
 EMULATED = ("--math", "emulated", *ON_CPU)
 
@@ -42,7 +42,7 @@ def test_the_gpu_kernels_agree_with_exact_arithmetic_when_run_on_the_host(progra
 def test_large_products_within_panels_and_triangular_solves_are_emulated_too(monkeypatch, p, q):
     problem = Problem(700, 320, p, q, options=SolverOptions(math="emulated"))
     only_the_update = on_threads(problem, 0)
-    monkeypatch.setattr(system, "LEAST_EMULATED", 60)
+    monkeypatch.setattr(work_queue, "LEAST_EMULATED", 60)
     assert on_threads(problem, 0) == on_threads(problem, 0.7) != only_the_update
 
 

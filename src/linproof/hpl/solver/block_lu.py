@@ -5,6 +5,7 @@ of them are in one GEMM. The matrix keeps L21, U12 and A11^-1, in FP32.
 """
 
 from linproof.hpl.solver.matrix import row_major
+from linproof.hpl.solver.mixed_matrix import Scales
 from linproof.hpl.solver.panel import Panel
 from linproof.hpl.solver.system import System
 from linproof.hpl.solver.workspace import operand_words
@@ -12,7 +13,7 @@ from linproof.hpl.solver.workspace import operand_words
 
 def factor_without_pivoting(system: System, panel: Panel) -> None:
     """Compute L21, and round it into the panel's buffer. Communication in the process column: a bcast of A11^-1."""
-    problem, kernels, scales, width = system.problem, system.kernels.mixed, system.scales, panel.width
+    problem, kernels, scales, width = system.problem, system.kernels.mixed, Scales.of(system.problem), panel.width
     columns = system.columns.local(panel.first, panel.stop)
     a11, a21 = system.a[panel.active, columns][:width], system.a[panel.trailing, columns]
     if panel.is_root:

@@ -24,10 +24,13 @@ def jumps(steps: HostArray) -> tuple[HostArray, HostArray]:
     return multipliers, increments
 
 
-def first_column_states(rows: HostArray, seed: int) -> HostArray:
-    multipliers, increments = jumps(rows + 1)
+def states_after(seed: int, multipliers: HostArray, increments: HostArray) -> HostArray:
     states: HostArray = multipliers * np.uint64(seed) + increments
     return states
+
+
+def first_column_states(rows: HostArray, seed: int) -> HostArray:
+    return states_after(seed, *jumps(rows + 1))
 
 
 def column_jumps(columns: HostArray, n: int) -> tuple[HostArray, HostArray]:

@@ -80,7 +80,7 @@ class MixedMatrix:
         rows, columns = (self._columns, self._rows) if transposed else (self._rows, self._columns)
         down, across = generator.jumps(self._rows + 1), generator.column_jumps(self._columns, self._n)
         first, second = (across, down) if transposed else (down, across)
-        on_host = first[0] * np.uint64(self._seed) + first[1], _places(rows, columns), self._diagonal[rows], *second
+        on_host = generator.states_after(self._seed, *first), _places(rows, columns), self._diagonal[rows], *second
         lengths = [len(rows), len(rows), len(columns), *map(len, on_host)]
         self.product, self.magnitudes, self._operand, *vectors = carve(self._memory, lengths)
         self._entries = Entries(*(to.view(host.dtype) for to, host in zip(vectors, on_host, strict=True)))

@@ -1,29 +1,26 @@
 """One rank's part of [A | b], and the buffers that solving it takes."""
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from linproof.backends.comm.base import ColumnWork, DeviceComm, Grid
-from linproof.backends.device import Array, Device, HostArray, Kernels, Product
+from linproof.backends.device import Array, Device, HostArray, Kernels
 from linproof.hpl.problem import Problem
 from linproof.hpl.solver import generator
-from linproof.hpl.solver.emulation import Emulation
-from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, cuts, row_major
-from linproof.hpl.solver.mixed_matrix import MixedMatrix, Scales
+from linproof.hpl.solver.matrix import Axis, SplitMatrix, carve, row_major
+from linproof.hpl.solver.mixed_matrix import MixedMatrix
 from linproof.hpl.solver.tracing import Tracer
+from linproof.hpl.solver.work_queue import WorkQueue
 from linproof.hpl.solver.workspace import (
     BROADCAST,
     FOREGROUND,
     GATHERED_STRIP,
-    LEAST_EMULATED,
     PANEL,
     PRIORITIES,
     HostBuffers,
     OwnBuffers,
-    QueueLayout,
     SharedBuffers,
     host_buffers,
     local_part,
@@ -38,40 +35,6 @@ class HostSide(NamedTuple):
 
     mapped: dict[str, Array]
     on_cpu: dict[str, HostArray]
-
-
-class WorkQueue:
-    """The scratch of one of the device's queues: a tile for the host's columns, and room for an emulated product."""
-
-    def __init__(self, device: Device, layout: QueueLayout, scratch: Array) -> None:
-        self.staged_rows, self.staging = layout.staged_rows, scratch[: layout.staging]
-        self._emulation = Emulation(device, layout.tiling, scratch[layout.staging :]) if layout.tiling else None
-        self._emulated_depth = layout.tiling.depth if layout.tiling else 0
-
-    def gemm(self, kernels: Kernels, c: Array, a: Array, b: Array) -> None:
-        """Compute C -= A B in the run's math mode."""
-        if self._emulation:
-            self._emulation.gemm(kernels.integers, c, a, b)
-        else:
-            kernels.gemm(c, a, b)
-
-    def inner_gemm(self, kernels: Kernels) -> Product | None:
-        """Return the product for panels and triangular solves, or None if all their products are plain dgemm."""
-
-        def gemm(c: Array, a: Array, b: Array) -> None:
-            if min(*c.shape, len(b)) >= LEAST_EMULATED:
-                self.gemm(kernels, c, a, b)
-            else:
-                kernels.gemm(c, a, b)
-
-        return gemm if self._emulated_depth > LEAST_EMULATED else None
-
-    def staged(self, kernels: Kernels, on_host: Array) -> Iterator[tuple[slice, Array]]:
-        """Copy a block column from the host to the device, a tile at a time. Yield each tile's rows and its copy."""
-        for rows in cuts(len(on_host), self.staged_rows):
-            tile = row_major(self.staging, *on_host[rows].shape)
-            kernels.transfer(tile, on_host[rows])
-            yield rows, tile
 
 
 def _global_indices(axis: Axis, stop: int) -> HostArray:
@@ -112,7 +75,7 @@ class System:
         self.x = self.memory["x"][:width]
         layouts = queue_layouts(problem, part)
         scratches = carve(self.memory["queues"], [layout.words for layout in layouts])
-        self.queues = [WorkQueue(device, *each) for each in zip(layouts, scratches, strict=True)]
+        self.queues = [WorkQueue(problem, device, *each) for each in zip(layouts, scratches, strict=True)]
         device.prepare_queues(PRIORITIES[: len(self.queues)])
         # The host waits for a message over MPI, so another queue would only add waits between queues.
         self.broadcast_queue = BROADCAST if grid.row_comm.route in ("peer", "nccl") else FOREGROUND
@@ -122,17 +85,17 @@ class System:
         # GPUs that gather panels may take turns or stage their messages. A second exchange would cost them more.
         self.shares_solve = problem.p > 1 and (problem.distributed_panel or not device.concurrent)
         self.mixed: MixedMatrix | None = None
+        self.row_numbers: dict[int, Array] = {}
         if problem.options.is_mixed:
             indices = self.global_rows, self.global_columns
             self.mixed = MixedMatrix(problem, device, grid.comm, indices, self.memory["vectors"])
-            self.scales = Scales.of(problem)
             self.u = row_major(self.memory["rounded_u"], width, problem.width, problem.operand_bytes).T
-            return
-        self.u = row_major(self.memory["u"], problem.width, width)
-        self.row_numbers = self._upload_row_numbers()
-        if problem.n:
-            with device.on_queue(self.panel_queue):
-                self._prepare_getrf()
+        else:
+            self.u = row_major(self.memory["u"], problem.width, width)
+            self.row_numbers = self._upload_row_numbers()
+            if problem.n:
+                with device.on_queue(self.panel_queue):
+                    self._prepare_getrf()
 
     @property
     def kernels(self) -> Kernels:

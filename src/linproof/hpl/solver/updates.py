@@ -8,7 +8,8 @@ from linproof.backends.device import Job, Kernels
 from linproof.hpl.problem import worthwhile_cpu_share
 from linproof.hpl.solver.matrix import column_major, row_major
 from linproof.hpl.solver.panel import Panel
-from linproof.hpl.solver.system import System, WorkQueue
+from linproof.hpl.solver.system import System
+from linproof.hpl.solver.work_queue import WorkQueue
 from linproof.hpl.solver.workspace import STREAMING
 
 _TIMINGS = 3
@@ -21,10 +22,8 @@ def update(system: System, panel: Panel, columns: slice, queue: WorkQueue, kerne
             kernels.trsm(panel.top, u12, queue.inner_gemm(kernels))  # U12 = L11^-1 A12
     is_on_host = system.a.is_on_host(columns)
     with system.tracer.span("update", panel.block, 2.0 * a22.size * panel.width):
-        if system.mixed:
-            kernels.mixed.gemm(a22, panel.below, u12, -1 / system.scales.lower, 1.0)
-            return
-        if panel.is_root:
+        # A mixed solve's U12 is A12, which the matrix has already.
+        if panel.is_root and not system.mixed:
             (kernels.transfer if is_on_host else kernels.copy)(system.a[panel.active, columns][: panel.width], u12)
         if not is_on_host:
             queue.gemm(kernels, a22, panel.below, u12)  # A22 -= L21 U12

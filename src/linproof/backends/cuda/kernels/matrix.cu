@@ -1,8 +1,9 @@
 // Element-wise work on matrix views. Sizes and strides are in elements, and 64-bit.
 // Blocks tile the columns along x and stride over the rows along y.
 
+#include <generator.cuh>
+
 typedef long long Index;
-typedef unsigned long long State;
 
 // Each thread has this many independent loads in flight. device.py sizes its grids by the same number.
 constexpr int PER_THREAD = 4;
@@ -23,7 +24,7 @@ template <typename Body> __device__ void for_each_element(Index rows, Index colu
 extern "C" __global__ void generate(Index rows, Index columns, double* a, Index stride, const State* states,
                                     const State* multipliers, const State* increments) {
     for_each_element(rows, columns, [=](Index i, Index j) {
-        a[i * stride + j] = 0.5 - __ull2double_rn(multipliers[j] * states[i] + increments[j]) * 0x1p-64;
+        a[i * stride + j] = entry(states[i], multipliers[j], increments[j]);
     });
 }
 

@@ -1,9 +1,9 @@
 // The operations of a mixed-precision solve, as backends/mixed.py defines them. Sizes and strides are in elements.
 
+#include <generator.cuh>
 #include <half.cuh>
 
 typedef long long Index;
-typedef unsigned long long State;
 
 // These must match mixed.py.
 constexpr int THREADS = 256, TILE = 64, STORED_ROWS = 4, GENERATED_ROWS = 8, LEAF = 128, LEAF_THREADS = 512;
@@ -18,10 +18,6 @@ struct Corner {
 __device__ Corner my_corner(Index columns) {
     const unsigned across = (columns - 1) / TILE + 1;
     return {(Index)(blockIdx.x / across) * TILE, (Index)(blockIdx.x % across) * TILE};
-}
-
-__device__ double entry(State state, State multiplier, State increment) {
-    return 0.5 - (double)(multiplier * state + increment) * 0x1p-64;
 }
 
 extern "C" __global__ void generate(Index rows, Index columns, float* a, Index stride, const State* states,
