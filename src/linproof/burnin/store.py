@@ -97,7 +97,7 @@ def _read_attempt(attempt: str, least: int, log: Log) -> int:
                 expected = number + 1
                 paths.append(path)
     log.begin_attempt()
-    decoded = map_in_processes(_read_file, paths, least=_FILES_A_PROCESS, most=_MOST_PROCESSES)
+    decoded = map_in_processes(_read_file, paths, items_a_process=_FILES_A_PROCESS, most_processes=_MOST_PROCESSES)
     for path, contents in zip(paths, decoded, strict=True):
         # Where a run ran is decoded only as it is added.
         with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):

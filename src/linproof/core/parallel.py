@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from linproof.core.children import die_with_parent
+from linproof.core.errors import LinproofError
+from linproof.core.finding import Finding
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -26,19 +28,19 @@ def _map(work: Callable[[Given], Made], items: Sequence[Given]) -> list[Made]:
 
 
 def map_in_processes(
-    work: Callable[[Given], Made], items: Sequence[Given], *, least: int = 32, most: int = 8
+    work: Callable[[Given], Made], items: Sequence[Given], *, items_a_process: int = 32, most_processes: int = 8
 ) -> Iterator[Made]:
     """Yield `work` of each item, in order. The function, the items and the results must be picklable.
 
-    Each process needs `least` items to repay its start. `most` limits the processes, since a login node's other users
+    A process needs `items_a_process` to repay its start. Their number is limited, since a login node's other users
     need its remaining cores.
     """
-    count = min(len(os.sched_getaffinity(0)), len(items) // least, most)
+    count = min(len(os.sched_getaffinity(0)), len(items) // items_a_process, most_processes)
     if count < 2:
         yield from map(work, items)
         return
     # Imported late, so that a check of one node starts faster.
-    from concurrent.futures import Future, ProcessPoolExecutor
+    from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
     from multiprocessing import get_context
 
     pool, ahead = ProcessPoolExecutor(count, get_context("fork"), _prepare_worker), deque[Future[list[Made]]]()
@@ -49,5 +51,9 @@ def map_in_processes(
             if len(ahead) > _MESSAGES_AHEAD * count:
                 yield from ahead.popleft().result()
         yield from (made for each in ahead for made in each.result())
+    except BrokenExecutor:
+        evidence = "A process that was reading them ended suddenly. The kernel may have killed it for lack of memory."
+        fix = "Run the command again with more memory, such as on a compute node."
+        raise LinproofError(Finding("worker-died", "fail", "the files", evidence, fix)) from None
     finally:
         pool.shutdown(cancel_futures=True)
