@@ -175,3 +175,11 @@ def test_a_damaged_log_is_read_or_refused_but_never_crashes():
         except UsageError:
             outcomes.add("refused")
     assert outcomes >= {"passed", "failed", "refused"}
+
+
+def test_a_last_number_that_was_cut_short_does_not_lower_the_power():
+    whole = log_text("Time,Power (W)", "{iso},{w}", range(-20, 101, 5))
+    assert read(whole.rstrip()).watts == pytest.approx(1140)
+    without_the_row = read(whole[: whole.rstrip().rindex("\n") + 1])
+    for cut in (2, 3):
+        assert read(whole[:-cut]).power == without_the_row.power

@@ -158,6 +158,14 @@ def _is_other_heading(row: Row, titles: Sequence[Row], time_columns: Sequence[in
     return any(map(unit_in, names)) or names >= set(filter(None, first.cells))
 
 
+def _drop_cut_cell(text: str, rows: Sequence[Row]) -> None:
+    """Empty the last cell if the file may end in the middle of it, since 12 in place of 1200 would lower the power."""
+    if rows[1:] and not text.endswith(("\n", "\r")):
+        above, cells = rows[-2], rows[-1].cells
+        if len(cells[-1]) < len(above.cell(len(cells) - 1)):
+            cells[-1] = ""
+
+
 def read_table(log: LogOptions) -> Table:
     """Read a log. Rows without a time, such as comments and totals, are passed over."""
     text = _text(log)
@@ -172,6 +180,7 @@ def read_table(log: LogOptions) -> Table:
         rows = list(_rows(text, separator))
     except csv.Error as error:
         raise bad_usage(log.file, f"It is not CSV: {error}.", "Look for a quote that is not closed.") from None
+    _drop_cut_cell(text, rows)
     width = max(map(_width, sample))
     titles = _heading_rows([row for row in rows[:_SAMPLE_ROWS] if row.line < sample[0].line], width)
     width = max(map(_width, titles), default=width)
