@@ -108,7 +108,7 @@ def _rows_by_meter(table: Table, meter_column: str | None, file: str) -> dict[st
 
 
 def _values(table: Table, column: int, log: LogOptions) -> tuple[Unit, list[float | None]]:
-    """Return a column's unit, and each row's watts or joules. A reading that is lacking or has failed is None."""
+    """Return a column's unit, and each row's watts or joules. A lacking, failed or cut-off reading is None."""
     heading, stated = table.headings[column][:60], unit_named(log.unit or "")
     if _PART_OF_A_NODE.search(heading):
         evidence = f"{heading!r} is the power of GPUs or CPUs alone, and the lists ask for that of whole nodes."
@@ -128,9 +128,10 @@ def _values(table: Table, column: int, log: LogOptions) -> tuple[Unit, list[floa
         if own is None or own.is_energy != unit.is_energy:
             evidence = f"{cell[:60]!r} is not {'an energy' if unit.is_energy else 'a real power'}."
             raise bad_usage(f"{log.file}, line {line}", evidence, "Correct it, or choose another --column.")
-        values.append(
-            number.values[mark] * own.scale if number and 0 <= number.values[mark] < _FAILED_READING else None
-        )
+        if number and 0 <= number.values[mark] < _FAILED_READING and (line, column) != table.cut_cell:
+            values.append(number.values[mark] * own.scale)
+        else:
+            values.append(None)
     return unit, values
 
 

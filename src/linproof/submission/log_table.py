@@ -43,6 +43,8 @@ class Table(NamedTuple):
     rows: list[Row]
     stamps: list[Stamp]
     time_columns: tuple[int, ...]
+    # The line and column of a cell in which the file may have been cut off, leaving 12 of 1200.
+    cut_cell: tuple[int, int] | None
 
 
 def plain(text: str) -> str:
@@ -158,12 +160,11 @@ def _is_other_heading(row: Row, titles: Sequence[Row], time_columns: Sequence[in
     return any(map(unit_in, names)) or names >= set(filter(None, first.cells))
 
 
-def _drop_cut_cell(text: str, rows: Sequence[Row]) -> None:
-    """Empty the last cell if the file may end in the middle of it, since 12 in place of 1200 would lower the power."""
-    if rows[1:] and not text.endswith(("\n", "\r")):
-        above, cells = rows[-2], rows[-1].cells
-        if len(cells[-1]) < len(above.cell(len(cells) - 1)):
-            cells[-1] = ""
+def _cut_cell(text: str, rows: Sequence[Row]) -> tuple[int, int] | None:
+    """Return the last cell's line and column, if no line end follows it and it is shorter than the one above."""
+    last, column = rows[-1], len(rows[-1].cells) - 1
+    is_shorter = rows[1:] and len(last.cell(column)) < len(rows[-2].cell(column))
+    return (last.line, column) if is_shorter and not text.endswith(("\n", "\r")) else None
 
 
 def read_table(log: LogOptions) -> Table:
@@ -180,7 +181,6 @@ def read_table(log: LogOptions) -> Table:
         rows = list(_rows(text, separator))
     except csv.Error as error:
         raise bad_usage(log.file, f"It is not CSV: {error}.", "Look for a quote that is not closed.") from None
-    _drop_cut_cell(text, rows)
     width = max(map(_width, sample))
     titles = _heading_rows([row for row in rows[:_SAMPLE_ROWS] if row.line < sample[0].line], width)
     width = max(map(_width, titles), default=width)
@@ -188,7 +188,7 @@ def read_table(log: LogOptions) -> Table:
     columns = _time_columns(headings, sample, log.file)
     zone = re.search(r"(?<![A-Z])(UTC|GMT)( ?[+-][0-9:]+)?(?![A-Z])", headings[columns[-1]].upper())
     milliseconds = next((at for at, each in enumerate(headings) if _MILLISECONDS.fullmatch(each)), None)
-    table = Table(separator, headings, [], [], columns)
+    table = Table(separator, headings, [], [], columns, _cut_cell(text, rows))
     for row in (row for row in rows if not titles or row.line > titles[-1].line):
         if stamp := _stamp(row, columns, zone[0] if zone else "", milliseconds):
             if _width(row) > width:
