@@ -1,7 +1,6 @@
 """The requirements of Level 1 in the EE HPC WG's Power Measurement Methodology, and the power that results."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from linproof.core.finding import Finding, Severity
 from linproof.core.text import count_of, name_hosts
@@ -31,25 +30,19 @@ def format_watts(watts: float) -> str:
     return f"{watts / 1e3:,.3f} kW" if watts >= 1e3 else f"{watts:.1f} W"
 
 
-class _Judged(NamedTuple):
-    outcome: Outcome
-    fix: str
-
-
 def _judged(
     name: str, required: str, measured: str | None, is_met: bool | None, evidence: str, fix: str, subject: str = _SYSTEM
-) -> _Judged:
+) -> Outcome:
     """`is_met` is None for what is not shown. `evidence` and `fix` are for a requirement that is not met."""
     status: Status = "not-shown" if is_met is None else "met" if is_met else "failed"
-    outcome = Outcome(name, subject, status, required, measured or NOTHING, "" if is_met else evidence, command=fix)
-    return _Judged(outcome, fix)
+    return Outcome(name, subject, status, required, measured or NOTHING, "" if is_met else evidence, command=fix)
 
 
 def _subject(meter: MeterAverage) -> str:
     return f"{meter.source}, {meter.name}"
 
 
-def _spacing(meter: MeterAverage, average: PowerAverage, seconds: float) -> Iterator[_Judged]:
+def _spacing(meter: MeterAverage, average: PowerAverage, seconds: float) -> Iterator[Outcome]:
     longest, most = average.longest_interval, _LONGEST_INTERVAL_SHARE * seconds
     is_slow = average.interval > most + EQUAL_SECONDS
     yield _judged(
@@ -73,7 +66,7 @@ def _spacing(meter: MeterAverage, average: PowerAverage, seconds: float) -> Iter
     )
 
 
-def _meter_quality(meter: MeterAverage, options: SubmitOptions) -> Iterator[_Judged]:
+def _meter_quality(meter: MeterAverage, options: SubmitOptions) -> Iterator[Outcome]:
     sampling = options.meter_sampling or meter.sample_seconds
     yield _judged(
         "meter-sampling",
@@ -100,7 +93,7 @@ def _meter_quality(meter: MeterAverage, options: SubmitOptions) -> Iterator[_Jud
     )
 
 
-def _clock(meter: MeterAverage) -> _Judged:
+def _clock(meter: MeterAverage) -> Outcome:
     offset = meter.likely_clock_offset
     evidence = (
         f"Its load seems to be {abs(offset or 0):,.0f} s {'later' if (offset or 0) > 0 else 'earlier'} than the solve."
@@ -113,7 +106,7 @@ def _clock(meter: MeterAverage) -> _Judged:
     return _judged("meter-clock", "the run's time", measured, is_met, evidence, fix, _subject(meter))
 
 
-def _share_of_nodes(sample: Sample, system: SystemDescription) -> _Judged:
+def _share_of_nodes(sample: Sample, system: SystemDescription) -> Outcome:
     name, required = "nodes-measured", "all; 40 kW; or 15, 2 kW and a tenth"
     if sample.nodes is None:
         fix = "Add --measured-nodes all, or their number."
@@ -129,7 +122,7 @@ def _share_of_nodes(sample: Sample, system: SystemDescription) -> _Judged:
     return _judged(name, required, measured, is_met, evidence, fix)
 
 
-def _whole_nodes(watts: float, boards: float) -> _Judged:
+def _whole_nodes(watts: float, boards: float) -> Outcome:
     beside = f", and their GPU boards alone drew {format_watts(boards)}" if boards else ""
     evidence = f"The meters give {format_watts(watts)} for all nodes{beside}."
     fix = "Measure whole nodes, on all their feeds. Check --unit, --measured-nodes and --time-zone."
@@ -137,7 +130,7 @@ def _whole_nodes(watts: float, boards: float) -> _Judged:
     return _judged("whole-nodes", required, format_watts(watts), watts > _LEAST_OVER_BOARDS * boards, evidence, fix)
 
 
-def _statements(options: SubmitOptions, system: SystemDescription) -> Iterator[_Judged]:
+def _statements(options: SubmitOptions, system: SystemDescription) -> Iterator[Outcome]:
     """Judge what no meter can show, and so the site must state."""
     network, loss = options.interconnect, options.conversion_loss
     measured = "in the logs" if network == INCLUDED else "none: one node" if system.nodes == 1 else None
@@ -154,7 +147,7 @@ def _statements(options: SubmitOptions, system: SystemDescription) -> Iterator[_
 
 def _requirements(
     meters: Sequence[MeterAverage], sample: Sample, result: Result, system: SystemDescription, options: SubmitOptions
-) -> Iterator[_Judged]:
+) -> Iterator[Outcome]:
     seconds = result.seconds
     evidence, is_met = f"The timed solve took {seconds:.4g} s, and Level 1 needs a minute.", seconds >= _LEAST_SECONDS
     yield _judged("core-phase", "at least 60 s", f"{seconds:,.1f} s", is_met, evidence, "Run a larger N: --size max")
@@ -183,19 +176,19 @@ def _boards_watts(result: Result) -> float:
     return with_watts(result).watts or sum(gpu.watts or 0 for gpu in result.gpus)
 
 
-def _findings(judged: Sequence[_Judged], severity: Severity) -> list[Finding]:
+def _findings(judged: Sequence[Outcome], severity: Severity) -> list[Finding]:
     """Return one finding for each requirement that is not met, with the evidence of its first subject."""
-    unmet: dict[tuple[str, str], list[_Judged]] = {}
+    unmet: dict[tuple[str, str], list[Outcome]] = {}
     for each in judged:
-        if each.outcome.status != "met":
-            unmet.setdefault((each.outcome.name, each.outcome.status), []).append(each)
+        if each.status != "met":
+            unmet.setdefault((each.name, each.status), []).append(each)
     return [
         Finding(
             f"power-{name}",
             severity,
-            first.outcome.subject + (f" and {count_of(len(others), 'other meter')}" if others else ""),
-            first.outcome.evidence,
-            first.fix,
+            first.subject + (f" and {count_of(len(others), 'other meter')}" if others else ""),
+            first.evidence,
+            first.command,
         )
         for (name, _), (first, *others) in unmet.items()
     ]
@@ -227,7 +220,7 @@ def system_power(
         used = list(filter(has_watts, meters))
         sample = node_sample(used, system)
     judged = list(_requirements(used, sample, result, system, options))
-    requirements = requirements_of(each.outcome for each in judged)
+    requirements = requirements_of(judged)
     is_whole = all(each.status == "met" for each in requirements if each.name == "whole-nodes")
     nodes, loss = sample.all_nodes_watts if is_whole else None, options.conversion_loss
     lost = None if nodes is None or loss is None else nodes * loss / (100 - loss)
