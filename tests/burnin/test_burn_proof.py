@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 BUSY = {"UtilizationRates": {"gpu": 99}}
 HOT = {"CurrentClocksEventReasons": 0x48, "TemperatureV": {"temperature": 91}}
 NAP = ("--", "sleep", "0.2")
+PF_FORKNOEXEC = 0x40
 # In two parts, so that a scanner of repositories does not take them for real ones.
 TOKEN, PASSWORD = "hf_" + "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7cF0iL3o", "Tr0ub" + "4dor&3"
 
@@ -42,8 +43,12 @@ def agents(burn):
     parents = {}
     for pid in burn.pids():
         with suppress(OSError):
+            stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            # Between fork and exec, the site's command still has its agent's command line.
+            if int(stat[6]) & PF_FORKNOEXEC:
+                continue
             if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[1:-1] == module_command("linproof.cluster")[1:]:
-                parents[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+                parents[pid] = int(stat[1])
     return parents
 
 
