@@ -50,9 +50,12 @@ def test_a_burn_passes_and_a_run_is_judged_by_the_limit_learned_from_it():
 
 @pytest.mark.slow
 def test_the_sites_command_gets_its_words_as_they_are():
-    note = "import sys; print(sys.argv[1:], file=open('received', 'w'))"
+    # The command appends, since its last run may be cut off between opening the file and writing to it.
+    note = "import sys; print(sys.argv[1:], file=open('received', 'a'))"
     report = document_of_burn("--duration=2s", "--", sys.executable, "-c", note, "$HOME; x", "--out")
-    assert (report["verdict"], Path("received").read_text()) == ("passed", "['$HOME; x', '--out']\n")
+    received = Path("received").read_text().splitlines(keepends=True)
+    assert (report["verdict"], set(received)) == ("passed", {"['$HOME; x', '--out']\n"})
+    assert len(received) >= len(stored_runs())
     assert {each["load"] for each in stored_runs()} == {"command"}
 
 
